@@ -1,0 +1,93 @@
+package jobs
+
+// DefaultQueue is the queue of a job that names none.
+const DefaultQueue = "default"
+
+// Job is one piece of work. A zero field takes its default.
+type Job struct {
+	// ID is unique in its queue, and is the idempotency key.
+	ID    string `json:"id,omitempty"`
+	Queue string `json:"queue,omitempty"`
+
+	Language string `json:"language"`
+	// Code is saved as the language's main file, built if need be, and run.
+	Code string `json:"code,omitempty"`
+	// Command runs instead of the language's own steps.
+	Command   Command `json:"command,omitzero"`
+	Kind      Kind    `json:"kind,omitempty"`
+	BuildOnly bool    `json:"build_only,omitempty"`
+	Steps     []Step  `json:"steps,omitempty"`
+
+	Files []File `json:"files,omitempty"`
+	// Stdin or StdinBase64 is the input of the last step.
+	Stdin       string            `json:"stdin,omitempty"`
+	StdinBase64 []byte            `json:"stdin_base64,omitempty"`
+	Env         map[string]string `json:"env,omitempty"`
+	// Artifacts are globs of the workspace files to return.
+	Artifacts []string `json:"artifacts,omitempty"`
+
+	Limits      Limits   `json:"limits,omitzero"`
+	BuildLimits Limits   `json:"build_limits,omitzero"`
+	Network     *Network `json:"network,omitempty"`
+	Runtime     string   `json:"runtime,omitempty"`
+	// Reuse lets jobs of one queue with the same key follow each other in one scrubbed sandbox.
+	Reuse string `json:"reuse,omitempty"`
+
+	KeepWorkspace bool `json:"keep_workspace,omitempty"`
+	// From names the finished job whose kept workspace this one starts from.
+	From   string   `json:"from,omitempty"`
+	Remove []string `json:"remove,omitempty"`
+	// Caches replaces the language's package caches; empty but not nil means none.
+	Caches []string `json:"caches,omitzero"`
+
+	StartWithinS float64           `json:"start_within_s,omitempty"`
+	MaxAttempts  int               `json:"max_attempts,omitempty"`
+	Labels       map[string]string `json:"labels,omitempty"`
+}
+
+// Kind says which limits a step runs under.
+type Kind string
+
+// The kinds of step.
+const (
+	KindBuild Kind = "build"
+	KindRun   Kind = "run"
+)
+
+// Step is one of several commands that share a workspace.
+type Step struct {
+	Command Command           `json:"command"`
+	Name    string            `json:"name,omitempty"`
+	Kind    Kind              `json:"kind,omitempty"`
+	Stdin   string            `json:"stdin,omitempty"`
+	Env     map[string]string `json:"env,omitempty"`
+	Limits  Limits            `json:"limits,omitzero"`
+	// Network replaces the job's for this step.
+	Network           *Network `json:"network,omitempty"`
+	ContinueOnFailure bool     `json:"continue_on_failure,omitempty"`
+}
+
+// File is an input file. Set Content for text or Base64 for any bytes.
+type File struct {
+	// Path is relative to /workspace.
+	Path       string `json:"path"`
+	Content    string `json:"content,omitempty"`
+	Base64     []byte `json:"base64,omitempty"`
+	Executable bool   `json:"executable,omitempty"`
+}
+
+// Limits bound one step. A zero field takes its default.
+type Limits struct {
+	TimeoutS float64 `json:"timeout_s,omitempty"`
+	MemoryMB int     `json:"memory_mb,omitempty"`
+	CPUs     float64 `json:"cpus,omitempty"`
+	Pids     int     `json:"pids,omitempty"`
+	DiskMB   int     `json:"disk_mb,omitempty"`
+	// OutputBytes applies to stdout and to stderr, each.
+	OutputBytes int `json:"output_bytes,omitempty"`
+}
+
+// Network lists the hosts that a job may reach.
+type Network struct {
+	Allow []string `json:"allow"`
+}

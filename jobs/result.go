@@ -1,0 +1,168 @@
+package jobs
+
+import "time"
+
+// Status says how a job stands, and whose fault its end was. The list is closed.
+type Status string
+
+// The statuses.
+const (
+	StatusQueued      Status = "queued"
+	StatusRunning     Status = "running"
+	StatusSucceeded   Status = "succeeded"
+	StatusFailed      Status = "failed"
+	StatusTimeout     Status = "timeout"
+	StatusOutOfMemory Status = "out_of_memory"
+	StatusRejected    Status = "rejected"
+	StatusCancelled   Status = "cancelled"
+	StatusExpired     Status = "expired"
+	StatusError       Status = "error"
+)
+
+// Finished reports whether the status is final.
+func (s Status) Finished() bool { return s != "" && s != StatusQueued && s != StatusRunning }
+
+// Values of Result.Reason. The list is open: expect others.
+const (
+	ReasonExit         = "exit"
+	ReasonSignal       = "signal"
+	ReasonBuildFailed  = "build_failed"
+	ReasonDiskFull     = "disk_full"
+	ReasonProcessLimit = "process_limit"
+	ReasonTimeLimit    = "time_limit"
+	ReasonMemoryLimit  = "memory_limit"
+	ReasonInvalidJob   = "invalid_job"
+	ReasonIDConflict   = "id_conflict"
+	ReasonCancelled    = "cancelled"
+	ReasonNotStarted   = "not_started"
+	ReasonWorkerLost   = "worker_lost"
+	ReasonSandboxLost  = "sandbox_lost"
+)
+
+// Result is the outcome of a job, or its state while it is queued or running.
+type Result struct {
+	ID     string            `json:"id"`
+	Queue  string            `json:"queue"`
+	Labels map[string]string `json:"labels"`
+	Status Status            `json:"status"`
+	// Message says why, whenever the job did not succeed.
+	Message string `json:"message"`
+	Reason  string `json:"reason"`
+
+	// ExitCode, Signal and Output are those of the last step that ran.
+	ExitCode *int    `json:"exit_code"`
+	Signal   *string `json:"signal"`
+	Output
+
+	Steps     []StepResult `json:"steps"`
+	Artifacts []Artifact   `json:"artifacts"`
+	// ArtifactsOmitted says why files that matched were left out, if any were.
+	ArtifactsOmitted string     `json:"artifacts_omitted,omitempty"`
+	Egress           []Egress   `json:"egress"`
+	EgressDropped    int        `json:"egress_dropped,omitempty"`
+	Workspace        *Workspace `json:"workspace,omitempty"`
+
+	Language string `json:"language"`
+	Runtime  string `json:"runtime"`
+	Image    string `json:"image"`
+	// Caches maps each mounted cache to its version.
+	Caches   map[string]string `json:"caches"`
+	Worker   string            `json:"worker"`
+	Attempts int               `json:"attempts"`
+	Warm     bool              `json:"warm"`
+	Reused   bool              `json:"reused"`
+
+	QueueMS      float64 `json:"queue_ms"`
+	RunMS        float64 `json:"run_ms"`
+	CPUMS        float64 `json:"cpu_ms"`
+	PeakMemoryMB float64 `json:"peak_memory_mb"`
+	// StageMS is where the worker's time went before the commit, by stage.
+	StageMS map[string]float64 `json:"stage_ms,omitempty"`
+
+	// OutputExpired is set once output and artifacts have passed their retention.
+	OutputExpired bool `json:"output_expired,omitempty"`
+	// Object names the whole result in the queue's object store, when it did not fit one message.
+	Object string `json:"object,omitempty"`
+}
+
+// Output is what a step wrote. Past the limit, the first and last halves are kept.
+type Output struct {
+	Stdout string `json:"stdout"`
+	Stderr string `json:"stderr"`
+	// StdoutBase64 and StderrBase64 hold the exact bytes when those are not valid UTF-8.
+	StdoutBase64  []byte `json:"stdout_base64,omitempty"`
+	StderrBase64  []byte `json:"stderr_base64,omitempty"`
+	StdoutDropped int64  `json:"stdout_dropped"`
+	StderrDropped int64  `json:"stderr_dropped"`
+}
+
+// StepResult is the outcome of one step. The last step's output is in the Result instead.
+type StepResult struct {
+	Name string `json:"name"`
+	Kind Kind   `json:"kind"`
+	// Rule is the build detection rule that matched, if one did.
+	Rule     string  `json:"rule,omitempty"`
+	Status   Status  `json:"status"`
+	Reason   string  `json:"reason,omitempty"`
+	ExitCode *int    `json:"exit_code"`
+	Signal   *string `json:"signal"`
+	Output
+	Limits       Limits  `json:"limits"`
+	WallMS       float64 `json:"wall_ms"`
+	CPUMS        float64 `json:"cpu_ms"`
+	ThrottledMS  float64 `json:"throttled_ms"`
+	PeakMemoryMB float64 `json:"peak_memory_mb"`
+}
+
+// Artifact is a returned file. A large one has Object instead of Base64.
+type Artifact struct {
+	Path   string `json:"path"`
+	Size   int64  `json:"size"`
+	Base64 []byte `json:"base64,omitzero"`
+	Object string `json:"object,omitempty"`
+}
+
+// Egress sums up a job's connections to one host and port that met the same decision.
+type Egress struct {
+	Host          string `json:"host"`
+	Port          int    `json:"port"`
+	Allowed       bool   `json:"allowed"`
+	Reason        string `json:"reason"`
+	Count         int    `json:"count"`
+	BytesSent     int64  `json:"bytes_sent"`
+	BytesReceived int64  `json:"bytes_received"`
+}
+
+// Workspace says whether the workspace was kept, and if not, why.
+type Workspace struct {
+	Kept      bool       `json:"kept"`
+	Bytes     int64      `json:"bytes"`
+	ExpiresAt *time.Time `json:"expires_at"`
+	Reason    string     `json:"reason"`
+}
+
+// Frame is a piece of a job's live output.
+type Frame struct {
+	// Seq rises from frame to frame, and lets a reader resume. The client fills it in from the stream.
+	Seq uint64 `json:"seq,omitempty"`
+	// Type is "start" (a try begins: what came before is void), "stdout", "stderr" or "end".
+	Type string `json:"type"`
+	// Epoch rises with each try. Ignore a frame whose epoch is below one already seen.
+	Epoch   int64 `json:"epoch"`
+	Attempt int   `json:"attempt"`
+	// Step counts from 0.
+	Step int `json:"step"`
+	// Data holds text; Base64 replaces it for bytes that are not valid UTF-8.
+	Data   string `json:"data,omitempty"`
+	Base64 []byte `json:"base64,omitempty"`
+	// Status is set on the "end" frame.
+	Status Status `json:"status,omitempty"`
+}
+
+// The types of Frame.
+const (
+	FrameStart  = "start"
+	FrameStdout = "stdout"
+	FrameStderr = "stderr"
+	FrameEnd    = "end"
+)

@@ -1,0 +1,63 @@
+// Package runtimes defines what every kind of sandbox offers. It knows nothing of queues or SQL.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package runtimes
+
+import (
+	"context"
+	"time"
+)
+
+// The runtimes' names, as jobs and settings spell them.
+const (
+	GVisor  = "gvisor"
+	Docker  = "docker"
+	MicroVM = "microvm"
+	Native  = "native"
+)
+
+// Runtime starts sandboxes of one isolation level. It is safe for concurrent use.
+type Runtime interface {
+	Name() string
+	// Check fails while the back end is away, or if the host cannot enforce a limit.
+	Check(ctx context.Context) (Host, error)
+	// Start returns once the guest is ready. The sandbox outlives ctx.
+	Start(ctx context.Context, spec Spec) (Sandbox, error)
+}
+
+// Host is the machine that a runtime's sandboxes share.
+type Host struct {
+	// ID is the same for all replicas on the machine.
+	ID       string
+	MemoryMB int
+	CPUs     int
+}
+
+// Inventory shows the janitor what a deployment holds in one back end, with no help from any worker.
+type Inventory interface {
+	Resources(ctx context.Context) ([]Resource, error)
+	// Remove succeeds if the resource is already gone.
+	Remove(ctx context.Context, resource Resource) error
+}
+
+// ResourceKind is what a Resource is.
+type ResourceKind string
+
+// The kinds of resource.
+const (
+	KindSandbox ResourceKind = "sandbox"
+	KindVolume  ResourceKind = "volume"
+	KindImage   ResourceKind = "image"
+)
+
+// Resource is something of ours that could be left behind.
+type Resource struct {
+	Kind    ResourceKind
+	ID      string
+	Name    string
+	Created time.Time
+	// InUse is true of a running sandbox, of a volume that a sandbox mounts, and of an image that is current or used.
+	InUse bool
+	// Deadline is when a sandbox must be gone: its job's deadline if one was set, or else its maximum age.
+	Deadline time.Time
+}

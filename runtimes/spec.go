@@ -1,0 +1,96 @@
+package runtimes
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+)
+
+// What a program finds in every sandbox.
+const (
+	UID          = 1000
+	WorkspaceDir = "/workspace"
+	HomeDir      = "/tmp/home"
+	// CachesDir holds each mounted cache under its name.
+	CachesDir = "/caches"
+	// ProxyAddress is where the guest listens during a step that has network.
+	ProxyAddress = "127.0.0.1:13128"
+)
+
+// MaxIdle is how long a sandbox may be kept before it is given its last job.
+// A runtime adds the longest job to it for the sandbox's maximum age.
+const MaxIdle = 30 * time.Minute
+
+// Spec is all that is fixed when a sandbox starts. Sandboxes with the same Key are interchangeable.
+type Spec struct {
+	Image  string
+	Size   Size
+	Caches []Cache
+	Mounts []Mount
+	// Ahead, if set, is started before any job arrives.
+	Ahead *Ahead
+}
+
+// Size is what a sandbox's programs may use. It never changes: a step of another size gets another
+// sandbox, and the workspace moves there. Whatever the guest or a guest kernel needs comes on top.
+type Size struct {
+	MemoryMB int
+	CPUs     float64
+	Pids     int
+	// DiskMB is what programs may add to /workspace and /tmp together.
+	DiskMB int
+	// CarryMB is room for what Load brings in. Programs never get what is left of it.
+	CarryMB int
+}
+
+// CarryClass rounds the bytes to be loaded up to one of a few sizes, so that warm sandboxes fit many jobs.
+func CarryClass(bytes int64) int {
+	const largestStep = 64
+	needed := int((bytes + 1<<20 - 1) >> 20)
+	for _, class := range []int{1, 8, 32} {
+		if needed <= class {
+			return class
+		}
+	}
+	return (needed + largestStep - 1) / largestStep * largestStep
+}
+
+// Cache is an immutable tree, mounted read-only under CachesDir.
+type Cache struct {
+	Name string
+	// Version is a hash of the content.
+	Version string
+	// Open gives the tree as a tar stream. A runtime calls it only when it lacks this version.
+	Open func(ctx context.Context) (io.ReadCloser, error)
+}
+
+// Mount is a host folder that the operator shares, read-only.
+type Mount struct {
+	Source string `json:"source" yaml:"source"`
+	Target string `json:"target" yaml:"target"`
+}
+
+// Ahead is an interpreter that starts early and waits just before it reads its script.
+// It serves a sandbox's next Exec if that has the same Argv and an Env that the interpreter can
+// still take on; otherwise it is killed, and the command starts plainly.
+type Ahead struct {
+	// Interpreter is "python" or "node".
+	Interpreter string
+	Argv        []string
+	Env         []string
+}
+
+// Key identifies the spec.
+func (s Spec) Key() string {
+	var key strings.Builder
+	fmt.Fprintf(&key, "%q %v %q", s.Image, s.Size, s.Mounts)
+	for _, cache := range s.Caches {
+		fmt.Fprintf(&key, " %q@%q", cache.Name, cache.Version)
+	}
+	if s.Ahead != nil {
+		fmt.Fprintf(&key, " %q", *s.Ahead)
+	}
+	return key.String()
+}
