@@ -1,0 +1,46 @@
+package testenv
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+)
+
+const module = "github.com/sandpit-run/sandpit"
+
+// prebuilt names a directory that already holds both programs, built with the tag faults. `make test` sets it, so that
+// they are linked once and not once for each package.
+const prebuilt = "TESTENV_PROGRAMS"
+
+var (
+	guest   = once(func() (string, error) { return build("sandpit-guest") })
+	sandpit = once(func() (string, error) { return build("sandpit") })
+)
+
+// Guest gives the path of a static sandpit-guest, built from this tree.
+func Guest(t testing.TB) (path string) {
+	t.Helper()
+	return guest(t)
+}
+
+// Sandpit gives the path of sandpit, built from this tree with the tag faults. The guest lies beside it.
+func Sandpit(t testing.TB) (path string) {
+	t.Helper()
+	guest(t)
+	return sandpit(t)
+}
+
+func build(program string) (string, error) {
+	if dir := os.Getenv(prebuilt); dir != "" {
+		return exec.LookPath(filepath.Join(dir, program))
+	}
+	path := filepath.Join(shared.dir, "bin", program)
+	cmd := exec.Command("go", "build", "-tags=faults", "-buildvcs=false", "-ldflags=-s", "-o", path, module+"/cmd/"+program)
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("build %s: %w\n%s", program, err, output)
+	}
+	return path, nil
+}

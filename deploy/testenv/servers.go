@@ -1,0 +1,50 @@
+package testenv
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/sandpit-run/sandpit/deploy/embedded"
+)
+
+// NATS starts a JetStream server for this test alone, and gives its URL with credentials.
+func NATS(t testing.TB) (url string) {
+	t.Helper()
+	server, err := embedded.StartNATS(t.Context(), embedded.Config{Dir: t.TempDir(), NoSync: true})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(server.Close)
+	return server.URL
+}
+
+var cluster = once(func() (*embedded.Postgres, error) {
+	server, err := embedded.StartPostgres(context.Background(), embedded.Config{Dir: shared.dir, NoSync: true})
+	if err == nil {
+		atExit(server.Close)
+	}
+	return server, err
+})
+
+var databases atomic.Int64
+
+// Postgres makes an empty database in this test binary's cluster, and gives its URL with a superuser's credentials.
+func Postgres(t testing.TB) (url string) {
+	t.Helper()
+	admin := cluster(t).URL
+	conn, err := pgx.Connect(t.Context(), admin)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close(t.Context())
+	name := fmt.Sprintf("test_%d", databases.Add(1))
+	if _, err := conn.Exec(t.Context(), "CREATE DATABASE "+name); err != nil {
+		t.Fatal(err)
+	}
+	return strings.Replace(admin, "/postgres?", "/"+name+"?", 1)
+}

@@ -1,0 +1,64 @@
+// Package testenv gives tests real servers, programs and images. What is costly is made once for a test binary,
+// on first use; a package that uses any of it calls Main from its TestMain.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package testenv
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"testing"
+)
+
+// shared is what the tests of one binary have in common.
+var shared struct {
+	sync.Mutex
+	dir   string
+	stops []func() error
+}
+
+// Main runs the tests, stops whatever they shared, and exits.
+func Main(m *testing.M) { os.Exit(Run(m)) }
+
+// Run is Main without the exit, for a TestMain that has more to do.
+func Run(m *testing.M) int {
+	dir, err := os.MkdirTemp("", "sandpit-test-")
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "testenv:", err)
+		return 1
+	}
+	shared.dir = dir
+	atExit(func() error { return os.RemoveAll(dir) })
+	code := m.Run()
+	for _, stop := range slices.Backward(shared.stops) {
+		if err := stop(); err != nil {
+			fmt.Fprintln(os.Stderr, "testenv:", err)
+			code = 1
+		}
+	}
+	return code
+}
+
+func atExit(stop func() error) {
+	shared.Lock()
+	defer shared.Unlock()
+	shared.stops = append(shared.stops, stop)
+}
+
+// once wraps the making of something shared. If that fails, so does every test that asks for it.
+func once[T any](create func() (T, error)) func(testing.TB) T {
+	get := sync.OnceValues(create)
+	return func(t testing.TB) T {
+		t.Helper()
+		if shared.dir == "" {
+			t.Fatal("testenv: call testenv.Main from this package's TestMain")
+		}
+		value, err := get()
+		if err != nil {
+			t.Fatalf("testenv: %v", err)
+		}
+		return value
+	}
+}
