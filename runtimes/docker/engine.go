@@ -1,0 +1,77 @@
+// Package docker runs sandboxes as Docker containers, under runc or gVisor, and is the only place
+// that talks to the Docker daemon.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package docker
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/docker/docker/client"
+)
+
+// runscName is what gVisor is registered as in the daemon.
+const runscName = "runsc"
+
+// Config is an Engine's settings.
+type Config struct {
+	// Host is the daemon's address. If it is empty, DOCKER_HOST or the local socket is used.
+	Host       string
+	Deployment string
+	// GuestPath is the sandpit-guest binary. Only starting a sandbox needs it.
+	GuestPath string
+	// LongestJob is added to runtimes.MaxIdle for a sandbox's maximum age.
+	LongestJob time.Duration
+	// CurrentImages are the default images that are not superseded. If it is empty, none is.
+	CurrentImages []string
+	// BuildImage is asked first when an image is missing. An image that is not ours is pulled.
+	BuildImage func(ctx context.Context, ref string) (ours bool, err error)
+	Log        *slog.Logger
+}
+
+// Engine is one deployment's use of one Docker daemon. It is safe for concurrent use.
+type Engine struct {
+	config Config
+	client *client.Client
+	images memo[imageInfo]
+}
+
+// New does not contact the daemon.
+func New(config Config) (*Engine, error) {
+	options := []client.Opt{client.FromEnv, client.WithAPIVersionNegotiation()}
+	if config.Host != "" {
+		options = append(options, client.WithHost(config.Host))
+	}
+	api, err := client.NewClientWithOpts(options...)
+	if err != nil {
+		return nil, fmt.Errorf("read Docker's address (DOCKER_HOST): %w", err)
+	}
+	if config.Log == nil {
+		config.Log = slog.New(slog.DiscardHandler)
+	}
+	return &Engine{config: config, client: api}, nil
+}
+
+// Close releases idle connections. Destroy the sandboxes first.
+func (e *Engine) Close() error { return e.client.Close() }
+
+// HasGVisor reports whether the daemon has runsc registered.
+func (e *Engine) HasGVisor(ctx context.Context) (bool, error) {
+	info, err := e.client.Info(ctx)
+	if err != nil {
+		return false, e.failed("ask Docker for its runtimes", err)
+	}
+	_, found := info.Runtimes[runscName]
+	return found, nil
+}
+
+// failed names the action that went wrong, or the next step if the daemon cannot be reached at all.
+func (e *Engine) failed(action string, err error) error {
+	if client.IsErrConnectionFailed(err) {
+		return fmt.Errorf("cannot reach Docker at %s: start it, check that this user may use it, or set DOCKER_HOST", e.client.DaemonHost())
+	}
+	return fmt.Errorf("%s: %w", action, err)
+}

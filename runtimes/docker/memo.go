@@ -1,0 +1,64 @@
+package docker
+
+import (
+	"context"
+	"sync"
+)
+
+// memo remembers values that are costly to make. Callers that miss together share one attempt.
+type memo[V any] struct {
+	mutex   sync.Mutex
+	entries map[string]*memoEntry[V]
+}
+
+type memoEntry[V any] struct {
+	ready chan struct{}
+	value V
+	err   error
+	// abandoned means that the maker's context ended, which says nothing about the value.
+	abandoned bool
+}
+
+func (m *memo[V]) get(ctx context.Context, key string, produce func() (V, error)) (V, error) {
+	for {
+		entry, isNew := m.entry(key)
+		if isNew {
+			entry.value, entry.err = produce()
+			if entry.err != nil {
+				entry.abandoned = ctx.Err() != nil
+				m.forget(key)
+			}
+			close(entry.ready)
+			return entry.value, entry.err
+		}
+		select {
+		case <-entry.ready:
+			if !entry.abandoned {
+				return entry.value, entry.err
+			}
+		case <-ctx.Done():
+			var none V
+			return none, ctx.Err()
+		}
+	}
+}
+
+func (m *memo[V]) entry(key string) (entry *memoEntry[V], isNew bool) {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	if entry, found := m.entries[key]; found {
+		return entry, false
+	}
+	if m.entries == nil {
+		m.entries = map[string]*memoEntry[V]{}
+	}
+	entry = &memoEntry[V]{ready: make(chan struct{})}
+	m.entries[key] = entry
+	return entry, true
+}
+
+func (m *memo[V]) forget(key string) {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	delete(m.entries, key)
+}
