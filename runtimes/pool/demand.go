@@ -1,0 +1,120 @@
+package pool
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+const (
+	// burstWindow is the span whose jobs a shelf should serve from stock, with no help from refills.
+	burstWindow = time.Second
+	// halfLife is how long a burst is remembered in full.
+	halfLife = 30 * time.Second
+	// A spec that one job used is forgotten sooner than one that several did.
+	rememberOnce = 2 * time.Minute
+	rememberUsed = 15 * time.Minute
+	// keptStock lets a second job come before the first one's sandbox is replaced.
+	keptStock = 2
+	// maxLearned bounds the specs stocked besides the kept ones, as each job may bring its own.
+	maxLearned = 16
+)
+
+// demand estimates how many sandboxes a shelf should hold.
+type demand struct {
+	kept    bool
+	lastUse time.Time
+	takes   int
+	// recent holds the times of the takes within burstWindow of the last.
+	recent []time.Time
+	peak   int
+	peakAt time.Time
+}
+
+// record notes that a job took a fresh sandbox.
+func (d *demand) record(now time.Time) {
+	d.takes++
+	d.recent = slices.DeleteFunc(d.recent, func(t time.Time) bool { return now.Sub(t) >= burstWindow })
+	d.recent = append(d.recent, now)
+	if len(d.recent) >= d.burst(now) {
+		d.peak, d.peakAt = len(d.recent), now
+	}
+}
+
+func (d *demand) burst(now time.Time) int {
+	return d.peak >> (now.Sub(d.peakAt) / halfLife)
+}
+
+func (d *demand) wanted(now time.Time) int {
+	idle := now.Sub(d.lastUse)
+	switch {
+	case d.kept:
+		return max(d.burst(now)+1, keptStock)
+	case d.takes > 1 && idle < rememberUsed:
+		return d.burst(now) + 1
+	case idle < rememberOnce:
+		return 1
+	}
+	return 0
+}
+
+// idleMB estimates what one idle sandbox holds on the host, with its interpreter and helpers.
+func (s *shelf) idleMB() int {
+	switch s.key.runtime {
+	case runtimes.MicroVM:
+		return 160
+	case runtimes.GVisor:
+		return 50
+	}
+	return 25
+}
+
+// shelvesByRank lists the shelves by their claim to memory: the last used first.
+func (p *Pool) shelvesByRank() []*shelf {
+	return slices.SortedFunc(maps.Values(p.shelves), func(a, b *shelf) int {
+		return cmp.Or(
+			b.demand.lastUse.Compare(a.demand.lastUse),
+			cmp.Compare(a.key.runtime, b.key.runtime),
+			cmp.Compare(a.key.spec, b.key.spec),
+		)
+	})
+}
+
+// share sets each shelf's target, and retires what is above it. The budget is dealt out one
+// sandbox at a time, so a burst on one spec cannot leave another with none.
+func (p *Pool) share(shelves []*shelf, now time.Time) {
+	wanted := make([]int, len(shelves))
+	learned := 0
+	for i, s := range shelves {
+		s.target = 0
+		if !s.demand.kept {
+			learned++
+		}
+		if s.demand.kept || learned <= maxLearned {
+			wanted[i] = min(s.demand.wanted(now), 2*p.config.Slots+keptStock)
+		}
+	}
+	leftMB := p.config.MemoryMB - p.trimParked(shelves, p.config.MemoryMB*3/4)
+	for dealt := true; dealt; {
+		dealt = false
+		for i, s := range shelves {
+			if s.target < wanted[i] && s.idleMB() <= leftMB {
+				s.target++
+				leftMB -= s.idleMB()
+				dealt = true
+			}
+		}
+	}
+	for _, s := range shelves {
+		if surplus := len(s.idle) - s.target; surplus > 0 {
+			p.retire(s.idle[:surplus]...)
+			s.idle = slices.Delete(s.idle, 0, surplus)
+		}
+		if s.unused() {
+			delete(p.shelves, s.key)
+		}
+	}
+}

@@ -1,0 +1,175 @@
+package pool
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+// Request asks for a sandbox.
+type Request struct {
+	Runtime string
+	Spec    runtimes.Spec
+	// ReuseKey, unless empty, allows a scrubbed sandbox that has served only this key.
+	ReuseKey string
+}
+
+// Lease is a sandbox that one job holds until it calls Release.
+type Lease struct {
+	runtimes.Sandbox
+	// Warm is set if the job did not wait for a start, and Reused if another job had the sandbox first.
+	Warm, Reused bool
+
+	pool   *Pool
+	chain  *chain
+	member *member
+	taken  time.Time
+}
+
+// Acquire returns a warm sandbox, or else waits for the next one to be ready.
+// It fails only if ctx ends, the pool stops, or a start made after the call fails.
+func (p *Pool) Acquire(ctx context.Context, request Request) (*Lease, error) {
+	w, err := p.enqueue(request)
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case <-w.served:
+	case <-ctx.Done():
+		if p.withdraw(w) {
+			return nil, context.Cause(ctx)
+		}
+	}
+	return w.lease, w.err
+}
+
+// Release gives the sandbox back, and returns at once. Call it after the job has been answered:
+// refills and removals wait for it. Unless clean is set, the sandbox is destroyed without delay,
+// and never reused. Later calls do nothing.
+func (l *Lease) Release(clean bool) {
+	p := l.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if _, held := p.leases[l]; !held {
+		return
+	}
+	delete(p.leases, l)
+	defer p.wake()
+	p.lastRelease = time.Now()
+	if l.chain != nil {
+		l.chain.leased--
+	}
+	switch {
+	case !clean:
+		p.toRemove = slices.Insert(p.toRemove, 0, &removal{member: l.member, urgent: true})
+	case l.chain != nil && l.member.jobs < maxJobs && l.member.fit(p.lastRelease):
+		l.chain.scrubbing++
+		p.toScrub = append(p.toScrub, l)
+	default:
+		p.retire(l.member)
+	}
+}
+
+// waiter is one call of Acquire.
+type waiter struct {
+	shelf *shelf
+	// chain is nil unless the job allows reuse.
+	chain  *chain
+	since  time.Time
+	served chan struct{}
+	lease  *Lease
+	err    error
+}
+
+// waiters are served oldest first.
+type waiters []*waiter
+
+func (q *waiters) pop() *waiter {
+	w := (*q)[0]
+	*q = slices.Delete(*q, 0, 1)
+	return w
+}
+
+func (q *waiters) remove(w *waiter) {
+	*q = slices.DeleteFunc(*q, func(other *waiter) bool { return other == w })
+}
+
+func (q *waiters) failAll(err error) {
+	for len(*q) > 0 {
+		q.pop().fail(err)
+	}
+}
+
+func (w *waiter) fail(err error) {
+	if w.chain != nil {
+		w.chain.leased--
+	}
+	w.err = err
+	close(w.served)
+}
+
+func (p *Pool) enqueue(request Request) (*waiter, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return nil, ErrClosed
+	}
+	s, err := p.shelfFor(request.Runtime, request.Spec)
+	if err != nil {
+		return nil, err
+	}
+	defer p.wake()
+	now := time.Now()
+	p.retireUnfit(s, now)
+	w := &waiter{shelf: s, since: now, served: make(chan struct{})}
+	s.demand.lastUse = now
+	// A key that already has sandboxes feeds itself, and needs no spares.
+	if s.chains[request.ReuseKey] == nil {
+		s.demand.record(now)
+	}
+	if request.ReuseKey == "" || !p.follow(w, request.ReuseKey) {
+		p.takeFresh(w)
+	}
+	return w, nil
+}
+
+func (p *Pool) takeFresh(w *waiter) {
+	s := w.shelf
+	s.idle = p.retireIf(s.idle, (*member).dead)
+	if len(s.idle) == 0 {
+		s.waiters = append(s.waiters, w)
+		return
+	}
+	m := s.idle[0]
+	s.idle = slices.Delete(s.idle, 0, 1)
+	p.serve(w, m, true)
+}
+
+func (p *Pool) serve(w *waiter, m *member, warm bool) {
+	w.lease = &Lease{
+		Sandbox: m.sandbox, Warm: warm, Reused: m.jobs > 0,
+		pool: p, chain: w.chain, member: m, taken: time.Now(),
+	}
+	m.jobs++
+	p.leases[w.lease] = struct{}{}
+	close(w.served)
+}
+
+// withdraw reports false if the waiter has just been served.
+func (p *Pool) withdraw(w *waiter) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	select {
+	case <-w.served:
+		return false
+	default:
+	}
+	w.shelf.waiters.remove(w)
+	if w.chain != nil {
+		w.chain.waiters.remove(w)
+		w.chain.leased--
+	}
+	return true
+}

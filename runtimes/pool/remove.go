@@ -1,0 +1,102 @@
+package pool
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	removeTimeout = 30 * time.Second
+	// While the pool stops, a back end that is away gets a few quick tries, and no long wait.
+	stopTimeout = 30 * time.Second
+	stopTries   = 3
+)
+
+// removal is a retired sandbox that is yet to be destroyed.
+type removal struct {
+	member *member
+	since  time.Time
+	// urgent is set if a program may still be running in it.
+	urgent   bool
+	failures int
+	retryAt  time.Time
+}
+
+func (p *Pool) retire(members ...*member) {
+	for _, m := range members {
+		p.toRemove = append(p.toRemove, &removal{member: m, since: time.Now()})
+	}
+}
+
+// maxBacklog is how many sandboxes may wait for removal before refills stop.
+func (p *Pool) maxBacklog() int { return 2*p.config.Slots + p.maxChores() }
+
+func (p *Pool) beginRemovals(ctx context.Context, pace *pace) {
+	piling := len(p.toRemove) > p.maxBacklog()/2
+	p.toRemove = slices.DeleteFunc(p.toRemove, func(r *removal) bool {
+		if !pace.reached(r.retryAt) {
+			return false
+		}
+		// Urgent ones do not queue: there are never more of them than jobs.
+		if !r.urgent && (p.removing >= p.maxChores() || !piling && !pace.allows(r.since)) {
+			return false
+		}
+		p.removing++
+		pace.spare--
+		p.chores.Go(func() { p.remove(ctx, r) })
+		return true
+	})
+}
+
+func (p *Pool) remove(ctx context.Context, r *removal) {
+	removeCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
+	defer cancel()
+	err := r.member.sandbox.Destroy(removeCtx)
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.wake()
+	p.removing--
+	if err == nil {
+		return
+	}
+	if r.failures == 0 {
+		p.config.Log.Warn("cannot remove a sandbox; will try again", "sandbox", r.member.sandbox.ID(), "error", err)
+	}
+	r.failures++
+	r.urgent, r.retryAt = false, time.Now().Add(backOff(r.failures))
+	p.toRemove = append(p.toRemove, r)
+}
+
+// removeAll runs last, when the pool is closed and no chore is left.
+func (p *Pool) removeAll(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
+	defer cancel()
+	var err error
+	for try := range stopTries {
+		if try > 0 {
+			time.Sleep(firstRetry)
+		}
+		var group errgroup.Group
+		group.SetLimit(p.maxChores())
+		for i, r := range p.toRemove {
+			group.Go(func() error {
+				if err := r.member.sandbox.Destroy(ctx); err != nil {
+					return err
+				}
+				p.toRemove[i] = nil
+				return nil
+			})
+		}
+		err = group.Wait()
+		p.toRemove = slices.DeleteFunc(p.toRemove, func(r *removal) bool { return r == nil })
+		if err == nil {
+			return nil
+		}
+	}
+	return fmt.Errorf("%d sandboxes are left for a janitor to remove: %w", len(p.toRemove), err)
+}

@@ -1,0 +1,147 @@
+package pool
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+const (
+	startTimeout = 2 * time.Minute
+	// firstStartTimeout has room for building or pulling the image.
+	firstStartTimeout = 20 * time.Minute
+)
+
+// imageState is what the pool knows of an image in one runtime.
+type imageState int
+
+const (
+	// An image that has not started, or last failed to, gets one start at a time.
+	imageUntried imageState = iota
+	imageOnTrial
+	imageWorks
+)
+
+// start is one attempt to start a sandbox.
+type start struct {
+	shelf *shelf
+	spec  runtimes.Spec
+	began time.Time
+	trial bool
+}
+
+// beginStarts serves waiting jobs first, longest wait first, and then refills.
+func (p *Pool) beginStarts(ctx context.Context, shelves []*shelf, pace *pace) {
+	var unserved []*waiter
+	for _, s := range shelves {
+		unserved = append(unserved, s.waiters[min(s.starting, len(s.waiters)):]...)
+	}
+	slices.SortStableFunc(unserved, func(a, b *waiter) int { return a.since.Compare(b.since) })
+	for _, w := range unserved {
+		p.beginStart(ctx, w.shelf, pace)
+	}
+	for _, s := range shelves {
+		p.refill(ctx, s, pace)
+	}
+}
+
+func (p *Pool) refill(ctx context.Context, s *shelf, pace *pace) {
+	for len(s.idle)+s.starting-len(s.waiters) < s.target {
+		if s.shortSince.IsZero() {
+			s.shortSince = pace.now
+		}
+		// Starting faster than removing would pile containers up without end.
+		if len(p.toRemove) > p.maxBacklog() || !pace.reached(s.retryAt) {
+			return
+		}
+		// A miss costs the next job more than a busy core costs this one. A spec seen only once
+		// gives no reason to expect a next job.
+		dry := len(s.idle) == 0 && s.target > 1
+		if !dry && !pace.allows(s.shortSince) || !p.beginStart(ctx, s, pace) {
+			return
+		}
+	}
+	s.shortSince = time.Time{}
+}
+
+// beginStart reports false if the runtime has no room for another start.
+func (p *Pool) beginStart(ctx context.Context, s *shelf, pace *pace) bool {
+	b := s.backend
+	state := b.images[s.spec.Image]
+	switch {
+	case state == imageUntried:
+		b.images[s.spec.Image] = imageOnTrial
+	case state == imageWorks && b.starting < p.maxChores():
+		b.starting++
+	default:
+		return false
+	}
+	s.starting++
+	pace.spare--
+	attempt := start{shelf: s, spec: s.spec, began: pace.now, trial: state == imageUntried}
+	p.chores.Go(func() { p.start(ctx, attempt) })
+	return true
+}
+
+func (p *Pool) start(ctx context.Context, attempt start) {
+	s, b := attempt.shelf, attempt.shelf.backend
+	timeout := startTimeout
+	if attempt.trial {
+		timeout = firstStartTimeout
+	}
+	startCtx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	sandbox, err := b.Start(startCtx, attempt.spec)
+	if p.config.OnStart != nil && ctx.Err() == nil {
+		p.config.OnStart(s.key.runtime, time.Since(attempt.began), err)
+	}
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	defer p.wake()
+	s.starting--
+	if !attempt.trial {
+		b.starting--
+	}
+	switch {
+	case err == nil:
+		b.images[attempt.spec.Image] = imageWorks
+		p.shelve(s, &member{sandbox: sandbox, born: attempt.began})
+	case ctx.Err() == nil:
+		p.startFailed(attempt, err)
+	}
+}
+
+func (p *Pool) shelve(s *shelf, m *member) {
+	s.failures, s.retryAt = 0, time.Time{}
+	switch {
+	case p.closed:
+		p.retire(m)
+	case len(s.waiters) > 0:
+		p.serve(s.waiters.pop(), m, false)
+	default:
+		s.idle = append(s.idle, m)
+	}
+}
+
+func (p *Pool) startFailed(attempt start, err error) {
+	s := attempt.shelf
+	if attempt.trial || s.backend.images[attempt.spec.Image] == imageWorks {
+		s.backend.images[attempt.spec.Image] = imageUntried
+	}
+	s.failures++
+	s.retryAt = time.Now().Add(backOff(s.failures))
+	// Logging at powers of two keeps a long outage to a few lines.
+	if s.failures&(s.failures-1) == 0 {
+		p.config.Log.Warn("cannot start a sandbox", "runtime", s.key.runtime, "image", attempt.spec.Image, "failures", s.failures, "error", err)
+	}
+	// One failure may be bad luck, so the waiters get a trial start. If that fails, it speaks for
+	// all who came before it; the cause may have passed for those who came later.
+	err = fmt.Errorf("start a %s sandbox: %w", s.key.runtime, err)
+	for attempt.trial && len(s.waiters) > s.starting && !s.waiters[0].since.After(attempt.began) {
+		s.waiters.pop().fail(err)
+	}
+}
