@@ -1,0 +1,20 @@
+#!/bin/sh
+set -eu
+export GOCACHE=/var/cache/go-build GOTOOLCHAIN=local
+mkdir -p /usr/local/libexec
+
+echo "stage: compiling the standard library"
+go build std
+go build -o /usr/local/libexec/layered-cache layered_cache.go
+
+# go test vets all that a test imports, so that is done here for the usual imports.
+mkdir /tmp/sample
+cd /tmp/sample
+go mod init sample
+{
+	echo 'package sample; import ("testing"'
+	printf '_ "%s"\n' bufio container/heap container/list context encoding/json log maps math/big math/rand regexp slices sort
+	echo '); func TestSample(*testing.T) {}'
+} >sample_test.go
+go test
+chmod -R a+rX "$GOCACHE"
