@@ -37,7 +37,7 @@ func build(program string) (string, error) {
 		return exec.LookPath(filepath.Join(dir, program))
 	}
 	path := filepath.Join(shared.dir, "bin", program)
-	cmd := exec.Command("go", "build", "-tags=faults", "-buildvcs=false", "-ldflags=-s", "-o", path, module+"/cmd/"+program)
+	cmd := exec.Command("go", "build", "-tags=faults", "-trimpath", "-buildvcs=false", "-ldflags=-s", "-o", path, module+"/cmd/"+program)
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build %s: %w\n%s", program, err, output)

@@ -1,0 +1,71 @@
+# Each target first has deploy/setup.sh install what it needs; that does nothing the second time.
+SHELL := /bin/bash
+.SHELLFLAGS := -euo pipefail -c
+export PATH := $(CURDIR)/.tools/go/bin:$(CURDIR)/.tools/bin:$(PATH):/usr/local/go/bin
+
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+ARCH ?= $(shell go env GOARCH)
+DIST ?= dist
+PACKAGES ?= ./...
+TEST_FLAGS ?=
+JOBS ?= 5000
+SEED ?= 1
+
+setup := deploy/setup.sh
+# The guest runs inside any image, so it may not link libc.
+go_build := CGO_ENABLED=0 go build -trimpath -ldflags='-s -X main.version=$(VERSION)'
+programs := ./cmd/sandpit ./cmd/sandpit-guest
+test_programs := $(CURDIR)/bin/test
+archive = sandpit-$(VERSION)-linux-$(ARCH)
+
+.PHONY: help build run test test-programs test-images lint chaos bench dist clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-6s %s\n", $$1, $$2 }' Makefile
+
+build: ## Build sandpit and sandpit-guest into bin/
+	@$(setup) build
+	$(go_build) -o bin/ $(programs)
+
+run: ## Set up, run an example job through NATS, a sandbox and Postgres, and print its result and history
+	@$(setup) run
+	@$(MAKE) --no-print-directory build
+	@$(setup) run -- deploy/examples/first-job.sh bin/sandpit
+
+test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS)
+	@$(setup) test
+	@$(MAKE) --no-print-directory test-images
+	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' go test -race -vet=off -count=1 -p 4 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
+
+# The programs that end-to-end tests start, linked once for all packages.
+test-programs:
+	$(go_build) -tags=faults -o '$(test_programs)/' $(programs)
+
+test-images: test-programs
+	@$(setup) run -- '$(test_programs)/sandpit' images
+
+# With -race the Go linters read the packages that the tests have compiled, and do not compile their own.
+lint: ## Run the Go, shell and Python linters
+	@$(setup) lint
+	GOFLAGS="$$(go env GOFLAGS) -race" golangci-lint run
+	git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck
+	git ls-files -z '*.py' | xargs -0 flake8
+	git ls-files -z '*.py' ':!:*/testdata/*' ':!:*/tests/*' | xargs -0 mypy --strict
+
+chaos: ## Send jobs through 3 workers and a NATS cluster under faults, then check every promise (JOBS, SEED)
+	@$(setup) run -- go test -count=1 -timeout 2h -v -run '^TestChaos$$' ./deploy/chaos -jobs=$(JOBS) -seed=$(SEED)
+
+bench: ## Measure latency, throughput and memory on this machine (BENCH_FLAGS)
+	@$(setup) run gvisor
+	@$(MAKE) --no-print-directory build
+	@$(setup) run -- bin/sandpit bench $(BENCH_FLAGS)
+
+dist: ## Pack both programs, the docs and the systemd units into dist/ (VERSION, ARCH)
+	@$(setup) build
+	rm -rf '$(DIST)/$(archive)'
+	GOOS=linux GOARCH=$(ARCH) $(go_build) -o '$(DIST)/$(archive)/' $(programs)
+	cp -R README.md docs deploy/systemd '$(DIST)/$(archive)/'
+	tar -C '$(DIST)' --owner=0 --group=0 --sort=name --remove-files -czf '$(DIST)/$(archive).tar.gz' '$(archive)'
+
+clean: ## Remove what was built
+	rm -rf bin dist

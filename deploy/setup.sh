@@ -1,0 +1,264 @@
+#!/usr/bin/env bash
+# Installs what Sandpit needs on Debian or Ubuntu, and nothing that is there already.
+set -euo pipefail
+
+usage() {
+	cat <<'END'
+Usage: deploy/setup.sh [--yes] [SET...] [-- COMMAND...]
+
+Sets:
+  build    Go and git
+  run      build, Docker, Postgres's binaries, and the tools that make images (the default)
+  gvisor   runsc, registered with the Docker daemon
+  lint     build, and the linters
+  test     run, gvisor, and all that the tests and benchmarks use
+
+It lists what it will do first, and asks at a terminal unless --yes is given.
+COMMAND then runs with the new tools on PATH, and with access to Docker even before the next login.
+END
+}
+
+readonly go_version=1.26.8 lint_version=2.15.0
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+readonly root tools=$root/.tools
+readonly daemon_json=${DOCKER_DAEMON_JSON:-/etc/docker/daemon.json}
+readonly docker_pid_file=${DOCKER_PID_FILE:-/var/run/docker.pid}
+export PATH=$tools/go/bin:$tools/bin:$PATH:/usr/local/go/bin:/usr/sbin:/sbin
+
+packages=() # to install; "a|b" is the first of those that the distribution has
+unpacked=() # "program=packages": programs whose package would also start a server
+steps=()    # functions to call after that
+notes=()    # what the steps will do
+
+die() { echo "setup: $*" >&2 && exit 1; }
+have() { command -v "$1" >/dev/null; }
+installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed ]]; }
+listed() { [[ " ${*:2} " == *" $1 "* ]]; }
+want() { listed "$1" "${packages[@]}" || packages+=("$1"); }
+program() { have "$1" || want "${2:-$1}"; }
+library() { for name; do installed "$name" || want "$name"; done; }
+step() { listed "$1" "${steps[@]}" || { steps+=("$1") && notes+=("$2"); }; }
+apt_get() { as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 "$@"; }
+
+as_root() {
+	((EUID == 0)) || have sudo || die "this needs root, and there is no sudo; run deploy/setup.sh as root"
+	if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# ---- What is missing ----
+
+go_is_recent() {
+	local needed found
+	needed=$(awk '$1 == "go" { print $2 }' "$root/go.mod")
+	found=$(cd / && GOTOOLCHAIN=local go env GOVERSION 2>/dev/null) || return 1
+	printf '%s\n' "$needed" "${found#go}" | sort --check=quiet --version-sort
+}
+
+# docker_info asks as root if we are not yet allowed to.
+docker_info() { docker info --format "$1" 2>/dev/null || as_root docker info --format "$1" 2>/dev/null; }
+docker_is_up() { [[ -n $(docker_info '{{.ServerVersion}}') ]]; }
+# shellcheck disable=SC2016 # a Go template
+runsc_is_registered() { [[ $("$@" '{{range $name, $_ := .Runtimes}} {{$name}} {{end}}' 2>/dev/null) == *" runsc "* ]]; }
+
+plan_build() {
+	program git
+	program make
+	library ca-certificates
+	go_is_recent && return
+	program curl
+	step install_go "download Go $go_version into .tools/go"
+}
+
+plan_docker() {
+	program docker 'docker-cli|docker.io'
+	docker version >/dev/null 2>&1 && return
+	[[ -z ${DOCKER_HOST:-} ]] || die "no Docker daemon answers at DOCKER_HOST=$DOCKER_HOST; start it, or unset DOCKER_HOST"
+	if ((EUID != 0)); then
+		# shellcheck disable=SC2046 # one word for each group
+		listed docker $(id -nG "$(id -un)") || step join_docker_group "add $(id -un) to the group docker, whose members are as good as root"
+		listed join_docker_group "${steps[@]}" || ! sg docker -c 'docker version' >/dev/null 2>&1 || return 0
+	fi
+	program dockerd docker.io
+	step start_docker "start the Docker daemon, unless it is running"
+}
+
+plan_run() {
+	plan_build
+	plan_docker
+	have initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || want postgresql
+	program mmdebstrap
+	library debian-archive-keyring
+	((EUID == 0)) || program newuidmap uidmap
+}
+
+plan_gvisor() {
+	plan_docker
+	runsc_is_registered docker info --format && return
+	program runsc
+	program jq
+	step register_runsc "add the runtime runsc to $daemon_json, and have the daemon reload it (containers keep running)"
+}
+
+plan_lint() {
+	plan_build
+	program shellcheck
+	program flake8
+	program mypy
+	[[ $(golangci-lint version --short 2>/dev/null) == "$lint_version" ]] ||
+		step install_golangci_lint "build golangci-lint $lint_version into .tools/bin"
+}
+
+plan_test() {
+	plan_run
+	plan_gvisor
+	program gcc # for the race detector
+	program jq
+	program curl
+	program wrk
+	program mypy
+	program mke2fs e2fsprogs
+	program systemd-analyze systemd
+	have chromium || have chromium-browser || want 'chromium|chromium-browser'
+	docker compose version >/dev/null 2>&1 || program docker-compose 'docker-compose-v2|docker-compose'
+	case $(uname -m) in
+	x86_64) program qemu-system-x86_64 qemu-system-x86 ;;
+	aarch64) program qemu-system-aarch64 qemu-system-arm ;;
+	esac
+	library libc6-dev busybox-static python3 python3-pip python3-setuptools python3-venv python3-wheel
+	have promtool || unpacked+=('promtool=promtool|prometheus')
+	have nats-server || unpacked+=('nats-server=nats-server')
+}
+
+# ---- Doing it ----
+
+offered() {
+	local name
+	for name in ${1//|/ }; do
+		[[ $(LC_ALL=C apt-cache policy "$name") =~ Candidate:\ [0-9] ]] && echo "$name" && return
+	done
+	die "this distribution has no package ${1//|/ or }; install that some other way, then run this again"
+}
+
+install_packages() {
+	local choice names=() status=0 no_cluster=/etc/postgresql-common/createcluster.d/sandpit-setup.conf
+	for choice in "${packages[@]}"; do names+=("$(offered "$choice")"); done
+	if listed postgresql "${names[@]}"; then
+		# Only the binaries are wanted, not a server on port 5432.
+		echo 'create_main_cluster = false' | as_root install -D -m 644 /dev/stdin "$no_cluster"
+	fi
+	apt_get install --yes --no-install-recommends "${names[@]}" >/dev/null || status=$?
+	[[ ! -e $no_cluster ]] || as_root rm "$no_cluster"
+	((status == 0)) || die "apt-get could not install ${names[*]}"
+}
+
+unpack_program() {
+	local program=${1%%=*} name dir
+	name=$(offered "${1#*=}")
+	dir=$(mktemp -d -p "$scratch")
+	(cd "$dir" && apt-get -qq -o APT::Sandbox::User=root download "$name" && dpkg-deb --extract ./*.deb .)
+	as_root install -m 755 "$dir"/usr/*bin/"$program" /usr/local/bin/
+}
+
+install_go() {
+	local url sum
+	url=${GO_DOWNLOADS:-https://dl.google.com/go}/go$go_version.linux-$(dpkg --print-architecture).tar.gz
+	curl -fsSL --retry 3 -o "$scratch/go.tar.gz" "$url" || die "could not download $url; install Go $go_version or later"
+	sum=$(curl -fsSL --retry 3 "$url.sha256")
+	sha256sum --check --status <<<"$sum  $scratch/go.tar.gz" || die "$url does not match its checksum"
+	tar -C "$scratch" -xzf "$scratch/go.tar.gz"
+	mkdir -p "$tools"
+	rm -rf "$tools/go"
+	mv "$scratch/go" "$tools/go"
+	hash -r
+}
+
+install_golangci_lint() {
+	# Debug information is a good part of the time that this takes.
+	GOBIN=$tools/bin CGO_ENABLED=0 go install -ldflags=-s -gcflags='all=-dwarf=false' \
+		"github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$lint_version"
+}
+
+join_docker_group() { as_root groupadd --force --system docker && as_root usermod --append --groups docker "$(id -un)"; }
+
+await() {
+	local deadline=$((SECONDS + 60))
+	until "$@"; do
+		((SECONDS < deadline)) || return 1
+		sleep 0.2
+	done
+}
+
+start_docker() {
+	docker_is_up && return
+	if [[ -d /run/systemd/system ]]; then
+		as_root systemctl start docker
+		await docker_is_up || die "the Docker daemon did not start; see: journalctl -u docker"
+	else
+		as_root sh -c 'setsid dockerd >>/var/log/dockerd.log 2>&1 </dev/null &'
+		await docker_is_up || die "the Docker daemon did not start; see /var/log/dockerd.log"
+	fi
+}
+
+register_runsc() {
+	runsc_is_registered docker_info && return
+	local config='{}' pid
+	[[ ! -s $daemon_json ]] || config=$(as_root cat "$daemon_json")
+	# Sandboxes have no network, and older releases of runsc fail to start unless they are told so.
+	jq --arg path "$(command -v runsc)" '.runtimes.runsc //= {path: $path, runtimeArgs: ["--network=none"]}' \
+		<<<"$config" >"$scratch/daemon.json" || die "$daemon_json is not a JSON object; mend it, then run this again"
+	pid=$(as_root cat "$docker_pid_file") || die "the Docker daemon is not on this host; register runsc where it runs"
+	as_root mkdir -p "$(dirname "$daemon_json")"
+	as_root cp "$scratch/daemon.json" "$daemon_json" # cp keeps the mode and owner of a file that is there
+	as_root kill -HUP "$pid"
+	await runsc_is_registered docker_info || die "the Docker daemon did not take runsc from $daemon_json; see its log"
+}
+
+announce() {
+	local entry answer
+	echo "setup: about to"
+	((${#packages[@]} == 0)) || echo "  - install with apt-get: ${packages[*]}"
+	for entry in "${unpacked[@]}"; do echo "  - copy ${entry%%=*} from its package to /usr/local/bin"; done
+	for entry in "${notes[@]}"; do echo "  - $entry"; done
+	[[ -t 0 && -z $yes ]] || return 0
+	read -r -p "Go ahead? [y/N] " answer || true
+	[[ ${answer,,} == y || ${answer,,} == yes ]] || die "nothing was changed"
+}
+
+apply() (
+	scratch=$(mktemp -d)
+	trap 'rm -rf "$scratch"' EXIT
+	if ((${#packages[@]} + ${#unpacked[@]} > 0)); then
+		# One source that is out of reach fails the update, though the others may have all we need.
+		apt_get update || true
+	fi
+	((${#packages[@]} == 0)) || install_packages
+	for entry in "${unpacked[@]}"; do unpack_program "$entry"; done
+	for entry in "${steps[@]}"; do "$entry"; done
+	echo "setup: done"
+)
+
+yes='' sets=()
+while (($#)); do
+	case $1 in
+	--yes | -y) yes=1 ;;
+	--help | -h) usage && exit ;;
+	build | run | gvisor | lint | test) sets+=("$1") ;;
+	--) shift && break ;;
+	*) die "unknown argument $1; the sets are build, run, gvisor, lint and test" ;;
+	esac
+	shift
+done
+have apt-get || die "this script is for Debian and Ubuntu; docs/development.md lists what to install elsewhere"
+for set in "${sets[@]:-run}"; do "plan_$set"; done
+if ((${#packages[@]} + ${#unpacked[@]} + ${#steps[@]} > 0)); then
+	announce >&2
+	apply >&2
+fi
+
+(($#)) || exit 0
+hash -r
+# shellcheck disable=SC2046 # one word for each group
+if ! listed docker $(id -nG) && listed docker $(id -nG "$(id -un)" 2>/dev/null); then
+	exec sg docker -c "PATH=${PATH@Q} exec ${*@Q}"
+fi
+exec "$@"
