@@ -87,7 +87,6 @@ plan_run() {
 	plan_docker
 	have initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || want postgresql
 	program mmdebstrap
-	library debian-archive-keyring
 	((EUID == 0)) || program newuidmap uidmap
 }
 
