@@ -115,15 +115,12 @@ plan_test() {
 	program curl
 	program wrk
 	program mypy
-	program mke2fs e2fsprogs
+	program xz xz-utils
 	program systemd-analyze systemd
 	have chromium || have chromium-browser || want 'chromium|chromium-browser'
 	docker compose version >/dev/null 2>&1 || program docker-compose 'docker-compose-v2|docker-compose'
-	case $(uname -m) in
-	x86_64) program qemu-system-x86_64 qemu-system-x86 ;;
-	aarch64) program qemu-system-aarch64 qemu-system-arm ;;
-	esac
-	library libc6-dev busybox-static python3 python3-pip python3-setuptools python3-venv python3-wheel
+	program qemu-system-x86_64 qemu-system-x86
+	library libc6-dev debian-archive-keyring busybox-static python3 python3-pip python3-setuptools python3-venv python3-wheel
 	have promtool || unpacked+=('promtool=promtool|prometheus')
 	have nats-server || unpacked+=('nats-server=nats-server')
 }

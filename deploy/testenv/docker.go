@@ -3,6 +3,9 @@ package testenv
 import (
 	"context"
 	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -46,3 +49,20 @@ var imageBuilder = once(func() (images.Builder, error) {
 	}
 	return images.Builder{Store: store, Progress: os.Stderr}, err
 })
+
+// StandIns gives the images that stand in for the stock ones, by the name of the Compose setting that selects each.
+func StandIns(t testing.TB) map[string]string {
+	t.Helper()
+	cmd := exec.Command(filepath.Join(Root(t), "deploy/compose/stand-ins.sh"))
+	cmd.Stderr = os.Stderr
+	output, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("%s: %v", cmd, err)
+	}
+	settings := map[string]string{}
+	for _, line := range strings.Fields(string(output)) {
+		name, ref, _ := strings.Cut(line, "=")
+		settings[name] = ref
+	}
+	return settings
+}

@@ -32,6 +32,16 @@ func Sandpit(t testing.TB) (path string) {
 	return sandpit(t)
 }
 
+// Root gives the top of the checkout.
+func Root(t testing.TB) (dir string) {
+	t.Helper()
+	goMod, err := exec.Command("go", "env", "GOMOD").Output()
+	if err != nil {
+		t.Fatalf("testenv: find go.mod: %v", err)
+	}
+	return filepath.Dir(string(goMod))
+}
+
 func build(program string) (string, error) {
 	if dir := os.Getenv(prebuilt); dir != "" {
 		return exec.LookPath(filepath.Join(dir, program))

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 )
 
 // shared is what the tests of one binary have in common.
@@ -60,5 +61,20 @@ func once[T any](create func() (T, error)) func(testing.TB) T {
 			t.Fatalf("testenv: %v", err)
 		}
 		return value
+	}
+}
+
+// Patience bounds every wait for something that must happen. It is long so that a loaded machine passes too.
+const Patience = 3 * time.Minute
+
+// Eventually waits until holds is true, and fails the test if that takes longer than Patience.
+func Eventually(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	pause := 10 * time.Millisecond
+	for deadline := time.Now().Add(Patience); !holds(); pause = min(2*pause, 400*time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("waited %s in vain until %s", Patience, what)
+		}
+		time.Sleep(pause)
 	}
 }

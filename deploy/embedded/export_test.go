@@ -1,0 +1,3 @@
+package embedded
+
+func (n *NATS) SyncsAlways() bool { return n.server.JetStreamConfig().SyncAlways }

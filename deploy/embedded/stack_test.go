@@ -1,0 +1,154 @@
+package embedded_test
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/nats-io/nats.go"
+
+	"github.com/sandpit-run/sandpit/deploy/embedded"
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+)
+
+// awkwardDir is too long for a Unix socket, needs quoting everywhere, and lies where only its owner may go.
+func awkwardDir(t *testing.T) string {
+	parent := t.TempDir()
+	check(t, os.Chmod(parent, 0o700))
+	return filepath.Join(parent, strings.Repeat("long", 50), `a "b", 'c' $d é`)
+}
+
+func TestDataOutlivesARestart(t *testing.T) {
+	t.Parallel()
+	cfg := embedded.Config{Dir: awkwardDir(t)}
+	first := start(t, cfg)
+	urlsOf(first).store(t, "before")
+	const durability = "SELECT setting FROM pg_settings WHERE name IN ('fsync', 'full_page_writes', 'synchronous_commit')"
+	if got := urlsOf(first).query(t, durability); got != "on on on" {
+		t.Errorf("durability settings are %q", got)
+	}
+	if !first.NATS.SyncsAlways() {
+		t.Error("NATS does not sync on every write")
+	}
+	if _, err := embedded.Start(t.Context(), cfg); !errors.Is(err, embedded.ErrInUse) || !strings.Contains(err.Error(), cfg.Dir) {
+		t.Errorf("a second start on the directory gave %v", err)
+	}
+	check(t, first.Close())
+
+	// Something else has since taken the ports.
+	for _, old := range []string{first.NATS.URL, first.Postgres.URL} {
+		if squatter, err := net.Listen("tcp", addressOf(t, old)); err == nil {
+			defer squatter.Close()
+		}
+	}
+	urlsOf(start(t, cfg)).wantStored(t, "before")
+}
+
+func TestClosedToOtherUsers(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	check(t, os.Mkdir(filepath.Join(dir, "nats"), 0o755))
+	own := urlsOf(start(t, embedded.Config{Dir: dir, NoSync: true}))
+	for _, user := range []*url.Userinfo{nil, url.User("sandpit"), url.UserPassword("sandpit", "wrong"), url.User("postgres")} {
+		natsURL, postgresURL := must(url.Parse(own.nats))(t), must(url.Parse(own.postgres))(t)
+		natsURL.User, postgresURL.User = user, user
+		if _, err := nats.Connect(natsURL.String(), nats.Timeout(testenv.Patience)); !errors.Is(err, nats.ErrAuthorization) {
+			t.Errorf("NATS as %q: %v", user, err)
+		}
+		if _, err := pgx.Connect(t.Context(), postgresURL.String()); err == nil || !strings.Contains(err.Error(), "password") {
+			t.Errorf("Postgres as %q: %v", user, err)
+		}
+	}
+	const doors = "SELECT setting FROM pg_settings WHERE name IN ('listen_addresses', 'unix_socket_directories') ORDER BY name"
+	if got := own.query(t, doors); got != "127.0.0.1 " {
+		t.Errorf("Postgres listens on %q", got)
+	}
+	for _, entry := range must(os.ReadDir(dir))(t) {
+		if mode := must(entry.Info())(t).Mode(); mode.Perm()&0o077 != 0 {
+			t.Errorf("%s has mode %s", entry.Name(), mode)
+		}
+	}
+}
+
+func TestServersEndWithTheirOwnerAndRecover(t *testing.T) {
+	t.Parallel()
+	for name, image := range map[string]string{"host": "", "container": testenv.StandIns(t)["SANDPIT_POSTGRES_IMAGE"]} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			cfg := embedded.Config{Dir: awkwardDir(t), PostgresImage: image}
+			owner := exec.Command(os.Args[0])
+			killed := startOwner(t, owner, cfg)
+			killed.store(t, "acknowledged")
+			check(t, owner.Process.Kill())
+			testenv.Eventually(t, "Postgres stops", func() bool { return !listens(addressOf(t, killed.postgres)) })
+
+			next := start(t, cfg)
+			urlsOf(next).wantStored(t, "acknowledged")
+			check(t, next.Close())
+			if listens(addressOf(t, next.Postgres.URL)) {
+				t.Error("Postgres outlived Close")
+			}
+		})
+	}
+}
+
+func TestRecoversFromAKilledPostgres(t *testing.T) {
+	t.Parallel()
+	cfg := embedded.Config{Dir: t.TempDir(), NoSync: true}
+	stack := start(t, cfg)
+	urlsOf(stack).store(t, "committed")
+	check(t, postmaster(t, cfg.Dir).Kill())
+	if err := stack.Run(t.Context()); err == nil || !strings.Contains(err.Error(), "killed") {
+		t.Errorf("Run gave %v", err)
+	}
+	check(t, stack.Close())
+	// A power cut can leave the pid file empty, and Postgres then refuses to start.
+	check(t, os.Truncate(pidFile(cfg.Dir), 0))
+	urlsOf(start(t, cfg)).wantStored(t, "committed")
+}
+
+func TestWorksForAnOrdinaryUser(t *testing.T) {
+	t.Parallel()
+	dir := must(os.MkdirTemp("", "sandpit-user-"))(t)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	owner := exec.Command("/proc/self/exe")
+	if os.Geteuid() == 0 {
+		const nobody = 65534
+		check(t, os.Chown(dir, nobody, nobody))
+		owner.Dir, owner.SysProcAttr = dir, &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
+	}
+	own := startOwner(t, owner, embedded.Config{Dir: dir})
+	own.store(t, "mine")
+	own.wantStored(t, "mine")
+}
+
+func TestAFailedStartNamesItsCauseAndFreesTheDirectory(t *testing.T) {
+	t.Parallel()
+	cfg := embedded.Config{Dir: t.TempDir(), NoSync: true}
+	wantFailure := func(ctx context.Context, cfg embedded.Config, cause string) {
+		t.Helper()
+		if _, err := embedded.Start(ctx, cfg); err == nil || !strings.Contains(err.Error(), cause) || strings.Contains(err.Error(), "\n") {
+			t.Errorf("got %v, want one line with %q", err, cause)
+		}
+	}
+	interrupted, cancel := context.WithCancel(t.Context())
+	cancel()
+	wantFailure(interrupted, cfg, "canceled")
+	wantFailure(t.Context(), embedded.Config{Dir: cfg.Dir, NoSync: true, PostgresSettings: []string{"no_such=1"}}, `parameter "no_such"`)
+	wantFailure(t.Context(), embedded.Config{Dir: filepath.Join(cfg.Dir, "lock")}, "not a directory")
+
+	password := filepath.Join(cfg.Dir, "postgres/password")
+	saved := must(os.ReadFile(password))(t)
+	check(t, os.Remove(password))
+	wantFailure(t.Context(), cfg, "postgres/password")
+	check(t, os.WriteFile(password, saved, 0o600))
+	start(t, cfg)
+}
