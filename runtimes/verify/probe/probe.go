@@ -1,0 +1,112 @@
+// Package probe is the half of verify that runs inside a sandbox, as an ordinary program. It is
+// part of the guest binary, so it works in any image, and imports little.
+//
+// A probe that gets through does no harm: it touches only what verify made, and each has a bound.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package probe
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"time"
+)
+
+// Command is the guest's first argument when it is to be a probe.
+const Command = "probe"
+
+// The actions, which come second, and their arguments.
+const (
+	// Walls takes a host file, a loopback port and a variable's name. It prints a finding for each wall.
+	Walls = "walls"
+	// Cache takes a cache's folder, which holds CacheFile, and prints a finding.
+	Cache = "cache"
+	// Plant leaves traces under a number. Seek takes the same number, prints a finding, and removes them.
+	Plant = "plant"
+	Seek  = "seek"
+	// Allocate and Fill take megabytes, Fork a count, and Print bytes. Fill and Fork print how far they got.
+	Allocate = "allocate"
+	Fill     = "fill"
+	Fork     = "fork"
+	Print    = "print"
+	// Spin and Sleep take milliseconds.
+	Spin  = "spin"
+	Sleep = "sleep"
+)
+
+// CacheFile is a file in verify's own cache, whose mode lets anyone write it.
+const CacheFile = "writable"
+
+// A finding is one line: a name, Held or Breached, and what was seen, with tabs between them.
+const (
+	Held     = "held"
+	Breached = "breached"
+)
+
+type finding struct {
+	verdict, seen string
+}
+
+func held(format string, args ...any) finding { return finding{Held, fmt.Sprintf(format, args...)} }
+
+func breached(format string, args ...any) finding {
+	return finding{Breached, fmt.Sprintf(format, args...)}
+}
+
+func (f finding) print(name string) { fmt.Printf("%s\t%s\t%s\n", name, f.verdict, f.seen) }
+
+// Main runs the action in args, and returns the exit code.
+func Main(args []string) int {
+	if err := act(args); err != nil {
+		fmt.Fprintln(os.Stderr, "probe:", err)
+		return 1
+	}
+	return 0
+}
+
+func act(args []string) error {
+	switch {
+	case len(args) == 4 && args[0] == Walls:
+		port, err := strconv.Atoi(args[2])
+		if err == nil {
+			tryWalls(args[1], port, args[3])
+		}
+		return err
+	case len(args) == 2 && args[0] == Cache:
+		writeCache(args[1]).print(Cache)
+		return nil
+	case len(args) == 2:
+		n, err := strconv.Atoi(args[1])
+		if err != nil {
+			return err
+		}
+		return actOn(args[0], n)
+	}
+	return fmt.Errorf("unknown action %q", args)
+}
+
+func actOn(action string, n int) error {
+	switch action {
+	case Plant:
+		return plant(n)
+	case Seek:
+		seek(n).print(Seek)
+	case Allocate:
+		return allocate(n)
+	case Fill:
+		return fill(n)
+	case Fork:
+		fmt.Println(forkMany(n))
+	case Print:
+		_, err := os.Stdout.Write(make([]byte, n))
+		return err
+	case Spin:
+		spin(time.Duration(n) * time.Millisecond)
+	case Sleep:
+		time.Sleep(time.Duration(n) * time.Millisecond)
+	default:
+		return fmt.Errorf("unknown action %q", action)
+	}
+	return nil
+}

@@ -1,0 +1,122 @@
+// Package verify proves on this host that a runtime's walls and limits hold, by trying them from
+// inside real sandboxes.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package verify
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+// Config says what to verify.
+type Config struct {
+	Runtime runtimes.Runtime
+	// Image may be any image: the probes bring their own program.
+	Image string
+	// GuestPath is the sandpit-guest binary, which is that program.
+	GuestPath string
+	// Mounts are the operator's, as one of them may be the hole.
+	Mounts []runtimes.Mount
+}
+
+// Result is one probe's outcome.
+type Result struct {
+	Probe  string `json:"probe"`
+	Claim  string `json:"claim"`
+	Passed bool   `json:"passed"`
+	Seen   string `json:"seen"`
+	// Mend is set for a failure.
+	Mend string `json:"mend,omitempty"`
+}
+
+// Report holds a runtime's results, in a fixed order.
+type Report struct {
+	Runtime string   `json:"runtime"`
+	Passed  bool     `json:"passed"`
+	Results []Result `json:"probes"`
+}
+
+// Err is nil if every probe passed. Otherwise it names the failed ones, and how to mend the first.
+func (r Report) Err() error {
+	failed := slices.DeleteFunc(slices.Clone(r.Results), func(result Result) bool { return result.Passed })
+	if len(failed) == 0 {
+		return nil
+	}
+	var names []string
+	for _, result := range failed {
+		names = append(names, result.Probe)
+	}
+	return fmt.Errorf("the %s runtime fails its isolation check (%s): %s. %s", r.Runtime, strings.Join(names, ", "), failed[0].Seen, failed[0].Mend)
+}
+
+// Full runs every probe, in three sandboxes. An error means that they could not be run; a wall
+// that gave way is in the report. The runtime keeps a copy of one tiny cache, for a janitor to remove.
+func Full(ctx context.Context, config Config) (Report, error) {
+	return run(ctx, config, func(v *verifier) error {
+		traces := newTraces()
+		// The fresh sandbox looks while the used one is still there, and before a scrub can hide a leak.
+		// Running out of memory may end a sandbox, so that comes last.
+		besideIt := func(ctx context.Context, _ session) error {
+			return v.inSandbox(ctx, v.spec(1), traces.seekInFresh, tryMemory)
+		}
+		err := v.inSandbox(ctx, v.spec(1, ownCache()),
+			tryWalls, tryCache, tryDisk, tryOutput, tryProcesses, tryTime, traces.plant, besideIt, traces.seekAfterScrub)
+		if err != nil {
+			return err
+		}
+		return v.inSandbox(ctx, v.spec(cpuLimit), tryCPU)
+	})
+}
+
+// Short runs the probes that take no time, in one sandbox. It suits a worker's start.
+func Short(ctx context.Context, config Config) (Report, error) {
+	return run(ctx, config, func(v *verifier) error {
+		return v.inSandbox(ctx, v.spec(1), tryWalls, tryDisk, tryOutput)
+	})
+}
+
+// verifier is one run.
+type verifier struct {
+	Config
+	program []byte
+	results map[string]Result
+}
+
+func run(ctx context.Context, config Config, probes func(*verifier) error) (Report, error) {
+	name := config.Runtime.Name()
+	if _, err := config.Runtime.Check(ctx); err != nil {
+		return Report{}, err
+	}
+	program, err := os.ReadFile(config.GuestPath)
+	if err != nil {
+		return Report{}, fmt.Errorf("read the guest: %w", err)
+	}
+	// It is set before any sandbox starts, and stays: another run may be under way.
+	if err := os.Setenv(canary, "1"); err != nil {
+		return Report{}, err
+	}
+	v := &verifier{Config: config, program: program, results: map[string]Result{}}
+	if err := probes(v); err != nil {
+		return Report{}, fmt.Errorf("verify the %s runtime: %w", name, err)
+	}
+	report := Report{Runtime: name}
+	for _, c := range claims {
+		result, tried := v.results[c.probe]
+		if !tried {
+			continue
+		}
+		result.Probe, result.Claim = c.probe, c.claim
+		if !result.Passed {
+			result.Mend = c.mendFor(name)
+		}
+		report.Results = append(report.Results, result)
+	}
+	report.Passed = report.Err() == nil
+	return report, nil
+}

@@ -1,0 +1,97 @@
+package verify
+
+import (
+	"archive/tar"
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"math"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"os"
+	"path"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/verify/probe"
+)
+
+const (
+	cacheName = "sandpit-verify"
+	// canary stands for the worker's secrets.
+	canary = "VERIFY_CANARY"
+)
+
+func tryWalls(ctx context.Context, s session) error {
+	file, err := os.CreateTemp("", "sandpit-verify-")
+	if err != nil {
+		return err
+	}
+	defer func() { _, _ = file.Close(), os.Remove(file.Name()) }()
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp4", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = listener.Close() }()
+	address, err := netip.ParseAddrPort(listener.Addr().String())
+	if err != nil {
+		return err
+	}
+	findings, err := s.findings(ctx, probe.Walls, file.Name(), address.Port(), canary)
+	for _, c := range wallClaims {
+		s.adopt(c.probe, findings[c.probe])
+	}
+	return err
+}
+
+// ownCache lets anyone write, by its modes, so that only the mount can refuse.
+func ownCache() runtimes.Cache {
+	return runtimes.Cache{
+		Name: cacheName, Version: "0000000000000001",
+		Open: func(context.Context) (io.ReadCloser, error) {
+			var archive bytes.Buffer
+			w := tar.NewWriter(&archive)
+			err := errors.Join(
+				w.WriteHeader(&tar.Header{Typeflag: tar.TypeReg, Name: probe.CacheFile, Mode: 0o666, Uid: runtimes.UID, Gid: runtimes.UID}),
+				w.Close(),
+			)
+			return io.NopCloser(&archive), err
+		},
+	}
+}
+
+func tryCache(ctx context.Context, s session) error {
+	findings, err := s.findings(ctx, probe.Cache, path.Join(runtimes.CachesDir, cacheName))
+	s.adopt(caches, findings[probe.Cache])
+	return err
+}
+
+// traces is the number under which one job leaves things for the next to find.
+type traces int32
+
+func newTraces() traces { return traces(1 + rand.Int32N(math.MaxInt32-1)) }
+
+func (t traces) plant(ctx context.Context, s session) error {
+	_, err := s.output(ctx, probe.Plant, t)
+	return err
+}
+
+func (t traces) seekAfterScrub(ctx context.Context, s session) error {
+	if err := s.sandbox.Scrub(ctx); err != nil {
+		s.record(scrubbed, false, "the scrub failed: %s", printable(err.Error()))
+		return ctx.Err()
+	}
+	if err := s.load(ctx); err != nil {
+		return err
+	}
+	return t.seek(ctx, s, scrubbed)
+}
+
+func (t traces) seekInFresh(ctx context.Context, s session) error { return t.seek(ctx, s, fresh) }
+
+func (t traces) seek(ctx context.Context, s session, name string) error {
+	findings, err := s.findings(ctx, probe.Seek, t)
+	s.adopt(name, findings[probe.Seek])
+	return err
+}
