@@ -1,0 +1,139 @@
+package janitor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+const (
+	// imageGrace spares the image of a newer version while an upgrade rolls through: to an older
+	// janitor it looks superseded.
+	imageGrace       = 24 * time.Hour
+	parallelRemovals = 4
+	// callTimeout keeps a back end that hangs from holding the schedule up for good.
+	callTimeout = time.Minute
+)
+
+func (s *sweep) resources(ctx context.Context) {
+	var backends sync.WaitGroup
+	for _, inventory := range s.config.Inventories {
+		backends.Go(func() { s.failed(s.inventory(ctx, inventory)) })
+	}
+	backends.Wait()
+}
+
+// inventory kills what is overdue at once. What is merely unused may be between its creation and
+// its start, or its worker may be reading why it died, so it must still be unused on a second look.
+func (s *sweep) inventory(ctx context.Context, inventory runtimes.Inventory) error {
+	first, err := look(ctx, inventory)
+	if err != nil {
+		return err
+	}
+	var overdue []runtimes.Resource
+	suspects := map[string]bool{}
+	for _, r := range first {
+		switch {
+		case isOverdue(r):
+			overdue = append(overdue, r)
+		case isUnused(r):
+			suspects[r.ID] = true
+		}
+	}
+	removed := s.remove(ctx, inventory, overdue)
+	if len(suspects)+removed == 0 {
+		return nil
+	}
+	if len(suspects) > 0 {
+		select {
+		case <-time.After(s.config.Grace):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	second, err := look(ctx, inventory)
+	if err != nil {
+		return err
+	}
+	removed += s.remove(ctx, inventory, filter(second, func(r runtimes.Resource) bool { return suspects[r.ID] && isUnused(r) }))
+	if removed == 0 {
+		return nil
+	}
+	return s.freed(ctx, inventory, first)
+}
+
+// freed removes the volumes and images that were held only by sandboxes that are now gone.
+func (s *sweep) freed(ctx context.Context, inventory runtimes.Inventory, first []runtimes.Resource) error {
+	last, err := look(ctx, inventory)
+	s.remove(ctx, inventory, filter(last, func(r runtimes.Resource) bool {
+		wasHeld := slices.ContainsFunc(first, func(before runtimes.Resource) bool { return before.ID == r.ID && before.InUse })
+		return r.Kind != runtimes.KindSandbox && wasHeld && isUnused(r)
+	}))
+	return err
+}
+
+func look(ctx context.Context, inventory runtimes.Inventory) ([]runtimes.Resource, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	return inventory.Resources(ctx)
+}
+
+func filter(resources []runtimes.Resource, keep func(runtimes.Resource) bool) []runtimes.Resource {
+	return slices.DeleteFunc(resources, func(r runtimes.Resource) bool { return !keep(r) })
+}
+
+func isOverdue(r runtimes.Resource) bool {
+	return r.Kind == runtimes.KindSandbox && !r.Deadline.IsZero() && time.Now().After(r.Deadline)
+}
+
+func isUnused(r runtimes.Resource) bool {
+	return !r.InUse && (r.Kind != runtimes.KindImage || time.Since(r.Created) > imageGrace)
+}
+
+// remove returns how many it really removed. One failure does not stop the rest.
+func (s *sweep) remove(ctx context.Context, inventory runtimes.Inventory, resources []runtimes.Resource) (removed int) {
+	var group errgroup.Group
+	group.SetLimit(parallelRemovals)
+	errs := make([]error, len(resources))
+	for i, r := range resources {
+		group.Go(func() error {
+			if !s.config.DryRun {
+				ctx, cancel := context.WithTimeout(ctx, callTimeout)
+				defer cancel()
+				errs[i] = inventory.Remove(ctx, r)
+			}
+			if errs[i] == nil {
+				s.did(removalOf(r))
+			}
+			return nil
+		})
+	}
+	_ = group.Wait()
+	s.failed(errors.Join(errs...))
+	if s.config.DryRun {
+		return 0
+	}
+	return len(slices.DeleteFunc(errs, func(err error) bool { return err != nil }))
+}
+
+func removalOf(r runtimes.Resource) Action {
+	action := Action{Kind: string(r.Kind), Name: r.Name, Count: 1}
+	switch {
+	case isOverdue(r):
+		action.Reason, action.Detail = "overdue", fmt.Sprintf("its deadline passed %v ago", time.Since(r.Deadline).Round(time.Second))
+	case r.Kind == runtimes.KindSandbox:
+		action.Reason, action.Detail = "orphaned", "it is not running, and no worker has removed it"
+	case r.Kind == runtimes.KindImage:
+		action.Reason, action.Detail = "superseded", "a newer image has replaced it"
+	default:
+		action.Reason, action.Detail = "unused", "no sandbox mounts it"
+	}
+	return action
+}
