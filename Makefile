@@ -64,7 +64,7 @@ dist: ## Pack both programs, the docs and the systemd units into dist/ (VERSION,
 	@$(setup) build
 	rm -rf '$(DIST)/$(archive)'
 	GOOS=linux GOARCH=$(ARCH) $(go_build) -o '$(DIST)/$(archive)/' $(programs)
-	cp -R README.md docs deploy/systemd '$(DIST)/$(archive)/'
+	cp -R README.md docs deploy/systemd deploy/Dockerfile '$(DIST)/$(archive)/'
 	tar -C '$(DIST)' --owner=0 --group=0 --sort=name --remove-files -czf '$(DIST)/$(archive).tar.gz' '$(archive)'
 
 clean: ## Remove what was built
