@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"unicode/utf8"
 
 	"golang.org/x/net/idna"
 )
@@ -63,7 +64,7 @@ func normalizeHost(host string) (string, error) {
 	}
 	if !strings.Contains(host, ":") {
 		ascii, err := hostProfile.ToASCII(host)
-		if err != nil {
+		if err != nil || !utf8.ValidString(host) {
 			return "", errNotAHost
 		}
 		host = strings.TrimSuffix(ascii, ".")

@@ -104,9 +104,13 @@ func (s *step) serve(ctx context.Context, conn net.Conn) {
 				panic(http.ErrAbortHandler)
 			}
 			defer s.running.Done()
+			// WriteTimeout is for what the server writes by itself. While a request is carried, its own idle timer counts.
+			_ = client.SetWriteDeadline(time.Time{})
+			defer func() { _ = client.SetWriteDeadline(time.Now().Add(limits.Idle)) }()
 			s.handle(ctx, client, w, request)
 		}),
 		ReadHeaderTimeout:            min(headerTimeout, limits.Idle),
+		WriteTimeout:                 limits.Idle,
 		IdleTimeout:                  limits.Idle,
 		MaxHeaderBytes:               maxHeaderBytes,
 		DisableGeneralOptionsHandler: true,
