@@ -39,7 +39,7 @@ test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS
 
 # The programs that end-to-end tests start, linked once for all packages.
 test-programs:
-	$(go_build) -tags=faults -o '$(test_programs)/' $(programs)
+	$(go_build) -tags=faults -o '$(test_programs)/' $(programs) github.com/nats-io/nats-server/v2
 
 test-images: test-programs
 	@$(setup) run -- '$(test_programs)/sandpit' images

@@ -10,13 +10,14 @@ import (
 
 const module = "github.com/sandpit-run/sandpit"
 
-// prebuilt names a directory that already holds both programs, built with the tag faults. `make test` sets it, so that
+// prebuilt names a directory that already holds the programs, built with the tag faults. `make test` sets it, so that
 // they are linked once and not once for each package.
 const prebuilt = "TESTENV_PROGRAMS"
 
 var (
-	guest   = once(func() (string, error) { return build("sandpit-guest") })
-	sandpit = once(func() (string, error) { return build("sandpit") })
+	guest      = once(func() (string, error) { return build("sandpit-guest", module+"/cmd/sandpit-guest") })
+	sandpit    = once(func() (string, error) { return build("sandpit", module+"/cmd/sandpit") })
+	natsServer = once(func() (string, error) { return build("nats-server", "github.com/nats-io/nats-server/v2") })
 )
 
 // Guest gives the path of a static sandpit-guest, built from this tree.
@@ -32,6 +33,12 @@ func Sandpit(t testing.TB) (path string) {
 	return sandpit(t)
 }
 
+// NATSServer gives the path of nats-server, in the version that is embedded, for tests that must kill one.
+func NATSServer(t testing.TB) (path string) {
+	t.Helper()
+	return natsServer(t)
+}
+
 // Root gives the top of the checkout.
 func Root(t testing.TB) (dir string) {
 	t.Helper()
@@ -42,12 +49,12 @@ func Root(t testing.TB) (dir string) {
 	return filepath.Dir(string(goMod))
 }
 
-func build(program string) (string, error) {
+func build(program, pkg string) (string, error) {
 	if dir := os.Getenv(prebuilt); dir != "" {
 		return exec.LookPath(filepath.Join(dir, program))
 	}
 	path := filepath.Join(shared.dir, "bin", program)
-	cmd := exec.Command("go", "build", "-tags=faults", "-trimpath", "-buildvcs=false", "-ldflags=-s", "-o", path, module+"/cmd/"+program)
+	cmd := exec.Command("go", "build", "-tags=faults", "-trimpath", "-buildvcs=false", "-ldflags=-s", "-o", path, pkg)
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build %s: %w\n%s", program, err, output)
