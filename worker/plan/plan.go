@@ -37,7 +37,7 @@ type Step struct {
 	// Allow lists the hosts that the step may reach.
 	Allow             []string
 	ContinueOnFailure bool
-	// Ahead is set if an interpreter started early can serve this step. It holds nothing of the job.
+	// Ahead is the interpreter to start early, which serves the step if that is its command. It holds nothing of the job.
 	Ahead *runtimes.Ahead
 }
 

@@ -1,0 +1,97 @@
+# The built-in profiles, as they would be written under `languages` in the config file.
+# An image's tag is the hash of its recipe in deploy/images, whose tests hold the two together.
+
+python:
+  aliases: [py, python3, py3]
+  extensions: [.py]
+  image: sandpit/python:05a4ef174d2c
+  shell: bash
+  main: main.py
+  check: [python3, -c, "compile(open('main.py', 'rb').read(), 'main.py', 'exec')"]
+  run: [python3, main.py]
+  ahead: python
+  env:
+    # What was printed before a timeout would otherwise die in the buffer.
+    PYTHONUNBUFFERED: "1"
+    # Bytecode in a kept workspace can outlive a source file that is replaced within a second.
+    PYTHONDONTWRITEBYTECODE: "1"
+    PYTHON_CPU_COUNT: "{cpus}"
+    OPENBLAS_NUM_THREADS: "{cpus}"
+    MKL_NUM_THREADS: "{cpus}"
+  offline_env: {PIP_RETRIES: "0"}
+
+bash:
+  aliases: [sh, shell]
+  extensions: [.sh, .bash]
+  image: sandpit/bash:6e21edada3cc
+  shell: bash
+  main: main.sh
+  code_is_shell: true
+  check: [bash, -n, main.sh]
+  run: [bash, main.sh]
+
+node:
+  aliases: [js, javascript, nodejs, node.js]
+  extensions: [.js, .mjs, .cjs]
+  image: &node-image sandpit/node:ffa829ff8353
+  shell: bash
+  main: main.js
+  check: [node, --check, main.js]
+  run: [node, main.js]
+  ahead: node
+  env: &node-env
+    # Left to itself, V8 gives up at a fraction of the memory that it may use.
+    NODE_OPTIONS: --max-old-space-size={memory_mb}
+  offline_env: &node-offline {NPM_CONFIG_FETCH_RETRIES: "0"}
+
+typescript:
+  aliases: [ts]
+  extensions: [.ts]
+  image: *node-image
+  shell: bash
+  main: main.ts
+  build: [tsc, --target, es2022, --lib, es2023, --module, node16, --moduleDetection, force, --skipLibCheck,
+          --typeRoots, "node_modules/@types,/usr/share/nodejs/@types", --types, node, main.ts]
+  run: [node, main.js]
+  ahead: node
+  env: *node-env
+  offline_env: *node-offline
+
+c:
+  extensions: [.c]
+  image: &gcc-image sandpit/gcc:d0eb6eb80b09
+  shell: bash
+  main: main.c
+  build: [gcc, -std=gnu17, -O2, -pipe, -pthread, -o, main, main.c, -lm]
+  # As at a terminal, lines printed before a crash or a timeout are not lost.
+  run: [stdbuf, -oL, ./main]
+
+cpp:
+  aliases: [c++, cxx, cc]
+  extensions: [.cpp, .cc, .cxx, .c++]
+  image: *gcc-image
+  shell: bash
+  main: main.cpp
+  build: [g++, -std=gnu++20, -O2, -pipe, -pthread, -o, main, main.cpp]
+  run: [stdbuf, -oL, ./main]
+
+go:
+  aliases: [golang]
+  extensions: [.go]
+  image: sandpit/go:5a8ebf3f209b
+  shell: bash
+  main: main.go
+  build: if [ -f go.mod ]; then set -- .; else set -- *.go; fi; exec go build -ldflags='-s -w' -o main "$@"
+  run: [./main]
+  env: {GOMAXPROCS: "{cpus}"}
+
+rust:
+  aliases: [rs]
+  extensions: [.rs]
+  image: sandpit/rust:cfc36e611ad7
+  shell: bash
+  main: main.rs
+  build: [rustc, --edition=2021, -O, -Cstrip=debuginfo, -o, main, main.rs]
+  run: [./main]
+  env: {CARGO_BUILD_JOBS: "{cpus}", RAYON_NUM_THREADS: "{cpus}", RUST_TEST_THREADS: "{cpus}"}
+  offline_env: {CARGO_NET_RETRY: "0"}
