@@ -1,0 +1,184 @@
+package broker
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// MaxJobBytes bounds a job's JSON. It leaves room for the largest input, in base64.
+const MaxJobBytes = 128 << 20
+
+// Message is a job as it lies in its queue. All of it but Seq and Submitted is the publisher's word.
+type Message struct {
+	Queue, ID string
+	// Body is the job, or a pointer to it: see Broker.JobBody.
+	Body        []byte
+	TraceParent string
+	Seq         uint64
+	Submitted   time.Time
+}
+
+const traceHeader = "traceparent"
+
+func traceParent(header nats.Header) string {
+	if value := header.Get(traceHeader); value != "" {
+		return value
+	}
+	return header.Get("Traceparent")
+}
+
+func storedMessage(raw *jetstream.RawStreamMsg) Message {
+	queue, id := address(raw.Subject)
+	return Message{Queue: queue, ID: id, Body: raw.Data, TraceParent: traceParent(raw.Header), Seq: raw.Sequence, Submitted: raw.Time}
+}
+
+func checkAddress(queue, id string) error {
+	if err := jobs.CheckQueue(queue); err != nil {
+		return err
+	}
+	return jobs.CheckID(id)
+}
+
+// NewMessage validates a job and encodes it, with its id and queue filled in.
+func NewMessage(job jobs.Job) (Message, error) {
+	if job.ID == "" {
+		job.ID = jobs.NewID()
+	}
+	if job.Queue == "" {
+		job.Queue = jobs.DefaultQueue
+	}
+	if err := job.Validate(); err != nil {
+		return Message{}, err
+	}
+	body, err := encode(job)
+	return Message{Queue: job.Queue, ID: job.ID, Body: body}, err
+}
+
+// Publish queues a job, through the object store if it is large. The body need not be valid: a worker answers it anyway.
+func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err error) {
+	if err := checkAddress(message.Queue, message.ID); err != nil {
+		return 0, err
+	}
+	if len(message.Body) > MaxJobBytes {
+		return 0, &jobs.InvalidError{Problem: fmt.Sprintf("the job is larger than %d MiB", MaxJobBytes>>20)}
+	}
+	msg := &nats.Msg{Subject: jobsChannel.subject(message.Queue, message.ID), Data: message.Body}
+	if len(message.Body) > b.room() {
+		name, err := b.putByContent(ctx, ObjectJob, message.Queue, message.ID, message.Body)
+		if errors.Is(err, ErrBucketFull) {
+			return 0, fmt.Errorf("%w: %w", ErrQueueFull, err)
+		}
+		if err != nil {
+			return 0, err
+		}
+		if msg.Data, err = json.Marshal(map[string]string{"object": name}); err != nil {
+			return 0, err
+		}
+	}
+	const longestTraceParent = 256
+	if message.TraceParent != "" && len(message.TraceParent) <= longestTraceParent {
+		msg.Header = nats.Header{traceHeader: {message.TraceParent}}
+	}
+	seq, err = b.store(ctx, msg)
+	return seq, refusal(message.Queue, err)
+}
+
+// refusal names the two ways in which a queue turns a message down.
+func refusal(queue string, err error) error {
+	switch {
+	case errors.Is(err, jetstream.ErrNoStreamResponse):
+		return unknownQueue(queue)
+	case isFull(err):
+		return fmt.Errorf("%w: %q takes more once jobs have finished", ErrQueueFull, queue)
+	}
+	return err
+}
+
+// JobBody returns a job's JSON, from the object store if body points there.
+// A pointer that leads nowhere is a *jobs.InvalidError.
+func (b *Broker) JobBody(ctx context.Context, queue string, body []byte) ([]byte, error) {
+	name := PointedObject(body)
+	if name == "" {
+		return body, nil
+	}
+	body, err := b.readObject(ctx, queue, name, MaxJobBytes)
+	var problem string
+	switch {
+	case errors.Is(err, ErrNotFound):
+		problem = "is not in"
+	case errors.Is(err, ErrObjectTooLarge):
+		problem = fmt.Sprintf("is larger than %d MiB in", MaxJobBytes>>20)
+	case errors.Is(err, ErrObjectDamaged):
+		problem = "is damaged in"
+	default:
+		return body, err
+	}
+	return nil, &jobs.InvalidError{Field: "object", Problem: fmt.Sprintf("%.200q %s the bucket %s", name, problem, bucketName(queue))}
+}
+
+// Queued returns the oldest unfinished message under an id, or ErrNotFound. That one owns the id.
+func (b *Broker) Queued(ctx context.Context, queue, id string) (Message, error) {
+	if checkAddress(queue, id) != nil {
+		return Message{}, ErrNotFound
+	}
+	raw, err := b.next(ctx, jobsChannel, queue, id, 1)
+	if err != nil {
+		return Message{}, err
+	}
+	return storedMessage(raw), nil
+}
+
+// Scan calls each for the unfinished messages of a queue from sequence from on, until each returns false.
+func (b *Broker) Scan(ctx context.Context, queue string, from uint64, each func(Message) bool) error {
+	for {
+		raw, err := b.next(ctx, jobsChannel, queue, ">", from)
+		if errors.Is(err, ErrNotFound) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if !each(storedMessage(raw)) {
+			return nil
+		}
+		from = raw.Sequence + 1
+	}
+}
+
+// Created is when a queue's stream was made. Sequence numbers start over when it changes.
+func (b *Broker) Created(ctx context.Context, queue string) (time.Time, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	stream, err := b.js.Stream(ctx, jobsChannel.stream(queue))
+	if err != nil {
+		return time.Time{}, err
+	}
+	return stream.CachedInfo().Created, nil
+}
+
+// Remove takes an answered message out of its queue without pulling it.
+func (b *Broker) Remove(ctx context.Context, message Message) error {
+	stream, err := b.stream(ctx, jobsChannel, message.Queue)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	err = stream.DeleteMsg(ctx, message.Seq)
+	if err == nil {
+		return nil
+	}
+	// A worker may have acked it meanwhile.
+	if _, gone := stream.GetMsg(ctx, message.Seq); errors.Is(gone, jetstream.ErrMsgNotFound) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,84 @@
+package broker
+
+import (
+	"context"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+// Source hands out the jobs, or the cancels, of one queue.
+type Source struct{ consumer jetstream.Consumer }
+
+// Delivery is a pulled message. Unless it is acked or kept, it is delivered again after a lease.
+// A lost ack, hand-back or keep only brings a redelivery, which is always safe, so none reports an error.
+type Delivery struct {
+	Message
+	// Count is 1 on the first delivery.
+	Count uint64
+	// More says that other messages were waiting behind this one.
+	More bool
+	msg  jetstream.Msg
+}
+
+// Jobs opens the jobs of a queue.
+func (b *Broker) Jobs(ctx context.Context, queue string) (*Source, error) {
+	return b.source(ctx, jobsChannel, queue)
+}
+
+func (b *Broker) source(ctx context.Context, c channel, queue string) (*Source, error) {
+	consumer, err := b.consumer(ctx, c, queue)
+	if err != nil {
+		return nil, err
+	}
+	return &Source{consumer: consumer}, nil
+}
+
+// Pull takes one message, or returns nil if none comes within wait, which may be zero.
+// It cannot be cancelled, as a message already on its way would then be stranded for a lease.
+func (s *Source) Pull(wait time.Duration) (*Delivery, error) {
+	var batch jetstream.MessageBatch
+	var err error
+	if wait == 0 {
+		batch, err = s.consumer.FetchNoWait(1)
+	} else {
+		batch, err = s.consumer.Fetch(1, jetstream.FetchMaxWait(wait))
+	}
+	if err != nil {
+		return nil, err
+	}
+	msg, ok := <-batch.Messages()
+	if !ok {
+		return nil, batch.Error()
+	}
+	meta, err := msg.Metadata()
+	if err != nil {
+		return nil, err
+	}
+	queue, id := address(msg.Subject())
+	return &Delivery{
+		Message: Message{
+			Queue: queue, ID: id, Body: msg.Data(), TraceParent: traceParent(msg.Headers()),
+			Seq: meta.Sequence.Stream, Submitted: meta.Timestamp,
+		},
+		Count: meta.NumDelivered,
+		More:  meta.NumPending > 0,
+		msg:   msg,
+	}, nil
+}
+
+// Ack deletes the message for good.
+func (d *Delivery) Ack() { _ = d.msg.Ack() }
+
+// Keep puts redelivery off for another lease.
+func (d *Delivery) Keep() { _ = d.msg.InProgress() }
+
+// HandBack offers the message to any worker after delay.
+func (d *Delivery) HandBack(delay time.Duration) { _ = d.msg.NakWithDelay(delay) }
+
+// Flush waits until the server has seen every ack and hand-back so far.
+func (b *Broker) Flush(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	return b.conn.FlushWithContext(ctx)
+}

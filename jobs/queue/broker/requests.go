@@ -1,0 +1,152 @@
+package broker
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// problem is the reply to a request that has no result to give.
+type problem struct {
+	Error   string `json:"error"`
+	Message string `json:"message"`
+}
+
+const (
+	problemNotFound    = "not_found"
+	problemUnavailable = "unavailable"
+)
+
+var errNobodyAnswers = errors.New("no worker, gateway or janitor is answering")
+
+// JobNotFound is the ErrNotFound of a job.
+func JobNotFound(queue, id string) error {
+	return fmt.Errorf("job %.200q of queue %.200q: %w", id, queue, ErrNotFound)
+}
+
+// Get returns a job's state or recorded result. While nobody answers, it reads the streams instead.
+func (b *Broker) Get(ctx context.Context, queue, id string) (jobs.Result, error) {
+	result, err := b.request(ctx, getChannel, queue, id)
+	if !errors.Is(err, errNobodyAnswers) {
+		return result, err
+	}
+	// In this order, a job that finishes in between is found in one of the two.
+	_, queuedErr := b.Queued(ctx, queue, id)
+	stored, err := b.last(ctx, resultsChannel, queue, id)
+	if err == nil {
+		if result, err = b.openEnvelope(ctx, queue, stored.Data); err != nil || result.Reason != jobs.ReasonIDConflict {
+			return result, err
+		}
+	} else if !errors.Is(err, ErrNotFound) {
+		return jobs.Result{}, err
+	}
+	if errors.Is(queuedErr, ErrNotFound) {
+		return jobs.Result{}, JobNotFound(queue, id)
+	}
+	return NewResult(queue, id, jobs.StatusQueued, nil), queuedErr
+}
+
+// Release gives up a job's kept workspace, and returns the job's result as it now stands.
+func (b *Broker) Release(ctx context.Context, queue, id string) (jobs.Result, error) {
+	return b.request(ctx, releaseChannel, queue, id)
+}
+
+// NewResult makes a result whose lists and maps are empty, not null, as readers expect.
+func NewResult(queue, id string, status jobs.Status, labels map[string]string) jobs.Result {
+	if labels == nil {
+		labels = map[string]string{}
+	}
+	return jobs.Result{
+		Queue: queue, ID: id, Status: status, Labels: labels,
+		Steps: []jobs.StepResult{}, Artifacts: []jobs.Artifact{}, Egress: []jobs.Egress{}, Caches: map[string]string{},
+	}
+}
+
+func (b *Broker) request(ctx context.Context, c channel, queue, id string) (jobs.Result, error) {
+	if err := checkAddress(queue, id); err != nil {
+		return jobs.Result{}, err
+	}
+	requestCtx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	reply, err := b.conn.RequestWithContext(requestCtx, c.subject(queue, id), nil)
+	if errors.Is(err, nats.ErrNoResponders) || (errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil) {
+		return jobs.Result{}, errNobodyAnswers
+	}
+	if err != nil {
+		return jobs.Result{}, err
+	}
+	var refused problem
+	if err := json.Unmarshal(reply.Data, &refused); err != nil {
+		return jobs.Result{}, fmt.Errorf("read the reply: %w", err)
+	}
+	switch refused.Error {
+	case "":
+		return b.openEnvelope(ctx, queue, reply.Data)
+	case problemNotFound:
+		return jobs.Result{}, JobNotFound(queue, id)
+	}
+	return jobs.Result{}, fmt.Errorf("%w: %s", errNobodyAnswers, refused.Message)
+}
+
+// Serve answers the get and release requests of every queue, as one of a group, until ctx ends.
+// It calls subscribed once requests can reach it.
+func (b *Broker) Serve(ctx context.Context, get, release Lookup, subscribed func()) error {
+	const responders = 8
+	requests := make(chan *nats.Msg, 4096)
+	for _, c := range []channel{getChannel, releaseChannel} {
+		subscription, err := b.conn.ChanQueueSubscribe(c.subject("*", ">"), "sandpit", requests)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = subscription.Unsubscribe() }()
+	}
+	subscribed()
+	var group sync.WaitGroup
+	for range responders {
+		group.Go(func() {
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case msg := <-requests:
+					if strings.HasPrefix(msg.Subject, "sandpit."+string(releaseChannel)+".") {
+						b.respond(ctx, msg, release)
+					} else {
+						b.respond(ctx, msg, get)
+					}
+				}
+			}
+		})
+	}
+	group.Wait()
+	return nil
+}
+
+func (b *Broker) respond(ctx context.Context, msg *nats.Msg, lookup Lookup) {
+	// The reply goes out with our permissions, so it must not land in another queue or in the server's API.
+	if strings.HasPrefix(msg.Reply, "sandpit.") || strings.HasPrefix(msg.Reply, "$") {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	queue, id := address(msg.Subject)
+	var data []byte
+	result, err := lookup(ctx, queue, id)
+	if err == nil {
+		data, err = b.envelope(ctx, result)
+	}
+	if errors.Is(err, ErrNotFound) || errors.Is(err, ErrUnknownQueue) {
+		data, _ = json.Marshal(problem{problemNotFound, JobNotFound(queue, id).Error()})
+	} else if err != nil {
+		data, _ = json.Marshal(problem{problemUnavailable, "the job's record cannot be read just now"})
+	}
+	// The asker times out if this is lost.
+	_ = msg.Respond(data)
+}

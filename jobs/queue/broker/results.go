@@ -1,0 +1,117 @@
+package broker
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// answersHeader holds the sequence of the job message that a result answers. Several messages can
+// share an id, and only this tells a publisher its own answer from another's.
+const answersHeader = "Sandpit-Answers"
+
+// maxResultBytes is above any result: the most output and inline artifacts, with every byte escaped.
+const maxResultBytes = 512 << 20
+
+// PublishResult answers the job message with sequence answers, or none if that is 0.
+func (b *Broker) PublishResult(ctx context.Context, result jobs.Result, answers uint64) error {
+	data, err := b.envelope(ctx, result)
+	if err != nil {
+		return err
+	}
+	_, err = b.store(ctx, &nats.Msg{
+		Subject: resultsChannel.subject(result.Queue, result.ID),
+		Header:  nats.Header{answersHeader: {strconv.FormatUint(answers, 10)}},
+		Data:    data,
+	})
+	return err
+}
+
+// envelope encodes a result to fit one message, with the whole in the object store if need be.
+func (b *Broker) envelope(ctx context.Context, result jobs.Result) ([]byte, error) {
+	data, err := encode(result)
+	if err != nil || len(data) <= b.room() {
+		return data, err
+	}
+	if result.Object, err = b.putByContent(ctx, ObjectResult, result.Queue, result.ID, data); err != nil {
+		return nil, err
+	}
+	for _, shrink := range []func(*jobs.Result){dropContent, dropLists} {
+		shrink(&result)
+		if data, err = encode(result); err != nil || len(data) <= b.room() {
+			break
+		}
+	}
+	return data, err
+}
+
+func dropContent(result *jobs.Result) {
+	result.Output = smallStreams(result.Output)
+	result.Steps = slices.Clone(result.Steps)
+	for i := range result.Steps {
+		result.Steps[i].Output = smallStreams(result.Steps[i].Output)
+	}
+	result.Artifacts = slices.Clone(result.Artifacts)
+	for i := range result.Artifacts {
+		result.Artifacts[i].Base64 = nil
+	}
+}
+
+func smallStreams(output jobs.Output) jobs.Output {
+	const small = 2048
+	if len(output.Stdout) > small {
+		output.Stdout, output.StdoutBase64 = "", nil
+	}
+	if len(output.Stderr) > small {
+		output.Stderr, output.StderrBase64 = "", nil
+	}
+	return output
+}
+
+func dropLists(result *jobs.Result) {
+	result.Steps, result.Artifacts, result.Egress = []jobs.StepResult{}, []jobs.Artifact{}, []jobs.Egress{}
+}
+
+// openEnvelope decodes a result message, and fetches the whole if it lies in the object store.
+func (b *Broker) openEnvelope(ctx context.Context, queue string, data []byte) (jobs.Result, error) {
+	var result jobs.Result
+	if err := json.Unmarshal(data, &result); err != nil {
+		return jobs.Result{}, fmt.Errorf("read a result: %w", err)
+	}
+	if result.Object == "" {
+		return result, nil
+	}
+	data, err := b.readObject(ctx, queue, result.Object, maxResultBytes)
+	if err != nil {
+		return jobs.Result{}, fmt.Errorf("fetch the result %s: %w", result.Object, err)
+	}
+	var whole jobs.Result
+	return whole, json.Unmarshal(data, &whole)
+}
+
+// OpenArtifact reads one of a result's artifacts, wherever it lies.
+func (b *Broker) OpenArtifact(ctx context.Context, result jobs.Result, path string) (content io.ReadCloser, size int64, err error) {
+	for _, artifact := range result.Artifacts {
+		if artifact.Path != path {
+			continue
+		}
+		if artifact.Object == "" {
+			return io.NopCloser(bytes.NewReader(artifact.Base64)), artifact.Size, nil
+		}
+		content, size, err = b.OpenObject(ctx, result.Queue, artifact.Object)
+		if errors.Is(err, ErrNotFound) {
+			err = fmt.Errorf("artifact %q has expired: %w", path, err)
+		}
+		return content, size, err
+	}
+	return nil, 0, fmt.Errorf("artifact %q: %w", path, ErrNotFound)
+}

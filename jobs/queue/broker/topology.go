@@ -1,0 +1,258 @@
+package broker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// What a new queue gets where Topology leaves a field zero.
+const (
+	DefaultMaxJobs         = 1_000_000
+	DefaultMaxBytes        = 512 << 20
+	DefaultResultRetention = 24 * time.Hour
+	DefaultLease           = 15 * time.Second
+)
+
+const (
+	consumerName    = "workers"
+	resultsMaxBytes = 512 << 20
+	outputMaxBytes  = 128 << 20
+	outputRetention = time.Hour
+	cancelMaxBytes  = 128 << 20
+	// A repeated job must reach a worker to be answered, so the server's own deduplication is all but off.
+	duplicateWindow = 100 * time.Millisecond
+)
+
+// Topology sizes a queue. A zero field leaves an existing queue as it is, so a replica that was
+// given no setting does not undo another's.
+type Topology struct {
+	Replicas int
+	// MaxJobs and MaxBytes bound the unfinished jobs.
+	MaxJobs, MaxBytes int64
+	// MaxObjectBytes bounds the bucket, which otherwise has only the server's limit.
+	MaxObjectBytes  int64
+	ResultRetention time.Duration
+	// Lease is how long a job stays with a silent worker.
+	Lease time.Duration
+}
+
+// Ensure creates or updates a queue. Replicas may call it at the same time.
+func (b *Broker) Ensure(ctx context.Context, queue string, topology Topology) error {
+	if err := jobs.CheckQueue(queue); err != nil {
+		return err
+	}
+	// A replica that loses a race to create, or meets an election, succeeds a moment later.
+	const tries = 6
+	for try := 1; ; try++ {
+		err := b.ensure(ctx, queue, topology)
+		if err == nil {
+			return nil
+		}
+		if errors.Is(err, jetstream.ErrJetStreamNotEnabled) || errors.Is(err, jetstream.ErrJetStreamNotEnabledForAccount) {
+			return fmt.Errorf("%w: start nats-server with -js", err)
+		}
+		if try == tries {
+			return fmt.Errorf("set up queue %q: %w", queue, err)
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("set up queue %q: %w", queue, err)
+		case <-time.After(time.Duration(try) * 150 * time.Millisecond):
+		}
+	}
+}
+
+func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) error {
+	ctx, cancel := context.WithTimeout(ctx, 3*callTimeout)
+	defer cancel()
+	if err := b.ensureBucket(ctx, queue, topology); err != nil {
+		return err
+	}
+	// The jobs stream is last: once it accepts a job, all that the job needs exists.
+	for _, c := range []channel{resultsChannel, outputChannel, cancelChannel, jobsChannel} {
+		if err := b.ensureStream(ctx, c, queue, topology); err != nil {
+			return err
+		}
+	}
+	for _, c := range []channel{cancelChannel, jobsChannel} {
+		if err := b.ensureConsumer(ctx, c.stream(queue), topology.Lease); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (b *Broker) ensureStream(ctx context.Context, c channel, queue string, topology Topology) error {
+	stream, err := b.js.Stream(ctx, c.stream(queue))
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		config := topology.resize(c, newStream(c, queue))
+		if c == outputChannel && config.Replicas == 1 && b.serverHasAsyncPersist() {
+			// Live output is a convenience; its syncs must not delay results.
+			config.PersistMode = jetstream.AsyncPersistMode
+		}
+		_, err = b.js.CreateStream(ctx, config)
+		return err
+	}
+	if err != nil {
+		return err
+	}
+	old := stream.CachedInfo().Config
+	config := topology.resize(c, old)
+	if config.Replicas != old.Replicas || config.MaxMsgs != old.MaxMsgs || config.MaxBytes != old.MaxBytes || config.MaxAge != old.MaxAge {
+		_, err = b.js.UpdateStream(ctx, config)
+	}
+	return err
+}
+
+func newStream(c channel, queue string) jetstream.StreamConfig {
+	config := jetstream.StreamConfig{
+		Name:       c.stream(queue),
+		Subjects:   []string{c.subject(queue, ">")},
+		Storage:    jetstream.FileStorage,
+		Replicas:   1,
+		Duplicates: duplicateWindow,
+	}
+	switch c {
+	case jobsChannel:
+		config.Retention, config.Discard = jetstream.WorkQueuePolicy, jetstream.DiscardNew
+		config.MaxMsgs, config.MaxBytes = DefaultMaxJobs, DefaultMaxBytes
+	case cancelChannel:
+		config.Retention, config.Discard = jetstream.WorkQueuePolicy, jetstream.DiscardNew
+		config.MaxBytes, config.MaxMsgSize = cancelMaxBytes, 4096
+	case resultsChannel:
+		config.MaxBytes, config.MaxAge = resultsMaxBytes, DefaultResultRetention
+	default:
+		config.MaxBytes, config.MaxAge = outputMaxBytes, outputRetention
+	}
+	return config
+}
+
+func (t Topology) resize(c channel, config jetstream.StreamConfig) jetstream.StreamConfig {
+	if config.PersistMode != jetstream.AsyncPersistMode {
+		config.Replicas = cmp.Or(t.Replicas, config.Replicas)
+	}
+	if c == jobsChannel {
+		config.MaxMsgs = cmp.Or(t.MaxJobs, config.MaxMsgs)
+		config.MaxBytes = cmp.Or(t.MaxBytes, config.MaxBytes)
+	}
+	if c == resultsChannel {
+		config.MaxAge = cmp.Or(t.ResultRetention, config.MaxAge)
+	}
+	return config
+}
+
+func (b *Broker) serverHasAsyncPersist() bool {
+	var major, minor int
+	_, err := fmt.Sscanf(b.conn.ConnectedServerVersion(), "%d.%d", &major, &minor)
+	return err == nil && (major > 2 || minor >= 12)
+}
+
+func (b *Broker) ensureConsumer(ctx context.Context, stream string, lease time.Duration) error {
+	consumer, err := b.js.Consumer(ctx, stream, consumerName)
+	if err == nil && (lease == 0 || consumer.CachedInfo().Config.AckWait == lease) {
+		return nil
+	}
+	if err != nil && !errors.Is(err, jetstream.ErrConsumerNotFound) {
+		return err
+	}
+	_, err = b.js.CreateOrUpdateConsumer(ctx, stream, jetstream.ConsumerConfig{
+		Durable:   consumerName,
+		AckPolicy: jetstream.AckExplicitPolicy,
+		AckWait:   cmp.Or(lease, DefaultLease),
+		// Attempts are counted in Postgres: a delivery may be a hand-back, which is free.
+		MaxDeliver:    -1,
+		MaxAckPending: -1,
+		MaxWaiting:    16384,
+	})
+	return err
+}
+
+func (b *Broker) ensureBucket(ctx context.Context, queue string, topology Topology) error {
+	stream, err := b.js.Stream(ctx, bucketStream(queue))
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		_, err = b.js.CreateObjectStore(ctx, jetstream.ObjectStoreConfig{
+			Bucket: bucketName(queue), Replicas: topology.Replicas, MaxBytes: topology.MaxObjectBytes,
+		})
+		if err != nil {
+			return err
+		}
+		stream, err = b.js.Stream(ctx, bucketStream(queue))
+	}
+	if err != nil {
+		return err
+	}
+	old := stream.CachedInfo().Config
+	config := old
+	config.Replicas = cmp.Or(topology.Replicas, old.Replicas)
+	config.MaxBytes = cmp.Or(topology.MaxObjectBytes, old.MaxBytes)
+	// A direct get may reach a replica that lags, and report a stored object as missing.
+	config.AllowDirect = false
+	if config.Replicas != old.Replicas || config.MaxBytes != old.MaxBytes || old.AllowDirect {
+		_, err = b.js.UpdateStream(ctx, config)
+	}
+	return err
+}
+
+// Queues lists every queue that exists, sorted.
+func (b *Broker) Queues(ctx context.Context) ([]string, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	var queues []string
+	names := b.js.StreamNames(ctx)
+	for name := range names.Name() {
+		if queue, ok := strings.CutPrefix(name, jobsChannel.stream("")); ok {
+			queues = append(queues, queue)
+		}
+	}
+	slices.Sort(queues)
+	return queues, names.Err()
+}
+
+// Backlog is the state of a queue.
+type Backlog struct {
+	// Waiting jobs have not been pulled yet; Taken ones are running, or were handed back.
+	Waiting, Taken int64
+	// Oldest is when the first waiting job was submitted, or zero.
+	Oldest time.Time
+}
+
+// Backlog reads the state of a queue.
+func (b *Broker) Backlog(ctx context.Context, queue string) (Backlog, error) {
+	consumer, err := b.consumer(ctx, jobsChannel, queue)
+	if err != nil {
+		return Backlog{}, err
+	}
+	info := consumer.CachedInfo()
+	backlog := Backlog{Waiting: int64(info.NumPending), Taken: int64(info.NumAckPending)}
+	if backlog.Waiting == 0 {
+		return backlog, nil
+	}
+	first, err := b.next(ctx, jobsChannel, queue, ">", info.Delivered.Stream+1)
+	if errors.Is(err, ErrNotFound) {
+		return backlog, nil
+	}
+	if err != nil {
+		return Backlog{}, err
+	}
+	backlog.Oldest = first.Time
+	return backlog, nil
+}
+
+func (b *Broker) consumer(ctx context.Context, c channel, queue string) (jetstream.Consumer, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	consumer, err := b.js.Consumer(ctx, c.stream(queue), consumerName)
+	if errors.Is(err, jetstream.ErrStreamNotFound) || errors.Is(err, jetstream.ErrConsumerNotFound) {
+		return nil, unknownQueue(queue)
+	}
+	return consumer, err
+}

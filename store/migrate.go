@@ -1,0 +1,53 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5/stdlib"
+	"github.com/pressly/goose/v3"
+
+	"github.com/sandpit-run/sandpit/migrations"
+)
+
+// migrationLock is "sandpit" in ASCII.
+const migrationLock = 0x73616e64706974
+
+// ErrTooOld reports a schema that this version of Sandpit must not touch.
+var ErrTooOld = errors.New("this sandpit is too old for the database")
+
+// Migrate brings the schema up to date, and returns its version. Replicas may call it together.
+// A newer schema is left as it is, and accepted unless it says that this version cannot work with it.
+func (s *Store) Migrate(ctx context.Context) (version int64, err error) {
+	// A connection of its own, so that a pool of one is enough. A transaction's lock works through PgBouncer too.
+	db := stdlib.OpenDB(*s.pool.Config().ConnConfig)
+	defer func() { err = errors.Join(err, db.Close()) }()
+	lock, err := db.BeginTx(ctx, nil)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = lock.Rollback() }()
+	if _, err := lock.ExecContext(ctx, `SELECT pg_advisory_xact_lock($1)`, int64(migrationLock)); err != nil {
+		return 0, err
+	}
+
+	provider, err := goose.NewProvider(goose.DialectPostgres, db, migrations.Files,
+		goose.WithTableName("sandpit_migrations"), goose.WithAllowOutofOrder(true))
+	if err != nil {
+		return 0, err
+	}
+	if _, err := provider.Up(ctx); err != nil {
+		return 0, fmt.Errorf("migrate the database: %w", err)
+	}
+	sources := provider.ListSources()
+	known := sources[len(sources)-1].Version
+	var oldest int64
+	if err := lock.QueryRowContext(ctx, `SELECT oldest_version FROM sandpit_compatibility`).Scan(&oldest); err != nil {
+		return 0, err
+	}
+	if known < oldest {
+		return 0, fmt.Errorf("%w: it knows schema %d, and the database needs at least %d; upgrade this replica", ErrTooOld, known, oldest)
+	}
+	return provider.GetDBVersion(ctx)
+}
