@@ -104,7 +104,7 @@ func (s *Store) Claim(ctx context.Context, request ClaimRequest) (Claim, error) 
 		request.Worker, request.Token, request.Lease, request.Attempt, request.SpareHolders, body,
 	).Scan(&claim.Epoch, &claim.Attempts, &claim.Tried, &claim.LastFault)
 	if !errors.Is(err, pgx.ErrNoRows) {
-		return claim, err
+		return claim, refused(err)
 	}
 
 	var finished, same, ours bool
@@ -172,7 +172,7 @@ SELECT count(*) FROM committed`
 func (s *Store) Commit(ctx context.Context, claim Claim, result jobs.Result, workspaceObject string) error {
 	whole, err := json.Marshal(result)
 	if err != nil {
-		return err
+		return errors.Join(ErrRefused, err)
 	}
 	summary, err := cleanJSON(summarize(result))
 	if err != nil {
@@ -190,7 +190,7 @@ func (s *Store) Commit(ctx context.Context, claim Claim, result jobs.Result, wor
 	if err == nil && committed == 0 {
 		return ErrFenced
 	}
-	return err
+	return refused(err)
 }
 
 func summarize(result jobs.Result) jobs.Result {

@@ -11,11 +11,15 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
 // ErrNotFound reports a missing row.
 var ErrNotFound = errors.New("not found")
+
+// ErrRefused reports a value that the database will never take.
+var ErrRefused = errors.New("the database refused a value")
 
 // Store is safe for concurrent use.
 type Store struct{ pool *pgxpool.Pool }
@@ -61,7 +65,17 @@ func (s *Store) Check(ctx context.Context) error { return s.pool.Ping(ctx) }
 
 // Deployment is the id that was made with this database.
 func (s *Store) Deployment(ctx context.Context) (id string, err error) {
-	return id, s.pool.QueryRow(ctx, `SELECT id FROM sandpit_deployment`).Scan(&id)
+	err = s.pool.QueryRow(ctx, `SELECT id FROM sandpit_deployment`).Scan(&id)
+	return id, err
+}
+
+// refused marks the errors that no retry can mend: data exceptions and program limits.
+func refused(err error) error {
+	var server *pgconn.PgError
+	if errors.As(err, &server) && (strings.HasPrefix(server.Code, "22") || strings.HasPrefix(server.Code, "54")) {
+		return fmt.Errorf("%w: %w", ErrRefused, err)
+	}
+	return err
 }
 
 func notFound(err error) error {

@@ -43,7 +43,7 @@ type Neighbours struct{ Count, BorrowedMB int }
 
 // CheckIn records that a worker lives, and tells it who shares its host.
 func (s *Store) CheckIn(ctx context.Context, worker Worker) (neighbours Neighbours, err error) {
-	return neighbours, s.pool.QueryRow(ctx, `
+	err = s.pool.QueryRow(ctx, `
 		WITH saved AS (
 		    INSERT INTO sandpit_workers (id, host, version, queues, slots, busy, state, problem, memory_mb, offer, pools)
 		    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
@@ -56,6 +56,7 @@ func (s *Store) CheckIn(ctx context.Context, worker Worker) (neighbours Neighbou
 		worker.ID, worker.Host, worker.Version, worker.Queues, worker.Slots, worker.Busy, worker.State,
 		cleanText(worker.Problem), worker.MemoryMB, worker.Offer, worker.Pools, worker.BorrowedMB,
 	).Scan(&neighbours.Count, &neighbours.BorrowedMB)
+	return neighbours, err
 }
 
 // Borrow lets one replica of a host at a time go beyond its share of memory. It reports whether

@@ -95,7 +95,8 @@ func (b *Broker) openEnvelope(ctx context.Context, queue string, data []byte) (j
 		return jobs.Result{}, fmt.Errorf("fetch the result %s: %w", result.Object, err)
 	}
 	var whole jobs.Result
-	return whole, json.Unmarshal(data, &whole)
+	err = json.Unmarshal(data, &whole)
+	return whole, err
 }
 
 // OpenArtifact reads one of a result's artifacts, wherever it lies.

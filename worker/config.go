@@ -1,0 +1,159 @@
+package worker
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/egress"
+	"github.com/sandpit-run/sandpit/worker/plan"
+)
+
+// What a zero field of Config means.
+const (
+	DefaultGrace             = 30 * time.Second
+	DefaultWorkspaceLifetime = 24 * time.Hour
+	DefaultWorkspaceMB       = 1024
+	DefaultArtifactsMB       = 256
+)
+
+// Config sets up a worker. Broker, Store, Runtimes, Offer and Log are required.
+type Config struct {
+	Broker *broker.Broker
+	Store  *store.Store
+	// Runtimes are those offered; the first is the default.
+	Runtimes []runtimes.Runtime
+	// Offer comes from the config file. The worker fills in runtimes and capacity.
+	Offer  plan.Offer
+	Proxy  *egress.Proxy
+	Caches Caches
+	Log    *slog.Logger
+
+	// ID defaults to the host's name and a random suffix.
+	ID      string
+	Version string
+	// Queues defaults to the one named "default".
+	Queues   []Queue
+	Topology broker.Topology
+	// Slots defaults to twice the host's CPUs, as a job's default is half of one.
+	Slots int
+	// MemoryMB is what running jobs may reserve. By default the replicas on a host share 80% of it.
+	MemoryMB int
+	// PoolMemoryMB is what idle sandboxes may hold.
+	PoolMemoryMB int
+	// Warm lists the languages that are kept warm even when no job asks for them.
+	Warm []string
+	// Grace is how long running jobs get to finish in a drain.
+	Grace             time.Duration
+	WorkspaceLifetime time.Duration
+	WorkspaceMB       int
+	ArtifactsMB       int
+
+	Hooks Hooks
+}
+
+// Caches finds package caches by name. An unknown name is a *jobs.InvalidError.
+type Caches interface {
+	Resolve(ctx context.Context, names []string) (mounts []runtimes.Cache, env []string, err error)
+}
+
+// Hooks tell of what the worker does. Each is optional, is called concurrently, and must be quick.
+type Hooks struct {
+	// Started is called once, when the worker has begun to pull.
+	Started func()
+	// Finished hears of each result that this worker records.
+	Finished func(Report)
+	// Retried hears of each try that a fault of ours ended.
+	Retried        func(queue, reason string)
+	SandboxStarted func(runtime string, took time.Duration, err error)
+}
+
+// Report is a recorded result with its timing. Of a job that did not run, only Result is set.
+type Report struct {
+	Result      jobs.Result
+	TraceParent string
+	// Stages are in order, and run from the job's submission to its result's publication.
+	Stages []Stage
+}
+
+// Stage is a part of a job's path: queue, admit, claim, sandbox, load, exec, collect, commit or publish.
+type Stage struct {
+	Name       string
+	Start, End time.Time
+}
+
+// Queue is a queue that a worker serves.
+type Queue struct {
+	Name string
+	// Weight is the queue's share of turns while others have jobs waiting too.
+	Weight int
+	// Cap is the most slots that its jobs may hold on this worker; 0 is all.
+	Cap int
+}
+
+// ParseQueues reads a list of the form name[:weight[:cap]],...
+func ParseQueues(list string) ([]Queue, error) {
+	const largest = 1_000_000
+	var queues []Queue
+	for entry := range strings.SplitSeq(list, ",") {
+		if entry = strings.TrimSpace(entry); entry == "" {
+			continue
+		}
+		parts := strings.SplitN(entry, ":", 3)
+		queue := Queue{Name: strings.TrimSpace(parts[0]), Weight: 1}
+		if err := jobs.CheckQueue(queue.Name); err != nil {
+			return nil, err
+		}
+		for i, part := range parts[1:] {
+			number, err := strconv.Atoi(strings.TrimSpace(part))
+			if err != nil || number < 1 || number > largest {
+				return nil, fmt.Errorf("queue %q: the form is name[:weight[:cap]], with whole numbers from 1 to %d", entry, largest)
+			}
+			*[]*int{&queue.Weight, &queue.Cap}[i] = number
+		}
+		if slices.ContainsFunc(queues, func(other Queue) bool { return other.Name == queue.Name }) {
+			return nil, fmt.Errorf("queue %q is listed twice", queue.Name)
+		}
+		queues = append(queues, queue)
+	}
+	if len(queues) == 0 {
+		return nil, errors.New("no queue is listed")
+	}
+	return queues, nil
+}
+
+func (c Config) withDefaults() Config {
+	if c.ID == "" {
+		host, _ := os.Hostname()
+		c.ID = cmp.Or(host, "worker") + "-" + strings.ToLower(rand.Text()[:6])
+	}
+	if len(c.Queues) == 0 {
+		c.Queues = []Queue{{Name: jobs.DefaultQueue, Weight: 1}}
+	}
+	c.Topology.Lease = cmp.Or(c.Topology.Lease, broker.DefaultLease)
+	c.Grace = cmp.Or(c.Grace, DefaultGrace)
+	c.WorkspaceLifetime = cmp.Or(c.WorkspaceLifetime, DefaultWorkspaceLifetime)
+	c.WorkspaceMB = cmp.Or(c.WorkspaceMB, DefaultWorkspaceMB)
+	c.ArtifactsMB = cmp.Or(c.ArtifactsMB, DefaultArtifactsMB)
+	return c
+}
+
+func (c Config) queueNames() []string {
+	names := make([]string, len(c.Queues))
+	for i, queue := range c.Queues {
+		names[i] = queue.Name
+	}
+	return names
+}

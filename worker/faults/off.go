@@ -1,0 +1,5 @@
+//go:build !faults
+
+package faults
+
+const enabled = false

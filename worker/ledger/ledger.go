@@ -1,0 +1,122 @@
+// Package ledger keeps the queue and the record in step. It does all that can be done for a job
+// without running it, so workers, gateways and janitors each hold one.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package ledger
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/store"
+)
+
+// Ledger is safe for concurrent use.
+type Ledger struct {
+	Broker *broker.Broker
+	Store  *store.Store
+	// Name is recorded as the worker of the jobs that this ledger settles.
+	Name string
+	// Lease defaults to broker.DefaultLease.
+	Lease time.Duration
+	Log   *slog.Logger
+	// OnSettled, if set, hears of each result that this ledger records for a job that it did not run.
+	OnSettled func(jobs.Result)
+}
+
+// Get returns a job's recorded result, or its state. An unknown job gives broker.ErrNotFound.
+func (l *Ledger) Get(ctx context.Context, queue, id string) (jobs.Result, error) {
+	record, err := l.Store.Record(ctx, queue, id)
+	if !errors.Is(err, store.ErrNotFound) {
+		return record.Result, err
+	}
+	message, err := l.Broker.Queued(ctx, queue, id)
+	if err == nil {
+		return broker.NewResult(queue, id, jobs.StatusQueued, glance(message.Body).Labels), nil
+	}
+	if !errors.Is(err, broker.ErrNotFound) {
+		return jobs.Result{}, err
+	}
+	// It may have finished between the two looks.
+	record, err = l.Store.Record(ctx, queue, id)
+	if errors.Is(err, store.ErrNotFound) {
+		return jobs.Result{}, broker.JobNotFound(queue, id)
+	}
+	return record.Result, err
+}
+
+// Wait returns a job's recorded result, once there is one.
+func (l *Ledger) Wait(ctx context.Context, queue, id string) (jobs.Result, error) {
+	return l.Broker.Wait(ctx, queue, id, l.Get)
+}
+
+// Follow calls each for a job's live output: see broker.Broker.Follow.
+func (l *Ledger) Follow(ctx context.Context, queue, id string, after uint64, each func(jobs.Frame) error) error {
+	return l.Broker.Follow(ctx, queue, id, after, l.Get, each)
+}
+
+// Job returns a job's JSON as it was submitted, valid or not, with its env values.
+// It gives broker.ErrNotFound once that has expired.
+func (l *Ledger) Job(ctx context.Context, queue, id string) ([]byte, error) {
+	body, err := l.Store.JobBody(ctx, queue, id)
+	if errors.Is(err, store.ErrNotFound) {
+		var message broker.Message
+		message, err = l.Broker.Queued(ctx, queue, id)
+		body = message.Body
+	}
+	if err == nil {
+		body, err = l.Broker.JobBody(ctx, queue, body)
+	}
+	if errors.Is(err, broker.ErrNotFound) || isInvalid(err) {
+		return nil, broker.JobNotFound(queue, id)
+	}
+	return body, err
+}
+
+// ReleaseWorkspace ends the lifetime of a job's kept workspace, if it has one, and returns the job's result.
+func (l *Ledger) ReleaseWorkspace(ctx context.Context, queue, id string) (jobs.Result, error) {
+	if err := l.Store.ExpireWorkspace(ctx, queue, id, time.Now()); err != nil {
+		return jobs.Result{}, err
+	}
+	return l.Get(ctx, queue, id)
+}
+
+// Conflicts reports whether another job already has the message's id. Two that race can both pass,
+// and the later one is then answered with an id conflict.
+func (l *Ledger) Conflicts(ctx context.Context, message broker.Message) (bool, error) {
+	owner, err := l.fingerprintOf(ctx, message.Queue, message.ID)
+	if owner == nil || err != nil {
+		return false, err
+	}
+	submission, err := l.Read(ctx, message)
+	return err == nil && string(submission.Fingerprint) != string(owner), err
+}
+
+// fingerprintOf is nil for an id that is free.
+func (l *Ledger) fingerprintOf(ctx context.Context, queue, id string) ([]byte, error) {
+	// The queue first: a job leaves it only after it has a row.
+	message, queuedErr := l.Broker.Queued(ctx, queue, id)
+	if queuedErr != nil && !errors.Is(queuedErr, broker.ErrNotFound) {
+		return nil, queuedErr
+	}
+	record, err := l.Store.Summary(ctx, queue, id)
+	if !errors.Is(err, store.ErrNotFound) {
+		return record.Fingerprint, err
+	}
+	if queuedErr != nil {
+		return nil, nil
+	}
+	submission, err := l.Read(ctx, message)
+	return submission.Fingerprint, err
+}
+
+func (l *Ledger) lease() time.Duration {
+	if l.Lease == 0 {
+		return broker.DefaultLease
+	}
+	return l.Lease
+}

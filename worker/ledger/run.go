@@ -1,0 +1,102 @@
+package ledger
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+const (
+	tendInterval = 2 * time.Second
+	// searchShare keeps the search for deadlines in a long backlog from slowing the jobs.
+	searchShare = tendInterval / 50
+)
+
+// Run answers get and release requests until ctx ends. For the given queues, or all if there are
+// none, it also settles cancels and expiry, and keeps the view queue_status fresh.
+// It calls ready, if that is set, once requests can reach it. It rides out outages.
+func (l *Ledger) Run(ctx context.Context, queues []string, ready func()) error {
+	var group sync.WaitGroup
+	defer group.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	return l.Broker.Serve(ctx, l.Get, l.ReleaseWorkspace, func() {
+		if ready != nil {
+			ready()
+		}
+		for _, queue := range queues {
+			l.tend(ctx, &group, queue)
+		}
+		if len(queues) == 0 {
+			group.Go(func() { l.tendAll(ctx, &group) })
+		}
+	})
+}
+
+func (l *Ledger) tendAll(ctx context.Context, group *sync.WaitGroup) {
+	tended := map[string]bool{}
+	l.repeat(ctx, "list the queues", tendInterval, func() error {
+		queues, err := l.Broker.Queues(ctx)
+		for _, queue := range queues {
+			if !tended[queue] {
+				tended[queue] = true
+				l.tend(ctx, group, queue)
+			}
+		}
+		return err
+	})
+}
+
+func (l *Ledger) tend(ctx context.Context, group *sync.WaitGroup, queue string) {
+	group.Go(func() {
+		l.repeat(ctx, "settle cancels of "+queue, time.Second, func() error { return l.followCancels(ctx, queue) })
+	})
+	group.Go(func() {
+		l.repeat(ctx, "watch the backlog of "+queue, tendInterval, func() error {
+			ctx, cancel := context.WithTimeout(ctx, time.Minute)
+			defer cancel()
+			waiting, err := l.Observe(ctx, queue)
+			if err == nil && waiting > 0 {
+				_, err = l.ExpireOverdue(ctx, queue, searchShare, false)
+			}
+			return err
+		})
+	})
+}
+
+func (l *Ledger) followCancels(ctx context.Context, queue string) error {
+	cancels, err := l.Broker.Cancels(ctx, queue)
+	for err == nil && ctx.Err() == nil {
+		cancel, pullErr := cancels.Pull(time.Second)
+		if err = pullErr; cancel != nil {
+			applyCtx, done := context.WithTimeout(ctx, l.lease())
+			_, err = l.applyCancel(applyCtx, cancel)
+			done()
+		}
+	}
+	return err
+}
+
+// Observe copies a queue's backlog from NATS to the view queue_status, and returns it.
+func (l *Ledger) Observe(ctx context.Context, queue string) (waiting int64, err error) {
+	backlog, err := l.Broker.Backlog(ctx, queue)
+	if err != nil {
+		return 0, err
+	}
+	return backlog.Waiting, l.Store.SaveBacklog(ctx, queue, backlog.Waiting, backlog.Oldest)
+}
+
+// repeat logs only the first of a run of failures.
+func (l *Ledger) repeat(ctx context.Context, what string, pause time.Duration, pass func() error) {
+	for failing := false; ctx.Err() == nil; {
+		err := pass()
+		if err != nil && !failing && ctx.Err() == nil {
+			l.Log.Warn("cannot "+what, "error", err)
+		}
+		failing = err != nil
+		select {
+		case <-ctx.Done():
+		case <-time.After(pause):
+		}
+	}
+}

@@ -1,0 +1,135 @@
+package ledger
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+)
+
+// Submission is a job message, read.
+type Submission struct {
+	broker.Message
+	// Job has its id and queue set. Of an invalid job it holds no more than labels and language.
+	Job jobs.Job
+	// Invalid says why the job must be rejected, or is nil.
+	Invalid error
+	// Fingerprint is the same for the same job, however its JSON is laid out.
+	Fingerprint []byte
+}
+
+// Read decodes a message. An error is a fault of ours; a fault of the job is in Invalid.
+func (l *Ledger) Read(ctx context.Context, message broker.Message) (Submission, error) {
+	body, err := l.Broker.JobBody(ctx, message.Queue, message.Body)
+	if err != nil && !isInvalid(err) {
+		return Submission{}, err
+	}
+	submission := Submission{Message: message, Invalid: err}
+	if err != nil {
+		body = message.Body
+	} else {
+		submission.Job, submission.Invalid = decode(message, body)
+	}
+	hash := sha256.New()
+	if submission.Invalid != nil {
+		submission.Job = glance(body)
+		submission.Job.Queue, submission.Job.ID = message.Queue, message.ID
+		hash.Write(body)
+	} else if err := json.NewEncoder(hash).Encode(submission.Job); err != nil {
+		return Submission{}, err
+	}
+	submission.Fingerprint = hash.Sum(nil)
+	return submission, nil
+}
+
+func decode(message broker.Message, body []byte) (jobs.Job, error) {
+	if err := jobs.CheckID(message.ID); err != nil {
+		return jobs.Job{}, err
+	}
+	job, err := jobs.Decode(body)
+	if err != nil {
+		return jobs.Job{}, err
+	}
+	for _, field := range []struct{ name, inBody, inSubject string }{{"id", job.ID, message.ID}, {"queue", job.Queue, message.Queue}} {
+		if field.inBody != "" && field.inBody != field.inSubject {
+			return jobs.Job{}, &jobs.InvalidError{
+				Field: field.name, Problem: fmt.Sprintf("is %q, but the subject says %q", field.inBody, field.inSubject),
+			}
+		}
+	}
+	job.Queue, job.ID = message.Queue, message.ID
+	return job, nil
+}
+
+// glance takes the labels and language from a job that may be invalid, so that its row can still be found.
+func glance(body []byte) jobs.Job {
+	var seen struct {
+		Labels   map[string]string
+		Language string
+	}
+	// Whatever could be read is enough.
+	_ = json.Unmarshal(bytes.TrimPrefix(body, []byte("\ufeff")), &seen)
+	if (jobs.Job{Language: "bash", Code: ":", Labels: seen.Labels}).Validate() != nil {
+		seen.Labels = nil
+	}
+	const longestLanguage = 64
+	if len(seen.Language) > longestLanguage {
+		seen.Language = ""
+	}
+	return jobs.Job{Labels: seen.Labels, Language: seen.Language}
+}
+
+func isInvalid(err error) bool {
+	var invalid *jobs.InvalidError
+	return errors.As(err, &invalid)
+}
+
+// StartBy is when the job expires unless it has started, or zero.
+func (s Submission) StartBy() time.Time {
+	if s.Job.StartWithinS == 0 {
+		return time.Time{}
+	}
+	return s.Submitted.Add(time.Duration(s.Job.StartWithinS * float64(time.Second)))
+}
+
+// Overdue reports whether StartBy has passed.
+func (s Submission) Overdue() bool {
+	return !s.StartBy().IsZero() && time.Now().After(s.StartBy())
+}
+
+// Result starts the job's result with a verdict.
+func (s Submission) Result(verdict Verdict) jobs.Result {
+	result := broker.NewResult(s.Queue, s.ID, verdict.Status, s.Job.Labels)
+	result.Reason, result.Message = verdict.Reason, verdict.Message
+	result.Language, result.Runtime = s.Job.Language, s.Job.Runtime
+	result.QueueMS = float64(max(time.Since(s.Submitted), 0).Microseconds()) / 1000
+	return result
+}
+
+// Verdict is how a job, or a step, ended.
+type Verdict struct {
+	Status          jobs.Status
+	Reason, Message string
+}
+
+// Cancelled is the verdict on a cancelled job.
+var Cancelled = Verdict{jobs.StatusCancelled, jobs.ReasonCancelled, "The job was cancelled."}
+
+// Rejected is the verdict on an invalid job.
+func Rejected(cause error) Verdict {
+	return Verdict{jobs.StatusRejected, jobs.ReasonInvalidJob, cause.Error()}
+}
+
+// Expired is the verdict on an overdue job.
+func (s Submission) Expired() Verdict {
+	return Verdict{
+		jobs.StatusExpired, jobs.ReasonNotStarted,
+		fmt.Sprintf("The job did not start within start_within_s, %g s.", s.Job.StartWithinS),
+	}
+}
