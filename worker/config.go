@@ -64,9 +64,10 @@ type Config struct {
 	Hooks Hooks
 }
 
-// Caches finds package caches by name. An unknown name is a *jobs.InvalidError.
+// Caches finds package caches by name; an unknown one is a *jobs.InvalidError. The env that sets
+// the tools up depends on the hosts that a step may reach.
 type Caches interface {
-	Resolve(ctx context.Context, names []string) (mounts []runtimes.Cache, env []string, err error)
+	Resolve(ctx context.Context, names []string) (mounts []runtimes.Cache, env func(allow []string) []string, err error)
 }
 
 // Hooks tell of what the worker does. Each is optional, is called concurrently, and must be quick.

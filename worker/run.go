@@ -101,9 +101,12 @@ func (r *run) runSteps(ctx context.Context) error {
 
 func (r *run) runStep(ctx context.Context, index int, step plan.Step) error {
 	exec := runtimes.Exec{
-		Argv: step.Argv, Env: slices.Concat(r.order.cacheEnv, step.Env), Stdin: step.Stdin,
+		Argv: step.Argv, Env: step.Env, Stdin: step.Stdin,
 		Timeout: time.Duration(step.Limits.TimeoutS * float64(time.Second)), OutputBytes: step.Limits.OutputBytes,
 		OnOutput: func(stderr bool, data []byte) { r.live.write(index, stderr, data) },
+	}
+	if r.order.cacheEnv != nil {
+		exec.Env = slices.Concat(r.order.cacheEnv(step.Allow), exec.Env)
 	}
 	if len(step.Allow) > 0 {
 		if r.egress == nil {

@@ -13,9 +13,6 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// MaxJobBytes bounds a job's JSON. It leaves room for the largest input, in base64.
-const MaxJobBytes = 128 << 20
-
 // Message is a job as it lies in its queue. All of it but Seq and Submitted is the publisher's word.
 type Message struct {
 	Queue, ID string
@@ -67,8 +64,8 @@ func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err 
 	if err := checkAddress(message.Queue, message.ID); err != nil {
 		return 0, err
 	}
-	if len(message.Body) > MaxJobBytes {
-		return 0, &jobs.InvalidError{Problem: fmt.Sprintf("the job is larger than %d MiB", MaxJobBytes>>20)}
+	if len(message.Body) > jobs.MaxJSONBytes {
+		return 0, &jobs.InvalidError{Problem: fmt.Sprintf("the job is larger than %d MiB", jobs.MaxJSONBytes>>20)}
 	}
 	msg := &nats.Msg{Subject: jobsChannel.subject(message.Queue, message.ID), Data: message.Body}
 	if len(message.Body) > b.room() {
@@ -109,13 +106,13 @@ func (b *Broker) JobBody(ctx context.Context, queue string, body []byte) ([]byte
 	if name == "" {
 		return body, nil
 	}
-	body, err := b.readObject(ctx, queue, name, MaxJobBytes)
+	body, err := b.readObject(ctx, queue, name, jobs.MaxJSONBytes)
 	var problem string
 	switch {
 	case errors.Is(err, ErrNotFound):
 		problem = "is not in"
 	case errors.Is(err, ErrObjectTooLarge):
-		problem = fmt.Sprintf("is larger than %d MiB in", MaxJobBytes>>20)
+		problem = fmt.Sprintf("is larger than %d MiB in", jobs.MaxJSONBytes>>20)
 	case errors.Is(err, ErrObjectDamaged):
 		problem = "is damaged in"
 	default:
