@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"os"
 	"strings"
 	"time"
 )
@@ -45,7 +46,13 @@ type Size struct {
 	CarryMB int
 }
 
-// CarryClass rounds the bytes to be loaded up to one of a few sizes, so that warm sandboxes fit many jobs.
+// Footprint is the room that a file of this size takes in a workspace, which hands out whole pages.
+func Footprint(size int64) int64 {
+	page := int64(os.Getpagesize())
+	return (size + page - 1) / page * page
+}
+
+// CarryClass rounds the footprint of what is to be loaded up to one of a few sizes, so that warm sandboxes fit many jobs.
 func CarryClass(bytes int64) int {
 	const largestStep = 64
 	needed := int((bytes + 1<<20 - 1) >> 20)

@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/docker/docker/api/types/system"
 	"github.com/docker/docker/client"
 )
 
@@ -36,7 +37,13 @@ type Config struct {
 type Engine struct {
 	config Config
 	client *client.Client
-	images memo[imageInfo]
+
+	images  memo[imageInfo]
+	daemon  memo[system.Info]
+	kits    memo[kit]
+	volumes memo[filledVolume]
+	// guestDigest checks and hashes the guest binary.
+	guestDigest memo[string]
 }
 
 // New does not contact the daemon.

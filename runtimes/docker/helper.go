@@ -10,22 +10,21 @@ import (
 )
 
 const (
-	helperMaxAge   = time.Hour
+	helperMaxAge = time.Hour
+	// createTimeout allows for Docker copying a large folder of the image into a volume.
+	createTimeout  = 5 * time.Minute
 	cleanUpTimeout = 30 * time.Second
 )
 
 // withHelper lends a container that is never started: Docker copies files only to and from containers.
 func (e *Engine) withHelper(ctx context.Context, imageID string, mounts []mount.Mount, use func(id string) error) error {
-	name := newContainerName()
-	_, err := e.client.ContainerCreate(ctx,
+	id, err := e.create(ctx, newName(),
 		&container.Config{Image: imageID, Entrypoint: []string{"never-started"}, NetworkDisabled: true, Labels: e.helperLabels()},
-		&container.HostConfig{Mounts: mounts, NetworkMode: "none"}, nil, nil, name)
+		&container.HostConfig{Mounts: mounts, NetworkMode: "none"})
 	if err != nil {
-		err = e.failed("create a helper container", err)
-	} else {
-		err = use(name)
+		return err
 	}
-	return errors.Join(err, e.discard(ctx, name))
+	return errors.Join(use(id), e.discard(ctx, id))
 }
 
 // discard removes a container even if ctx has ended.

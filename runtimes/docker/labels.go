@@ -13,6 +13,8 @@ const (
 	labelExpires = "sandpit.expires"
 	// labelHelper marks a container that is in use although it does not run.
 	labelHelper = "sandpit.helper"
+	// labelContent names what a volume holds.
+	labelContent = "sandpit.content"
 	// labelImage marks a default image. Deployments on one daemon share those.
 	labelImage = "sandpit.image"
 
@@ -20,7 +22,7 @@ const (
 	deadlineMark = "-until-"
 )
 
-func newContainerName() string {
+func newName() string {
 	return "sandpit-" + strings.ToLower(rand.Text()[:16])
 }
 

@@ -62,3 +62,9 @@ func (m *memo[V]) forget(key string) {
 	defer m.mutex.Unlock()
 	delete(m.entries, key)
 }
+
+func (m *memo[V]) forgetAll() {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	clear(m.entries)
+}

@@ -1,0 +1,32 @@
+//go:build linux
+
+// Sandpit-guest is the first process of every sandbox. A worker starts it, and talks to it on its
+// standard input and output. Build it with CGO_ENABLED=0, so that it runs in any image.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/sandpit-run/sandpit/runtimes/guest/agent"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+func main() {
+	if err := run(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, "sandpit-guest:", err)
+		os.Exit(1)
+	}
+}
+
+func run(args []string) error {
+	if len(args) != 1 || args[0] != wire.ServeArg {
+		return errors.New("workers start this program inside sandboxes; keep it beside sandpit, and run that")
+	}
+	stream, err := agent.Stdio()
+	if err != nil {
+		return err
+	}
+	return agent.Serve(stream)
+}

@@ -1,0 +1,79 @@
+package docker
+
+import (
+	"context"
+	"strconv"
+	"sync"
+	"time"
+)
+
+// renameAfter spares short jobs the Docker call. A job whose worker dies before it is not left
+// running either: its guest exits with the stream.
+const renameAfter = time.Second
+
+// deadlineNotice keeps a job's deadline in the container's name, where any janitor can read it.
+type deadlineNotice struct {
+	mutex sync.Mutex
+	// wanted and shown are ends of the name.
+	wanted, shown string
+	// timer is set while a rename is due or under way.
+	timer   *time.Timer
+	stopped bool
+}
+
+func (s *sandbox) SetDeadline(deadline time.Time) {
+	d := &s.deadline
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	d.wanted = ""
+	if !deadline.IsZero() {
+		d.wanted = deadlineMark + strconv.FormatInt(deadline.Unix()+1, 10)
+	}
+	if d.timer != nil && d.timer.Stop() {
+		d.timer = nil
+	}
+	delay := renameAfter
+	if d.shown != "" {
+		delay = 0 // Janitors would act on the old one.
+	}
+	s.scheduleRename(delay)
+}
+
+// scheduleRename needs the mutex.
+func (s *sandbox) scheduleRename(delay time.Duration) {
+	if d := &s.deadline; d.timer == nil && d.wanted != d.shown && !d.stopped {
+		d.timer = time.AfterFunc(delay, s.rename)
+	}
+}
+
+func (s *sandbox) rename() {
+	d := &s.deadline
+	d.mutex.Lock()
+	wanted, needed := d.wanted, d.wanted != d.shown
+	d.mutex.Unlock()
+	var err error
+	if needed {
+		ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
+		defer cancel()
+		err = s.engine.client.ContainerRename(ctx, s.id, s.name+wanted)
+	}
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	d.timer = nil
+	if err != nil {
+		s.engine.config.Log.Debug("cannot show a sandbox's deadline to janitors", "sandbox", s.id, "error", err)
+		s.scheduleRename(renameAfter)
+		return
+	}
+	d.shown = wanted
+	s.scheduleRename(0)
+}
+
+func (d *deadlineNotice) stop() {
+	d.mutex.Lock()
+	defer d.mutex.Unlock()
+	d.stopped = true
+	if d.timer != nil {
+		d.timer.Stop()
+	}
+}

@@ -1,0 +1,132 @@
+package docker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/containerd/errdefs"
+	"github.com/docker/docker/api/types/container"
+	"github.com/docker/docker/api/types/system"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+type runtime struct {
+	engine *Engine
+	name   string
+}
+
+// Runtime gives runtimes.Docker or runtimes.GVisor. Under any other name, it refuses everything.
+func (e *Engine) Runtime(name string) runtimes.Runtime { return runtime{e, name} }
+
+func (r runtime) Name() string { return r.name }
+
+func (r runtime) kernel() wire.Kernel {
+	if r.name == runtimes.GVisor {
+		return wire.GVisor
+	}
+	return wire.Linux
+}
+
+func (r runtime) Check(ctx context.Context) (runtimes.Host, error) {
+	r.engine.daemon.forgetAll()
+	info, err := r.suitableDaemon(ctx)
+	if err == nil {
+		_, err = r.engine.checkGuest(ctx)
+	}
+	return runtimes.Host{ID: info.ID, MemoryMB: int(info.MemTotal >> 20), CPUs: info.NCPU}, err
+}
+
+func (r runtime) suitableDaemon(ctx context.Context) (system.Info, error) {
+	info, err := r.engine.daemon.get(ctx, "", func() (system.Info, error) { return r.engine.client.Info(ctx) })
+	if err != nil {
+		return info, r.engine.failed("ask Docker about its host", err)
+	}
+	return info, r.checkDaemon(info)
+}
+
+func (r runtime) checkDaemon(info system.Info) error {
+	_, hasRunsc := info.Runtimes[runscName]
+	const controller = "enable the %s cgroup controller on the host; rootless Docker needs cgroup v2 with that controller delegated"
+	switch {
+	case r.name != runtimes.Docker && r.name != runtimes.GVisor:
+		return fmt.Errorf("the runtime %q is not one of Docker's", r.name)
+	case info.OSType != "linux":
+		return errors.New("the Docker daemon does not run Linux containers")
+	case r.name == runtimes.GVisor && !hasRunsc:
+		return errors.New("the gvisor runtime needs runsc, which Docker lacks: install it and register it in Docker's daemon.json, as deploy/setup.sh does")
+	case !info.MemoryLimit:
+		return fmt.Errorf("memory_mb cannot be enforced: "+controller, "memory")
+	case !info.SwapLimit:
+		return errors.New("memory_mb cannot be enforced, as Docker cannot keep a sandbox from swapping: boot the host with swapaccount=1")
+	case !info.PidsLimit:
+		return fmt.Errorf("pids cannot be enforced: "+controller, "pids")
+	case !info.CPUCfsQuota || !info.CPUCfsPeriod:
+		return fmt.Errorf("cpus cannot be enforced: "+controller, "cpu")
+	case !strings.Contains(strings.Join(info.SecurityOptions, " "), "name=seccomp"):
+		return errors.New("the Docker daemon has no seccomp support: use a kernel and a Docker build that have it")
+	}
+	return nil
+}
+
+func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
+	started, err := r.start(ctx, spec)
+	if errdefs.IsNotFound(err) || errdefs.IsInvalidArgument(err) || errors.Is(err, guest.ErrIncomplete) {
+		// A janitor or an operator may have removed an image or a volume since we last looked.
+		r.engine.images.forgetAll()
+		r.engine.volumes.forgetAll()
+		r.engine.kits.forgetAll()
+		started, err = r.start(ctx, spec)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return started, nil
+}
+
+func (r runtime) start(ctx context.Context, spec runtimes.Spec) (*sandbox, error) {
+	info, err := r.suitableDaemon(ctx)
+	if err != nil {
+		return nil, err
+	}
+	image, err := r.engine.image(ctx, spec.Image)
+	if err != nil {
+		return nil, err
+	}
+	mounts, expect, err := r.engine.mounts(ctx, info, image, spec)
+	if err != nil {
+		return nil, err
+	}
+	host := r.hostConfig(info, spec.Size, mounts)
+	s := &sandbox{engine: r.engine, name: newName(), digest: image.id, unifiedCgroup: info.CgroupVersion == "2"}
+	if s.id, err = r.engine.create(ctx, s.name, r.engine.containerConfig(image), host); err != nil {
+		return nil, err
+	}
+	if err := s.boot(ctx, guest.Config{Kernel: r.kernel(), Spec: spec, ImageEnv: image.env, Expect: expect}); err != nil {
+		return nil, errors.Join(err, r.engine.discard(ctx, s.id))
+	}
+	return s, nil
+}
+
+// create sees the call through even if ctx ends: Docker would finish it anyway, and leave an orphan.
+func (e *Engine) create(ctx context.Context, name string, config *container.Config, host *container.HostConfig) (id string, err error) {
+	if err := ctx.Err(); err != nil {
+		return "", err
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), createTimeout)
+	defer cancel()
+	created, err := e.client.ContainerCreate(ctx, config, host, nil, nil, name)
+	if err != nil {
+		return "", e.failed("create a container", err)
+	}
+	for _, warning := range created.Warnings {
+		if strings.Contains(warning, "discarded") || strings.Contains(warning, "without swap") {
+			return "", errors.Join(fmt.Errorf("the host cannot enforce a limit: %s", warning), e.discard(ctx, created.ID))
+		}
+	}
+	return created.ID, nil
+}

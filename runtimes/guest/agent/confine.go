@@ -1,0 +1,120 @@
+//go:build linux
+
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+const (
+	maxOpenFiles = 65536
+	// keptCapabilities let the guest start programs as their user, kill them, and handle their files.
+	keptCapabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER |
+		1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID
+)
+
+// confine sets what every program will inherit, and gives up what the guest needed only for that.
+func confine(setup wire.Setup) error {
+	if os.Getpid() != 1 {
+		return errors.New("the guest is not the sandbox's first process")
+	}
+	runtime.GOMAXPROCS(1)
+	if err := errors.Join(emptyBoundingSet(), allThreads(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0), setResourceLimits(setup)); err != nil {
+		return fmt.Errorf("restrict programs: %w", err)
+	}
+	if setup.Kernel == wire.Linux {
+		if err := holdThreads(); err != nil {
+			return err
+		}
+		outrankPrograms()
+	}
+	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	sets := &[2]unix.CapUserData{{Effective: keptCapabilities, Permitted: keptCapabilities}}
+	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(sets)), 0); errno != 0 {
+		return fmt.Errorf("drop capabilities: %w", errno)
+	}
+	return installFilter()
+}
+
+func allThreads(call, first, second, third uintptr) error {
+	if _, _, errno := syscall.AllThreadsSyscall6(call, first, second, third, 0, 0, 0); errno != 0 {
+		return errno
+	}
+	return nil
+}
+
+func emptyBoundingSet() error {
+	for capability := uintptr(0); ; capability++ {
+		held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, capability, 0, 0, 0)
+		if errors.Is(err, unix.EINVAL) && capability > 0 { // Past the kernel's last one.
+			return nil
+		}
+		if held == 1 {
+			err = allThreads(unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability, 0)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func setResourceLimits(setup wire.Setup) error {
+	var files syscall.Rlimit
+	if err := syscall.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+		return err
+	}
+	limits := map[int]uint64{unix.RLIMIT_CORE: 0, unix.RLIMIT_NOFILE: min(files.Max, maxOpenFiles)}
+	if setup.Kernel == wire.GVisor {
+		// gVisor counts a user's processes for each sandbox. Linux counts them for the whole host.
+		limits[unix.RLIMIT_NPROC] = uint64(setup.Size.Pids)
+	}
+	for resource, limit := range limits {
+		if err := syscall.Setrlimit(resource, &syscall.Rlimit{Cur: limit, Max: limit}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// holdThreads makes Go start its threads now. It keeps idle ones for ever, and would crash if it
+// needed another while a program had used up the cgroup's process limit.
+func holdThreads() error {
+	release := make(chan struct{})
+	var holders sync.WaitGroup
+	defer holders.Wait()
+	defer close(release)
+	for {
+		var tasks unix.Stat_t
+		if err := unix.Stat("/proc/self/task", &tasks); err != nil {
+			return fmt.Errorf("count the guest's threads: %w", err)
+		}
+		if tasks.Nlink >= wire.GuestThreads+2 { // A folder has two links of its own.
+			return nil
+		}
+		locked := make(chan struct{})
+		holders.Go(func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			close(locked)
+			<-release
+		})
+		<-locked
+	}
+}
+
+// outrankPrograms keeps the guest on time while hundreds of processes compete for the sandbox's CPU.
+// Children do not inherit the priority. Where it is refused, limits hold all the same, only later.
+func outrankPrograms() {
+	attributes := &unix.SchedAttr{Size: unix.SizeofSchedAttr, Flags: unix.SCHED_FLAG_RESET_ON_FORK, Nice: -20}
+	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_SCHED_SETATTR, 0, uintptr(unsafe.Pointer(attributes)), 0)
+}

@@ -1,0 +1,94 @@
+//go:build linux
+
+package agent
+
+import (
+	"bufio"
+	"errors"
+	"io"
+	"io/fs"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+func (a *agent) load(request wire.Load) (wire.Reply, error) {
+	if err := a.storage.setBallast(0); err != nil {
+		return wire.Reply{}, err
+	}
+	archive, contents := &wire.BodyReader{Next: a.reader.Next}, &wire.BodyReader{Next: a.reader.Next}
+	problem := a.storage.writer.Unpack(archive)
+	if err := archive.Finish(); err != nil {
+		return wire.Reply{}, err
+	}
+	if problem == nil {
+		problem = a.layOver(request, contents)
+	}
+	if err := contents.Finish(); err != nil {
+		return wire.Reply{}, err
+	}
+	if errors.Is(problem, unix.ENOMEM) {
+		return wire.Reply{}, problem
+	}
+	if problem != nil {
+		return wire.Reply{Refusal: problem.Error()}, nil
+	}
+	return wire.Reply{}, a.storage.sealCarry()
+}
+
+func (a *agent) layOver(request wire.Load, contents io.Reader) error {
+	for _, path := range request.Remove {
+		if err := a.storage.writer.Remove(path); err != nil {
+			return err
+		}
+	}
+	for _, file := range request.Files {
+		mode := fs.FileMode(0o644)
+		if file.Executable {
+			mode = 0o755
+		}
+		if err := a.storage.writer.WriteFile(file.Path, mode, contents, file.Size); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a *agent) collect(request runtimes.Collect) (reply wire.Reply, err error) {
+	err = a.sendBody(func(body io.Writer) (err error) {
+		reply.Omitted, err = tree.PackMatches(body, a.storage.workspace.path, request.Globs, request.MaxFiles, request.MaxBytes)
+		return err
+	})
+	return reply, err
+}
+
+func (a *agent) export(request wire.Export) (wire.Reply, error) {
+	err := a.sendBody(func(body io.Writer) error {
+		return tree.Pack(&cappedWriter{body, request.MaxBytes}, a.storage.workspace.path)
+	})
+	if errors.Is(err, runtimes.ErrTooLarge) || errors.Is(err, tree.ErrTooDeep) {
+		return wire.Reply{Refusal: err.Error()}, nil
+	}
+	return wire.Reply{}, err
+}
+
+// sendBody ends the body whether or not write succeeds, so that a reply can follow.
+func (a *agent) sendBody(write func(body io.Writer) error) error {
+	body := bufio.NewWriterSize(wire.BodyWriter(a.writer.Send), wire.ChunkBytes)
+	return errors.Join(write(body), body.Flush(), a.writer.Send(wire.Frame{Kind: wire.KindBody}))
+}
+
+type cappedWriter struct {
+	to   io.Writer
+	left int64
+}
+
+func (c *cappedWriter) Write(data []byte) (int, error) {
+	if c.left -= int64(len(data)); c.left < 0 {
+		return 0, runtimes.ErrTooLarge
+	}
+	return c.to.Write(data)
+}

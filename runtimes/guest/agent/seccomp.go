@@ -1,0 +1,76 @@
+//go:build linux
+
+package agent
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// deniedCalls open large parts of the kernel that no ordinary program needs. Keyrings also belong
+// to a user rather than a sandbox, and would outlive a job.
+var deniedCalls = []uint32{
+	unix.SYS_MOUNT, unix.SYS_UMOUNT2, unix.SYS_PIVOT_ROOT, unix.SYS_FSOPEN, unix.SYS_FSMOUNT, unix.SYS_OPEN_TREE, unix.SYS_MOVE_MOUNT,
+	unix.SYS_UNSHARE, unix.SYS_SETNS, unix.SYS_INIT_MODULE, unix.SYS_FINIT_MODULE, unix.SYS_DELETE_MODULE, unix.SYS_KEXEC_LOAD,
+	unix.SYS_BPF, unix.SYS_PERF_EVENT_OPEN, unix.SYS_USERFAULTFD, unix.SYS_IO_URING_SETUP,
+	unix.SYS_ADD_KEY, unix.SYS_KEYCTL, unix.SYS_REQUEST_KEY,
+}
+
+// allowedFamilies are the kinds of socket that stay inside a sandbox. AF_VSOCK, for one, does not.
+var allowedFamilies = []uint32{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK}
+
+// installFilter gives every runtime the same floor: gVisor ignores Docker's profile, and a VM has none.
+func installFilter() error {
+	architecture, known := map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}[runtime.GOARCH]
+	if !known {
+		return fmt.Errorf("there is no system call filter for %s", runtime.GOARCH)
+	}
+	const (
+		callOffset, architectureOffset, firstArgumentOffset = 0, 4, 16
+		x32Calls                                            = 0x40000000
+	)
+	allow, deny, absent := verdict(unix.SECCOMP_RET_ALLOW), refusal(unix.EPERM), refusal(unix.ENOSYS)
+	var socket []unix.SockFilter
+	for _, family := range allowedFamilies {
+		socket = append(socket, when(unix.BPF_JEQ, family, allow)...)
+	}
+	calls := slices.Concat(
+		load(callOffset),
+		when(unix.BPF_JGE, x32Calls, absent),
+		// A filter cannot see clone3's flags. The C library falls back on clone.
+		when(unix.BPF_JEQ, unix.SYS_CLONE3, absent),
+		when(unix.BPF_JEQ, unix.SYS_CLONE, load(firstArgumentOffset), when(unix.BPF_JSET, unix.CLONE_NEWUSER, deny), allow),
+		when(unix.BPF_JEQ, unix.SYS_SOCKET, load(firstArgumentOffset), socket, deny))
+	for _, call := range deniedCalls {
+		calls = append(calls, when(unix.BPF_JEQ, call, deny)...)
+	}
+	filter := slices.Concat(load(architectureOffset), when(unix.BPF_JEQ, architecture, calls, allow), absent)
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	thread, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
+	if errno != 0 || thread != 0 {
+		return fmt.Errorf("install the system call filter on thread %d: %w", thread, errno)
+	}
+	return nil
+}
+
+func load(offset uint32) []unix.SockFilter {
+	return []unix.SockFilter{{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: offset}}
+}
+
+func verdict(action uint32) []unix.SockFilter {
+	return []unix.SockFilter{{Code: unix.BPF_RET | unix.BPF_K, K: action}}
+}
+
+func refusal(errno unix.Errno) []unix.SockFilter {
+	return verdict(unix.SECCOMP_RET_ERRNO | uint32(errno))
+}
+
+// when skips the instructions unless the loaded word passes the test.
+func when(test uint16, value uint32, then ...[]unix.SockFilter) []unix.SockFilter {
+	body := slices.Concat(then...)
+	return append([]unix.SockFilter{{Code: unix.BPF_JMP | test | unix.BPF_K, K: value, Jf: uint8(len(body))}}, body...)
+}

@@ -1,0 +1,144 @@
+//go:build linux
+
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+// storage is the workspace and /tmp. When it is limited, each is a tmpfs of its own.
+type storage struct {
+	workspace, tmp folder
+	home           string
+	writer         tree.Writer
+	limited        bool
+	disk, carry    int64
+	// ballast is a nameless file that takes the carry which Load left unused.
+	ballast      *os.File
+	ballastBytes int64
+}
+
+type folder struct {
+	path string
+	mode fs.FileMode
+}
+
+type diskUsage struct {
+	// files is all that the two hold, and workspace the part in the workspace. Both include the ballast.
+	files, workspace int64
+	left             int64
+	// full means that the kernel refuses writes to one. exceeded means that together they hold too much.
+	full, exceeded bool
+}
+
+func openStorage(setup wire.Setup) (*storage, error) {
+	s := &storage{
+		workspace: folder{setup.Root + runtimes.WorkspaceDir, 0o755},
+		tmp:       folder{setup.Root + "/tmp", fs.ModeSticky | 0o777},
+		home:      setup.Root + runtimes.HomeDir,
+		limited:   setup.Kernel != wire.Unconfined,
+		disk:      int64(setup.Size.DiskMB) << 20,
+		carry:     int64(setup.Size.CarryMB) << 20,
+	}
+	root, err := os.OpenRoot(s.workspace.path)
+	if err != nil {
+		return nil, err
+	}
+	s.writer = tree.Writer{Root: root, Owner: programOwner(s.limited)}
+	if s.limited {
+		if s.ballast, err = os.CreateTemp(s.workspace.path, ""); err != nil {
+			return nil, err
+		}
+		if err := os.Remove(s.ballast.Name()); err != nil {
+			return nil, err
+		}
+	}
+	return s, s.furnish()
+}
+
+// furnish makes the two empty folders ready for a job.
+func (s *storage) furnish() error {
+	owner := s.writer.Owner
+	return errors.Join(
+		// runc gives a tmpfs the mode of the image's folder beneath it.
+		os.Chmod(s.workspace.path, s.workspace.mode), os.Chmod(s.tmp.path, s.tmp.mode),
+		os.Chown(s.workspace.path, owner, owner), os.Mkdir(s.home, 0o755), os.Chown(s.home, owner, owner))
+}
+
+// setBallast is cheap for a small change.
+func (s *storage) setBallast(bytes int64) (err error) {
+	switch {
+	case !s.limited:
+		return nil
+	case bytes < s.ballastBytes:
+		err = s.ballast.Truncate(bytes)
+	case bytes > s.ballastBytes:
+		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+			err = unix.Fallocate(int(s.ballast.Fd()), 0, s.ballastBytes, bytes-s.ballastBytes)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("set aside the workspace's spare room: %w", err)
+	}
+	s.ballastBytes = bytes
+	return nil
+}
+
+// sealCarry leaves programs exactly the disk limit.
+func (s *storage) sealCarry() error {
+	usage, err := s.usage()
+	if err != nil {
+		return err
+	}
+	return s.setBallast(max(0, s.carry-(usage.workspace-s.ballastBytes)))
+}
+
+func (s *storage) usage() (diskUsage, error) {
+	if !s.limited {
+		return diskUsage{left: math.MaxInt64}, nil
+	}
+	var usage diskUsage
+	for _, place := range []folder{s.tmp, s.workspace} {
+		var stat unix.Statfs_t
+		if err := unix.Statfs(place.path, &stat); err != nil {
+			return usage, fmt.Errorf("measure %s: %w", place.path, err)
+		}
+		if size := int64(stat.Blocks) * stat.Bsize; size == 0 || size > s.disk+s.carry {
+			return usage, fmt.Errorf("the host does not enforce the size of %s", place.path)
+		}
+		usage.workspace = int64(stat.Blocks-stat.Bfree) * stat.Bsize
+		usage.files += usage.workspace
+		usage.full = usage.full || stat.Bfree == 0 || (stat.Files > 0 && stat.Ffree == 0)
+	}
+	usage.left = s.disk + s.carry - usage.files
+	// The slack lets a program that fills one cope with ENOSPC, though it has a small file in the other.
+	usage.exceeded = usage.left < -s.disk/64
+	return usage, nil
+}
+
+func (s *storage) workspaceBytes(usage diskUsage) int64 {
+	if s.limited {
+		return usage.workspace - s.ballastBytes
+	}
+	var total int64
+	_ = filepath.WalkDir(s.workspace.path, func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() {
+			if info, err := entry.Info(); err == nil {
+				total += runtimes.Footprint(info.Size())
+			}
+		}
+		return nil
+	})
+	return total
+}

@@ -1,0 +1,128 @@
+//go:build linux
+
+package agent
+
+import (
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+// watch holds one command to memory_mb and disk_mb. The kernel caps only their sum.
+type watch struct {
+	meter   meter
+	storage *storage
+	limit   int64
+
+	first, last reading
+	disk        diskUsage
+	// peak is the most that programs were seen to hold, and peakOthers the most for all else in the cgroup.
+	peak, peakOthers int64
+	// exceeded is a limit that ends the command. reached is one that it may cope with.
+	exceeded, reached runtimes.Limit
+}
+
+func (a *agent) startWatch() (*watch, error) {
+	w := &watch{meter: a.meter, storage: a.storage, limit: int64(a.setup.Size.MemoryMB) << 20}
+	a.children.reaped = reapedUsage{}
+	err := w.read()
+	w.first, w.peak = w.last, w.last.programs
+	return w, err
+}
+
+func (w *watch) read() (err error) {
+	if w.disk, err = w.storage.usage(); err != nil {
+		return err
+	}
+	if w.last, err = w.meter.read(w.disk.files); err != nil {
+		return err
+	}
+	if w.last.programs > w.peak {
+		// A file that grew in between must not pass for memory.
+		before := w.disk.files
+		if w.disk, err = w.storage.usage(); err != nil {
+			return err
+		}
+		w.last.programs -= max(0, w.disk.files-before)
+	}
+	w.peakOthers = max(w.peakOthers, w.last.charged-w.last.programs)
+	return nil
+}
+
+func (w *watch) sample() error {
+	if err := w.read(); err != nil {
+		return err
+	}
+	if held := w.last.programs; held > w.limit {
+		// The kernel's counters are not read at one instant, so a verdict takes two readings.
+		if err := w.read(); err != nil {
+			return err
+		}
+		w.last.programs = min(held, w.last.programs)
+	}
+	w.peak = max(w.peak, w.last.programs)
+	killed := w.last.oomKills > w.first.oomKills
+	switch {
+	case w.exceeded != "":
+	case w.disk.exceeded:
+		w.exceeded = runtimes.LimitDisk
+	case w.peak > w.limit, killed && w.last.capHits > w.first.capHits:
+		w.exceeded = runtimes.LimitMemory
+	case killed:
+		return errors.New("the host ran out of memory and killed a process that was within its limit")
+	}
+	if w.last.refusedForks > w.first.refusedForks {
+		w.reached = runtimes.LimitProcesses
+	} else if w.disk.full {
+		w.reached = runtimes.LimitDisk
+	}
+	return nil
+}
+
+// interval is about how long a program would need to use up what it has left.
+func (w *watch) interval() time.Duration {
+	const (
+		bytesPerMillisecond = 4 << 20
+		shortest, longest   = 5 * time.Millisecond, 50 * time.Millisecond
+	)
+	left := min(w.limit-w.last.programs, w.disk.left)
+	return min(max(time.Duration(left/bytesPerMillisecond)*time.Millisecond, shortest), longest)
+}
+
+func (w *watch) underPressure() bool { return w.peak > w.limit/2 }
+
+// conclude completes an outcome once every process has been reaped.
+func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
+	if err := w.sample(); err != nil {
+		return err
+	}
+	// A peak between two samples shows in two records. Each overstates it: a process's own includes
+	// mapped files, and the cgroup's includes earlier commands.
+	unseen := reaped.largestRSS
+	if w.last.highWater > 0 {
+		unseen = min(unseen, w.last.highWater-w.peakOthers)
+	}
+	pageTables := w.limit/128 + 1<<20
+	if w.exceeded == "" && w.last.highWater > w.first.highWater && unseen > w.limit+pageTables {
+		w.exceeded = runtimes.LimitMemory
+	}
+	if w.exceeded != runtimes.LimitMemory && w.storage.limited {
+		unseen = min(unseen, w.limit)
+	}
+	outcome.PeakMemoryBytes = max(w.peak, unseen)
+	outcome.CPU = w.meter.programCPU(w.first, w.last, reaped)
+	outcome.Throttled = w.last.throttled - w.first.throttled
+	switch {
+	case w.exceeded != "":
+		// However the race with the last sample went, the verdict is the same.
+		outcome.Limit, outcome.ExitCode, outcome.Signal = w.exceeded, 0, int(unix.SIGKILL)
+	case outcome.Limit == "":
+		outcome.Limit = w.reached
+	}
+	outcome.WorkspaceBytes = w.storage.workspaceBytes(w.disk)
+	return nil
+}

@@ -1,0 +1,112 @@
+package guest
+
+import (
+	"debug/elf"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+// What a runtime must set up around the guest.
+const (
+	Hostname = "sandpit"
+	// Hosts is the content of /etc/hosts.
+	Hosts = "127.0.0.1\tlocalhost " + Hostname + "\n::1\tip6-localhost ip6-loopback\n"
+
+	userName = "sandpit"
+)
+
+// Capabilities are what the guest starts with. It gives up the last two before any program runs.
+func Capabilities() []string {
+	return []string{"CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "SETPCAP", "SYS_NICE"}
+}
+
+// MemoryCap is the cgroup's limit in bytes: a backstop on the sum of what the guest holds apart.
+func MemoryCap(size runtimes.Size) int64 {
+	const guestMB = 64 // Mostly room for output and proxied data that wait to be read.
+	filesMB := size.DiskMB + size.CarryMB
+	inodesMB := filesMB / 4
+	return int64(size.MemoryMB+filesMB+inodesMB+guestMB) << 20
+}
+
+// PidsCap is the cgroup's limit on processes and threads.
+func PidsCap(size runtimes.Size) int64 { return int64(size.Pids + wire.GuestThreads) }
+
+// Tmpfs gives the data options of each tmpfs, by path. Mount them nosuid and nodev, but not noexec.
+func Tmpfs(size runtimes.Size) map[string]string {
+	options := func(megabytes int) string {
+		const inodesPerMB, spareInodes = 256, 8192
+		return fmt.Sprintf("size=%d,nr_inodes=%d,mode=1777", int64(megabytes)<<20, megabytes*inodesPerMB+spareInodes)
+	}
+	return map[string]string{
+		runtimes.WorkspaceDir: options(size.DiskMB + size.CarryMB),
+		"/tmp":                options(size.DiskMB),
+		// Larger than the memory limit, so that filling it is out of memory and not a full disk.
+		"/dev/shm": options(2 * size.MemoryMB),
+	}
+}
+
+// Passwd gives an image's /etc/passwd with the program's user in it.
+func Passwd(original string) string {
+	return withAccount(original, fmt.Sprintf("%s:x:%d:%[2]d::%s:/bin/sh", userName, runtimes.UID, runtimes.HomeDir), 0, 3, 5)
+}
+
+// Group gives an image's /etc/group with the program's group in it.
+func Group(original string) string {
+	return withAccount(original, fmt.Sprintf("%s:x:%d:", userName, runtimes.UID), 0)
+}
+
+// withAccount puts the entry in place of any with its id, unless one agrees with it in the given fields.
+func withAccount(original, entry string, agreeing ...int) string {
+	const idField = 2
+	wanted := strings.Split(entry, ":")
+	var others strings.Builder
+	for line := range strings.Lines(original) {
+		line = strings.TrimSuffix(line, "\n")
+		fields := strings.Split(line, ":")
+		if len(fields) != len(wanted) || fields[idField] != wanted[idField] {
+			others.WriteString(line + "\n")
+		} else if !slices.ContainsFunc(agreeing, func(field int) bool { return fields[field] != wanted[field] }) {
+			return original
+		}
+	}
+	return others.String() + entry + "\n"
+}
+
+// baseEnv is what every command starts from. An image's HOME and USER are for another user.
+func baseEnv(image []string, root string) []string {
+	return overlay([]string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"},
+		slices.Concat(image, []string{"HOME=" + root + runtimes.HomeDir, "USER=" + userName}))
+}
+
+// overlay keeps each name once, in its first place and with its last value.
+func overlay(base, over []string) []string {
+	var env []string
+	places := map[string]int{}
+	for _, entry := range slices.Concat(base, over) {
+		name, _, _ := strings.Cut(entry, "=")
+		if place, seen := places[name]; seen {
+			env[place] = entry
+		} else {
+			places[name], env = len(env), append(env, entry)
+		}
+	}
+	return env
+}
+
+// CheckBinary refuses a guest that would not start in every image.
+func CheckBinary(path string) error {
+	const mend = "install it beside sandpit with `CGO_ENABLED=0 go install github.com/sandpit-run/sandpit/cmd/...@latest`, or `CGO_ENABLED=0 go install ./cmd/...` in a checkout"
+	binary, err := elf.Open(path)
+	if err != nil {
+		return fmt.Errorf("cannot use %q as sandpit-guest (%w): %s", path, err, mend)
+	}
+	defer func() { _ = binary.Close() }()
+	if slices.ContainsFunc(binary.Progs, func(segment *elf.Prog) bool { return segment.Type == elf.PT_INTERP }) {
+		return fmt.Errorf("%s is dynamically linked, so it cannot start in other images: %s", path, mend)
+	}
+	return nil
+}

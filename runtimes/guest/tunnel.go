@@ -1,0 +1,75 @@
+package guest
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+// openTunnel gives the proxy one end of a socket pair: a real connection, with deadlines and half-closing.
+func openTunnel(channels *wire.Channels, open wire.Frame, proxy func(net.Conn)) error {
+	number, err := open.Channel()
+	if err != nil {
+		return err
+	}
+	ours, theirs, err := SocketPair()
+	if err != nil {
+		return fmt.Errorf("open a connection to the proxy: %w", err)
+	}
+	if err := channels.Attach(number, ours); err != nil {
+		return errors.Join(err, theirs.Close())
+	}
+	go func() {
+		defer func() { _ = theirs.Close() }()
+		proxy(theirs)
+	}()
+	return nil
+}
+
+// SocketPair makes two connected sockets that no child inherits.
+func SocketPair() (first, second *net.UnixConn, err error) {
+	syscall.ForkLock.RLock()
+	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM, 0)
+	if err != nil {
+		syscall.ForkLock.RUnlock()
+		return nil, nil, err
+	}
+	syscall.CloseOnExec(fds[0])
+	syscall.CloseOnExec(fds[1])
+	syscall.ForkLock.RUnlock()
+	first, firstErr := unixConn(fds[0])
+	second, secondErr := unixConn(fds[1])
+	if err := errors.Join(firstErr, secondErr); err != nil {
+		for _, conn := range []*net.UnixConn{first, second} {
+			if conn != nil {
+				_ = conn.Close()
+			}
+		}
+		return nil, nil, err
+	}
+	return first, second, nil
+}
+
+func unixConn(fd int) (*net.UnixConn, error) {
+	file := os.NewFile(uintptr(fd), "socket")
+	defer func() { _ = file.Close() }()
+	conn, err := net.FileConn(file)
+	socket, _ := conn.(*net.UnixConn)
+	return socket, err
+}
+
+// stdinSource is a channel's end that only sends.
+type stdinSource struct{ io.ReadCloser }
+
+func newStdinSource(data []byte) stdinSource { return stdinSource{io.NopCloser(bytes.NewReader(data))} }
+
+func (stdinSource) Write([]byte) (int, error)       { return 0, io.ErrClosedPipe }
+func (stdinSource) CloseWrite() error               { return nil }
+func (stdinSource) SetReadDeadline(time.Time) error { return nil }
