@@ -24,19 +24,23 @@ func CheckEntry(text string) error {
 	return nil
 }
 
-// Covers reports whether the operator's list allows every host that the entry names, on a port that it names.
+// Covers reports whether the operator's list allows every host that the entry names, on every port that it names.
 func Covers(operator []string, text string) bool {
 	asked, err := parseEntry(text)
 	if err != nil {
 		return false
 	}
-	return slices.ContainsFunc(parseList(operator), func(allowed entry) bool {
-		return allowed.coversHosts(asked) && slices.ContainsFunc(asked.ports(), allowed.hasPort)
-	})
+	list := parseList(operator)
+	for _, port := range asked.ports() {
+		if !slices.ContainsFunc(list, func(allowed entry) bool { return allowed.coversHosts(asked) && allowed.hasPort(port) }) {
+			return false
+		}
+	}
+	return true
 }
 
-// EntryFor gives the entry that allows an http or https URL.
-func EntryFor(address *url.URL) string {
+// entryFor gives the entry that allows an http or https URL.
+func entryFor(address *url.URL) string {
 	if port := address.Port(); (port == "80" || port == "443") && !strings.Contains(address.Hostname(), ":") {
 		return address.Hostname()
 	}
@@ -74,7 +78,7 @@ func checkEntryForm(text string) error {
 	}
 	right := "example.com"
 	if address, err := url.Parse(text); err == nil && address.Host != "" {
-		right = EntryFor(address)
+		right = entryFor(address)
 	}
 	return fmt.Errorf("it is a URL; write only the host, as in %.100q", right)
 }

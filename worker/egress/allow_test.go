@@ -95,11 +95,11 @@ func TestListMatching(t *testing.T) {
 }
 
 func TestCovers(t *testing.T) {
-	operator := []string{"example.com", "*.example.org", "example.net:8443", "secure.example:443", "*"}
+	operator := []string{"example.com", "*.example.org", "example.net:8443", "secure.example:443", "*", "both.example:80", "both.example:443"}
 	for entry, want := range map[string]bool{
 		"Example.COM.": true, "example.com:443": true, "example.com:22": false, "*.example.com": false,
 		"a.example.org": true, "*.example.org": true, "*.a.example.org": true, "example.org": false, "*.org": false,
-		"example.net:8443": true, "example.net": false, "secure.example": true, "secure.example:80": false,
+		"example.net:8443": true, "example.net": false, "secure.example:443": true, "secure.example": false, "both.example": true,
 		"other.example": false, "*": false,
 	} {
 		if got := Covers(operator, entry); got != want {
@@ -152,13 +152,13 @@ func TestMatchingGoesByWholeLabelsInAnySpelling(t *testing.T) {
 	})
 }
 
-func TestACoveredEntryReachesNoHostBeyondTheOperators(t *testing.T) {
-	prefix := rapid.SampledFrom([]string{"", "*."})
+func TestACoveredEntryReachesNothingBeyondTheOperators(t *testing.T) {
+	prefix, port := rapid.SampledFrom([]string{"", "*."}), rapid.SampledFrom([]string{"", ":80", ":443"})
 	rapid.Check(t, func(t *rapid.T) {
 		domain, below := anyName.Draw(t, "domain"), rapid.SampledFrom([]string{"", "a.", "a"})
-		operator := prefix.Draw(t, "operator") + domain
+		operator := prefix.Draw(t, "operator") + domain + port.Draw(t, "operator's port")
 		name := below.Draw(t, "job's name") + domain
-		job, request := prefix.Draw(t, "job")+name, below.Draw(t, "request")+name
+		job, request := prefix.Draw(t, "job")+name+port.Draw(t, "job's port"), below.Draw(t, "request")+name+port.Draw(t, "port")
 		if Covers([]string{operator}, job) && mustAllow(t, job, request) && !mustAllow(t, operator, request) {
 			t.Errorf("%q covers %q, but not %q", operator, job, request)
 		}
