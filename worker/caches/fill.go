@@ -1,0 +1,246 @@
+package caches
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"crypto/x509"
+	"embed"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/url"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/egress"
+)
+
+// DefaultFillTimeout is how long a tool may take to download.
+const DefaultFillTimeout = 15 * time.Minute
+
+const (
+	caFile         = "ca.pem"
+	destroyTimeout = time.Minute
+)
+
+//go:embed scripts
+var scripts embed.FS
+
+// Filler makes caches. The tool runs in a sandbox, as packages can run code while they are fetched.
+type Filler struct {
+	Catalog *Catalog
+	Runtime runtimes.Runtime
+	Proxy   *egress.Proxy
+	// Allow is the operator's allow list. A fill may reach all of it, and nothing else.
+	Allow []string
+	// OnOutput, if set, gets what the tool prints, which is hostile. It must not block, nor keep data.
+	OnOutput func(data []byte)
+}
+
+// Fill says what to fill a cache from.
+type Fill struct {
+	Name     string
+	Manifest Manifest
+	// Image has the tool, and is the one that jobs will use: wheels are built for its Python.
+	Image string
+	// Registry is a URL, or empty for the tool's default.
+	Registry string
+	// CA holds PEM certificates to trust in place of the image's.
+	CA      []byte
+	Timeout time.Duration
+}
+
+// Check reports what is wrong with a fill, before anything is started for it.
+func (f Fill) Check(allow []string) error {
+	if err := CheckName(f.Name); err != nil {
+		return err
+	}
+	if f.Timeout < 0 {
+		return errors.New("the timeout cannot be negative")
+	}
+	if f.CA != nil && !x509.NewCertPool().AppendCertsFromPEM(f.CA) {
+		return errors.New("the CA file holds no PEM certificate")
+	}
+	if f.Registry == "" {
+		if len(allow) == 0 {
+			return errors.New("a fill can reach only the hosts in SANDPIT_EGRESS_ALLOW, which is empty; list the registry's there")
+		}
+		return nil
+	}
+	// The URL is stored and given to jobs, so it can hold no secret; nor is one repeated here.
+	address, err := url.Parse(f.Registry)
+	if err != nil || address.Scheme != "http" && address.Scheme != "https" || egress.CheckEntry(address.Host) != nil {
+		return errors.New("the registry must be an http or https URL, such as https://packages.example.com/simple")
+	}
+	if address.User != nil || strings.ContainsAny(f.Registry, `?#"\,| `) {
+		return errors.New("the registry's URL must be a plain one, with no password or query: every job that mounts the cache can read it")
+	}
+	port := cmp.Or(address.Port(), map[string]string{"http": "80", "https": "443"}[address.Scheme])
+	if entry := net.JoinHostPort(address.Hostname(), port); !egress.Covers(allow, entry) {
+		return fmt.Errorf("the registry %s is not in SANDPIT_EGRESS_ALLOW", entry)
+	}
+	return nil
+}
+
+// Fill downloads the packages, and makes them the current version of the name. After an error the catalog is as it was.
+func (f Filler) Fill(ctx context.Context, fill Fill) (store.Cache, error) {
+	if err := fill.Check(f.Allow); err != nil {
+		return store.Cache{}, err
+	}
+	sandbox, err := f.start(ctx, fill)
+	if err != nil {
+		return store.Cache{}, err
+	}
+	defer func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), destroyTimeout)
+		defer cancel()
+		_ = sandbox.Destroy(ctx) // A janitor removes what is left.
+	}()
+	hosts, err := f.download(ctx, sandbox, fill)
+	if err != nil {
+		return store.Cache{}, err
+	}
+	cache := store.Cache{Name: fill.Name, Tool: fill.Manifest.tool.name, Registry: fill.Registry, Hosts: hosts}
+	workspace, exported := io.Pipe()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		// The slack is for the tar's headers; pack holds the content to the limit.
+		exported.CloseWithError(sandbox.Export(ctx, exported, MaxBytes+MaxEntries<<11))
+	}()
+	cache, err = f.Catalog.add(ctx, cache, workspace)
+	_ = workspace.Close()
+	<-done
+	if errors.Is(err, runtimes.ErrTooLarge) {
+		err = errTooLarge
+	}
+	return cache, err
+}
+
+func (f Filler) start(ctx context.Context, fill Fill) (runtimes.Sandbox, error) {
+	host, err := f.Runtime.Check(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return f.Runtime.Start(ctx, runtimes.Spec{Image: fill.Image, Size: runtimes.Size{
+		MemoryMB: 2048, CPUs: float64(min(2, host.CPUs)), Pids: 512,
+		// A tool holds packages both packed and unpacked while it works.
+		DiskMB: 3 * MaxBytes >> 20, CarryMB: runtimes.CarryClass(2 * MaxManifestBytes),
+	}})
+}
+
+// download runs the tool, and gives the hosts that it fetched from.
+func (f Filler) download(ctx context.Context, sandbox runtimes.Sandbox, fill Fill) (hosts []string, err error) {
+	tool := fill.Manifest.tool
+	script, err := scripts.ReadFile("scripts/" + tool.name + ".sh")
+	if err != nil {
+		return nil, err
+	}
+	files := slices.Clone(fill.Manifest.files)
+	env := append(tool.registryEnv(fill.Registry), "REGISTRY="+fill.Registry, "MANIFEST="+fill.Manifest.main,
+		"PROJECT="+path.Join(runtimes.WorkspaceDir, inputDir), "CACHE="+path.Join(runtimes.WorkspaceDir, outputDir))
+	if fill.CA != nil {
+		files = append(files, runtimes.File{Path: caFile, Content: fill.CA})
+		for _, name := range []string{"NPM_CONFIG_CAFILE", "PIP_CERT", "CARGO_HTTP_CAINFO", "SSL_CERT_FILE"} {
+			env = append(env, name+"="+path.Join(runtimes.WorkspaceDir, caFile))
+		}
+	}
+	if err := sandbox.Load(ctx, runtimes.Load{Files: files}); err != nil {
+		return nil, err
+	}
+
+	session := f.Proxy.Session(f.Allow)
+	serve, proxyEnv, end := session.Step(f.Allow)
+	exec := runtimes.Exec{
+		Argv: []string{"sh", "-c", string(script)}, Env: append(env, proxyEnv...), Proxy: serve,
+		Timeout: cmp.Or(fill.Timeout, DefaultFillTimeout), OutputBytes: 1 << 20,
+	}
+	if f.OnOutput != nil {
+		exec.OnOutput = func(_ bool, data []byte) { f.OnOutput(data) }
+	}
+	outcome, err := sandbox.Exec(ctx, exec)
+	end()
+	if err != nil {
+		return nil, err
+	}
+	records, _ := session.Records()
+	if outcome.ExitCode != 0 || outcome.Signal != "" || outcome.Limit == runtimes.LimitTime || outcome.Limit == runtimes.LimitMemory {
+		return nil, explain(tool, exec.Timeout, outcome, records)
+	}
+	for _, record := range records {
+		if record.Reason == egress.ReasonAllowed {
+			hosts = append(hosts, hostPort(record))
+		}
+	}
+	return hosts, nil
+}
+
+func hostPort(record jobs.Egress) string {
+	return net.JoinHostPort(record.Host, strconv.Itoa(record.Port))
+}
+
+// explain adds what the proxy knows, as the tools report a denial poorly.
+func explain(tool tool, timeout time.Duration, outcome runtimes.Outcome, records []jobs.Egress) error {
+	var problem string
+	switch {
+	case outcome.Limit == runtimes.LimitTime:
+		problem = fmt.Sprintf("%s did not finish in %s", tool.name, timeout)
+	case outcome.Limit == runtimes.LimitDisk:
+		return errTooLarge
+	case outcome.Limit != "":
+		problem = fmt.Sprintf("%s ran into the sandbox's limit on %s", tool.name, outcome.Limit)
+	default:
+		problem = fmt.Sprintf("%s failed with %s", tool.name, cmp.Or(outcome.Signal, "exit code "+strconv.Itoa(outcome.ExitCode)))
+	}
+	for _, record := range records {
+		switch record.Reason {
+		case egress.ReasonAllowed:
+		case egress.ReasonNotInJobList:
+			problem += fmt.Sprintf("; %s is not in SANDPIT_EGRESS_ALLOW", hostPort(record))
+		case egress.ReasonAddressDenied:
+			problem += fmt.Sprintf("; the address of %s is not in SANDPIT_EGRESS_PRIVATE", hostPort(record))
+		default:
+			problem += fmt.Sprintf("; %s: %s", hostPort(record), record.Reason)
+		}
+	}
+	return errors.New(problem)
+}
+
+// add stores the cache in an exported workspace. It goes through a file, as its name is its hash.
+func (c *Catalog) add(ctx context.Context, cache store.Cache, workspace io.Reader) (store.Cache, error) {
+	spool, err := os.CreateTemp("", "sandpit-cache-")
+	if err != nil {
+		return cache, err
+	}
+	defer func() { _ = spool.Close() }()
+	if err := os.Remove(spool.Name()); err != nil {
+		return cache, err
+	}
+	buffered := bufio.NewWriter(spool)
+	if cache.Version, err = pack(buffered, workspace); err != nil {
+		return cache, err
+	}
+	// An export can still fail after its last entry.
+	if _, err := io.Copy(io.Discard, workspace); err != nil {
+		return cache, err
+	}
+	if err := buffered.Flush(); err != nil {
+		return cache, err
+	}
+	if cache.Bytes, err = spool.Seek(0, io.SeekCurrent); err != nil {
+		return cache, err
+	}
+	if err := c.trees.put(ctx, cache, io.NewSectionReader(spool, 0, cache.Bytes)); err != nil {
+		return cache, fmt.Errorf("store the cache in NATS: %w", err)
+	}
+	return c.store.AddCache(ctx, cache)
+}
