@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -16,7 +17,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
@@ -52,12 +52,24 @@ func adoptChildren(setup wire.Setup) (*children, error) {
 	return c, confine(setup)
 }
 
-// programOwner is who must own what programs are to use.
-func programOwner(confined bool) int {
-	if confined {
-		return runtimes.UID
+// asProgram acts with the programs' user as this thread's effective one, which gives them no hold on it.
+func (c *children) asProgram(act func() error) error {
+	if !c.confined {
+		return act()
 	}
-	return tree.KeepOwner
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	become := func(uid uintptr) error {
+		const unchanged = ^uintptr(0)
+		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, unchanged, uid, unchanged); errno != 0 {
+			return fmt.Errorf("act as user %d: %w", uid, errno)
+		}
+		return nil
+	}
+	if err := become(runtimes.UID); err != nil {
+		return err
+	}
+	return errors.Join(act(), become(0))
 }
 
 // spawn starts a program in a session of its own, with files as its first descriptors.

@@ -9,8 +9,6 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 // ipcKind is one kind of System V object. The calls serve under gVisor too, which has no /proc/sysvipc.
@@ -51,11 +49,12 @@ func (k ipcKind) census() (count, highestIndex int, err error) {
 	return int(fields[k.countField]), highestIndex, err
 }
 
-func removeIPC() error {
+// removeIPC acts as the objects' creator: anyone else would need CAP_SYS_ADMIN.
+func (c *children) removeIPC() error {
 	for _, kind := range ipcKinds {
 		count, highestIndex, err := kind.census()
 		if err == nil && count > 0 {
-			if err = kind.removeAll(highestIndex); err == nil {
+			if err = c.asProgram(func() error { kind.removeAll(highestIndex); return nil }); err == nil {
 				count, _, err = kind.census()
 			}
 		}
@@ -69,11 +68,7 @@ func removeIPC() error {
 	return nil
 }
 
-// removeAll acts as the objects' creator: anyone else would need CAP_SYS_ADMIN.
-func (k ipcKind) removeAll(highestIndex int) error {
-	if err := syscall.Seteuid(runtimes.UID); err != nil {
-		return err
-	}
+func (k ipcKind) removeAll(highestIndex int) {
 	// gVisor takes an id for an index, and for some kinds does not tell the highest.
 	const alwaysTried = 256
 	for index := range max(highestIndex+1, alwaysTried) {
@@ -83,5 +78,4 @@ func (k ipcKind) removeAll(highestIndex int) error {
 		}
 		_, _, _ = k.control(id, unix.IPC_RMID) // The census afterwards shows what failed.
 	}
-	return syscall.Seteuid(0)
 }

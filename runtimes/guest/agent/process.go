@@ -72,18 +72,14 @@ func (a *agent) startProcess(argv, env []string, extra ...uintptr) (*process, er
 // pipe gives the guest an end that blocks no thread, and the program an ordinary one.
 func (a *agent) pipe(guestWrites bool) (ours *os.File, theirs int, err error) {
 	var ends [2]int
-	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+	// Only its owner can open a pipe again by a name such as /dev/stdout, and gVisor's cannot change hands.
+	if err := a.children.asProgram(func() error { return unix.Pipe2(ends[:], unix.O_CLOEXEC) }); err != nil {
 		return nil, 0, fmt.Errorf("make a pipe: %w", err)
 	}
 	if guestWrites {
 		ends[0], ends[1] = ends[1], ends[0]
 	}
-	// Only its owner can open a pipe again by a name such as /dev/stdout.
-	owner := programOwner(a.children.confined)
-	if err = unix.Fchown(ends[0], owner, owner); err != nil {
-		err = unix.Fchmod(ends[0], 0o666)
-	}
-	if err := errors.Join(err, unix.SetNonblock(ends[0], true)); err != nil {
+	if err := unix.SetNonblock(ends[0], true); err != nil {
 		return nil, 0, errors.Join(fmt.Errorf("prepare a pipe: %w", err), unix.Close(ends[0]), unix.Close(ends[1]))
 	}
 	return os.NewFile(uintptr(ends[0]), "pipe"), ends[1], nil

@@ -23,7 +23,7 @@ func (a *agent) scrub() error {
 	places := []string{a.storage.workspace.path, a.storage.tmp.path}
 	if a.children.confined {
 		places = append(places, "/dev/shm", "/dev/mqueue")
-		if err := removeIPC(); err != nil {
+		if err := a.children.removeIPC(); err != nil {
 			return err
 		}
 	}

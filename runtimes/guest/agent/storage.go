@@ -55,8 +55,9 @@ func openStorage(setup wire.Setup) (*storage, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.writer = tree.Writer{Root: root, Owner: programOwner(s.limited)}
+	s.writer = tree.Writer{Root: root, Owner: tree.KeepOwner}
 	if s.limited {
+		s.writer.Owner = runtimes.UID
 		if s.ballast, err = os.CreateTemp(s.workspace.path, ""); err != nil {
 			return nil, err
 		}
