@@ -26,6 +26,19 @@ type Store struct{ pool *pgxpool.Pool }
 
 // Open connects, and fails at once if Postgres cannot be reached. It does not migrate.
 func Open(ctx context.Context, url string) (*Store, error) {
+	s, err := New(ctx, url)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.Check(ctx); err != nil {
+		s.Close()
+		return nil, fmt.Errorf("cannot reach Postgres: %w", err)
+	}
+	return s, nil
+}
+
+// New connects only on first use, for a caller that has work to do while Postgres is away.
+func New(ctx context.Context, url string) (*Store, error) {
 	config, err := pgxpool.ParseConfig(url)
 	if err != nil {
 		// The parser's own message can quote the password.
@@ -44,10 +57,6 @@ func Open(ctx context.Context, url string) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := pool.Ping(ctx); err != nil {
-		pool.Close()
-		return nil, fmt.Errorf("cannot reach Postgres: %w", oneLine{err})
-	}
 	return &Store{pool: pool}, nil
 }
 
@@ -61,7 +70,12 @@ func (e oneLine) Unwrap() error { return e.error }
 func (s *Store) Close() { s.pool.Close() }
 
 // Check fails while Postgres is away.
-func (s *Store) Check(ctx context.Context) error { return s.pool.Ping(ctx) }
+func (s *Store) Check(ctx context.Context) error {
+	if err := s.pool.Ping(ctx); err != nil {
+		return oneLine{err}
+	}
+	return nil
+}
 
 // Deployment is the id that was made with this database.
 func (s *Store) Deployment(ctx context.Context) (id string, err error) {

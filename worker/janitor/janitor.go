@@ -9,19 +9,32 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
-// DefaultGrace is how long a stopped sandbox or an unused volume is left to its worker.
-const DefaultGrace = 5 * time.Second
+// What a zero field of Config means.
+const (
+	DefaultGrace            = 5 * time.Second
+	DefaultHistoryRetention = 30 * 24 * time.Hour
+	DefaultOutputRetention  = 7 * 24 * time.Hour
+)
 
 // Config sets a janitor up. A part whose source is missing is not swept.
 type Config struct {
 	Inventories []runtimes.Inventory
-	Grace       time.Duration
+	// Ledger gives Postgres, NATS and the janitor's name. Its Broker may be nil. Neither server need be up.
+	Ledger *ledger.Ledger
+	// Grace is how long a stopped sandbox or an unused volume is left to its worker.
+	Grace time.Duration
+	// HistoryRetention is how long a finished job keeps its row, and so its id. OutputRetention is
+	// how long it keeps its input, output and artifacts, which never outlast the row.
+	HistoryRetention, OutputRetention time.Duration
 	// DryRun reports what a sweep would do, and changes nothing.
 	DryRun bool
 	// OnAction, if set, hears of each action as it is taken. It is called from several goroutines.
@@ -30,58 +43,66 @@ type Config struct {
 }
 
 // Action is something that a sweep did, or in a dry run would do.
-type Action struct {
-	// Kind and Reason come from short, fixed lists, and so suit a metric's labels.
-	Kind   string `json:"kind"`
-	Reason string `json:"reason"`
-	Name   string `json:"name"`
-	Detail string `json:"detail"`
-	// Count is above 1 where one action stands for a batch.
-	Count int `json:"count"`
-}
+type Action = store.JanitorAction
 
 // Janitor sweeps one deployment.
 type Janitor struct {
 	config Config
+
+	mu sync.Mutex
+	// unrecorded holds the actions that Postgres has yet to hear of.
+	unrecorded []Action
+}
+
+// part is a share of the work that needs nothing of the others.
+type part struct {
+	name  string
+	sweep func(*sweep, context.Context)
+	// turn, if set, is the least time between two scheduled sweeps of the part, by all janitors together.
+	turn time.Duration
 }
 
 // New starts nothing.
 func New(config Config) *Janitor {
 	config.Grace = cmp.Or(config.Grace, DefaultGrace)
+	config.HistoryRetention = cmp.Or(config.HistoryRetention, DefaultHistoryRetention)
+	config.OutputRetention = min(cmp.Or(config.OutputRetention, DefaultOutputRetention), config.HistoryRetention)
 	config.Log = cmp.Or(config.Log, slog.New(slog.DiscardHandler))
 	return &Janitor{config: config}
 }
 
+func (j *Janitor) parts() (parts []part) {
+	if len(j.config.Inventories) > 0 {
+		parts = append(parts, part{name: "sandboxes", sweep: (*sweep).resources})
+	}
+	if j.config.Ledger == nil {
+		return parts
+	}
+	if j.config.Ledger.Broker != nil {
+		parts = append(parts, part{name: "queues", sweep: (*sweep).queues, turn: 5 * time.Second})
+	}
+	return append(parts, part{name: "retention", sweep: (*sweep).retention, turn: min(time.Minute, j.config.OutputRetention)})
+}
+
 // Sweep makes one pass. A part that fails stops no other, so there may be actions beside an error.
 func (j *Janitor) Sweep(ctx context.Context) ([]Action, error) {
-	s := &sweep{Janitor: j}
-	s.resources(ctx)
-	return s.actions, errors.Join(s.errs...)
-}
-
-// sweep gathers what one pass did.
-type sweep struct {
-	*Janitor
-	mu      sync.Mutex
-	actions []Action
-	errs    []error
-}
-
-func (s *sweep) did(action Action) {
-	s.config.Log.Info("janitor", "kind", action.Kind, "name", action.Name, "reason", action.Reason,
-		"detail", action.Detail, "count", action.Count, "dry_run", s.config.DryRun)
-	if s.config.OnAction != nil {
-		s.config.OnAction(action)
+	parts := j.parts()
+	actions, errs := make([][]Action, len(parts)), make([]error, len(parts))
+	var group sync.WaitGroup
+	for i, p := range parts {
+		group.Go(func() { actions[i], errs[i] = j.sweep(ctx, p, false) })
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.actions = append(s.actions, action)
+	group.Wait()
+	return slices.Concat(actions...), joinDistinct(errs)
 }
 
-func (s *sweep) failed(err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err != nil {
-		s.errs = append(s.errs, err)
+// joinDistinct says once what several parts have met alike, such as an outage.
+func joinDistinct(errs []error) error {
+	var distinct []error
+	for _, err := range errs {
+		if err != nil && !slices.ContainsFunc(distinct, func(other error) bool { return other.Error() == err.Error() }) {
+			distinct = append(distinct, err)
+		}
 	}
+	return errors.Join(distinct...)
 }

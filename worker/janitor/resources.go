@@ -2,7 +2,6 @@ package janitor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -52,10 +51,8 @@ func (s *sweep) inventory(ctx context.Context, inventory runtimes.Inventory) err
 		return nil
 	}
 	if len(suspects) > 0 {
-		select {
-		case <-time.After(s.config.Grace):
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := rest(ctx, s.config.Grace); err != nil {
+			return err
 		}
 	}
 	second, err := look(ctx, inventory)
@@ -104,19 +101,14 @@ func (s *sweep) remove(ctx context.Context, inventory runtimes.Inventory, resour
 	errs := make([]error, len(resources))
 	for i, r := range resources {
 		group.Go(func() error {
-			if !s.config.DryRun {
-				ctx, cancel := context.WithTimeout(ctx, callTimeout)
-				defer cancel()
-				errs[i] = inventory.Remove(ctx, r)
-			}
-			if errs[i] == nil {
-				s.did(removalOf(r))
-			}
+			ctx, cancel := context.WithTimeout(ctx, callTimeout)
+			defer cancel()
+			errs[i] = s.do(removalOf(r), func() error { return inventory.Remove(ctx, r) })
 			return nil
 		})
 	}
 	_ = group.Wait()
-	s.failed(errors.Join(errs...))
+	s.failed(joinDistinct(errs))
 	if s.config.DryRun {
 		return 0
 	}
@@ -124,7 +116,7 @@ func (s *sweep) remove(ctx context.Context, inventory runtimes.Inventory, resour
 }
 
 func removalOf(r runtimes.Resource) Action {
-	action := Action{Kind: string(r.Kind), Name: r.Name, Count: 1}
+	action := Action{Kind: string(r.Kind), Name: r.Name}
 	switch {
 	case isOverdue(r):
 		action.Reason, action.Detail = "overdue", fmt.Sprintf("its deadline passed %v ago", time.Since(r.Deadline).Round(time.Second))

@@ -48,16 +48,31 @@ func ParseSchedule(text string) (Schedule, error) {
 func (j *Janitor) Run(ctx context.Context, schedule Schedule) error {
 	scheduler := cron.New(cron.WithLogger(cron.DiscardLogger))
 	var first sync.WaitGroup
-	job := cron.NewChain(cron.SkipIfStillRunning(cron.DiscardLogger)).Then(cron.FuncJob(func() {
-		if _, err := j.Sweep(ctx); err != nil && ctx.Err() == nil {
-			j.config.Log.Warn("the janitor could not finish a sweep", "error", err)
-		}
-	}))
-	scheduler.Schedule(schedule, job)
-	first.Go(job.Run)
+	for _, part := range j.parts() {
+		// Each part is a job of its own, so that one that is slow or stuck never delays another.
+		job := cron.NewChain(cron.SkipIfStillRunning(cron.DiscardLogger)).Then(j.scheduled(ctx, part))
+		scheduler.Schedule(schedule, job)
+		first.Go(job.Run)
+	}
 	scheduler.Start()
 	<-ctx.Done()
 	<-scheduler.Stop().Done()
 	first.Wait()
 	return nil
+}
+
+// scheduled logs when a part begins to fail and when it works again, and not on every sweep between.
+func (j *Janitor) scheduled(ctx context.Context, p part) cron.FuncJob {
+	failing := false
+	return func() {
+		_, err := j.sweep(ctx, p, true)
+		switch {
+		case ctx.Err() != nil:
+		case err != nil && !failing:
+			j.config.Log.Warn("the janitor cannot finish a sweep; it will keep trying", "part", p.name, "error", err)
+		case err == nil && failing:
+			j.config.Log.Info("the janitor sweeps again", "part", p.name)
+		}
+		failing = err != nil
+	}
 }
