@@ -33,7 +33,7 @@ bash:
 node:
   aliases: [js, javascript, nodejs, node.js]
   extensions: [.js, .mjs, .cjs]
-  image: &node-image sandpit/node:ffa829ff8353
+  image: &node-image sandpit/node:da9ba80979b8
   shell: bash
   main: main.js
   check: [node, --check, main.js]
@@ -50,7 +50,7 @@ typescript:
   image: *node-image
   shell: bash
   main: main.ts
-  build: [tsc, --target, es2022, --lib, es2023, --module, node16, --moduleDetection, force, --skipLibCheck,
+  build: [tsc, --target, es2022, --lib, esnext, --module, node16, --moduleDetection, force, --skipLibCheck,
           --typeRoots, "node_modules/@types,/usr/share/nodejs/@types", --types, node, main.ts]
   run: [node, main.js]
   ahead: node
