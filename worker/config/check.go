@@ -47,6 +47,15 @@ func (d document) check() error {
 	)
 }
 
+// checkJobTime refuses a max_job_s under which a compiled job with no limits of its own would be refused.
+func checkJobTime(policy plan.Policy) error {
+	build, run := min(policy.BuildLimits.TimeoutS, policy.MaxBuildLimits.TimeoutS), min(policy.Limits.TimeoutS, policy.MaxLimits.TimeoutS)
+	if build+run > policy.MaxJobS {
+		return fmt.Errorf("max_job_s: %v leaves no room for the default timeouts of a build (%v) and a run (%v)", policy.MaxJobS, build, run)
+	}
+	return nil
+}
+
 func checkDefaults(field string, limits, ceilings jobs.Limits) error {
 	return cmp.Or(checkAsInJob(field, "limits", jobs.Job{Limits: limits}), plan.CheckCeilings(field, limits, ceilings))
 }

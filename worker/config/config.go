@@ -94,7 +94,7 @@ func parse(text []byte) (File, error) {
 	if err := readProfiles(&doc.Languages, &policy); err != nil {
 		return File{}, err
 	}
-	return File{policy: policy, queues: doc.Queues}, nil
+	return File{policy: policy, queues: doc.Queues}, checkJobTime(policy)
 }
 
 func onlyDocument(text []byte) (*yaml.Node, error) {

@@ -82,7 +82,8 @@ func (d *detector) command(argv []string, depth int) {
 		}
 		return
 	}
-	d.runs = d.runs || !slices.ContainsFunc(d.policy.Chores, func(chore Pattern) bool { return chore.matches(argv) })
+	isChore := slices.ContainsFunc(d.policy.Chores, func(chore Pattern) bool { return chore.matches(argv) })
+	d.runs = d.runs || !isChore || !isInstalled(argv[0])
 }
 
 // unknown stands for text that only running the script would give. It parses as such again.

@@ -42,12 +42,17 @@ func unwrap(argv []string) []string {
 			return nil // It only looks the program up.
 		}
 		w, ok := wrappers[program]
-		if !ok {
+		if !ok || !isInstalled(argv[0]) {
 			break
 		}
 		argv = w.command(argv[1:])
 	}
 	return argv
+}
+
+// isInstalled tells the system's `test` or `time` from a job's own `./test` or `./time`.
+func isInstalled(program string) bool {
+	return !strings.Contains(program, "/") || strings.HasPrefix(program, "/bin/") || strings.HasPrefix(program, "/usr/")
 }
 
 func (w wrapper) command(args []string) []string {
