@@ -1,0 +1,65 @@
+package store_test
+
+import (
+	"errors"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/store"
+)
+
+func TestReplicasMigrateTogether(t *testing.T) {
+	url := testenv.Postgres(t)
+	var group sync.WaitGroup
+	ids := make([]string, 5)
+	for i := range ids {
+		s := open(t, url)
+		group.Go(func() {
+			_, err := s.Migrate(t.Context())
+			if err == nil {
+				ids[i], err = s.Deployment(t.Context())
+			}
+			if err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	group.Wait()
+	for _, id := range ids {
+		if id == "" || id != ids[0] {
+			t.Fatalf("deployment ids: %q", ids)
+		}
+	}
+}
+
+func TestAnOlderReplicaStartsUntilTheSchemaSaysNo(t *testing.T) {
+	url, ctx := testenv.Postgres(t), t.Context()
+	s := open(t, url)
+	_, err := s.Migrate(ctx)
+	must(t, err)
+	newer, err := pgx.Connect(ctx, url)
+	must(t, err)
+	defer newer.Close(ctx)
+
+	_, err = newer.Exec(ctx, `INSERT INTO sandpit_migrations (version_id, is_applied) VALUES (900, true);
+		ALTER TABLE sandpit_jobs ADD COLUMN later text`)
+	must(t, err)
+	if version, err := s.Migrate(ctx); err != nil || version != 900 {
+		t.Fatalf("beside a newer schema: version %d, %v", version, err)
+	}
+	_, err = newer.Exec(ctx, `UPDATE sandpit_compatibility SET oldest_version = 900`)
+	must(t, err)
+	if _, err := s.Migrate(ctx); !errors.Is(err, store.ErrTooOld) || !strings.Contains(err.Error(), "900") {
+		t.Fatalf("below the oldest version: %v", err)
+	}
+}
+
+func TestABadURLKeepsItsPassword(t *testing.T) {
+	if _, err := store.Open(t.Context(), "postgres://u:se cret@[bad/db"); err == nil || strings.Contains(err.Error(), "cret") {
+		t.Fatalf("got %v", err)
+	}
+}

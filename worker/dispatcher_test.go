@@ -1,0 +1,99 @@
+package worker
+
+import (
+	"context"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+)
+
+// shelf stands for a queue with a number of jobs.
+type shelf struct {
+	name    string
+	waiting atomic.Int64
+}
+
+func (s *shelf) Pull(wait time.Duration) (*broker.Delivery, error) {
+	if s.waiting.Load() == 0 {
+		time.Sleep(wait)
+		return nil, nil
+	}
+	return &broker.Delivery{Message: broker.Message{Queue: s.name}, More: s.waiting.Add(-1) > 0}, nil
+}
+
+// turns runs jobs of one second each, and gives the queues' names in the order of the starts.
+func turns(t *testing.T, slots int, queues []Queue, scenario func(shelves map[string]*shelf)) (order string) {
+	synctest.Test(t, func(t *testing.T) {
+		d, shelves := newDispatcher(queues, slots), map[string]*shelf{}
+		for _, lane := range d.lanes {
+			shelves[lane.Name] = &shelf{name: lane.Name}
+			lane.source = shelves[lane.Name]
+		}
+		ctx, stop := context.WithCancel(t.Context())
+		go func() {
+			scenario(shelves)
+			stop()
+		}()
+		synctest.Wait()
+		var running atomic.Int64
+		d.run(ctx, dispatch{
+			paused: func() bool { return false }, stopping: func() {},
+			start: func(delivery pulled, done func()) {
+				if order += delivery.Queue; running.Add(1) > int64(slots) {
+					t.Error("more jobs than slots")
+				}
+				time.AfterFunc(time.Second, func() { running.Add(-1); done() })
+			},
+		})
+	})
+	return order
+}
+
+func TestQueuesTakeWeightedTurns(t *testing.T) {
+	order := turns(t, 4, []Queue{{Name: "a", Weight: 3}, {Name: "b", Weight: 1}}, func(shelves map[string]*shelf) {
+		shelves["a"].waiting.Store(1e6)
+		shelves["b"].waiting.Store(1e6)
+		time.Sleep(99500 * time.Millisecond)
+	})
+	if a, b := strings.Count(order, "a"), strings.Count(order, "b"); a+b != 400 || a < 298 || a > 302 {
+		t.Fatalf("a ran %d jobs, b %d", a, b)
+	}
+}
+
+func TestACapLeavesSlotsFree(t *testing.T) {
+	order := turns(t, 4, []Queue{{Name: "a", Cap: 1}, {Name: "b"}}, func(shelves map[string]*shelf) {
+		shelves["a"].waiting.Store(1e6)
+		time.Sleep(9500 * time.Millisecond)
+	})
+	if len(order) != 10 {
+		t.Fatalf("one slot for 10 s ran %q", order)
+	}
+}
+
+func TestAQuietQueueGetsTheNextSlotAndNoMore(t *testing.T) {
+	order := turns(t, 1, []Queue{{Name: "b", Weight: 10}, {Name: "i"}}, func(shelves map[string]*shelf) {
+		shelves["b"].waiting.Store(10000)
+		time.Sleep(50500 * time.Millisecond)
+		shelves["i"].waiting.Store(100)
+		time.Sleep(11 * time.Second)
+	})
+	if late := order[51:]; !strings.Contains(late[:2], "i") || strings.Count(late, "i") > 2 {
+		t.Fatalf("after the quiet queue woke: %q", late)
+	}
+}
+
+func TestQueueListsAreRead(t *testing.T) {
+	queues, err := ParseQueues(" chat:5 , batch:1:3,default,")
+	if err != nil || len(queues) != 3 || queues[0] != (Queue{"chat", 5, 0}) || queues[1] != (Queue{"batch", 1, 3}) || queues[2].Weight != 1 {
+		t.Fatalf("got %v, %v", queues, err)
+	}
+	for _, bad := range []string{"", "a.b", "a:0", "a:x", "a:1:2:3", "a,a"} {
+		if _, err := ParseQueues(bad); err == nil {
+			t.Errorf("%q was accepted", bad)
+		}
+	}
+}
