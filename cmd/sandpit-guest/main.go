@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/runtimes/guest/agent"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/vminit"
 )
 
 func main() {
@@ -21,6 +22,13 @@ func main() {
 }
 
 func run(args []string) error {
+	if vminit.IsInit() {
+		stream, err := vminit.Enter()
+		if err != nil {
+			return err
+		}
+		return agent.Serve(stream)
+	}
 	if len(args) != 1 || args[0] != wire.ServeArg {
 		return errors.New("workers start this program inside sandboxes; keep it beside sandpit, and run that")
 	}

@@ -1,0 +1,150 @@
+package disk
+
+import (
+	"archive/tar"
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/filecache"
+)
+
+// archive gives each regular file its own name as content.
+func archive(t *testing.T, headers ...tar.Header) []byte {
+	t.Helper()
+	var stream bytes.Buffer
+	writer := tar.NewWriter(&stream)
+	for _, header := range headers {
+		var content []byte
+		if header.Typeflag == 0 {
+			content, header.Size = []byte(header.Name), int64(len(header.Name))
+		}
+		err := writer.WriteHeader(&header)
+		if _, writeErr := writer.Write(content); errors.Join(err, writeErr) != nil {
+			t.Fatal(err, writeErr)
+		}
+	}
+	if err := writer.Close(); err != nil {
+		t.Fatal(err)
+	}
+	return stream.Bytes()
+}
+
+func cacheOf(stream []byte) Disk {
+	return Cache(runtimes.Cache{Name: "test", Version: "1", Open: func(context.Context) (io.ReadCloser, error) {
+		return io.NopCloser(bytes.NewReader(stream)), nil
+	}})
+}
+
+func build(t *testing.T, disk Disk) (string, error) {
+	return filecache.Cache{Dir: t.TempDir()}.Path(t.Context(), disk.Item)
+}
+
+// expect builds the disk, and has e2fsprogs judge it: each debugfs request must give an answer with the text.
+func expect(t *testing.T, disk Disk, answers map[string]string) {
+	t.Helper()
+	path, err := build(t, disk)
+	if err != nil {
+		t.Fatal(err)
+	}
+	answers["stats -h"] = disk.Label
+	for request, want := range answers {
+		if got, err := exec.Command("/sbin/debugfs", "-R", request, path).CombinedOutput(); err != nil || !strings.Contains(string(got), want) {
+			t.Errorf("%s: got %s (%v), want %q", request, got, err, want)
+		}
+	}
+}
+
+func TestRootHasTheImageAndItsMountPoints(t *testing.T) {
+	image := archive(t,
+		tar.Header{Name: "usr/bin/su", Mode: 0o4755}, tar.Header{Name: "usr/bin/twin", Typeflag: tar.TypeLink, Linkname: "usr/bin/su"},
+		tar.Header{Name: "lib", Typeflag: tar.TypeSymlink, Linkname: "usr/lib"},
+		tar.Header{Name: "tmp", Typeflag: tar.TypeSymlink, Linkname: "/usr"},
+		tar.Header{Name: "workspace/old"}, tar.Header{Name: "workspaces/kept"}, tar.Header{Name: "./etc/passwd"},
+		tar.Header{Name: "device", Typeflag: tar.TypeBlock, Devmajor: 254})
+	export := func(_ context.Context, to io.Writer) error { _, err := to.Write(image); return err }
+	expect(t, Root("image", "sha256:1", export, []string{"/lib/shared"}), map[string]string{
+		"cat /usr/bin/twin": "usr/bin/su", "stat /usr/bin/su": "Mode:  0755", "cat /etc/passwd": "./etc/passwd\nsandpit:x:1000:",
+		"stat /tmp": "Type: directory", "stat /dev": "Type: directory", "stat /usr/lib/shared": "Type: directory",
+		"stat /workspace/old": "not found", "cat /workspaces/kept": "workspaces/kept", "stat /device": "not found",
+	})
+}
+
+func TestNamesAndLinksMeanNothingOnTheHost(t *testing.T) {
+	outside := t.TempDir()
+	expect(t, cacheOf(archive(t, tar.Header{Name: "../../../.." + outside + "/a"}, tar.Header{Name: outside + "/b"})), map[string]string{
+		"cat " + outside + "/a": "../../../..", "stat " + outside + "/b": "Type: regular",
+	})
+	for name, headers := range map[string][]tar.Header{
+		"through a link":   {{Name: "link", Typeflag: tar.TypeSymlink, Linkname: outside}, {Name: "link/c"}},
+		"below a file":     {{Name: "file"}, {Name: "file/deep/er/d"}},
+		"link to the host": {{Name: "e", Typeflag: tar.TypeLink, Linkname: os.Args[0]}},
+	} {
+		if _, err := build(t, cacheOf(archive(t, headers...))); err == nil {
+			t.Errorf("%s: it was accepted", name)
+		}
+	}
+	if written, _ := os.ReadDir(outside); len(written) != 0 {
+		t.Errorf("the host got %v", written)
+	}
+}
+
+func TestBrokenStreamsMakeNoDisk(t *testing.T) {
+	whole := archive(t, tar.Header{Name: "file"})
+	var huge bytes.Buffer
+	if err := tar.NewWriter(&huge).WriteHeader(&tar.Header{Name: "huge", Size: maxBytes + 1}); err != nil {
+		t.Fatal(err)
+	}
+	failsLate := func(_ context.Context, to io.Writer) error {
+		_, _ = to.Write(whole)
+		return errors.New("the daemon went away")
+	}
+	for want, disk := range map[string]Disk{
+		`read "file": unexpected EOF`: cacheOf(whole[:514]),
+		"invalid tar header":          cacheOf(bytes.Repeat([]byte("garbage!"), 200)),
+		"larger than 32 GiB":          cacheOf(huge.Bytes()),
+		"the daemon went away":        Root("image", "sha256:1", failsLate, nil),
+	} {
+		if _, err := build(t, disk); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestFolderIsCopiedAnewWhenItChanges(t *testing.T) {
+	dir := t.TempDir()
+	snapshot := func(changes ...error) Disk {
+		disk, err := Folder(dir)
+		if err := errors.Join(append(changes, err)...); err != nil {
+			t.Fatal(err)
+		}
+		return disk
+	}
+	first := snapshot(os.WriteFile(filepath.Join(dir, "data"), []byte("one"), 0o600), os.Symlink("/etc/passwd", filepath.Join(dir, "link")))
+	expect(t, first, map[string]string{"cat /data": "one", "stat /data": "Mode:  0600", "stat /link": "Type: symlink"})
+	if snapshot().Label != first.Label {
+		t.Error("an unchanged folder got a new disk")
+	}
+	if snapshot(os.WriteFile(filepath.Join(dir, "data"), []byte("three"), 0o600)).Label == first.Label {
+		t.Error("a changed folder kept its disk")
+	}
+	if _, err := Folder(filepath.Join(dir, "missing")); err == nil || !strings.Contains(err.Error(), "missing") {
+		t.Errorf("a missing folder gave %v", err)
+	}
+}
+
+func TestResolveFollowsLinksAndEndsOnLoops(t *testing.T) {
+	links := map[string]string{"/var/run": "../run", "/run/x": "/opt", "/loop": "loop"}
+	for name, want := range map[string]string{"/": "/", "/var/run/x/y": "/opt/y", "/var/lib": "/var/lib", "/loop/a": "/loop/a"} {
+		if got := resolve(name, links); got != want {
+			t.Errorf("%s: got %s, want %s", name, got, want)
+		}
+	}
+}

@@ -1,0 +1,130 @@
+package microvm_test
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
+	"github.com/sandpit-run/sandpit/runtimes/microvm"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/jail"
+)
+
+func TestMain(m *testing.M) {
+	if os.Args[0] == "worker" {
+		fmt.Println(standInWorker(os.Args[1], os.Args[2], os.Args[3]))
+		os.Exit(1)
+	}
+	testenv.Main(m)
+}
+
+// standInWorker starts a machine, prints its id, and waits to be killed.
+func standInWorker(deployment, guestPath, image string) error {
+	engine, err := docker.New(docker.Config{Deployment: deployment, GuestPath: guestPath})
+	if err != nil {
+		return err
+	}
+	runtime, err := microvm.New(microvm.Config{Images: engine, Deployment: deployment, GuestPath: guestPath, Monitor: microvm.Emulation})
+	if err != nil {
+		return err
+	}
+	sandbox, err := runtime.Start(context.Background(), runtimes.Spec{Image: image, Size: size})
+	if err == nil {
+		fmt.Println(sandbox.ID())
+		<-sandbox.Done()
+	}
+	return err
+}
+
+func machines(t *testing.T, inventory runtimes.Inventory) []runtimes.Resource {
+	t.Helper()
+	resources, err := inventory.Resources(t.Context())
+	must(t, err)
+	return slices.DeleteFunc(resources, func(r runtimes.Resource) bool { return r.Kind != runtimes.KindSandbox })
+}
+
+func cgroupsOf(id string) []string {
+	v1, _ := filepath.Glob("/sys/fs/cgroup/*/sandpit-microvm/" + id)
+	v2, _ := filepath.Glob("/sys/fs/cgroup/sandpit-microvm/" + id)
+	return append(v1, v2...)
+}
+
+func TestAJanitorSeesDeadlinesAndKillsOnlyItsOwn(t *testing.T) {
+	config := emulated(t)
+	sandbox := start(t, newRuntime(t, config), runtimes.Spec{Image: testenv.Image(t, "bash"), Size: size})
+	janitor := newRuntime(t, microvm.Config{Deployment: config.Deployment})
+	found := machines(t, janitor)
+	if len(found) != 1 || found[0].ID != sandbox.ID() || !found[0].InUse || time.Until(found[0].Deadline) < config.LongestJob {
+		t.Fatalf("the janitor sees %+v", found)
+	}
+	soon := time.Now().Add(time.Minute)
+	for _, c := range []struct{ set, want time.Time }{{soon, soon}, {time.Time{}, found[0].Deadline}} {
+		sandbox.SetDeadline(c.set)
+		testenv.Eventually(t, "the deadline shows", func() bool { return machines(t, janitor)[0].Deadline.Sub(c.want).Abs() <= time.Second })
+	}
+
+	stranger := newRuntime(t, microvm.Config{Deployment: testenv.Deployment(t)})
+	must(t, stranger.Remove(t.Context(), found[0]))
+	if seen := machines(t, stranger); len(seen) != 0 || run(t, sandbox, shell("exit 7")).ExitCode != 7 {
+		t.Errorf("another deployment's janitor sees %v, or harmed the machine", seen)
+	}
+	for _, id := range []string{"", ".", "..", "a/b"} {
+		if janitor.Remove(t.Context(), runtimes.Resource{Kind: runtimes.KindSandbox, ID: id}) == nil {
+			t.Errorf("the id %q was accepted", id)
+		}
+	}
+
+	must(t, janitor.Remove(t.Context(), found[0]), janitor.Remove(t.Context(), found[0]))
+	<-sandbox.Done()
+	if _, err := sandbox.Exec(t.Context(), shell("true")); err == nil {
+		t.Error("a killed machine gave a verdict")
+	}
+	if left := machines(t, janitor); len(left)+len(cgroupsOf(sandbox.ID())) != 0 {
+		t.Errorf("%v and %v are left", left, cgroupsOf(sandbox.ID()))
+	}
+}
+
+func TestQEMUIsConfinedAndDiesWithItsWorker(t *testing.T) {
+	deployment := testenv.Deployment(t)
+	self, err := os.Executable()
+	worker := exec.CommandContext(t.Context(), self, deployment, testenv.Guest(t), testenv.Image(t, "bash"))
+	worker.Args[0] = "worker"
+	output, pipeErr := worker.StdoutPipe()
+	must(t, err, pipeErr, worker.Start())
+	id, _ := bufio.NewReader(output).ReadString('\n')
+	id = strings.TrimSpace(id)
+	pids := jail.CgroupNamed(id).Pids()
+	if len(pids) != 2 {
+		t.Fatalf("the worker said %q, and runs %v", id, pids)
+	}
+	var statuses string
+	for _, pid := range pids {
+		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		must(t, err)
+		statuses += string(status)
+	}
+	if strings.Contains(statuses, "Uid:\t0") || !strings.Contains(statuses, "Seccomp:\t2") {
+		t.Errorf("QEMU is root, or has no seccomp filter:\n%s", statuses)
+	}
+
+	_, _ = worker.Process.Kill(), worker.Wait()
+	testenv.Eventually(t, "QEMU dies", func() bool { return len(jail.CgroupNamed(id).Pids()) == 0 })
+	janitor := newRuntime(t, microvm.Config{Deployment: deployment})
+	left := machines(t, janitor)
+	if len(left) != 1 || left[0].InUse || len(cgroupsOf(id)) == 0 {
+		t.Fatalf("the janitor sees %+v, with the cgroups %v", left, cgroupsOf(id))
+	}
+	must(t, janitor.Remove(t.Context(), left[0]))
+	if left := machines(t, janitor); len(left)+len(cgroupsOf(id)) != 0 {
+		t.Errorf("%v and %v are left", left, cgroupsOf(id))
+	}
+}
