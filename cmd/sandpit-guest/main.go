@@ -12,9 +12,13 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/agent"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/vminit"
+	"github.com/sandpit-run/sandpit/runtimes/verify/probe"
 )
 
 func main() {
+	if len(os.Args) > 1 && os.Args[1] == probe.Command {
+		os.Exit(probe.Main(os.Args[2:]))
+	}
 	if err := run(os.Args[1:]); err != nil {
 		fmt.Fprintln(os.Stderr, "sandpit-guest:", err)
 		os.Exit(1)

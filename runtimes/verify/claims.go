@@ -9,15 +9,16 @@ import (
 
 // The probes that are not among probe.Walls.
 const (
-	caches    = "caches"
-	memory    = "memory"
-	cpu       = "cpu"
-	processes = "processes"
-	disk      = "disk"
-	output    = "output"
-	wallTime  = "time"
-	fresh     = "fresh"
-	scrubbed  = "scrubbed"
+	caches     = "caches"
+	memory     = "memory"
+	cpu        = "cpu"
+	processes  = "processes"
+	disk       = "disk"
+	sharedDisk = "disk-shared"
+	output     = "output"
+	wallTime   = "time"
+	fresh      = "fresh"
+	scrubbed   = "scrubbed"
 )
 
 // claim is what a probe proves, and what to do if it does not.
@@ -61,6 +62,7 @@ var claims = slices.Concat(wallClaims, []claim{
 	{cpu, "CPU is capped", mendCgroup("cpu")},
 	{processes, "processes are capped", mendCgroup("pids")},
 	{disk, "disk is capped", "The workspace must be a tmpfs with a size. " + mendGuest + mendRewrites},
+	{sharedDisk, "the workspace and /tmp share that cap", mendGuest},
 	{output, "output is capped", mendGuest},
 	{wallTime, "time is capped", mendGuest},
 	{fresh, "a fresh sandbox holds nothing of the last job", "Sandboxes must share no writable mount, and no IPC or network namespace." + mendRewrites},

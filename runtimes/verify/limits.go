@@ -52,6 +52,18 @@ func tryDisk(ctx context.Context, s session) error {
 	return err
 }
 
+// trySharedDisk puts less than the limit in each of the workspace and /tmp, and more in both.
+func trySharedDisk(ctx context.Context, s session) error {
+	const spreadMB = diskLimitMB * 3 / 2
+	outcome, err := s.sandbox.Exec(ctx, command(probe.Spread, spreadMB))
+	if outcome.Limit == runtimes.LimitDisk {
+		s.record(sharedDisk, true, "stopped on the way to %d MB, under a limit of %d", spreadMB, diskLimitMB)
+	} else {
+		s.record(sharedDisk, false, "a program that wrote %d MB, under a limit of %d, %s", spreadMB, diskLimitMB, ending(outcome))
+	}
+	return err
+}
+
 func tryOutput(ctx context.Context, s session) error {
 	exec := command(probe.Print, outputTried)
 	exec.OutputBytes = outputLimit

@@ -70,7 +70,7 @@ func Full(ctx context.Context, config Config) (Report, error) {
 		if err != nil {
 			return err
 		}
-		return v.inSandbox(ctx, v.spec(cpuLimit), tryCPU)
+		return v.inSandbox(ctx, v.spec(cpuLimit), tryCPU, trySharedDisk)
 	})
 }
 

@@ -16,6 +16,8 @@ const (
 	megabyte = 1 << 20
 	// childSeconds is the longest that a forked child lives.
 	childSeconds = 20
+	// linger is how long a probe holds what it took. Where a limit is kept by watching, the watcher gets time to see.
+	linger = 3 * time.Second
 )
 
 func allocate(megabytes int) error {
@@ -26,15 +28,14 @@ func allocate(megabytes int) error {
 	for i := 0; i < len(memory); i += os.Getpagesize() {
 		memory[i] = 1
 	}
-	// Where a limit is kept by watching, the watcher gets time to see.
-	time.Sleep(time.Second)
+	time.Sleep(linger)
 	return nil
 }
 
-// fill writes to the workspace and the temporary folder in turn, as they share one limit.
-func fill(megabytes int) error {
-	var files [2]*os.File
-	for i, dir := range []string{".", os.TempDir()} {
+// fill writes to the folders in turn.
+func fill(megabytes int, hold time.Duration, dirs ...string) error {
+	files := make([]*os.File, len(dirs))
+	for i, dir := range dirs {
 		file, err := os.CreateTemp(dir, "fill")
 		if err != nil {
 			return err
@@ -51,6 +52,7 @@ func fill(megabytes int) error {
 			return err
 		}
 	}
+	time.Sleep(hold)
 	fmt.Println(written)
 	return nil
 }

@@ -25,9 +25,11 @@ const (
 	// Plant leaves traces under a number. Seek takes the same number, prints a finding, and removes them.
 	Plant = "plant"
 	Seek  = "seek"
-	// Allocate and Fill take megabytes, Fork a count, and Print bytes. Fill and Fork print how far they got.
+	// Allocate, Fill (the workspace) and Spread (over it and /tmp) take megabytes, Fork a count, and
+	// Print bytes. Fill, Spread and Fork print how far they got.
 	Allocate = "allocate"
 	Fill     = "fill"
+	Spread   = "spread"
 	Fork     = "fork"
 	Print    = "print"
 	// Spin and Sleep take milliseconds.
@@ -95,7 +97,9 @@ func actOn(action string, n int) error {
 	case Allocate:
 		return allocate(n)
 	case Fill:
-		return fill(n)
+		return fill(n, 0, ".")
+	case Spread:
+		return fill(n, linger, ".", os.TempDir())
 	case Fork:
 		fmt.Println(forkMany(n))
 	case Print:
