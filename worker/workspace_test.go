@@ -1,0 +1,71 @@
+package worker_test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/worker"
+)
+
+func keeping(id, code string) jobs.Job {
+	job := bash(id, code)
+	job.KeepWorkspace = true
+	return job
+}
+
+func from(origin, line string) jobs.Job {
+	return jobs.Job{Language: "bash", From: origin, Command: shell(line)}
+}
+
+func TestAnotherWorkerContinuesFromAKeptWorkspace(t *testing.T) {
+	t.Parallel()
+	r, config := rig.New(t), onDocker(t)
+	_, stop := r.Worker(t, config)
+	kept := r.Run(t, keeping("origin", `head -c 5M /dev/urandom > big; sha256sum big > sum; echo old > a; echo old > b; chmod 640 sum
+		ln -s sum link; touch -d @1000000000 sum; exit 1`))
+	if want(t, kept, jobs.StatusFailed, jobs.ReasonExit, ""); !kept.Workspace.Kept || kept.Workspace.Bytes < 5<<20 {
+		t.Fatalf("workspace %+v", kept.Workspace)
+	}
+	stop()
+	r.Worker(t, config)
+
+	fork := from("origin", "sha256sum -c link; stat -c '%a %Y' sum; cat a; test ! -e b && head -c 900K /dev/zero > new && echo changed > a")
+	fork.Remove, fork.Files, fork.Limits.DiskMB = []string{"b"}, []jobs.File{{Path: "a", Content: "laid over\n"}}, 1
+	result := r.Run(t, fork)
+	if want(t, result, jobs.StatusSucceeded, "", ""); result.Stdout != "big: OK\n640 1000000000\nlaid over\n" || result.Worker == kept.Worker {
+		t.Fatalf("got %q on %s", result.Stdout, result.Worker)
+	}
+	if result := r.Run(t, from("origin", "cat a b")); result.Stdout != "old\nold\n" {
+		t.Fatalf("a fork changed its origin: %+v", result)
+	}
+
+	_, err := r.Broker.Release(t.Context(), queue, "origin")
+	must(t, err)
+	want(t, r.Run(t, from("origin", ":")), jobs.StatusRejected, jobs.ReasonInvalidJob, "expired")
+}
+
+func TestABadOriginIsNamed(t *testing.T) {
+	t.Parallel()
+	r, config := rig.New(t, "other", "unserved"), onDocker(t)
+	config.Queues, config.WorkspaceMB = []worker.Queue{{Name: queue}, {Name: "other"}}, 1
+	r.Worker(t, config)
+
+	foreign, slow := keeping("foreign", ":"), keeping("slow", "echo started; sleep 300")
+	foreign.Queue, slow.Limits.TimeoutS = "other", 300
+	r.Run(t, foreign)
+	r.Run(t, bash("plain", ":"))
+	oversized := r.Run(t, keeping("oversized", "head -c 2M /dev/zero > big"))
+	if want(t, oversized, jobs.StatusSucceeded, "", ""); oversized.Workspace.Kept || !strings.Contains(oversized.Workspace.Reason, "1 MB") {
+		t.Fatalf("workspace %+v", oversized.Workspace)
+	}
+	waitSlow := r.Start(t, slow)
+	for origin, cause := range map[string]string{
+		"nothing": "unknown", "foreign": "another queue", "plain": "keep_workspace", "oversized": "1 MB", "slow": "unfinished",
+	} {
+		want(t, r.Run(t, from(origin, ":")), jobs.StatusRejected, jobs.ReasonInvalidJob, cause)
+	}
+	must(t, r.Broker.Cancel(t.Context(), queue, "slow"))
+	want(t, waitSlow(), jobs.StatusCancelled, jobs.ReasonCancelled, "")
+}
