@@ -1,0 +1,171 @@
+package verify_test
+
+import (
+	"context"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/native"
+	"github.com/sandpit-run/sandpit/runtimes/verify"
+	"github.com/sandpit-run/sandpit/runtimes/verify/probe"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+type form func(context.Context, verify.Config) (verify.Report, error)
+
+func run(t *testing.T, probes form, runtime runtimes.Runtime) verify.Report {
+	t.Helper()
+	report, err := probes(t.Context(), verify.Config{Runtime: runtime, Image: testenv.Image(t, "bash"), GuestPath: testenv.Guest(t)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return report
+}
+
+func docker(t *testing.T) runtimes.Runtime { return testenv.Engine(t).Runtime(runtimes.Docker) }
+
+// weaknesses gives, for each way to weaken a sandbox, the probes that must notice.
+// The conformance suite shows that they all pass on each runtime as it is.
+var weaknesses = map[string]struct {
+	weaken func(*testing.T) runtimes.Runtime
+	fail   string
+}{
+	"no sandbox":           {noSandbox, "root docker-socket host-files loopback interfaces"},
+	"root with privileges": {privileged, "mount unshare modules bpf raw-sockets ptrace guest capabilities setuid root caches"},
+	"loose limits":         {looseLimits, "memory cpu processes disk disk-shared output time environment scrubbed"},
+	"one sandbox for all":  {oneForAll, "fresh"},
+}
+
+func TestEachProbeCanFail(t *testing.T) {
+	t.Parallel()
+	for name, weakness := range weaknesses {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			report := run(t, verify.Full, weakness.weaken(t))
+			for _, result := range report.Results {
+				if slices.Contains(strings.Fields(weakness.fail), result.Probe) && (result.Passed || result.Mend == "") {
+					t.Errorf("not noticed, or no advice: %+v", result)
+				}
+				t.Logf("%s: %v: %s", result.Probe, result.Passed, result.Seen)
+			}
+			if report.Passed || report.Err() == nil {
+				t.Error("the report passed")
+			}
+		})
+	}
+}
+
+func TestASoundSandboxPassesAndEachProbeHasAWeakness(t *testing.T) {
+	t.Parallel()
+	report := run(t, verify.Full, docker(t))
+	if err := report.Err(); err != nil || !report.Passed {
+		t.Error(err)
+	}
+	var tried, weakened []string
+	for _, result := range report.Results {
+		tried = append(tried, result.Probe)
+	}
+	for _, weakness := range weaknesses {
+		weakened = append(weakened, strings.Fields(weakness.fail)...)
+	}
+	slices.Sort(tried)
+	slices.Sort(weakened)
+	if weakened = slices.Compact(weakened); !slices.Equal(tried, weakened) {
+		t.Errorf("the probes are %v, and those shown to fail are %v", tried, weakened)
+	}
+}
+
+func TestTheShortFormSaysHowToMend(t *testing.T) {
+	t.Parallel()
+	if err := run(t, verify.Short, docker(t)).Err(); err != nil {
+		t.Error(err)
+	}
+	err := run(t, verify.Short, noSandbox(t)).Err()
+	if err == nil || !strings.Contains(err.Error(), "host-files") || !strings.Contains(err.Error(), "Use gvisor") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestSilenceIsNoPass(t *testing.T) {
+	t.Parallel()
+	silent := weakened{Runtime: docker(t), exec: func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
+		if e.Argv[2] == probe.Walls {
+			return runtimes.Outcome{}, nil
+		}
+		return s.Exec(ctx, e)
+	}}
+	if report := run(t, verify.Short, silent); report.Results[0].Passed {
+		t.Errorf("got %+v", report.Results[0])
+	}
+}
+
+func noSandbox(t *testing.T) runtimes.Runtime {
+	return native.Runtime{GuestPath: testenv.Guest(t)}
+}
+
+// privileged runs the probes of walls as root, in a container of the test's own with no network.
+func privileged(t *testing.T) runtimes.Runtime {
+	cache := t.TempDir()
+	if err := os.WriteFile(filepath.Join(cache, probe.CacheFile), nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	args := []string{
+		"run", "--rm", "--label=sandpit.deployment=" + testenv.Deployment(t), "--network=none",
+		"--cap-add=SYS_ADMIN", "--cap-add=SYS_MODULE", "--cap-add=SYS_PTRACE",
+		"--security-opt=seccomp=unconfined", "--security-opt=apparmor=unconfined",
+		"--volume=" + testenv.Guest(t) + ":/sandpit-probe:ro", "--volume=" + cache + ":/caches/sandpit-verify",
+		// The shell stays, and stands for the guest.
+		testenv.Image(t, "bash"), "sh", "-c", `"$@"; exit`, "sh",
+	}
+	return weakened{Runtime: docker(t), exec: func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
+		if e.Argv[2] != probe.Walls && e.Argv[2] != probe.Cache {
+			return s.Exec(ctx, e)
+		}
+		stdout, err := exec.CommandContext(ctx, "docker", slices.Concat(args, e.Argv)...).Output()
+		return runtimes.Outcome{Stdout: runtimes.Captured{Data: stdout}}, err
+	}}
+}
+
+func looseLimits(t *testing.T) runtimes.Runtime {
+	return weakened{
+		Runtime: docker(t), noScrub: true,
+		start: func(ctx context.Context, r runtimes.Runtime, spec runtimes.Spec) (runtimes.Sandbox, error) {
+			spec.Size = runtimes.Size{MemoryMB: 512, CPUs: 1, Pids: 256, DiskMB: 64, CarryMB: spec.Size.CarryMB}
+			return r.Start(ctx, spec)
+		},
+		exec: func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
+			e.Timeout, e.OutputBytes, e.Env = 100*e.Timeout, 1<<20, []string{"VERIFY_CANARY=" + os.Getenv("VERIFY_CANARY")}
+			outcome, err := s.Exec(ctx, e)
+			if e.Argv[2] == probe.Spin {
+				// A busy host may give a loop less than any limit would. Time spent waiting for a core is no cap.
+				outcome.CPU = outcome.Wall - outcome.Throttled
+			}
+			return outcome, err
+		},
+	}
+}
+
+func oneForAll(t *testing.T) runtimes.Runtime {
+	var only runtimes.Sandbox
+	return weakened{
+		Runtime: docker(t), noScrub: true,
+		start: func(ctx context.Context, r runtimes.Runtime, spec runtimes.Spec) (_ runtimes.Sandbox, err error) {
+			if spec.Size.CPUs < 1 {
+				return r.Start(ctx, spec)
+			}
+			if only != nil {
+				return borrowed{only}, nil
+			}
+			spec.Size.MemoryMB = 512
+			only, err = r.Start(ctx, spec)
+			return only, err
+		},
+	}
+}
