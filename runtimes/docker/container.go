@@ -47,7 +47,7 @@ func (r runtime) hostConfig(info system.Info, size runtimes.Size, mounts []mount
 	}
 	if r.name == runtimes.GVisor {
 		// gVisor's own kernel shares the cgroup, and dies if it is refused a thread or a page.
-		const kernelBytes, bytesPerProcess, kernelThreads, threadsPerProcess = 128 << 20, 1 << 20, 256, 6
+		const kernelBytes, bytesPerProcess, kernelThreads, threadsPerProcess = 128 << 20, 1 << 20, 256, 16
 		memory += kernelBytes + pids*bytesPerProcess
 		pids = kernelThreads + pids*threadsPerProcess
 		host.Runtime = runscName

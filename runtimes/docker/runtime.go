@@ -102,7 +102,10 @@ func (r runtime) start(ctx context.Context, spec runtimes.Spec) (*sandbox, error
 		return nil, err
 	}
 	host := r.hostConfig(info, spec.Size, mounts)
-	s := &sandbox{engine: r.engine, name: newName(), digest: image.id, unifiedCgroup: info.CgroupVersion == "2"}
+	s := &sandbox{
+		engine: r.engine, name: newName(), digest: image.id,
+		gvisor: r.name == runtimes.GVisor, unifiedCgroup: info.CgroupVersion == "2", cpus: spec.Size.CPUs,
+	}
 	if s.id, err = r.engine.create(ctx, s.name, r.engine.containerConfig(image), host); err != nil {
 		return nil, err
 	}

@@ -2,23 +2,22 @@ package docker
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
 	"github.com/docker/docker/api/types/container"
 
-	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 )
 
 type sandbox struct {
 	*guest.Client
-	engine           *Engine
-	id, name, digest string
-	unifiedCgroup    bool
-	stream           *attachStream
-	deadline         deadlineNotice
+	engine                *Engine
+	id, name, digest      string
+	gvisor, unifiedCgroup bool
+	cpus                  float64
+	stream                *attachStream
+	deadline              deadlineNotice
 }
 
 func (s *sandbox) ID() string          { return s.id }
@@ -44,42 +43,6 @@ func (s *sandbox) withComplaints(err error) error {
 		return err
 	}
 	return fmt.Errorf("%w; its last words: %s", err, guest.Printable(string(s.stream.complaints)))
-}
-
-// Exec also recognises a command whose memory took the whole sandbox, as happens under gVisor.
-func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
-	outcome, err := s.Client.Exec(ctx, exec)
-	if !errors.Is(err, guest.ErrLost) {
-		return outcome, err
-	}
-	s.Close()
-	if !s.diedOfOwnMemory(ctx) {
-		return outcome, s.withComplaints(err)
-	}
-	outcome.Limit, outcome.Signal, outcome.SandboxEnded = runtimes.LimitMemory, "SIGKILL", true
-	return outcome, nil
-}
-
-func (s *sandbox) diedOfOwnMemory(ctx context.Context) bool {
-	// Under cgroup v2 Docker's flag is also set by the host's OOM killer, so it is not evidence alone.
-	if s.unifiedCgroup && !s.SawPressure() {
-		return false
-	}
-	ctx, cancel := context.WithTimeout(ctx, cleanUpTimeout)
-	defer cancel()
-	if s.awaitExit(ctx) != nil {
-		return false
-	}
-	// The news of an OOM can reach Docker just after the news of the exit.
-	const looks, between = 3, 100 * time.Millisecond
-	for range looks {
-		found, err := s.engine.client.ContainerInspect(ctx, s.id)
-		if err != nil || found.State.OOMKilled {
-			return err == nil
-		}
-		time.Sleep(between)
-	}
-	return false
 }
 
 func (s *sandbox) awaitExit(ctx context.Context) error {

@@ -35,7 +35,7 @@ func (c *Client) request(ctx context.Context, budget time.Duration, converse fun
 // waiting starts the clock, and returns what stops it.
 func (c *call) waiting() (stop func()) {
 	from := time.Now()
-	timer := time.AfterFunc(c.budget, func() { _ = c.client.fail(errSilent) })
+	timer := time.AfterFunc(c.budget, func() { _ = c.client.fail(ErrSilent) })
 	return func() {
 		timer.Stop()
 		c.budget -= time.Since(from)
@@ -61,7 +61,7 @@ func (c *call) send(frames ...wire.Frame) error {
 
 func (c *call) next() (wire.Frame, error) {
 	if c.budget <= 0 {
-		return wire.Frame{}, errSilent
+		return wire.Frame{}, ErrSilent
 	}
 	defer c.waiting()()
 	select {

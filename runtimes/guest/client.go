@@ -19,11 +19,12 @@ const defaultPatience = 15 * time.Second
 var (
 	// ErrLost reports a stream that ended by no choice of ours: the sandbox has died, or is cut off.
 	ErrLost = errors.New("the sandbox was lost")
+	// ErrSilent reports a guest that let the worker's own deadline pass.
+	ErrSilent = errors.New("the guest did not answer in time")
 	// ErrIncomplete reports that a path in Config.Expect is absent.
 	ErrIncomplete = errors.New("a mount in the sandbox is incomplete")
 
 	errClosed = errors.New("the sandbox was closed")
-	errSilent = errors.New("the guest did not answer in time")
 )
 
 // Config describes the sandbox at the other end of a stream.
@@ -50,8 +51,9 @@ type Client struct {
 
 	frames chan wire.Frame
 	// asked is true from a request to its reply. At other times the guest has nothing to say.
-	asked    atomic.Bool
-	pressure atomic.Bool
+	asked atomic.Bool
+	// pressed belongs to Exec.
+	pressed map[runtimes.Limit]bool
 
 	failOnce sync.Once
 	failure  error

@@ -10,13 +10,15 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
+var limits = []runtimes.Limit{"", runtimes.LimitTime, runtimes.LimitMemory, runtimes.LimitDisk, runtimes.LimitProcesses}
+
 // Exec runs a command to its end. With an error, the outcome still has the output and the time so far.
 func (c *Client) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
 	request := wire.Message(wire.KindExec, wire.Exec{
 		Argv: exec.Argv, Env: overlay(c.env, exec.Env), Timeout: exec.Timeout, OutputBytes: exec.OutputBytes,
 		HasStdin: len(exec.Stdin) > 0, Proxy: exec.Proxy != nil,
 	})
-	c.pressure.Store(false)
+	c.pressed = map[runtimes.Limit]bool{}
 	run := &execution{client: c, exec: exec, channels: wire.NewChannels(c.writer)}
 	started := time.Now()
 	var outcome runtimes.Outcome
@@ -35,8 +37,8 @@ func (c *Client) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome
 	return outcome, err
 }
 
-// SawPressure reports whether the last command was seen to use over half of its memory.
-func (c *Client) SawPressure() bool { return c.pressure.Load() }
+// Pressed reports whether the last command was seen to use over half of its memory, or all of its processes.
+func (c *Client) Pressed(limit runtimes.Limit) bool { return c.pressed[limit] }
 
 type execution struct {
 	client   *Client
@@ -61,8 +63,8 @@ func (e *execution) converse(call *call, request wire.Frame) (none runtimes.Outc
 		case err != nil:
 		case frame.Kind == wire.KindOutput || frame.Kind == wire.KindTail:
 			err = e.addOutput(frame)
-		case frame.Kind == wire.KindPressure:
-			e.client.pressure.Store(true)
+		case frame.Kind == wire.KindPressure && slices.Contains(limits, runtimes.Limit(frame.Payload)):
+			e.client.pressed[runtimes.Limit(frame.Payload)] = true
 		case frame.Kind == wire.KindOpen && e.exec.Proxy != nil:
 			err = openTunnel(e.channels, frame, e.exec.Proxy)
 		case frame.Kind != wire.KindOpen && frame.IsChannel():
@@ -120,7 +122,6 @@ func (e *execution) plausible(o *wire.Outcome) bool {
 		}
 	}
 	const petabyte = 1 << 50
-	limits := []runtimes.Limit{"", runtimes.LimitTime, runtimes.LimitMemory, runtimes.LimitDisk, runtimes.LimitProcesses}
 	return o.ExitCode >= 0 && o.ExitCode <= 255 && o.Signal >= 0 && o.Signal <= lastSignal && slices.Contains(limits, o.Limit) &&
 		min(o.Wall, o.CPU, o.Throttled) >= 0 && min(o.PeakMemoryBytes, o.WorkspaceBytes) >= 0 && max(o.PeakMemoryBytes, o.WorkspaceBytes) < petabyte
 }

@@ -52,6 +52,8 @@ type interpreter struct {
 	process *process
 	env     []string
 	gate    *os.File
+	// startCPU is what it used before any job.
+	startCPU time.Duration
 }
 
 // startAhead leaves a.waiting unset if the interpreter does not reach its hook. Commands then start plainly.
@@ -83,7 +85,9 @@ func (a *agent) startAhead() error {
 	a.waiting = &interpreter{process: started, env: ahead.Env, gate: gate}
 	if n, _ := ready.Read(make([]byte, 1)); n == 0 {
 		a.dropAhead()
+		return nil
 	}
+	_, a.waiting.startCPU = processStat(started.pid)
 	return nil
 }
 

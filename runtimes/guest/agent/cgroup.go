@@ -96,6 +96,6 @@ func (m *cgroupMeter) readV2() reading {
 }
 
 // programCPU comes from the cgroup, which also knows of processes that nobody waited for.
-func (m *cgroupMeter) programCPU(first, last reading, _ reapedUsage) time.Duration {
+func (m *cgroupMeter) programCPU(first, last reading, _ reapedUsage, _ time.Duration) time.Duration {
 	return max(0, last.cpu-first.cpu)
 }

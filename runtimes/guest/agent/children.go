@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"runtime"
 	"strconv"
 	"strings"
@@ -136,33 +135,28 @@ func (c *children) killAll() {
 // ownChildren are safe to signal: their ids cannot be reused before we reap them.
 func ownChildren() []int {
 	var pids []int
-	self := strconv.Itoa(os.Getpid())
-	for pid, fields := range processStats() {
-		if fields[statParent] == self {
-			pids = append(pids, pid)
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil {
+			if parent, _ := processStat(pid); parent == os.Getpid() {
+				pids = append(pids, pid)
+			}
 		}
 	}
 	return pids
 }
 
-// Fields of /proc/PID/stat, counted from the one after the name.
-const (
-	statParent      = 1
-	statUserTicks   = 11
-	statSystemTicks = 12
-	statThreads     = 17
-)
-
-func processStats() map[int][]string {
-	stats := map[int][]string{}
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			text, _ := os.ReadFile(filepath.Join("/proc", entry.Name(), "stat"))
-			if fields := strings.Fields(string(text[strings.LastIndexByte(string(text), ')')+1:])); len(fields) > statThreads {
-				stats[pid] = fields
-			}
-		}
+// processStat gives zeros for a process that is gone.
+func processStat(pid int) (parent int, cpu time.Duration) {
+	// The fields are counted from the one after the name, which may hold anything.
+	const parentField, userField, systemField, tick = 1, 11, 12, 10 * time.Millisecond
+	text, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
+	fields := strings.Fields(string(text[strings.LastIndexByte(string(text), ')')+1:]))
+	if len(fields) <= systemField {
+		return 0, 0
 	}
-	return stats
+	parent, _ = strconv.Atoi(fields[parentField])
+	user, _ := strconv.Atoi(fields[userField])
+	system, _ := strconv.Atoi(fields[systemField])
+	return parent, time.Duration(user+system) * tick
 }

@@ -94,12 +94,8 @@ func holdThreads() error {
 	defer holders.Wait()
 	defer close(release)
 	for {
-		var tasks unix.Stat_t
-		if err := unix.Stat("/proc/self/task", &tasks); err != nil {
-			return fmt.Errorf("count the guest's threads: %w", err)
-		}
-		if tasks.Nlink >= wire.GuestThreads+2 { // A folder has two links of its own.
-			return nil
+		if threads, err := guestThreads(); err != nil || threads >= wire.GuestThreads {
+			return err
 		}
 		locked := make(chan struct{})
 		holders.Go(func() {

@@ -44,6 +44,7 @@ func (a *agent) startExec(ctx context.Context, request wire.Exec) (err error) {
 	}
 	e.started = time.Now()
 	if waiting != nil {
+		a.children.reaped.cpu = -waiting.startCPU
 		e.process, err = waiting.release(e.request.Env)
 	} else {
 		e.process, err = a.startProcess(request.Argv, e.request.Env)
@@ -73,8 +74,9 @@ func (a *agent) runToEnd(ctx context.Context, e *execution) []wire.Frame {
 	outcome, err := a.awaitEnd(ctx, e, output)
 	outcome.Wall = time.Since(e.started)
 	if _, anyLeft := a.children.reap(0); anyLeft {
-		// What the leftovers hold is evidence, and goes with them.
-		err = errors.Join(err, e.watch.sample())
+		if outcome.Limit == "" { // What the leftovers hold is evidence, and goes with them.
+			err = errors.Join(err, e.watch.sample())
+		}
 		a.children.killAll()
 	}
 	e.stopProxy()
@@ -114,16 +116,14 @@ func (a *agent) awaitEnd(ctx context.Context, e *execution, output *output) (wir
 		case !ticked:
 			continue
 		}
-		if err := e.watch.sample(); err != nil || e.watch.exceeded != "" {
-			return killed, err
-		}
 		if !time.Now().Before(deadline) {
 			killed.Limit = runtimes.LimitTime
 			return killed, nil
 		}
-		if e.watch.underPressure() {
-			output.reportPressure()
+		if err := e.watch.sample(); err != nil || e.watch.exceeded != "" {
+			return killed, err
 		}
+		e.watch.eachPressure(output.reportPressure)
 		tick.Reset(min(e.watch.interval(), time.Until(deadline)))
 	}
 }

@@ -3,48 +3,42 @@
 package agent
 
 import (
+	"errors"
 	"runtime"
-	"strconv"
 	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
 )
 
-// gvisorMeter reads gVisor's /proc, which covers just this sandbox.
+// gvisorMeter reads gVisor's own accounts, which cover just this sandbox. It makes few system calls,
+// as each waits its turn among all the program's processes.
 type gvisorMeter struct {
 	counters
-	pids int
+	size runtimes.Size
 	// atLimit counts readings with no room for another process: gVisor does not count refusals.
 	atLimit int64
 }
 
 func (m *gvisorMeter) read(files int64) (reading, error) {
-	const tick = 10 * time.Millisecond
-	var r reading
 	info := m.text("/proc/meminfo")
 	anonymous, shared := m.number(info, "AnonPages:")<<10, m.number(info, "Shmem:")<<10
-	// Here AnonPages includes Shmem, and Shmem lacks what was allocated but never written.
-	r.programs = max(0, anonymous-min(shared, files)-guestMemory())
-	tasks := 0
-	for pid, fields := range processStats() {
-		if pid == 1 {
-			continue
-		}
-		threads, _ := strconv.Atoi(fields[statThreads])
-		user, _ := strconv.Atoi(fields[statUserTicks])
-		system, _ := strconv.Atoi(fields[statSystemTicks])
-		tasks += threads
-		r.cpu += time.Duration(user+system) * tick
-	}
+	var system unix.Sysinfo_t
+	own, err := guestThreads()
+	err = errors.Join(err, m.err, unix.Sysinfo(&system))
 	// One short counts, as the process that was refused has often ended over it.
-	if tasks > 1 && tasks >= m.pids-1 {
+	if tasks := int(system.Procs) - own; tasks > 1 && tasks >= m.size.Pids-1 {
 		m.atLimit++
 	}
-	r.refusedForks = m.atLimit
-	return r, m.err
+	// Here AnonPages includes Shmem, and Shmem lacks what was allocated but never written.
+	return reading{programs: max(0, anonymous-min(shared, files)-guestMemory()), refusedForks: m.atLimit}, err
 }
 
-// programCPU leaves out what an interpreter that was started ahead had used by then.
-func (m *gvisorMeter) programCPU(first, _ reading, reaped reapedUsage) time.Duration {
-	return max(0, reaped.cpu-first.cpu)
+// programCPU is capped at what the quota allowed: gVisor also counts time spent waiting for a CPU.
+func (m *gvisorMeter) programCPU(_, _ reading, reaped reapedUsage, wall time.Duration) time.Duration {
+	const quotaPeriod = 100 * time.Millisecond
+	return min(max(0, reaped.cpu), time.Duration(float64(wall+quotaPeriod)*m.size.CPUs))
 }
 
 // guestMemory is Go's own account, as gVisor does not split a process's memory by kind.

@@ -4,7 +4,6 @@ package agent
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"os"
 	"strconv"
@@ -20,7 +19,7 @@ type meter interface {
 	// read is told how many bytes the files in the workspace and /tmp take.
 	read(files int64) (reading, error)
 	// programCPU is what programs used between two readings, given those that ended in between.
-	programCPU(first, last reading, reaped reapedUsage) time.Duration
+	programCPU(first, last reading, reaped reapedUsage, wall time.Duration) time.Duration
 }
 
 // reading leaves at zero what a kernel does not show.
@@ -39,7 +38,7 @@ func openMeter(setup wire.Setup) (meter, error) {
 	case wire.Linux:
 		return openCgroup("/sys/fs/cgroup", setup)
 	case wire.GVisor:
-		return &gvisorMeter{pids: setup.Size.Pids}, nil
+		return &gvisorMeter{size: setup.Size}, nil
 	case wire.Unconfined:
 		return unconfinedMeter{}, nil
 	}
@@ -50,7 +49,9 @@ type unconfinedMeter struct{}
 
 func (unconfinedMeter) read(int64) (reading, error) { return reading{}, nil }
 
-func (unconfinedMeter) programCPU(_, _ reading, reaped reapedUsage) time.Duration { return reaped.cpu }
+func (unconfinedMeter) programCPU(_, _ reading, reaped reapedUsage, _ time.Duration) time.Duration {
+	return reaped.cpu
+}
 
 // counters reads numbers from the kernel's files, which it keeps open. It remembers its first failure.
 type counters struct {
@@ -104,10 +105,18 @@ func (c *counters) fail(err error) {
 	}
 }
 
+func guestThreads() (int, error) {
+	var tasks unix.Stat_t
+	if err := unix.Stat("/proc/self/task", &tasks); err != nil {
+		return 0, fmt.Errorf("count the guest's threads: %w", err)
+	}
+	return int(tasks.Nlink) - 2, nil // A folder has two links of its own.
+}
+
 func guestCPU() (time.Duration, error) {
 	var usage unix.Rusage
 	if err := unix.Getrusage(unix.RUSAGE_SELF, &usage); err != nil {
-		return 0, errors.Join(errors.New("read the guest's CPU time"), err)
+		return 0, fmt.Errorf("read the guest's CPU time: %w", err)
 	}
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), nil
 }

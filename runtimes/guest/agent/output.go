@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
@@ -30,7 +31,7 @@ type output struct {
 	flush    *time.Timer // Set while pending waits to be sent.
 	written  [2]int64
 	tails    [2]ring
-	pressure bool
+	reported []runtimes.Limit
 }
 
 func captureOutput(writer *wire.Writer, pipes [2]*os.File, limit int) *output {
@@ -89,12 +90,12 @@ func streamFrame(kind wire.Kind, stream int, data []byte) wire.Frame {
 }
 
 // reportPressure tells the worker, once.
-func (o *output) reportPressure() {
+func (o *output) reportPressure(limit runtimes.Limit) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
-	if !o.pressure {
-		o.pressure = true
-		o.queue(wire.Frame{Kind: wire.KindPressure})
+	if !slices.Contains(o.reported, limit) {
+		o.reported = append(o.reported, limit)
+		o.queue(wire.Frame{Kind: wire.KindPressure, Payload: []byte(limit)})
 	}
 }
 

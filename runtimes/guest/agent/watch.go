@@ -93,7 +93,14 @@ func (w *watch) interval() time.Duration {
 	return min(max(time.Duration(left/bytesPerMillisecond)*time.Millisecond, shortest), longest)
 }
 
-func (w *watch) underPressure() bool { return w.peak > w.limit/2 }
+func (w *watch) eachPressure(report func(runtimes.Limit)) {
+	if w.peak > w.limit/2 {
+		report(runtimes.LimitMemory)
+	}
+	if w.reached == runtimes.LimitProcesses {
+		report(w.reached)
+	}
+}
 
 // conclude completes an outcome once every process has been reaped.
 func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
@@ -114,7 +121,7 @@ func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
 		unseen = min(unseen, w.limit)
 	}
 	outcome.PeakMemoryBytes = max(w.peak, unseen)
-	outcome.CPU = w.meter.programCPU(w.first, w.last, reaped)
+	outcome.CPU = w.meter.programCPU(w.first, w.last, reaped, outcome.Wall)
 	outcome.Throttled = w.last.throttled - w.first.throttled
 	switch {
 	case w.exceeded != "":

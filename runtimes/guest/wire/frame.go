@@ -32,7 +32,7 @@ const (
 	// KindOutput and KindTail carry a stream's number, then bytes: those up to the cap, and the last ones past it.
 	KindOutput
 	KindTail
-	// KindPressure says that a command has used over half of its memory.
+	// KindPressure names a limit that a command is near, in case the guest does not live to report more.
 	KindPressure
 
 	// The rest begin with a channel's number.
