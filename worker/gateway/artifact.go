@@ -1,0 +1,68 @@
+package gateway
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"path"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// longestDownload only keeps the object store's own short default from applying; leastRate is what bounds a download.
+const longestDownload = 24 * time.Hour
+
+// artifact serves a sandbox's file as a download. Nothing in the answer lets a browser render it.
+func (g *Gateway) artifact(c *call) error {
+	result, err := g.find(c)
+	switch {
+	case err != nil:
+		return err
+	case !result.Status.Finished():
+		return refuse(http.StatusNotFound, "", "the job is %s, and has no artifacts yet", result.Status)
+	case result.OutputExpired:
+		return refuse(http.StatusGone, "", "the job's output and artifacts have passed their retention")
+	}
+	ctx, cancel := context.WithTimeout(c.request.Context(), longestDownload)
+	defer cancel()
+	name := c.request.PathValue("path")
+	content, size, err := g.ledger.Broker.OpenArtifact(ctx, result, name)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	c.Header().Set("Content-Type", "application/octet-stream")
+	c.Header().Set("Content-Disposition", attachment(path.Base(name)))
+	c.Header().Set("Content-Security-Policy", "default-src 'none'; sandbox")
+	c.Header().Set("Content-Length", strconv.FormatInt(size, 10))
+	c.WriteHeader(http.StatusOK)
+	if c.request.Method == http.MethodHead || size == 0 {
+		return nil
+	}
+	// The store checks the digest at the end, so the last byte is held back: a damaged file then arrives short.
+	if _, err := io.CopyN(c, content, size-1); err != nil {
+		return err
+	}
+	last, err := io.ReadAll(io.LimitReader(content, 2))
+	if err == nil {
+		_, err = c.Write(last)
+	}
+	return err
+}
+
+// attachment names a download twice, as RFC 6266 advises: in harmless letters, and exactly.
+func attachment(name string) string {
+	var plain, exact strings.Builder
+	for _, c := range []byte(strings.ToValidUTF8(name, "_")) {
+		if c >= 'a' && c <= 'z' || c >= 'A' && c <= 'Z' || c >= '0' && c <= '9' || c == '.' || c == '-' || c == '_' {
+			plain.WriteByte(c)
+			exact.WriteByte(c)
+		} else {
+			plain.WriteByte('_')
+			fmt.Fprintf(&exact, "%%%02X", c)
+		}
+	}
+	return `attachment; filename="` + plain.String() + `"; filename*=UTF-8''` + exact.String()
+}

@@ -1,0 +1,122 @@
+// Package gateway is Sandpit's HTTP door. It holds no state, so any number can serve one deployment.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package gateway
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/sandpit-run/sandpit/worker/gateway/access"
+	"github.com/sandpit-run/sandpit/worker/gateway/intake"
+	"github.com/sandpit-run/sandpit/worker/gateway/upload"
+	"github.com/sandpit-run/sandpit/worker/ledger"
+)
+
+// What a zero field of Config means.
+const (
+	DefaultBodiesMB = 128
+	DefaultPatience = 10 * time.Second
+	DefaultGrace    = 5 * time.Second
+)
+
+// Config sets up a gateway. Only Ledger is required, and its database must have been migrated.
+type Config struct {
+	// Ledger is run beside the gateway, for every queue. Its Log is the gateway's.
+	Ledger  *ledger.Ledger
+	Version string
+	// BodiesMB bounds the large request bodies that are in memory at once.
+	BodiesMB int
+	// Patience is how long a client may stall while it sends or reads.
+	Patience time.Duration
+	// Grace is how long requests get to finish when the gateway stops.
+	Grace time.Duration
+
+	// Dashboard gets every path that is not the API's. It checks its callers itself, as it has a login form.
+	Dashboard http.Handler
+	// Metrics serves /metrics, to operators' tokens.
+	Metrics http.Handler
+	// Observe hears of each answered request. Route is a pattern such as "GET /v1/jobs/{id}", "dashboard" or "unknown".
+	Observe func(route string, status int, took time.Duration)
+}
+
+// Gateway serves HTTP.
+type Gateway struct {
+	config   Config
+	log      *slog.Logger
+	ledger   *ledger.Ledger
+	auth     *access.Authenticator
+	desk     intake.Desk
+	dock     *upload.Dock
+	mux      *http.ServeMux
+	stopping atomic.Bool
+}
+
+// New starts nothing.
+func New(config Config) (*Gateway, error) {
+	config.Patience = cmp.Or(config.Patience, DefaultPatience)
+	config.Grace = cmp.Or(config.Grace, DefaultGrace)
+	dock, err := upload.NewDock(int64(cmp.Or(config.BodiesMB, DefaultBodiesMB)) << 20)
+	if err != nil {
+		return nil, err
+	}
+	g := &Gateway{
+		config: config, log: config.Ledger.Log, ledger: config.Ledger, dock: dock,
+		auth: access.NewAuthenticator(config.Ledger.Store),
+		desk: intake.Desk{Ledger: config.Ledger, Offers: &intake.Offers{Store: config.Ledger.Store}},
+	}
+	g.mux = g.newMux()
+	return g, nil
+}
+
+var errStopping = errors.New("this gateway is stopping")
+
+// Run serves on the listener, which it closes, until ctx ends. Requests then get the grace period,
+// and those that still wait are told to come back.
+func (g *Gateway) Run(ctx context.Context, listener net.Listener) error {
+	requests, endRequests := context.WithCancelCause(context.WithoutCancel(ctx))
+	defer endRequests(errStopping)
+	server := &http.Server{
+		Handler:           http.HandlerFunc(g.serve),
+		BaseContext:       func(net.Listener) context.Context { return requests },
+		ReadHeaderTimeout: g.config.Patience,
+		IdleTimeout:       2 * time.Minute,
+		MaxHeaderBytes:    32 << 10,
+		ErrorLog:          slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var group sync.WaitGroup
+	var serveErr, ledgerErr error
+	group.Go(func() {
+		defer stop()
+		ledgerErr = g.ledger.Run(requests, nil, nil)
+	})
+	group.Go(func() {
+		defer stop()
+		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+			serveErr = err
+		}
+	})
+	<-ctx.Done()
+
+	g.stopping.Store(true)
+	defer time.AfterFunc(g.config.Grace, func() { endRequests(errStopping) }).Stop()
+	const lastAnswers = 3 * time.Second
+	closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), g.config.Grace+lastAnswers)
+	defer cancel()
+	if server.Shutdown(closing) != nil {
+		// Only clients that stall are left.
+		_ = server.Close()
+	}
+	endRequests(errStopping)
+	group.Wait()
+	return errors.Join(serveErr, ledgerErr)
+}

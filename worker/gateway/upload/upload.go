@@ -1,0 +1,146 @@
+// Package upload takes in JSON request bodies under bounds on their size, their nesting, and the
+// memory of all together. A large body waits on disk until it is whole and there is room to decode it,
+// so neither a slow sender nor an endless one holds memory.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package upload
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync"
+
+	"golang.org/x/sync/semaphore"
+)
+
+// Why a body is refused.
+var (
+	ErrTooLarge = errors.New("the body is too large")
+	ErrTooDeep  = fmt.Errorf("the body nests deeper than %d levels", MaxDepth)
+	ErrBusy     = errors.New("the gateway has no room for another large body just now")
+	// ErrBroken wraps the error of a body that could not be read to its end.
+	ErrBroken = errors.New("the body did not arrive whole")
+)
+
+const (
+	// smallBytes is about what a connection costs anyway.
+	smallBytes = 32 << 10
+	// diskFactor is how much more may wait on disk than may be in memory.
+	diskFactor = 16
+)
+
+// Dock is safe for concurrent use.
+type Dock struct {
+	memoryBytes  int64
+	memory, disk *semaphore.Weighted
+}
+
+// NewDock lets memoryBytes of large bodies be in memory at once. A larger one is taken alone.
+func NewDock(memoryBytes int64) (*Dock, error) {
+	file, err := namelessFile()
+	if err != nil {
+		return nil, fmt.Errorf("large request bodies need a directory to wait in; set TMPDIR to a writable one: %w", err)
+	}
+	const leastDisk = 256 << 20
+	return &Dock{
+		memoryBytes: memoryBytes,
+		memory:      semaphore.NewWeighted(memoryBytes),
+		disk:        semaphore.NewWeighted(max(diskFactor*memoryBytes, leastDisk)),
+	}, file.Close()
+}
+
+func namelessFile() (*os.File, error) {
+	file, err := os.CreateTemp("", "sandpit-body-")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Remove(file.Name()); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+// Receive reads a body whose declared length is -1 if unknown. Call release, once or more, when
+// the data and all that was decoded from it are no longer needed.
+func (d *Dock) Receive(ctx context.Context, body io.Reader, declared, limit int64) (data []byte, release func(), err error) {
+	if declared > limit {
+		return nil, nil, tooLarge(limit)
+	}
+	checked := &checkedReader{body: body, limit: limit}
+	head := bytes.NewBuffer(make([]byte, 0, min(max(declared, 0), smallBytes)+bytes.MinRead))
+	if _, err := head.ReadFrom(io.LimitReader(checked, smallBytes+1)); err != nil {
+		return nil, nil, err
+	}
+	if head.Len() <= smallBytes {
+		return head.Bytes(), func() {}, nil
+	}
+	return d.receiveLarge(ctx, io.MultiReader(head, checked))
+}
+
+func (d *Dock) receiveLarge(ctx context.Context, body io.Reader) (data []byte, release func(), err error) {
+	file, err := namelessFile()
+	if err != nil {
+		return nil, nil, err
+	}
+	defer file.Close()
+	spool := &meteredWriter{to: file, room: d.disk}
+	defer func() { d.disk.Release(spool.taken) }()
+	if _, err := io.Copy(spool, body); err != nil {
+		return nil, nil, err
+	}
+	share := min(spool.taken, d.memoryBytes)
+	if err := d.memory.Acquire(ctx, share); err != nil {
+		return nil, nil, context.Cause(ctx)
+	}
+	release = sync.OnceFunc(func() { d.memory.Release(share) })
+	data = make([]byte, spool.taken)
+	if _, err := file.ReadAt(data, 0); err != nil {
+		release()
+		return nil, nil, err
+	}
+	return data, release, nil
+}
+
+func tooLarge(limit int64) error {
+	return fmt.Errorf("%w: the limit is %d MiB", ErrTooLarge, limit>>20)
+}
+
+// meteredWriter refuses at once when room runs out: writers that waited could wait for each other.
+type meteredWriter struct {
+	to    io.Writer
+	room  *semaphore.Weighted
+	taken int64
+}
+
+func (w *meteredWriter) Write(p []byte) (int, error) {
+	if !w.room.TryAcquire(int64(len(p))) {
+		return 0, ErrBusy
+	}
+	w.taken += int64(len(p))
+	return w.to.Write(p)
+}
+
+// checkedReader fails at the first read that passes a limit.
+type checkedReader struct {
+	body        io.Reader
+	limit, read int64
+	nesting     nesting
+}
+
+func (r *checkedReader) Read(p []byte) (int, error) {
+	n, err := r.body.Read(p)
+	r.read += int64(n)
+	switch {
+	case r.read > r.limit:
+		return 0, tooLarge(r.limit)
+	case r.nesting.tooDeep(p[:n]):
+		return 0, ErrTooDeep
+	case err != nil && !errors.Is(err, io.EOF):
+		return n, fmt.Errorf("%w: %w", ErrBroken, err)
+	}
+	return n, err
+}
