@@ -133,8 +133,7 @@ func (t *task) prepareOrder(ctx context.Context) (order, error) {
 	}
 	settled := order{Plan: made}
 	for _, file := range made.Files {
-		const page = 4096
-		settled.inputBytes += int64(len(file.Content)+page-1) / page * page
+		settled.inputBytes += runtimes.Footprint(int64(len(file.Content)))
 	}
 	if job.From != "" {
 		record, err := t.findOrigin(ctx)

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"strings"
 	"sync"
@@ -127,6 +128,20 @@ func TestLargeJobsAndResultsPassThroughTheBucket(t *testing.T) {
 	must(t, err)
 	if left := stream.CachedInfo().State.Msgs; len(objects) != 2 || objects[0].JobID != "big" || left != 0 {
 		t.Fatalf("deleting %+v left %d messages", objects, left)
+	}
+}
+
+func TestAnObjectWithAChunkMissingIsDamaged(t *testing.T) {
+	b, _ := connect(t, "q")
+	ctx := t.Context()
+	must(t, b.PutObject(ctx, "q", "torn", bytes.NewReader(make([]byte, 2<<20))))
+	stream, err := b.JetStream().Stream(ctx, "OBJ_sandpit-q")
+	must(t, err)
+	must(t, stream.DeleteMsg(ctx, 2))
+	content, _, err := b.OpenObject(ctx, "q", "torn")
+	must(t, err)
+	if _, err := io.ReadAll(content); !errors.Is(err, broker.ErrObjectDamaged) {
+		t.Fatalf("got %v", err)
 	}
 }
 

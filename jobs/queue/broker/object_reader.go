@@ -1,0 +1,105 @@
+package broker
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"hash"
+	"io"
+
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+// OpenObject reads an object of the queue's bucket. It follows no link, as one could lead to another queue.
+func (b *Broker) OpenObject(ctx context.Context, queue, name string) (content io.ReadCloser, size int64, err error) {
+	bucket, err := b.bucket(ctx, queue)
+	if err != nil {
+		return nil, 0, err
+	}
+	stream, err := b.streamNamed(ctx, bucketStream(queue), queue)
+	if err != nil {
+		return nil, 0, err
+	}
+	infoCtx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	info, err := bucket.GetInfo(infoCtx, name)
+	switch {
+	case errors.Is(err, jetstream.ErrObjectNotFound), err == nil && info.Opts != nil && info.Opts.Link != nil:
+		return nil, 0, ErrNotFound
+	case errors.Is(err, jetstream.ErrBadObjectMeta), err == nil && (int64(info.Size) < 0 || info.NUID == ""):
+		return nil, 0, ErrObjectDamaged
+	case err != nil:
+		return nil, 0, err
+	}
+	digest, err := jetstream.DecodeObjectDigest(info.Digest)
+	if err != nil {
+		return nil, 0, fmt.Errorf("%w: %w", ErrObjectDamaged, err)
+	}
+	return io.NopCloser(&objectReader{
+		ctx: ctx, stream: stream, subject: "$O." + bucketName(queue) + ".C." + info.NUID,
+		left: int64(info.Size), hash: sha256.New(), digest: digest,
+	}), int64(info.Size), nil
+}
+
+// objectReader asks for one chunk at a time. The library's reader has one deadline for the whole
+// object, cannot be cancelled, and waits out that deadline if a chunk is missing.
+type objectReader struct {
+	ctx     context.Context
+	stream  jetstream.Stream
+	subject string
+	seq     uint64
+	left    int64
+	chunk   []byte
+	hash    hash.Hash
+	digest  []byte
+}
+
+func (r *objectReader) Read(p []byte) (int, error) {
+	for len(r.chunk) == 0 {
+		if r.left == 0 {
+			return 0, io.EOF
+		}
+		if err := r.fetch(); err != nil {
+			return 0, err
+		}
+	}
+	n := copy(p, r.chunk)
+	r.chunk = r.chunk[n:]
+	return n, nil
+}
+
+func (r *objectReader) fetch() error {
+	ctx, cancel := context.WithTimeout(r.ctx, callTimeout)
+	defer cancel()
+	msg, err := r.stream.GetMsg(ctx, r.seq+1, jetstream.WithGetMsgSubject(r.subject))
+	if errors.Is(err, jetstream.ErrMsgNotFound) {
+		return fmt.Errorf("%w: part of it is missing", ErrObjectDamaged)
+	}
+	if err != nil {
+		return err
+	}
+	r.hash.Write(msg.Data)
+	// The last chunk is held back unless the whole is right, as not every reader goes on to the end.
+	left := r.left - int64(len(msg.Data))
+	if left < 0 || (left == 0 && !bytes.Equal(r.hash.Sum(nil), r.digest)) {
+		return fmt.Errorf("%w: it does not match its digest", ErrObjectDamaged)
+	}
+	r.seq, r.left, r.chunk = msg.Sequence, left, msg.Data
+	return nil
+}
+
+func (b *Broker) readObject(ctx context.Context, queue, name string, maxBytes int64) ([]byte, error) {
+	content, size, err := b.OpenObject(ctx, queue, name)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = content.Close() }()
+	if size > maxBytes {
+		return nil, ErrObjectTooLarge
+	}
+	data := make([]byte, size)
+	_, err = io.ReadFull(content, data)
+	return data, err
+}
