@@ -11,6 +11,7 @@ import (
 	"os"
 	"reflect"
 	"slices"
+	"strings"
 
 	"go.yaml.in/yaml/v3"
 
@@ -108,6 +109,8 @@ func onlyDocument(text []byte) (*yaml.Node, error) {
 		switch err := documents.Decode(&next); {
 		case errors.Is(err, io.EOF):
 			return root, nil
+		case err != nil && strings.Contains(err.Error(), "cannot start any token"):
+			return nil, fmt.Errorf("%w: indent with spaces, not tabs, and quote a value that starts with ` @ or %%", err)
 		case err != nil:
 			return nil, err
 		case isNull(next.Content[0]):

@@ -137,6 +137,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		"\nlangauges: {}":                        `line 2: langauges: unknown setting; the nearest known name is "languages"`,
 		"languages: {go: {imgae: a}}":            `languages.go.imgae: unknown setting; the nearest known name is "image"`,
 		"- a":                                    "the file: must be a mapping",
+		"env:\n\tA: b":                           "indent with spaces",
 		"a: [":                                   "line 1",
 		"env: {}\n---\nenv: {}":                  "line 2: a second YAML document",
 		"limits: {pids: 1, pids: 2}":             "limits.pids: appears twice",

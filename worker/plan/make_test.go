@@ -154,7 +154,8 @@ func TestSmallJobsOfALanguageShareTheWarmSandbox(t *testing.T) {
 		}
 	}
 	step := mustMake(t, jobs.Job{Language: "python", Code: "1"}, offer()).Steps[0]
-	if step.Ahead == nil || !slices.Equal(step.Ahead.Argv, step.Argv) || !slices.Equal(step.Ahead.Env, step.Env) {
+	lacks := func(entry string) bool { return !slices.Contains(step.Env, entry) }
+	if step.Ahead == nil || !slices.Equal(step.Ahead.Argv, step.Argv) || slices.ContainsFunc(step.Ahead.Env, lacks) {
 		t.Errorf("the interpreter started ahead, %+v, is not the step's", step.Ahead)
 	}
 }

@@ -125,7 +125,7 @@ func (p planner) settle(d draft) (Step, error) {
 		step.Ahead = &runtimes.Ahead{
 			Interpreter: p.profile.Ahead,
 			Argv:        p.profile.Argv(p.profile.Run),
-			Env:         p.environment(step.Limits, true),
+			Env:         p.environment(step.Limits, false), // Variables can be added later, but not taken away.
 		}
 	}
 	return step, nil

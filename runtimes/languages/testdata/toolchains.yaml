@@ -1,0 +1,125 @@
+# Jobs that use each default image as an agent would. The last step must succeed with this
+# stdout and no stderr, unless `limit` names what must stop it.
+
+- name: python plots with pandas and matplotlib
+  job:
+    language: python
+    code: |
+      import os, pandas, matplotlib.pyplot as plt
+      pandas.DataFrame({"a": [1, 3, 2]}).plot(title="$x^2$")
+      plt.savefig("plot.png")
+      plt.show()
+      print(open("plot.png", "rb").read(4)[1:].decode(), os.cpu_count(), len(os.listdir("/proc/self/task")))
+  stdout: "PNG 1 1\n"
+
+- name: what pip installs is in the workspace, and pytest finds it
+  job:
+    language: python
+    files:
+      - path: wheel_maker.py
+        content: |
+          import zipfile
+          with zipfile.ZipFile("greet-1-py3-none-any.whl", "w") as wheel:
+              wheel.writestr("greet.py", "def main():\n    print('hello')\n")
+              wheel.writestr("greet-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: greet\nVersion: 1\n")
+              wheel.writestr("greet-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+              wheel.writestr("greet-1.dist-info/entry_points.txt", "[console_scripts]\ngreet = greet:main\n")
+              wheel.writestr("greet-1.dist-info/RECORD", "")
+      - {path: test_greet.py, content: "import greet\ndef test_main():\n    greet.main()\n"}
+    steps:
+      - command: python wheel_maker.py && pip install greet-1-py3-none-any.whl
+      - command: pytest -q >/dev/null && greet
+  stdout: "hello\n"
+
+- name: the image has no setuid file, and has its tools
+  job:
+    language: bash
+    code: |
+      find /usr -type f -perm /6000
+      for tool in awk curl jq make tar which; do command -v $tool >/dev/null || echo "no $tool"; done
+      grep -c -m1 'BEGIN CERTIFICATE' /etc/ssl/certs/ca-certificates.crt
+      nproc
+  stdout: "1\n1\n"
+
+- name: node runs a module
+  job: {language: js, code: "import os from 'node:os'; console.log(await Promise.resolve(os.userInfo().username))"}
+  stdout: "sandpit\n"
+
+- name: node's heap ends at the memory limit
+  job: {language: node, code: "const all = []; for (;;) all.push(Array(1e5).fill(1.5))", limits: {memory_mb: 128}}
+  limit: memory
+
+- name: npm installs and builds with tsc
+  job:
+    language: node
+    files:
+      - {path: package.json, content: '{"scripts": {"build": "npx tsc --lib es5 app.ts"}, "dependencies": {"six": "file:six"}}'}
+      - {path: six/package.json, content: '{"name": "six", "version": "1.0.0"}'}
+      - {path: six/index.js, content: "module.exports = 6"}
+      - {path: app.ts, content: "declare const require: any; export const answer: number = require('six') * 7"}
+    steps:
+      - command: npm install && npm run build
+      - command: [node, -p, "require('./app').answer"]
+  stdout: "42\n"
+
+- name: typescript knows node's types
+  job:
+    language: ts
+    code: "import fs from 'fs'; const name: string = fs.readFileSync(0, 'utf8'); console.log(name.at(-1))"
+    stdin: ab
+  stdout: "b\n"
+
+- name: make builds C and C++
+  job:
+    language: c
+    files:
+      - {path: a.c, content: "int main(void) { return 0; }"}
+      - {path: b.cpp, content: "#include <cstdio>\nint main() { std::puts(\"b\"); }"}
+    steps: [{command: make a b}, {command: ./a && ./b}]
+  stdout: "b\n"
+
+- name: lines printed before a sudden end are kept, in C++
+  job:
+    language: c++
+    code: "#include <iostream>\n#include <unistd.h>\nint main() { std::cout << \"so far\\n\"; _exit(0); }"
+  stdout: "so far\n"
+
+- name: a slow solution times out though it is built in the same step
+  job:
+    language: c
+    code: "#include <unistd.h>\nint main(void) { pause(); }"
+    command: gcc main.c && ./a.out
+    limits: {timeout_s: 1}
+  limit: time
+
+- name: go compiles only the job's own packages, and only once
+  job:
+    language: go
+    code: "package main\nimport (\"fmt\"; \"math/big\")\nfunc main() { fmt.Println(big.NewInt(200)) }"
+    steps:
+      - command: go build -x -o main main.go 2>first
+      - command: "true"
+      - command: go build -x -o again main.go 2>second; grep -c '/compile ' first second; ./again
+  stdout: "first:1\nsecond:0\n200\n"
+
+- name: go tests a module
+  job:
+    language: go
+    files:
+      - {path: go.mod, content: "module sum\n"}
+      - {path: sum_test.go, content: "package sum\nimport \"testing\"\nfunc TestSum(*testing.T) {}"}
+    command: go test | head -1
+  stdout: "PASS\n"
+
+- name: go code is built with the files beside it
+  job:
+    language: go
+    code: "package main\nfunc main() { greet() }"
+    files: [{path: greet.go, content: "package main\nimport \"os\"\nfunc greet() { os.Stdout.WriteString(\"hi\") }"}]
+  stdout: hi
+
+- name: cargo builds
+  job:
+    language: rust
+    steps: [{command: cargo init -q --name hello && cargo build}, {command: target/debug/hello}]
+  stdout: "Hello, world!\n"

@@ -1,0 +1,84 @@
+package languages_test
+
+import (
+	"bytes"
+	"context"
+	_ "embed"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/languages"
+	"github.com/sandpit-run/sandpit/worker/plan"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+//go:embed testdata/toolchains.yaml
+var toolchainCases []byte
+
+type toolchainCase struct {
+	Name   string
+	Job    jobs.Job
+	Stdout string
+	Limit  runtimes.Limit
+}
+
+func TestToolchains(t *testing.T) {
+	runtime := testenv.Engine(t).Runtime(runtimes.Docker)
+	host, err := runtime.Check(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	offer := plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{runtime.Name()}, DefaultRuntime: runtime.Name(), CPUs: host.CPUs}
+	offer.Limits.TimeoutS = 120 // The machine may be busy.
+	for _, c := range languages.FromYAML[[]toolchainCase](toolchainCases) {
+		t.Run(c.Name, func(t *testing.T) {
+			t.Parallel()
+			made, err := plan.Make(c.Job, offer)
+			if err != nil {
+				t.Fatal(err)
+			}
+			got := runSteps(t, runtime, made)
+			clean := got.ExitCode == 0 && got.Signal == "" && len(got.Stderr.Data) == 0
+			if got.Limit != c.Limit || string(got.Stdout.Data) != c.Stdout || c.Limit == "" && !clean {
+				t.Errorf("exit %d, signal %q, limit %q\nstdout: %s\nstderr: %s", got.ExitCode, got.Signal, got.Limit, got.Stdout.Data, got.Stderr.Data)
+			}
+		})
+	}
+}
+
+// runSteps gives each step a sandbox of its own, so only the workspace lasts, and returns the last outcome.
+func runSteps(t *testing.T, runtime runtimes.Runtime, made plan.Plan) (outcome runtimes.Outcome) {
+	t.Helper()
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	load := runtimes.Load{Files: made.Files}
+	for i, step := range made.Steps {
+		sandbox, err := runtime.Start(t.Context(), made.Spec(step, outcome.WorkspaceBytes))
+		must(err)
+		t.Cleanup(func() { must(sandbox.Destroy(context.Background())) })
+		must(sandbox.Load(t.Context(), load))
+		outcome, err = sandbox.Exec(t.Context(), runtimes.Exec{
+			Argv: step.Argv, Env: step.Env, Stdin: step.Stdin, OutputBytes: step.Limits.OutputBytes,
+			Timeout: time.Duration(step.Limits.TimeoutS * float64(time.Second)),
+		})
+		must(err)
+		if i == len(made.Steps)-1 {
+			break
+		}
+		if outcome.ExitCode != 0 || outcome.Signal != "" {
+			t.Fatalf("%s failed: %s%s", step.Name, outcome.Stdout.Data, outcome.Stderr.Data)
+		}
+		var workspace bytes.Buffer
+		must(sandbox.Export(t.Context(), &workspace, 1<<30))
+		load = runtimes.Load{Archive: &workspace}
+	}
+	return outcome
+}
