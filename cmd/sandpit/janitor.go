@@ -1,0 +1,30 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/sandpit-run/sandpit/worker/janitor"
+	"github.com/sandpit-run/sandpit/worker/ledger"
+)
+
+// janitorSettings are those of a janitor, alone or in a worker.
+type janitorSettings struct {
+	Schedule         string        `name:"janitor-schedule" env:"SANDPIT_JANITOR_SCHEDULE" placeholder:"CRON" help:"When to sweep; in a worker, every 10s by default."`
+	HistoryRetention time.Duration `env:"SANDPIT_HISTORY_RETENTION" min:"1s" default:"720h" help:"How long a finished job keeps its row, and so its id."`
+	OutputRetention  time.Duration `env:"SANDPIT_OUTPUT_RETENTION" min:"1s" default:"168h" help:"How long it keeps its input, output and artifacts."`
+}
+
+// service is the janitor of a worker.
+func (s janitorSettings) service(backends *backends, ledger *ledger.Ledger) (run func(context.Context) error, err error) {
+	schedule, err := janitor.ParseSchedule(cmp.Or(s.Schedule, janitor.DefaultSchedule))
+	if err != nil {
+		return nil, err
+	}
+	sweeper := janitor.New(janitor.Config{
+		Inventories: backends.inventories(), Ledger: ledger, Log: backends.log,
+		HistoryRetention: s.HistoryRetention, OutputRetention: s.OutputRetention,
+	})
+	return func(ctx context.Context) error { return sweeper.Run(ctx, schedule) }, nil
+}

@@ -1,0 +1,151 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/languages"
+	"github.com/sandpit-run/sandpit/runtimes/verify"
+	"github.com/sandpit-run/sandpit/worker"
+	"github.com/sandpit-run/sandpit/worker/caches"
+)
+
+// replica is a worker with its janitor.
+type replica struct {
+	worker   *worker.Worker
+	janitor  func(context.Context) error
+	backends *backends
+	// started is called once the worker pulls jobs.
+	started func()
+}
+
+// build checks the settings, the host and the sandboxes' walls. It takes no job yet.
+func (s *replicaSettings) build(ctx context.Context, console *console, servers *servers) (_ *replica, err error) {
+	deployment, err := s.Backends.deployment(ctx, servers.store)
+	if err != nil {
+		return nil, err
+	}
+	r := &replica{}
+	if r.backends, err = s.Backends.open(deployment, console); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			r.backends.Close()
+		}
+	}()
+	config, err := s.workerConfig(ctx, r.backends, servers)
+	if err != nil {
+		return nil, err
+	}
+	if r.janitor, err = s.Janitor.service(r.backends, servers.ledger(config.ID, console.log)); err != nil {
+		return nil, err
+	}
+	config.Hooks.Started = func() { r.started() }
+	if r.worker, err = worker.New(ctx, config); err != nil {
+		return nil, err
+	}
+	if err := checkWalls(ctx, r.backends, config); err != nil {
+		return nil, err
+	}
+	// The checks, and an image's build, leave garbage that an idle worker would hold for minutes.
+	debug.FreeOSMemory()
+	return r, nil
+}
+
+func (s *replicaSettings) workerConfig(ctx context.Context, backends *backends, servers *servers) (config worker.Config, err error) {
+	config = worker.Config{
+		Broker: servers.broker, Store: servers.store, Offer: backends.config.Offer(), Log: backends.log,
+		ID: cmp.Or(s.Work.WorkerID, processName()), Version: buildVersion(), Queues: s.Queues.Queues, Topology: s.Queues.topology(),
+		Caches: caches.New(servers.store, servers.broker.JetStream(), s.Queues.NATSReplicas),
+		Slots:  s.Work.Slots, MemoryMB: s.Work.MemoryMB, PoolMemoryMB: s.Work.PoolMemoryMB,
+		// To the worker, zero means its default.
+		Grace:             max(s.Work.Drain, time.Nanosecond),
+		WorkspaceLifetime: s.Work.WorkspaceLifetime, WorkspaceMB: s.Work.WorkspaceMB, ArtifactsMB: s.Work.ArtifactsMB,
+	}
+	if config.Proxy, err = s.Egress.proxy(nil); err != nil {
+		return config, err
+	}
+	if config.Offer.Egress, err = backends.config.Egress(s.Queues.Queues.names(), s.Egress.Allow); err != nil {
+		return config, err
+	}
+	if config.Warm, err = warmLanguages(s.Work.Warm, config.Offer.Profiles); err != nil {
+		return config, err
+	}
+	config.Runtimes, err = s.Runtime.choose(ctx, backends, s.Runtimes)
+	return config, err
+}
+
+func warmLanguages(asked []string, profiles languages.Profiles) (names []string, err error) {
+	if _, offered := profiles["python"]; len(asked) == 0 && offered {
+		return []string{"python"}, nil
+	}
+	if slices.Equal(asked, []string{"none"}) {
+		return nil, nil
+	}
+	for _, language := range asked {
+		name, known := profiles.Find(language)
+		if !known {
+			return nil, fmt.Errorf("SANDPIT_WARM: there is no language %q; there are %s, or none", language, strings.Join(profiles.Names(), ", "))
+		}
+		names = append(names, name)
+	}
+	return names, nil
+}
+
+// checkWalls runs the short form of verify on each runtime that claims to have walls.
+func checkWalls(ctx context.Context, backends *backends, config worker.Config) error {
+	image, err := probeImage(ctx, backends, config.Warm)
+	if err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	for i, runtime := range config.Runtimes {
+		if runtime.Name() == runtimes.Native {
+			continue
+		}
+		group.Go(func() error {
+			report, err := verify.Short(ctx, verify.Config{Runtime: runtime, Image: image, GuestPath: backends.guestPath, Mounts: config.Offer.Mounts})
+			if err == nil {
+				err = report.Err()
+			}
+			if err != nil && i > 0 {
+				return fmt.Errorf("%w (SANDPIT_RUNTIMES can leave %s out)", err, runtime.Name())
+			}
+			return err
+		})
+	}
+	return group.Wait()
+}
+
+// probeImage is one that the worker needs anyway, or one that is there, or else the smallest.
+func probeImage(ctx context.Context, backends *backends, warm []string) (string, error) {
+	profiles := backends.config.Offer().Profiles
+	if len(warm) > 0 {
+		return profiles[warm[0]].Image, nil
+	}
+	for _, name := range profiles.Names() {
+		if present, err := backends.engine.HasImage(ctx, profiles[name].Image); present || err != nil {
+			return profiles[name].Image, err
+		}
+	}
+	return languages.BuiltIn()["bash"].Image, nil
+}
+
+// Run works until ctx ends, and then drains. It calls started once jobs are pulled.
+func (r *replica) Run(ctx context.Context, started func()) error {
+	defer r.backends.Close()
+	r.started = started
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return r.janitor(ctx) })
+	group.Go(func() error { return r.worker.Run(ctx) })
+	return group.Wait()
+}
