@@ -98,6 +98,8 @@ services:
     command: [serve]
     environment: *settings
     ports: ["127.0.0.1:${SANDPIT_HTTP_PORT-8080}:8080"]
+    # Large requests wait here until they are whole.
+    volumes: ["uploads:/tmp"]
     user: "65534:65534"
     cap_drop: [ALL]
     read_only: true
@@ -106,3 +108,4 @@ volumes:
   nats:
   postgres:
   cache:
+  uploads:

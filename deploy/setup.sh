@@ -244,8 +244,11 @@ while (($#)); do
 	esac
 	shift
 done
-have apt-get || die "this script is for Debian and Ubuntu; docs/development.md lists what to install elsewhere"
-for set in "${sets[@]:-run}"; do "plan_$set"; done
+if have apt-get; then
+	for set in "${sets[@]:-run}"; do "plan_$set"; done
+else
+	echo "setup: skipped, as this is not Debian or Ubuntu; docs/development.md lists what to install" >&2
+fi
 if ((${#packages[@]} + ${#unpacked[@]} + ${#steps[@]} > 0)); then
 	announce >&2
 	apply >&2

@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"crypto/rand"
 	"fmt"
+	"net"
 	"os/exec"
 	"slices"
 	"strings"
@@ -57,7 +58,9 @@ func New(t testing.TB, config Config) *Fleet {
 	testenv.Image(t, "bash")
 	password := rand.Text()
 	f := &Fleet{t: t, Deployment: testenv.Deployment(t), natsLogin: "nats://sandpit:" + password + "@"}
-	f.NATS = StartNATS(t, cmp.Or(config.NATSNodes, 1), fmt.Sprintf("authorization {user: sandpit, password: %q, timeout: 30}", password))
+	f.NATS = StartNATS(t, cmp.Or(config.NATSNodes, 1), func(net.IP) string {
+		return fmt.Sprintf("authorization {user: sandpit, password: %q, timeout: 30}", password)
+	})
 	if config.OwnPostgres {
 		f.Postgres = StartPostgres(t, t.TempDir())
 		_, f.databaseURL = f.linkToDatabase(f.Postgres.URL)
@@ -73,7 +76,7 @@ func New(t testing.TB, config Config) *Fleet {
 	f.env = append([]string{
 		"SANDPIT_NATS_URL=" + natsURL, "SANDPIT_DATABASE_URL=" + f.databaseURL, "SANDPIT_DEPLOYMENT=" + f.Deployment,
 		fmt.Sprint("SANDPIT_NATS_REPLICAS=", len(f.NATS)), "SANDPIT_LEASE=" + Lease.String(),
-		"SANDPIT_RUNTIME=docker", "SANDPIT_SLOTS=2",
+		"SANDPIT_RUNTIME=docker", "SANDPIT_RUNTIMES=docker", "SANDPIT_SLOTS=2", "SANDPIT_WARM=none",
 	}, config.Env...)
 	f.Run("migrate")
 

@@ -56,6 +56,12 @@ func (p *Process) Kill() {
 	<-p.exited
 }
 
+// Freeze stops the process, as a paused VM or a long swap would.
+func (p *Process) Freeze() { p.Signal(syscall.SIGSTOP) }
+
+// Thaw ends a Freeze.
+func (p *Process) Thaw() { p.Signal(syscall.SIGCONT) }
+
 // Exited reports whether the process has ended.
 func (p *Process) Exited() bool {
 	select {

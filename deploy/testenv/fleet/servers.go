@@ -3,7 +3,9 @@ package fleet
 import (
 	"crypto/rand"
 	"fmt"
+	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -28,8 +30,8 @@ type NATSNode struct {
 	name, config, monitor string
 }
 
-// StartNATS starts a server, or a cluster of them. settings are more lines for each one's configuration.
-func StartNATS(t testing.TB, count int, settings string) []*NATSNode {
+// StartNATS starts a server, or a cluster of them. settings gives more lines for the configuration of each.
+func StartNATS(t testing.TB, count int, settings func(host net.IP) string) []*NATSNode {
 	t.Helper()
 	nodes, routes, secret := make([]*NATSNode, count), make([]string, count), rand.Text()
 	for i := range routes {
@@ -39,7 +41,7 @@ func StartNATS(t testing.TB, count int, settings string) []*NATSNode {
 		dir := t.TempDir()
 		n := &NATSNode{t: t, name: fmt.Sprint("nats-", i+1), Address: freeAddress(t), monitor: freeAddress(t), config: filepath.Join(dir, "conf")}
 		config := fmt.Sprintf("server_name: %s\nlisten: %q\nhttp: %q\njetstream {store_dir: %q, max_file_store: 1T}\n%s\n",
-			n.name, n.Address, n.monitor, dir, settings)
+			n.name, n.Address, n.monitor, dir, settings(netip.MustParseAddrPort(n.Address).Addr().AsSlice()))
 		if count > 1 {
 			// Clients that learnt the nodes' own addresses would go round their links.
 			route := `"nats://node:` + secret + "@"

@@ -100,12 +100,6 @@ func (w *Worker) await(path string, want int) {
 	})
 }
 
-// Freeze stops the process, as a paused VM or a long swap would.
-func (w *Worker) Freeze() { w.Signal(syscall.SIGSTOP) }
-
-// Thaw ends a Freeze.
-func (w *Worker) Thaw() { w.Signal(syscall.SIGCONT) }
-
 // Drain sends SIGTERM, and fails the test unless the worker then exits with 0.
 func (w *Worker) Drain() {
 	w.t.Helper()
