@@ -16,6 +16,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/worker/gateway/access"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
+	"github.com/sandpit-run/sandpit/worker/gateway/tools"
 	"github.com/sandpit-run/sandpit/worker/gateway/upload"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
@@ -55,6 +56,7 @@ type Gateway struct {
 	auth     *access.Authenticator
 	desk     intake.Desk
 	dock     *upload.Dock
+	tools    tools.Endpoint
 	mux      *http.ServeMux
 	stopping atomic.Bool
 }
@@ -72,6 +74,7 @@ func New(config Config) (*Gateway, error) {
 		auth: access.NewAuthenticator(config.Ledger.Store),
 		desk: intake.Desk{Ledger: config.Ledger, Offers: &intake.Offers{Store: config.Ledger.Store}},
 	}
+	g.tools = (&tools.Toolbox{Broker: g.ledger.Broker, Languages: g.desk.Offers.Languages, Version: config.Version, Log: g.log}).Endpoint()
 	g.mux = g.newMux()
 	return g, nil
 }

@@ -113,7 +113,7 @@ func (g *Gateway) submit(c *call) error {
 	}
 	defer ticket.Close()
 	// Even an error from here on tells the caller where the job is.
-	c.Header().Set("Location", "/v1/jobs/"+ticket.ID+"?queue="+ticket.Queue)
+	c.Header().Set("Location", locationOf(ticket))
 	if wait == nil {
 		return c.reply(http.StatusAccepted, Receipt{ID: ticket.ID, Queue: ticket.Queue, Status: ticket.Status})
 	}
@@ -122,6 +122,10 @@ func (g *Gateway) submit(c *call) error {
 		return err
 	}
 	return c.replyResultOrReceipt(result)
+}
+
+func locationOf(ticket *intake.Ticket) string {
+	return "/v1/jobs/" + ticket.ID + "?queue=" + ticket.Queue
 }
 
 func (c *call) replyResultOrReceipt(result jobs.Result) error {

@@ -41,6 +41,10 @@ func describe(routes []route, version string) *huma.OpenAPI {
 	for name, schema := range schemas.Map() {
 		schema.AdditionalProperties = !strict[name]
 	}
+	for _, name := range []string{"compile_result", "run_result"} {
+		steps := schemas.Map()["RunCodeResponse"].Properties
+		steps[name] = &huma.Schema{OneOf: []*huma.Schema{steps[name], {Type: "null"}}}
+	}
 	return description
 }
 

@@ -4,6 +4,7 @@ import (
 	"net/http"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/worker/gateway/fusion"
 )
 
 // audience says who may call a route.
@@ -80,6 +81,14 @@ func (g *Gateway) routes() []route {
 		{
 			method: http.MethodGet, path: "/v1/languages", name: "listLanguages", summary: "List what a queue's live workers offer", handle: g.languages,
 			query: []parameter{queueParameter}, replies: map[int]any{200: Languages{}},
+		},
+		{
+			method: http.MethodPost, path: runCodePath, name: "runCode", summary: "Run code, as SandboxFusion does", handle: g.runCode,
+			query: []parameter{queueParameter}, body: fusion.RunCodeRequest{}, replies: map[int]any{200: fusion.RunCodeResponse{}},
+		},
+		{
+			method: http.MethodPost, path: "/mcp", name: "mcp", summary: "The Model Context Protocol, over streamable HTTP", handle: g.mcp,
+			query: []parameter{queueParameter}, body: map[string]any{}, replies: map[int]any{200: mediaType(eventStreamType)},
 		},
 		{
 			method: http.MethodGet, path: pingPath, name: "ping", summary: "Check a token", replies: map[int]any{200: ""},

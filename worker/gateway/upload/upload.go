@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"sync"
 
 	"golang.org/x/sync/semaphore"
 )
@@ -64,7 +63,7 @@ func namelessFile() (*os.File, error) {
 	return file, nil
 }
 
-// Receive reads a body whose declared length is -1 if unknown. Call release, once or more, when
+// Receive reads a body whose declared length is -1 if unknown. Call release when
 // the data and all that was decoded from it are no longer needed.
 func (d *Dock) Receive(ctx context.Context, body io.Reader, declared, limit int64) (data []byte, release func(), err error) {
 	if declared > limit {
@@ -92,17 +91,27 @@ func (d *Dock) receiveLarge(ctx context.Context, body io.Reader) (data []byte, r
 	if _, err := io.Copy(spool, body); err != nil {
 		return nil, nil, err
 	}
-	share := min(spool.taken, d.memoryBytes)
-	if err := d.memory.Acquire(ctx, share); err != nil {
-		return nil, nil, context.Cause(ctx)
+	if release, err = d.Reserve(ctx, spool.taken); err != nil {
+		return nil, nil, err
 	}
-	release = sync.OnceFunc(func() { d.memory.Release(share) })
 	data = make([]byte, spool.taken)
 	if _, err := file.ReadAt(data, 0); err != nil {
 		release()
 		return nil, nil, err
 	}
 	return data, release, nil
+}
+
+// Reserve waits its turn for the memory of a body.
+func (d *Dock) Reserve(ctx context.Context, size int64) (release func(), err error) {
+	if size <= smallBytes {
+		return func() {}, nil
+	}
+	share := min(size, d.memoryBytes)
+	if err := d.memory.Acquire(ctx, share); err != nil {
+		return nil, context.Cause(ctx)
+	}
+	return func() { d.memory.Release(share) }, nil
 }
 
 func tooLarge(limit int64) error {

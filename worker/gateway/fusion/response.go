@@ -1,0 +1,81 @@
+package fusion
+
+import (
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/worker/gateway/intake"
+)
+
+// RunCodeResponse is the answer to POST /run_code.
+type RunCodeResponse struct {
+	Status          string            `json:"status" enum:"Success,Failed,SandboxError"`
+	Message         string            `json:"message"`
+	CompileResult   *RunCodeStep      `json:"compile_result"`
+	RunResult       *RunCodeStep      `json:"run_result"`
+	ExecutorPodName string            `json:"executor_pod_name"`
+	Files           map[string][]byte `json:"files"`
+}
+
+// RunCodeStep is how the compiler or the program ended.
+type RunCodeStep struct {
+	Status        string  `json:"status" enum:"Finished,Error,TimeLimitExceeded"`
+	ExecutionTime float64 `json:"execution_time" doc:"Seconds."`
+	ReturnCode    *int    `json:"return_code"`
+	Stdout        string  `json:"stdout"`
+	Stderr        string  `json:"stderr"`
+}
+
+// Respond translates a result. Files is left for the caller to fill from Fetched.
+func Respond(result jobs.Result) RunCodeResponse {
+	response := RunCodeResponse{Message: result.Message, ExecutorPodName: result.Worker, Files: map[string][]byte{}}
+	switch result.Status {
+	case jobs.StatusSucceeded:
+		response.Status = "Success"
+	case jobs.StatusFailed, jobs.StatusTimeout, jobs.StatusOutOfMemory:
+		response.Status = "Failed"
+	default:
+		// Not the program's doing, so nothing here may look like a verdict on it.
+		response.Status = "SandboxError"
+		return response
+	}
+	for i, step := range result.Steps {
+		if i == len(result.Steps)-1 {
+			step.Output = result.Output
+		}
+		if step.Kind == jobs.KindBuild {
+			response.CompileResult = translateStep(step)
+		} else {
+			response.RunResult = translateStep(step)
+		}
+	}
+	return response
+}
+
+func translateStep(step jobs.StepResult) *RunCodeStep {
+	const signalled = 128
+	translated := &RunCodeStep{Status: "Finished", ExecutionTime: step.WallMS / 1000, ReturnCode: step.ExitCode, Stdout: step.Stdout, Stderr: step.Stderr}
+	switch {
+	case step.Status == jobs.StatusTimeout:
+		translated.Status, translated.ReturnCode = "TimeLimitExceeded", nil
+	case step.Signal != nil:
+		translated.ReturnCode = new(signalled + int(unix.SignalNum(*step.Signal)))
+	case step.Status == jobs.StatusOutOfMemory && (step.ExitCode == nil || *step.ExitCode == 0):
+		// It was a child that was killed.
+		translated.ReturnCode = new(signalled + int(unix.SIGKILL))
+	}
+	return translated
+}
+
+// Fetched gives the artifact for each of fetch_files that exists, by the name that the caller wrote.
+func (c Call) Fetched(result jobs.Result) map[string]jobs.Artifact {
+	found := map[string]jobs.Artifact{}
+	for _, name := range c.fetch {
+		if i := slices.IndexFunc(result.Artifacts, func(a jobs.Artifact) bool { return a.Path == intake.Relative(name) }); i >= 0 {
+			found[name] = result.Artifacts[i]
+		}
+	}
+	return found
+}

@@ -1,0 +1,86 @@
+package gateway
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/worker/gateway/fusion"
+)
+
+// runCode serves SandboxFusion's API. Its callers know no ids, so a job that they cannot wait for is dropped.
+func (g *Gateway) runCode(c *call) error {
+	var asked fusion.Call
+	ticket, err := g.enqueue(c, true, func(data []byte) (job jobs.Job, err error) {
+		job, asked, err = fusion.Read(data)
+		return job, err
+	})
+	if err != nil {
+		return inFusionTerms(err)
+	}
+	defer ticket.Close()
+	c.Header().Set("Location", locationOf(ticket))
+	shed := refuse(http.StatusGatewayTimeout, "", "no worker was free in time, so the job was dropped; send it again")
+	ctx, cancel := context.WithDeadlineCause(c.request.Context(), c.began.Add(asked.Patience), shed)
+	defer cancel()
+	result, err := ticket.Result(ctx)
+	if err != nil {
+		g.drop(ctx, ticket.Queue, ticket.ID)
+		return err
+	}
+	if result.Status == jobs.StatusExpired {
+		return shed
+	}
+	response := fusion.Respond(result)
+	release, err := g.fetch(c, result, asked.Fetched(result), response.Files)
+	if err != nil {
+		return err
+	}
+	defer release()
+	return c.reply(http.StatusOK, response)
+}
+
+func inFusionTerms(err error) error {
+	problem := explain(err)
+	if problem == nil || fusion.Field(problem.Field) == problem.Field {
+		return err
+	}
+	return refuse(problem.Status, fusion.Field(problem.Field), "%s", strings.TrimPrefix(problem.Detail, problem.Field+": "))
+}
+
+// drop is brief, as the caller is about to give up. If it fails, the job's start_within_s still ends it.
+func (g *Gateway) drop(ctx context.Context, queue, id string) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	defer cancel()
+	if err := g.ledger.Broker.Cancel(ctx, queue, id); err != nil {
+		g.log.Warn("cannot drop a job whose caller was turned away", "queue", queue, "job", id, "error", err)
+	}
+}
+
+// fetch reads artifacts into files. They count against the memory for bodies until release.
+func (g *Gateway) fetch(c *call, result jobs.Result, wanted map[string]jobs.Artifact, files map[string][]byte) (release func(), err error) {
+	var total int64
+	for _, artifact := range wanted {
+		total += artifact.Size
+	}
+	ctx, cancel := context.WithTimeout(c.request.Context(), longestDownload)
+	defer cancel()
+	if release, err = g.dock.Reserve(ctx, total); err != nil {
+		return nil, err
+	}
+	for name, artifact := range wanted {
+		content, _, err := g.ledger.Broker.OpenArtifact(ctx, result, artifact.Path)
+		if err == nil {
+			files[name], err = io.ReadAll(content)
+			_ = content.Close() // It has been read.
+		}
+		if err != nil {
+			release()
+			return nil, err
+		}
+	}
+	return release, nil
+}
