@@ -3,7 +3,6 @@ package microvm_test
 import (
 	"context"
 	"net"
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -20,13 +19,7 @@ type scripted struct {
 }
 
 func (s scripted) Launch(_ context.Context, machine monitor.Machine) (*jail.Process, net.Conn, error) {
-	stream, theirs, err := monitor.NewStream()
-	if err != nil {
-		return nil, nil, err
-	}
-	defer theirs.Close()
-	process, err := jail.Start(jail.Command{Argv: []string{"/bin/sh", "-c", s.script}, Files: []*os.File{theirs}, Cgroup: machine.Cgroup})
-	return process, stream, err
+	return jail.StartWithStream(jail.Command{Argv: []string{"/bin/sh", "-c", s.script}, Cgroup: machine.Cgroup})
 }
 
 func TestAMonitorIsChosenOnlyIfItBoots(t *testing.T) {

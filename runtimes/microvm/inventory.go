@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
+	"strings"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 )
@@ -21,7 +21,10 @@ func (r *Runtime) Resources(context.Context) ([]runtimes.Resource, error) {
 	}
 	var resources []runtimes.Resource
 	for _, found := range listed {
-		resource, err := record{dir: filepath.Join(r.recordsDir(), found.Name())}.resource()
+		if !strings.HasPrefix(found.Name(), r.idPrefix()) {
+			continue
+		}
+		resource, err := r.record(found.Name()).resource()
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err != nil {
@@ -45,18 +48,12 @@ func (r *Runtime) Resources(context.Context) ([]runtimes.Resource, error) {
 func (r *Runtime) Remove(ctx context.Context, resource runtimes.Resource) error {
 	var err error
 	switch {
-	case !filepath.IsLocal(resource.ID) || resource.ID != filepath.Base(resource.ID) || resource.ID == ".":
-		err = fmt.Errorf("%q is no id of this runtime's", resource.ID)
-	case resource.Kind == runtimes.KindSandbox:
-		machine := record{dir: filepath.Join(r.recordsDir(), resource.ID)}
-		if _, err = os.Stat(machine.dir); errors.Is(err, fs.ErrNotExist) {
-			return nil // Or it is another deployment's, whose cgroup must stay.
-		}
-		err = machine.remove(ctx)
+	case resource.Kind == runtimes.KindSandbox && strings.HasPrefix(resource.ID, r.idPrefix()) && !strings.Contains(resource.ID, "/"):
+		err = r.record(resource.ID).remove(ctx)
 	case resource.Kind == runtimes.KindImage:
 		err = r.cache.Remove(resource.ID)
 	default:
-		err = errors.New("the microvm runtime holds no resources of this kind")
+		err = errors.New("it is not one of this deployment's microVMs")
 	}
 	if err != nil {
 		return fmt.Errorf("remove the %s %s: %w", resource.Kind, resource.Name, err)

@@ -73,14 +73,8 @@ func TestAJanitorSeesDeadlinesAndKillsOnlyItsOwn(t *testing.T) {
 	}
 
 	stranger := newRuntime(t, microvm.Config{Deployment: testenv.Deployment(t)})
-	must(t, stranger.Remove(t.Context(), found[0]))
-	if seen := machines(t, stranger); len(seen) != 0 || run(t, sandbox, shell("exit 7")).ExitCode != 7 {
+	if seen := machines(t, stranger); len(seen) != 0 || stranger.Remove(t.Context(), found[0]) == nil || run(t, sandbox, shell("exit 7")).ExitCode != 7 {
 		t.Errorf("another deployment's janitor sees %v, or harmed the machine", seen)
-	}
-	for _, id := range []string{"", ".", "..", "a/b"} {
-		if janitor.Remove(t.Context(), runtimes.Resource{Kind: runtimes.KindSandbox, ID: id}) == nil {
-			t.Errorf("the id %q was accepted", id)
-		}
 	}
 
 	must(t, janitor.Remove(t.Context(), found[0]), janitor.Remove(t.Context(), found[0]))
@@ -126,5 +120,27 @@ func TestQEMUIsConfinedAndDiesWithItsWorker(t *testing.T) {
 	must(t, janitor.Remove(t.Context(), left[0]))
 	if left := machines(t, janitor); len(left)+len(cgroupsOf(id)) != 0 {
 		t.Errorf("%v and %v are left", left, cgroupsOf(id))
+	}
+}
+
+func TestRemoveTakesOnlyIDsThatWereListed(t *testing.T) {
+	dir := t.TempDir()
+	janitor := newRuntime(t, microvm.Config{Dir: dir})
+	stale := filepath.Join(dir, "cache", "disk@1")
+	must(t, os.Mkdir(filepath.Dir(stale), 0o700), os.WriteFile(stale, nil, 0o600), os.Chtimes(stale, time.Unix(1, 0), time.Unix(1, 0)))
+	for _, kind := range []runtimes.ResourceKind{runtimes.KindSandbox, runtimes.KindImage, runtimes.KindVolume} {
+		for _, id := range []string{"", ".", "..", "../cache/disk@1"} {
+			if janitor.Remove(t.Context(), runtimes.Resource{Kind: kind, ID: id}) == nil {
+				t.Errorf("the %s %q was accepted", kind, id)
+			}
+		}
+	}
+	found, err := janitor.Resources(t.Context())
+	if err != nil || len(found) != 1 || found[0].Kind != runtimes.KindImage || found[0].InUse {
+		t.Fatalf("the janitor sees %+v, %v", found, err)
+	}
+	must(t, janitor.Remove(t.Context(), found[0]))
+	if _, err := os.Stat(stale); err == nil {
+		t.Error("the stale disk is still there")
 	}
 }

@@ -57,8 +57,8 @@ type machine struct {
 // boot starts a machine, and has greet talk to its init. The timeout runs from the monitor's start,
 // so it leaves out the making of disks.
 func (r *Runtime) boot(ctx context.Context, driver driver, hardware hardware, timeout time.Duration, greet func(context.Context, *machine) error) (_ *machine, err error) {
-	m := &machine{record: r.newRecord(), expires: time.Now().Add(runtimes.MaxIdle + r.config.LongestJob)}
-	if m.lock, err = m.create(m.expires); err != nil {
+	m := &machine{record: r.newRecord()}
+	if m.lock, err = m.create(); err != nil {
 		return nil, fmt.Errorf("make the machine's folder: %w", err)
 	}
 	defer func() {
@@ -75,7 +75,8 @@ func (r *Runtime) boot(ctx context.Context, driver driver, hardware hardware, ti
 	if launch.Disks, err = r.linkFiles(ctx, driver, hardware.disks, launch.FilesDir()); err != nil {
 		return nil, err
 	}
-	if err := launch.Cgroup.Create(driver.hostLimits(hardware)); err != nil {
+	m.expires = time.Now().Add(runtimes.MaxIdle + r.config.LongestJob)
+	if err := errors.Join(m.setDeadline(m.expires), launch.Cgroup.Create(driver.hostLimits(hardware))); err != nil {
 		return nil, err
 	}
 

@@ -23,12 +23,17 @@ const deadlineFile = "deadline"
 // so it is all that a janitor needs. Its owner holds a lock on it, which ends with the owner.
 type record struct{ dir string }
 
-func (r *Runtime) recordsDir() string {
-	return filepath.Join(r.config.Dir, "machines", filecache.ShortHash(r.config.Deployment))
+func (r *Runtime) recordsDir() string { return filepath.Join(r.config.Dir, "machines") }
+
+// idPrefix starts the id of each of the deployment's machines.
+func (r *Runtime) idPrefix() string {
+	return "sandpit-" + filecache.ShortHash(r.config.Deployment) + "-"
 }
 
+func (r *Runtime) record(id string) record { return record{dir: filepath.Join(r.recordsDir(), id)} }
+
 func (r *Runtime) newRecord() record {
-	return record{dir: filepath.Join(r.recordsDir(), "sandpit-"+strings.ToLower(rand.Text()[:16]))}
+	return r.record(r.idPrefix() + strings.ToLower(rand.Text()[:16]))
 }
 
 func (r record) id() string { return filepath.Base(r.dir) }
@@ -36,8 +41,8 @@ func (r record) id() string { return filepath.Base(r.dir) }
 func (r record) cgroup() jail.Cgroup { return jail.CgroupNamed(r.id()) }
 
 // create gives the lock, which is held until it is closed.
-func (r record) create(deadline time.Time) (*os.File, error) {
-	if err := errors.Join(os.MkdirAll(r.dir, 0o700), r.setDeadline(deadline)); err != nil {
+func (r record) create() (*os.File, error) {
+	if err := os.MkdirAll(r.dir, 0o700); err != nil {
 		return nil, err
 	}
 	lock, err := os.Open(r.dir)

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/iotest"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/filecache"
@@ -37,9 +38,13 @@ func archive(t *testing.T, headers ...tar.Header) []byte {
 	return stream.Bytes()
 }
 
-func cacheOf(stream []byte) Disk {
+func imageOf(stream []byte, mountPoints ...string) Disk {
+	return Root("image", "sha256:1", func(_ context.Context, to io.Writer) error { _, err := to.Write(stream); return err }, mountPoints)
+}
+
+func cacheOf(parts ...io.Reader) Disk {
 	return Cache(runtimes.Cache{Name: "test", Version: "1", Open: func(context.Context) (io.ReadCloser, error) {
-		return io.NopCloser(bytes.NewReader(stream)), nil
+		return io.NopCloser(io.MultiReader(parts...)), nil
 	}})
 }
 
@@ -69,25 +74,28 @@ func TestRootHasTheImageAndItsMountPoints(t *testing.T) {
 		tar.Header{Name: "tmp", Typeflag: tar.TypeSymlink, Linkname: "/usr"},
 		tar.Header{Name: "workspace/old"}, tar.Header{Name: "workspaces/kept"}, tar.Header{Name: "./etc/passwd"},
 		tar.Header{Name: "device", Typeflag: tar.TypeBlock, Devmajor: 254})
-	export := func(_ context.Context, to io.Writer) error { _, err := to.Write(image); return err }
-	expect(t, Root("image", "sha256:1", export, []string{"/lib/shared"}), map[string]string{
+	expect(t, imageOf(image, "/lib/shared"), map[string]string{
 		"cat /usr/bin/twin": "usr/bin/su", "stat /usr/bin/su": "Mode:  0755", "cat /etc/passwd": "./etc/passwd\nsandpit:x:1000:",
 		"stat /tmp": "Type: directory", "stat /dev": "Type: directory", "stat /usr/lib/shared": "Type: directory",
 		"stat /workspace/old": "not found", "cat /workspaces/kept": "workspaces/kept", "stat /device": "not found",
 	})
 }
 
+func TestACacheIsReadableByAll(t *testing.T) {
+	stream := archive(t, tar.Header{Name: "private/file", Mode: 0o600, Uid: 7})
+	expect(t, cacheOf(bytes.NewReader(stream)), map[string]string{"stat /private": "Mode:  0755", "stat /private/file": "Mode:  0644"})
+}
+
 func TestNamesAndLinksMeanNothingOnTheHost(t *testing.T) {
 	outside := t.TempDir()
-	expect(t, cacheOf(archive(t, tar.Header{Name: "../../../.." + outside + "/a"}, tar.Header{Name: outside + "/b"})), map[string]string{
-		"cat " + outside + "/a": "../../../..", "stat " + outside + "/b": "Type: regular",
-	})
+	climbing := archive(t, tar.Header{Name: "../../../.." + outside + "/a"}, tar.Header{Name: outside + "/b"}, tar.Header{Name: "../../top"})
+	expect(t, imageOf(climbing), map[string]string{"cat /top": "../../top"})
 	for name, headers := range map[string][]tar.Header{
 		"through a link":   {{Name: "link", Typeflag: tar.TypeSymlink, Linkname: outside}, {Name: "link/c"}},
 		"below a file":     {{Name: "file"}, {Name: "file/deep/er/d"}},
 		"link to the host": {{Name: "e", Typeflag: tar.TypeLink, Linkname: os.Args[0]}},
 	} {
-		if _, err := build(t, cacheOf(archive(t, headers...))); err == nil {
+		if _, err := build(t, imageOf(archive(t, headers...))); err == nil {
 			t.Errorf("%s: it was accepted", name)
 		}
 	}
@@ -107,9 +115,10 @@ func TestBrokenStreamsMakeNoDisk(t *testing.T) {
 		return errors.New("the daemon went away")
 	}
 	for want, disk := range map[string]Disk{
-		`read "file": unexpected EOF`: cacheOf(whole[:514]),
-		"invalid tar header":          cacheOf(bytes.Repeat([]byte("garbage!"), 200)),
-		"larger than 32 GiB":          cacheOf(huge.Bytes()),
+		`read "file": unexpected EOF`: imageOf(whole[:514]),
+		"invalid tar header":          imageOf(bytes.Repeat([]byte("garbage!"), 200)),
+		"larger than 32 GiB":          imageOf(huge.Bytes()),
+		"the hash is wrong":           cacheOf(bytes.NewReader(whole), iotest.ErrReader(errors.New("the hash is wrong"))),
 		"the daemon went away":        Root("image", "sha256:1", failsLate, nil),
 	} {
 		if _, err := build(t, disk); err == nil || !strings.Contains(err.Error(), want) {

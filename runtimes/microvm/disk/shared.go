@@ -5,14 +5,16 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"syscall"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	guesttree "github.com/sandpit-run/sandpit/runtimes/guest/tree"
 )
 
-// Cache is a package cache as a disk.
+// Cache is a package cache as a disk that all may read.
 func Cache(cache runtimes.Cache) Disk {
 	return newDisk("disk of the cache "+cache.Name, cache.Version, func(ctx context.Context, tree *tree) error {
 		stream, err := cache.Open(ctx)
@@ -20,7 +22,13 @@ func Cache(cache runtimes.Cache) Disk {
 			return err
 		}
 		defer func() { _ = stream.Close() }()
-		return eachEntry(stream, tree.add)
+		return throughPipe(func(to io.Writer) error {
+			readable := tar.NewWriter(to)
+			if err := guesttree.CopyReadable(readable, stream); err != nil {
+				return err
+			}
+			return readable.Close()
+		}, func(from io.Reader) error { return eachEntry(from, tree.add) })
 	})
 }
 

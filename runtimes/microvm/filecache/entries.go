@@ -55,7 +55,10 @@ func (c Cache) Entries() ([]Entry, error) {
 
 // Remove succeeds if the entry is already gone. It refuses one that is being built.
 func (c Cache) Remove(name string) error {
-	file, err := os.Open(filepath.Join(c.Dir, filepath.Base(name)))
+	if !strings.Contains(name, versionMark) || name != filepath.Base(name) {
+		return fmt.Errorf("%q is no name of a cached file", name)
+	}
+	file, err := os.Open(filepath.Join(c.Dir, name))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {

@@ -3,7 +3,6 @@ package jail
 import (
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -14,34 +13,32 @@ import (
 
 const testUID = 0x7000_0001
 
-// start runs a script in a jail, and gives what it writes to descriptor 3.
-func start(t *testing.T, limits Limits, script string) (*Process, Cgroup, io.Reader) {
+// jailed runs a script in a jail, and gives what it writes to descriptor 3.
+func jailed(t *testing.T, limits Limits, script string) (*Process, Cgroup, io.Reader) {
 	t.Helper()
 	cgroup := CgroupNamed("test-" + rand.Text())
-	reader, writer, err := os.Pipe()
-	if err := errors.Join(err, cgroup.Create(limits)); err != nil {
+	if err := cgroup.Create(limits); err != nil {
 		t.Fatal(err)
 	}
-	defer writer.Close()
 	root := &Root{Dir: t.TempDir(), UID: testUID}
 	t.Cleanup(func() {
-		if err := errors.Join(cgroup.Remove(context.Background()), reader.Close()); err != nil {
+		if err := cgroup.Remove(context.Background()); err != nil {
 			t.Error(err)
 		}
 	})
-	process, err := Start(Command{Argv: []string{"/bin/sh", "-c", "exec >&3;" + script}, Files: []*os.File{writer}, Cgroup: cgroup, Root: root})
+	process, stream, err := StartWithStream(Command{Argv: []string{"/bin/sh", "-c", "exec >&3;" + script}, Cgroup: cgroup, Root: root})
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { _ = process.Abort(nil) })
-	return process, cgroup, reader
+	t.Cleanup(func() { _, _ = process.Abort(ErrEnded), stream.Close() })
+	return process, cgroup, stream
 }
 
 var roomy = Limits{MemoryMB: 64, CPUs: 1, Threads: 16}
 
 func TestAJailedProgramSeesAndHoldsNothing(t *testing.T) {
 	t.Setenv("WORKER_SECRET", "leaked")
-	process, cgroup, output := start(t, roomy, `echo $(ls /dev /etc) "[$WORKER_SECRET]" $(ls -d /home /proc /root /run /sys /tmp /var); exec sleep 600 3>&- >&-`)
+	process, cgroup, output := jailed(t, roomy, `echo $(ls /dev /etc) "[$WORKER_SECRET]" $(ls -d /home /proc /root /run /sys /tmp /var); exec sleep 600 3>&- >&-`)
 	want := "/dev: null urandom /etc: ld.so.cache []\n"
 	seen := make([]byte, len(want))
 	if _, err := io.ReadFull(output, seen); string(seen) != want {
@@ -89,7 +86,7 @@ func TestHostLimitsHold(t *testing.T) {
 		"memory":  `x=$(head -c 100000000 /dev/urandom) && echo unlimited`,
 		"threads": `for i in $(seq 40); do sleep 600 & done && echo unlimited`,
 	} {
-		process, _, output := start(t, roomy, "echo started;"+script)
+		process, _, output := jailed(t, roomy, "echo started;"+script)
 		<-process.Done()
 		if seen, _ := io.ReadAll(output); string(seen) != "started\n" {
 			t.Errorf("%s: got %q", name, seen)
@@ -98,7 +95,7 @@ func TestHostLimitsHold(t *testing.T) {
 }
 
 func TestAbortTellsWhatWasPrintedAndNoMore(t *testing.T) {
-	process, _, _ := start(t, roomy, `printf 'no \033[2Jkernel' >&2; head -c 100000 /dev/urandom >&2; exit 3`)
+	process, _, _ := jailed(t, roomy, `printf 'no \033[2Jkernel' >&2; head -c 100000 /dev/urandom >&2; exit 3`)
 	<-process.Done()
 	told := process.Abort(ErrEnded).Error()
 	if !strings.Contains(told, `exit status 3; it printed "no \x1b[2Jkernel`) || len(told) > 3000 {

@@ -8,11 +8,14 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"os/exec"
 	"runtime"
 	"strings"
 	"syscall"
+
+	"github.com/sandpit-run/sandpit/runtimes/guest"
 )
 
 // keeper is the first process of the new PID namespace, whose death kills all the others. It waits
@@ -22,9 +25,7 @@ const keeper = `read -r _ || exit; "$@" </dev/null; exit`
 
 // Command is a program to confine. It gets no environment and no network.
 type Command struct {
-	Argv []string
-	// Files become descriptors 3 and up.
-	Files  []*os.File
+	Argv   []string
 	Cgroup Cgroup
 	// Root is nil for a program that takes a root folder and gives up its privileges by itself.
 	Root *Root
@@ -38,10 +39,31 @@ type Process struct {
 }
 
 // Start returns once the program is on its way.
-func Start(command Command) (*Process, error) {
+func Start(command Command) (*Process, error) { return start(command) }
+
+// StartWithStream also gives a connection to the program's descriptor 3.
+func StartWithStream(command Command) (*Process, net.Conn, error) {
+	ours, theirs, err := guest.SocketPair()
+	if err != nil {
+		return nil, nil, fmt.Errorf("make a stream to %s: %w", command.Argv[0], err)
+	}
+	defer func() { _ = theirs.Close() }()
+	file, err := theirs.File()
+	if err != nil {
+		return nil, nil, errors.Join(err, ours.Close())
+	}
+	defer func() { _ = file.Close() }()
+	process, err := start(command, file)
+	if err != nil {
+		return nil, nil, errors.Join(err, ours.Close())
+	}
+	return process, ours, nil
+}
+
+func start(command Command, files ...*os.File) (*Process, error) {
 	process := &Process{done: make(chan struct{})}
 	cmd := exec.Command("/bin/sh", append([]string{"-c", keeper, "sandpit-microvm"}, command.Argv...)...)
-	cmd.Env, cmd.Dir, cmd.ExtraFiles = []string{}, "/", command.Files
+	cmd.Env, cmd.Dir, cmd.ExtraFiles = []string{}, "/", files
 	cmd.Stdout, cmd.Stderr = &process.output, &process.output
 	cmd.SysProcAttr = &syscall.SysProcAttr{
 		Cloneflags: syscall.CLONE_NEWPID | syscall.CLONE_NEWNET | syscall.CLONE_NEWIPC | syscall.CLONE_NEWUTS,

@@ -22,8 +22,9 @@ const (
 const KVMDevice = "/dev/kvm"
 
 // commonBootArgs end the monitor as soon as init ends, and leave out what a machine without hardware need not probe or test.
+// What the kernel does not know becomes init's environment.
 const commonBootArgs = "rdinit=" + vminit.Path + " console=ttyS0 loglevel=1 panic=-1 pci=off swiotlb=noforce audit=0" +
-	" cryptomgr.notests random.trust_cpu=on transparent_hugepage=madvise rcupdate.rcu_expedited=1"
+	" cryptomgr.notests random.trust_cpu=on transparent_hugepage=madvise rcupdate.rcu_expedited=1 GOMAXPROCS=1"
 
 // Monitor runs machines that have read-only disks, one stream to the host, and no network device.
 type Monitor interface {

@@ -9,7 +9,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"syscall"
 
 	"github.com/sandpit-run/sandpit/runtimes/microvm/jail"
 )
@@ -37,20 +36,11 @@ func (q QEMU) Launch(_ context.Context, machine Machine) (*jail.Process, net.Con
 	if err != nil {
 		return nil, nil, err
 	}
-	stream, theirs, err := NewStream()
-	if err != nil {
-		return nil, nil, fmt.Errorf("make the machine's stream: %w", err)
-	}
-	defer func() { _ = theirs.Close() }()
 	root := &jail.Root{Dir: machine.FilesDir(), UID: machine.UID}
 	if !q.Emulate {
 		root.Devices = []string{KVMDevice}
 	}
-	process, err := jail.Start(jail.Command{Argv: argv, Files: []*os.File{theirs}, Cgroup: machine.Cgroup, Root: root})
-	if err != nil {
-		return nil, nil, errors.Join(err, stream.Close())
-	}
-	return process, stream, nil
+	return jail.StartWithStream(jail.Command{Argv: argv, Cgroup: machine.Cgroup, Root: root})
 }
 
 func (q QEMU) argv(machine Machine) ([]string, error) {
@@ -98,19 +88,4 @@ func clockKHz() (int, error) {
 	}
 	twiceMHz, err := strconv.ParseFloat(match[1], 64)
 	return int(twiceMHz * 1000 / 2), err
-}
-
-// NewStream gives a connection, and its other end as a file for a child process.
-func NewStream() (net.Conn, *os.File, error) {
-	ends, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return nil, nil, err
-	}
-	ours, theirs := os.NewFile(uintptr(ends[0]), "stream"), os.NewFile(uintptr(ends[1]), "stream")
-	defer func() { _ = ours.Close() }()
-	stream, err := net.FileConn(ours)
-	if err != nil {
-		return nil, nil, errors.Join(err, theirs.Close())
-	}
-	return stream, theirs, nil
 }

@@ -3,7 +3,6 @@ package vminit
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"strconv"
 	"syscall"
@@ -21,23 +20,13 @@ func (p Plan) tuneKernel() error {
 		// These defaults shrink with the machine's memory, and would come before the sandbox's own limits.
 		"kernel/threads-max": "1000000", "fs/file-max": "10000000",
 		"net/ipv4/ip_unprivileged_port_start": "0",
-		"kernel/hostname":                     p.Hostname,
-		"user/max_user_namespaces":            "0",
-		"kernel/kptr_restrict":                "2",
-		"kernel/dmesg_restrict":               "1",
+		// A closed connection then frees its port at once, for the next job under reuse too.
+		"net/ipv4/tcp_max_tw_buckets": "0",
+		"kernel/hostname":             p.Hostname,
+		"kernel/kptr_restrict":        "2",
+		"kernel/dmesg_restrict":       "1",
 	} {
 		if err := write("/proc/sys/"+name, value); err != nil {
-			return err
-		}
-	}
-	// A kernel that lacks one of these lacks the feature too, or is covered by a setting above.
-	for name, value := range map[string]string{
-		"kernel/modules_disabled": "1", "kernel/unprivileged_bpf_disabled": "1", "kernel/unprivileged_userns_clone": "0",
-		"kernel/io_uring_disabled": "2", "kernel/perf_event_paranoid": "3",
-		// Keys would outlive a scrub. A keyring takes this one place.
-		"kernel/keys/maxkeys": "1",
-	} {
-		if err := write("/proc/sys/"+name, value); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}

@@ -91,7 +91,7 @@ func (d disks) mount(devicesDir, label, target string) error {
 // makeDevices gives programs the devices that a container has: no disk, console or port.
 func makeDevices() error {
 	defer unix.Umask(unix.Umask(0))
-	problems := []error{mount("tmpfs", "/dev", "tmpfs", unix.MS_NOSUID|unix.MS_NOEXEC, "mode=755,size=64k")}
+	problems := []error{mount("tmpfs", "/dev", "tmpfs", unix.MS_NOSUID|unix.MS_NOEXEC, "mode=755,size=1m")}
 	for name, number := range map[string][2]uint32{"null": {1, 3}, "zero": {1, 5}, "full": {1, 7}, "random": {1, 8}, "urandom": {1, 9}, "tty": {5, 0}} {
 		problems = append(problems, unix.Mknod("/dev/"+name, unix.S_IFCHR|0o666, int(unix.Mkdev(number[0], number[1]))))
 	}
