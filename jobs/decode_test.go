@@ -39,6 +39,7 @@ func TestDecodeNamesTheCause(t *testing.T) {
 		{with("\"stdin\":\"caf\xe9\""), "", "column 45 is not UTF-8"},
 		{"\xff\xfe{\x00\x00\xd8}\x00", "", "neither UTF-8 nor UTF-16"},
 		{with(`"stdin":"\udc80"`), "stdin", "surrogate"},
+		{with(`"stdin":"\ud83d"`), "stdin", "surrogate"},
 		{`{"lang":"python"}`, "lang", `"language"`},
 		{`{"Language":"python"}`, "Language", `"language"`},
 		{with(`"timeout":5`), "timeout", `"limits.timeout_s"`},

@@ -5,7 +5,7 @@ import (
 	"encoding/json"
 	"math"
 	"reflect"
-	"regexp"
+	"strconv"
 	"strings"
 	"unicode/utf8"
 )
@@ -30,13 +30,23 @@ func (r reader) token(field string) (json.Token, error) {
 	return token, nil
 }
 
-var (
-	harmlessEscape = regexp.MustCompile(`(?i)\\\\|\\ud[89ab]..\\ud[c-f]..`)
-	surrogate      = regexp.MustCompile(`(?i)\\ud[89a-f]`)
-)
-
+// hasLoneSurrogate looks for the escapes that the parser turns into U+FFFD, in a valid string literal.
 func hasLoneSurrogate(literal []byte) bool {
-	return surrogate.Match(harmlessEscape.ReplaceAll(literal, nil))
+	awaitsLow := false
+	for i := 0; i < len(literal); i++ {
+		var unit uint64
+		if literal[i] == '\\' {
+			if i++; literal[i] == 'u' {
+				unit, _ = strconv.ParseUint(string(literal[i+1:i+5]), 16, 16)
+				i += 4
+			}
+		}
+		if isLow := unit >= 0xdc00 && unit <= 0xdfff; isLow != awaitsLow {
+			return true
+		}
+		awaitsLow = unit >= 0xd800 && unit <= 0xdbff
+	}
+	return false
 }
 
 // required reads a value for which null is no answer.

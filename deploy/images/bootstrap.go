@@ -47,13 +47,13 @@ func stageRecipe(r recipe) (dir string, err error) {
 func (b bootstrap) arguments(ctx context.Context, settings string) []string {
 	const archives = "/var/cache/apt/archives"
 	return slices.Concat([]string{
-		"--variant=extract", "--format=tar", "--skip=download/empty,cleanup,output/dev",
+		"--variant=extract", "--format=tar", "--skip=download/empty", "--skip=cleanup", "--skip=output/dev",
 		"--include=" + strings.Join(slices.Concat(base.packages, b.recipe.packages), ","),
 		"--keyring=" + filepath.Join(b.stage, "keys"),
-		"--aptopt=" + settings,
 		`--aptopt=Acquire::Retries "3"`,
 		`--setup-hook=mkdir -p "$1"` + archives + ` "$1"/var/lib/dpkg "$1"/recipes`,
 		"--setup-hook=upload " + quote(filepath.Join(b.stage, "status")) + " /var/lib/dpkg/status",
+		"--setup-hook=upload " + quote(settings) + " /etc/apt/apt.conf.d/50host",
 		"--setup-hook=sync-in " + quote(b.downloads) + " " + archives,
 		`--setup-hook=ls "$1"` + archives + ` >"$1"/recipes/had`,
 		`--extract-hook=cd "$1"` + archives + ` && xargs rm -rf lock partial <"$1"/recipes/had`,
@@ -79,6 +79,8 @@ func (b bootstrap) writeRootfs(ctx context.Context, to io.Writer) error {
 	}
 	b.report("building from Debian packages, once")
 	cmd := exec.CommandContext(ctx, command[0], append(command[1:], b.arguments(ctx, settings)...)...)
+	// Inside its namespace, mmdebstrap may be unable to read the user's own folders.
+	cmd.Dir, cmd.Env = "/", append(os.Environ(), "HOME="+b.stage)
 	cmd.Stdin = strings.NewReader("")
 	cmd.Stdout = to
 	log, logWriter := io.Pipe()
