@@ -20,7 +20,8 @@ import (
 
 const suite = "trixie"
 
-// files holds the recipes' scripts, and the keys that sign the suite: Ubuntu's own copies are too old.
+// files holds the recipes' scripts, and the keys that sign the suite, from the debian-archive-keyring
+// package: Ubuntu's own copies are too old.
 //
 //go:embed recipes keys
 var files embed.FS
