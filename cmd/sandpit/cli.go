@@ -17,9 +17,12 @@ type commandLine struct {
 
 	Dev    devCommand    `cmd:"" group:"Services" help:"Run everything in one process, on loopback."`
 	Worker workerCommand `cmd:"" group:"Services" help:"Run one replica."`
+	Serve  serveCommand  `cmd:"" group:"Services" help:"Run the HTTP gateway."`
+	MCP    mcpCommand    `cmd:"" name:"mcp" group:"Services" help:"Offer sandboxes to a model: the Model Context Protocol on stdio."`
 
 	Migrate migrateCommand `cmd:"" group:"Operations" help:"Bring the database up to date, and create the queues."`
 	Images  imagesCommand  `cmd:"" group:"Operations" help:"Build the languages' images."`
+	Token   tokenCommand   `cmd:"" group:"Operations" help:"Create, list and revoke the gateway's tokens."`
 	Version versionCommand `cmd:"" group:"Operations" help:"Print the version."`
 }
 

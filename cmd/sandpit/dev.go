@@ -21,6 +21,7 @@ type devCommand struct {
 	NoWorker      bool   `env:"SANDPIT_NO_WORKER" help:"Run no worker: jobs wait for one that is started apart."`
 	PostgresImage string `env:"SANDPIT_POSTGRES_IMAGE" placeholder:"IMAGE" help:"Run Postgres in a container of this image; by default the system's binaries are used where there are any."`
 	replicaSettings
+	Gateway gatewaySettings `embed:"" group:"HTTP"`
 	// ForCallers is set where another command starts this one for the length of a call.
 	ForCallers bool `hidden:""`
 }
@@ -124,16 +125,25 @@ func (d *dev) start(ctx context.Context, group *errgroup.Group) error {
 	if err != nil {
 		return err
 	}
-	// It answers for every queue, with or without a worker.
+	// The gateway runs it, and so answers for every queue, with or without a worker.
 	ledger := d.servers.ledger("dev", d.console.log)
 	ledger.Lease = d.Queues.Lease
-	if err := launch(ctx, group, func(ready func()) error { return ledger.Run(ctx, nil, ready) }); err != nil {
+	door, err := d.Gateway.build(ledger)
+	if err != nil {
+		return err
+	}
+	if err := launch(ctx, group, func(ready func()) error { return door.Run(ctx, d.listener, ready) }); err != nil {
+		return err
+	}
+	token, err := d.dir.operatorToken(ctx, d.servers.store)
+	if err != nil {
 		return err
 	}
 	return d.dir.writeEnv([]string{
 		"SANDPIT_NATS_URL=" + d.stack.NATS.URL,
 		"SANDPIT_DATABASE_URL=" + d.stack.Postgres.URL,
 		"SANDPIT_URL=" + d.url(),
+		"SANDPIT_TOKEN=" + token,
 		"SANDPIT_DEPLOYMENT=" + deployment,
 	})
 }

@@ -82,8 +82,8 @@ func New(config Config) (*Gateway, error) {
 var errStopping = errors.New("this gateway is stopping")
 
 // Run serves on the listener, which it closes, until ctx ends. Requests then get the grace period,
-// and those that still wait are told to come back.
-func (g *Gateway) Run(ctx context.Context, listener net.Listener) error {
+// and those that still wait are told to come back. It calls ready, if that is set, once all is served.
+func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) error {
 	requests, endRequests := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer endRequests(errStopping)
 	server := &http.Server{
@@ -100,7 +100,7 @@ func (g *Gateway) Run(ctx context.Context, listener net.Listener) error {
 	var serveErr, ledgerErr error
 	group.Go(func() {
 		defer stop()
-		ledgerErr = g.ledger.Run(requests, nil, nil)
+		ledgerErr = g.ledger.Run(requests, nil, ready)
 	})
 	group.Go(func() {
 		defer stop()

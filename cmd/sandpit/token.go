@@ -1,0 +1,165 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/gateway/access"
+)
+
+type tokenCommand struct {
+	Servers clientSettings     `embed:"" group:"Servers"`
+	Create  tokenCreateCommand `cmd:"" help:"Make a token, and print its secret."`
+	List    tokenListCommand   `cmd:"" help:"List the tokens."`
+	Revoke  tokenRevokeCommand `cmd:"" help:"Revoke a token."`
+}
+
+func (*tokenCommand) Help() string {
+	return `Tokens open the HTTP gateway. One is limited to queues, or is an operator's. Only a hash is stored.
+
+Examples:
+
+	sandpit token create agents --queue interactive
+	sandpit token create admin --operator
+	sandpit token list
+	sandpit token revoke agents`
+}
+
+// withStore migrates first, as a token may be wanted before any worker has started.
+func (c *tokenCommand) withStore(ctx context.Context, console *console, use func(context.Context, *store.Store) error) error {
+	ctx, servers, err := c.Servers.open(ctx, console, needs{database: true})
+	if err != nil {
+		return err
+	}
+	defer servers.Close()
+	if _, err := servers.store.Migrate(ctx); err != nil {
+		return err
+	}
+	return use(ctx, servers.store)
+}
+
+type tokenCreateCommand struct {
+	Name     string   `arg:"" optional:"" help:"Whose it is, for the list."`
+	Queue    []string `aliases:"queues" sep:"none" xor:"reach" placeholder:"NAME,..." help:"The queues that it reaches; by default the queue named default."`
+	Operator bool     `xor:"reach" help:"Reach every queue, the dashboard and the metrics."`
+	Reuse    bool     `help:"Let the token's jobs follow each other in one scrubbed sandbox, unless they bring a reuse key of their own."`
+	JSON     bool     `help:"Print the token as JSON, with its secret in the field token."`
+}
+
+func (*tokenCreateCommand) Help() string {
+	return `The secret is printed once, and cannot be had again.
+
+Examples:
+
+	export SANDPIT_TOKEN=$(sandpit token create)
+	sandpit token create trainer --queue batch --reuse
+	sandpit token create admin --operator --json`
+}
+
+func (c *tokenCreateCommand) Run(ctx context.Context, console *console, parent *tokenCommand) error {
+	// An empty entry stays, to be refused: a variable that came out empty must not give a token for the default queue.
+	var queues []string
+	for _, entries := range c.Queue {
+		queues = append(queues, strings.Split(strings.ReplaceAll(entries, ", ", ","), ",")...)
+	}
+	if queues == nil && !c.Operator {
+		queues = []string{jobs.DefaultQueue}
+	}
+	return parent.withStore(ctx, console, func(ctx context.Context, tokens *store.Store) error {
+		token, secret, err := access.Create(ctx, tokens, store.Token{Name: c.Name, Operator: c.Operator, Queues: queues, Reuse: c.Reuse})
+		if err != nil {
+			return err
+		}
+		if !c.JSON {
+			return console.println(secret)
+		}
+		return console.printJSON(struct {
+			store.Token
+			Secret string `json:"token"`
+		}{token, secret})
+	})
+}
+
+type tokenListCommand struct {
+	JSON bool `help:"Print a JSON array."`
+}
+
+func (*tokenListCommand) Help() string {
+	return `A token's id is the middle part of its secret.
+
+Examples:
+
+	sandpit token list
+	sandpit token list --json`
+}
+
+func (c *tokenListCommand) Run(ctx context.Context, console *console, parent *tokenCommand) error {
+	return parent.withStore(ctx, console, func(ctx context.Context, tokens *store.Store) error {
+		all, err := tokens.Tokens(ctx)
+		if err != nil {
+			return err
+		}
+		if c.JSON {
+			return console.printJSON(all)
+		}
+		rows := make([][]string, len(all))
+		for i, token := range all {
+			reach, reuse, revoked := strings.Join(token.Queues, ","), "no", ""
+			if token.Operator {
+				reach = "all (operator)"
+			}
+			if token.Reuse {
+				reuse = "yes"
+			}
+			if token.RevokedAt != nil {
+				revoked = token.RevokedAt.UTC().Format(time.RFC3339)
+			}
+			rows[i] = []string{token.ID, token.Name, reach, reuse, token.CreatedAt.UTC().Format(time.RFC3339), revoked}
+		}
+		return console.printTable([]string{"ID", "NAME", "QUEUES", "REUSE", "CREATED", "REVOKED"}, rows)
+	})
+}
+
+type tokenRevokeCommand struct {
+	Token string `arg:"" help:"The token's id, name or secret."`
+}
+
+func (*tokenRevokeCommand) Help() string {
+	return `When it returns, no gateway accepts the token any more. Jobs that it submitted run on.
+
+Examples:
+
+	sandpit token revoke agents`
+}
+
+func (c *tokenRevokeCommand) Run(ctx context.Context, console *console, parent *tokenCommand) error {
+	return parent.withStore(ctx, console, func(ctx context.Context, tokens *store.Store) error {
+		token, err := access.Revoke(ctx, tokens, c.Token)
+		if err != nil {
+			return err
+		}
+		return console.println("revoked " + token.ID)
+	})
+}
+
+// operatorToken gives the embedded stack's token, which stays the same from run to run unless it is revoked.
+func (d dataDir) operatorToken(ctx context.Context, tokens *store.Store) (secret string, err error) {
+	saved, err := os.ReadFile(d.path("token"))
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return "", err
+	}
+	secret = strings.TrimSpace(string(saved))
+	_, err = access.NewAuthenticator(tokens).Authenticate(ctx, secret)
+	if !errors.Is(err, access.ErrNoToken) && !errors.Is(err, access.ErrBadToken) {
+		return secret, err
+	}
+	if _, secret, err = access.Create(ctx, tokens, store.Token{Name: "dev", Operator: true}); err != nil {
+		return "", err
+	}
+	return secret, os.WriteFile(d.path("token"), []byte(secret+"\n"), 0o600)
+}
