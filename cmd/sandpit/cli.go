@@ -20,6 +20,8 @@ type commandLine struct {
 	Serve  serveCommand  `cmd:"" group:"Services" help:"Run the HTTP gateway."`
 	MCP    mcpCommand    `cmd:"" name:"mcp" group:"Services" help:"Offer sandboxes to a model: the Model Context Protocol on stdio."`
 
+	Verify  verifyCommand  `cmd:"" group:"Operations" help:"Prove each wall and limit on this host."`
+	Janitor janitorCommand `cmd:"" group:"Operations" help:"Remove what is overdue, orphaned or expired."`
 	Migrate migrateCommand `cmd:"" group:"Operations" help:"Bring the database up to date, and create the queues."`
 	Images  imagesCommand  `cmd:"" group:"Operations" help:"Build the languages' images."`
 	Token   tokenCommand   `cmd:"" group:"Operations" help:"Create, list and revoke the gateway's tokens."`
@@ -92,7 +94,7 @@ func newParser(line *commandLine, options ...kong.Option) *kong.Kong {
 		kong.Name("sandpit"), kong.Description(description),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, FlagsLast: true, NoExpandSubcommands: true, WrapUpperBound: 120}),
 		kong.PostBuild(variables.adopt), kong.Resolvers(variables), kong.WithBeforeResolve(variables.check),
-		kong.WithAfterApply(checkNumbers),
+		kong.WithAfterApply(checkNumbers), durationsInDays(),
 	)...)
 }
 

@@ -11,9 +11,16 @@ import (
 
 // janitorSettings are those of a janitor, alone or in a worker.
 type janitorSettings struct {
-	Schedule         string        `name:"janitor-schedule" env:"SANDPIT_JANITOR_SCHEDULE" placeholder:"CRON" help:"When to sweep; in a worker, every 10s by default."`
-	HistoryRetention time.Duration `env:"SANDPIT_HISTORY_RETENTION" min:"1s" default:"720h" help:"How long a finished job keeps its row, and so its id."`
-	OutputRetention  time.Duration `env:"SANDPIT_OUTPUT_RETENTION" min:"1s" default:"168h" help:"How long it keeps its input, output and artifacts."`
+	Schedule         string        `name:"janitor-schedule" aliases:"schedule" env:"SANDPIT_JANITOR_SCHEDULE" placeholder:"CRON" help:"When to sweep: a cron line, @every 30s or just 30s. In a worker, every 10s by default. Also --schedule."`
+	HistoryRetention time.Duration `env:"SANDPIT_HISTORY_RETENTION" min:"1s" default:"30d" help:"How long a finished job keeps its row, and so its id."`
+	OutputRetention  time.Duration `env:"SANDPIT_OUTPUT_RETENTION" min:"1s" default:"7d" help:"How long it keeps its input, output and artifacts."`
+}
+
+func (s janitorSettings) config(backends *backends) janitor.Config {
+	return janitor.Config{
+		Inventories: backends.inventories(), Log: backends.log,
+		HistoryRetention: s.HistoryRetention, OutputRetention: s.OutputRetention,
+	}
 }
 
 // service is the janitor of a worker.
@@ -22,9 +29,8 @@ func (s janitorSettings) service(backends *backends, ledger *ledger.Ledger) (run
 	if err != nil {
 		return nil, err
 	}
-	sweeper := janitor.New(janitor.Config{
-		Inventories: backends.inventories(), Ledger: ledger, Log: backends.log,
-		HistoryRetention: s.HistoryRetention, OutputRetention: s.OutputRetention,
-	})
+	config := s.config(backends)
+	config.Ledger = ledger
+	sweeper := janitor.New(config)
 	return func(ctx context.Context) error { return sweeper.Run(ctx, schedule) }, nil
 }

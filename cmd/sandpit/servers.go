@@ -91,7 +91,7 @@ func (s serverSettings) openStore(ctx context.Context) (*store.Store, error) {
 	return opened, nil
 }
 
-func (s serverSettings) openBroker(log *slog.Logger) (*broker.Broker, error) {
+func (s serverSettings) openBroker(log *slog.Logger, extra ...nats.Option) (*broker.Broker, error) {
 	hosts, err := natsHosts(s.NATSURL)
 	if err != nil {
 		return nil, err
@@ -100,7 +100,7 @@ func (s serverSettings) openBroker(log *slog.Logger) (*broker.Broker, error) {
 	if err != nil {
 		return nil, err
 	}
-	conn, err := broker.Dial(s.NATSURL, options...)
+	conn, err := broker.Dial(s.NATSURL, append(options, extra...)...)
 	if errors.Is(err, nats.ErrAuthorization) || (err != nil && strings.Contains(strings.ToLower(err.Error()), "authorization")) {
 		return nil, fmt.Errorf("NATS at %s refuses the login: check the credentials in SANDPIT_NATS_URL or SANDPIT_NATS_CREDS", hosts)
 	}
