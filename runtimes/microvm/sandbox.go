@@ -30,7 +30,7 @@ const (
 func machineMemoryMB(capBytes int64) int {
 	const kernelMB = 128
 	capMB := int(capBytes >> 20)
-	return capMB + capMB/24 + kernelMB
+	return capMB + capMB/16 + kernelMB
 }
 
 // Start is part of runtimes.Runtime. It first makes each disk that the host lacks.

@@ -77,6 +77,7 @@ func TestInsideAMachine(t *testing.T) {
 	shared := t.TempDir()
 	must(t, os.Chmod(shared, 0o777), os.WriteFile(filepath.Join(shared, "data"), []byte("shared\n"), 0o644))
 	spec := runtimes.Spec{Image: testenv.Image(t, "bash"), Size: size, Mounts: []runtimes.Mount{{Source: shared, Target: "/lib/shared"}}}
+	spec.Size.CPUs = 1.5
 	for i := range 15 { // With the folder, as many disks as a machine takes.
 		spec.Caches = append(spec.Caches, cache(fmt.Sprint("test", i)))
 	}
@@ -87,7 +88,8 @@ func TestInsideAMachine(t *testing.T) {
 		`for f in /x /caches/x /caches/test3/deep/name /lib/shared/x /sys/fs/cgroup/memory.max; do : >$f; done 2>&1 | grep -c Read-only`:     "5\n",
 		`cd /sys/class/net; echo * $(<lo/flags); cd /dev; echo *`:                                                                            "lo 0x9\nfd full mqueue null ptmx pts random shm stderr stdin stdout tty urandom zero\n",
 		`id -un; echo $(</proc/1/comm) $HOSTNAME $SANDPIT_VSOCK; ls /proc/self/fd | wc -l; grep -E '^(CapBnd|NoNewPrivs)' /proc/self/status`: "sandpit\nsandpit-init sandpit\n4\nCapBnd:\t0000000000000000\nNoNewPrivs:\t1\n",
-		`unshare --user true 2>/dev/null || echo refused`:                                                                                    "refused\n",
+		`nproc; cat /sys/fs/cgroup/cpu.max`:               "2\n150000 100000\n",
+		`unshare --user true 2>/dev/null || echo refused`: "refused\n",
 	} {
 		if got := run(t, sandbox, shell(script)); string(got.Stdout.Data) != want {
 			t.Errorf("%s\ngave %q and %q, want %q", script, got.Stdout.Data, got.Stderr.Data, want)

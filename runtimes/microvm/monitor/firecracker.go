@@ -27,9 +27,7 @@ type Firecracker struct {
 }
 
 // Drivers is part of Monitor.
-func (Firecracker) Drivers() []string {
-	return []string{"virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport"}
-}
+func (Firecracker) Drivers() []string { return driversWith("vmw_vsock_virtio_transport") }
 
 // Launch is part of Monitor.
 func (f Firecracker) Launch(ctx context.Context, machine Machine) (*jail.Process, net.Conn, error) {

@@ -49,3 +49,8 @@ type Machine struct {
 
 // FilesDir becomes the monitor's root folder.
 func (m Machine) FilesDir() string { return filepath.Join(m.Dir, "files") }
+
+// driversWith adds the stream's driver to those for disks. Ext4 needs crc32c without declaring that.
+func driversWith(stream string) []string {
+	return []string{"virtio_mmio", "virtio_blk", "crc32c_generic", "ext4", stream}
+}

@@ -28,7 +28,7 @@ type QEMU struct {
 }
 
 // Drivers is part of Monitor.
-func (QEMU) Drivers() []string { return []string{"virtio_mmio", "virtio_blk", "virtio_console"} }
+func (QEMU) Drivers() []string { return driversWith("virtio_console") }
 
 // Launch is part of Monitor.
 func (q QEMU) Launch(_ context.Context, machine Machine) (*jail.Process, net.Conn, error) {
