@@ -103,6 +103,7 @@ plan_lint() {
 	program shellcheck
 	program flake8
 	program mypy
+	library python3-httpx # the Python client imports it
 	[[ $(golangci-lint version --short 2>/dev/null) == "$lint_version" ]] ||
 		step install_golangci_lint "build golangci-lint $lint_version into .tools/bin"
 }
@@ -115,6 +116,7 @@ plan_test() {
 	program curl
 	program wrk
 	program mypy
+	library python3-httpx # the Python client imports it
 	program xz xz-utils
 	program systemd-analyze systemd
 	have chromium || have chromium-browser || want 'chromium|chromium-browser'

@@ -1,0 +1,118 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import httpx
+
+from . import _protocol as protocol
+from ._errors import InvalidJobError, check
+from ._job import Job, prepare
+from ._result import Frame, Result, read_result
+
+
+class Client:
+    """Runs jobs through a gateway. It is safe to share between threads.
+
+    `url` and `token` default to SANDPIT_URL and SANDPIT_TOKEN. A call that meets an outage or a full queue is
+    repeated for `retry_for` seconds; a job keeps its id through that, so it runs once.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None, *, queue: str | None = None,
+                 retry_for: float = 120) -> None:
+        self._http = httpx.Client(**protocol.http_options(url, token))
+        self._queue, self._retry_for = queue, retry_for
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def run(self, job: Job | None = None, /, **fields: Any) -> Result:
+        """Submit a job, given as a dict or as keywords, and wait for its result."""
+        state = self._result(protocol.submit(prepare(job, fields), self._queue, wait=True))
+        return state if state.finished else self.wait(state.id, queue=state.queue)
+
+    def submit(self, job: Job | None = None, /, **fields: Any) -> str:
+        """Queue a job, and give its id."""
+        return self._result(protocol.submit(prepare(job, fields), self._queue, wait=False)).id
+
+    def get(self, job_id: str, *, queue: str | None = None) -> Result:
+        """Give a job's result, or its state if it has not finished."""
+        return self._result(protocol.about("GET", job_id, queue or self._queue))
+
+    def wait(self, job_id: str, *, queue: str | None = None) -> Result:
+        """Wait for a submitted job's result."""
+        while not (state := self._result(protocol.about("GET", job_id, queue or self._queue, wait=True))).finished:
+            pass
+        return state
+
+    def cancel(self, job_id: str, *, queue: str | None = None) -> None:
+        """Stop a queued or running job. `wait` gives what came of it."""
+        self._send(protocol.about("POST", job_id, queue or self._queue, "/cancel"))
+
+    def release(self, job_id: str, *, queue: str | None = None) -> None:
+        """Give up the workspace that a job kept."""
+        self._send(protocol.about("DELETE", job_id, queue or self._queue, "/workspace"))
+
+    def artifact(self, result: Result, path: str) -> bytes:
+        """Give one of a result's artifacts, large or small."""
+        found = protocol.artifact(result, path)
+        return found if isinstance(found, bytes) else self._send(found).content
+
+    def stream(self, job_id: str, *, queue: str | None = None, after: int = 0) -> Iterator[Frame]:
+        """Yield a job's output as it is written, up to the end frame. A dropped connection is resumed."""
+        events = protocol.Events(job_id, queue or self._queue, after)
+        retries = protocol.Retries(self._retry_for, job_id)
+        while not events.ended:
+            try:
+                with self._http.stream(**events.arguments()) as response:
+                    if not response.is_success:
+                        response.read()
+                    for chunk in check(response).iter_bytes():
+                        retries.reset()
+                        yield from events.feed(chunk)
+                events.check_ended()
+            except protocol.PASSING_FAULTS as fault:
+                time.sleep(retries.pause_after(fault))
+
+    def map(self, jobs: Iterable[Job], *, concurrency: int = 16) -> Iterator[Result]:
+        """Run jobs, at most `concurrency` at once, and yield their results in order. An invalid one is rejected."""
+        protocol.check_concurrency(concurrency)
+        pool = ThreadPoolExecutor(concurrency)
+        pending: deque[Future[Result]] = deque()
+        try:
+            for job in jobs:
+                pending.append(pool.submit(self._run_or_reject, prepare(job, {})))
+                while pending and (pending[0].done() or len(pending) >= concurrency * protocol.LOOKAHEAD):
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _run_or_reject(self, job: dict[str, Any]) -> Result:
+        try:
+            return self.run(**job)
+        except InvalidJobError as error:
+            return protocol.rejection(job, self._queue, error)
+
+    def _result(self, call: protocol.Call) -> Result:
+        return read_result(self._send(call).json())
+
+    def _send(self, call: protocol.Call) -> httpx.Response:
+        retries = protocol.Retries(self._retry_for, call.job_id)
+        while True:
+            try:
+                return check(self._http.request(**call.arguments()))
+            except protocol.PASSING_FAULTS as fault:
+                time.sleep(retries.pause_after(fault))
