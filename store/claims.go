@@ -76,7 +76,7 @@ WITH claimed AS (
         past_attempts = CASE WHEN j.status <> 'running' THEN j.past_attempts ELSE j.past_attempts || jsonb_build_object(
             'attempt', j.attempts, 'worker', j.worker, 'started_at', j.started_at, 'ended_at', now(), 'counted', true,
             'reason', 'worker_lost', 'message', 'worker ' || j.worker || ' stopped answering') END
-    WHERE j.finished_at IS NULL
+    WHERE j.finished_at IS NULL AND j.claim_token <> excluded.claim_token
       AND (j.fingerprint = excluded.fingerprint OR (j.message_seq, j.submitted_at) = (excluded.message_seq, excluded.submitted_at))
       AND (j.lease_until IS NULL
            OR (NOT $13 AND greatest(j.lease_until, pg_postmaster_start_time() + $11::interval) < now()))

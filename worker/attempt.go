@@ -37,6 +37,10 @@ func (t *task) attempt(life lifetimes, order order) error {
 	if claim.Attempts > t.maxAttempts() {
 		run.result.Attempts--
 		run.fail(claim.LastFault)
+	} else if !claim.Tried && t.submission.Overdue() {
+		// The claim had to wait for Postgres.
+		run.result.Attempts--
+		run.conclude(t.submission.Expired())
 	} else if err := run.execute(life.running); err != nil {
 		if err := t.handleFault(life, run, err); err != nil {
 			return err
@@ -51,13 +55,11 @@ func (t *task) attempt(life lifetimes, order order) error {
 
 func (t *task) maxAttempts() int { return cmp.Or(t.submission.Job.MaxAttempts, defaultMaxAttempts) }
 
-// takeClaim tries for a lease's time, as a try whose reply was lost may have cost an attempt.
+// takeClaim tries for as long as it takes: a try whose reply was lost has cost an attempt, which only its repeat can use.
 func (t *task) takeClaim(ctx context.Context, order order) (claim store.Claim, err error) {
 	lease := t.config.Topology.Lease
 	request := t.ledger.ClaimRequest(t.submission)
 	request.Attempt, request.Language, request.Runtime = true, order.Language, order.Runtime
-	ctx, cancel := context.WithTimeout(ctx, max(lease, writeTimeout))
-	defer cancel()
 	err = t.persist(ctx, "claim the job", writeTimeout/3, func(ctx context.Context) (err error) {
 		request.SpareHolders = t.health.recovering(lease)
 		claim, err = t.config.Store.Claim(ctx, request)

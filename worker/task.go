@@ -34,9 +34,11 @@ type task struct {
 	// ownsID is unset while an earlier message with this id is unfinished.
 	ownsID bool
 	// stop ends the program, or the wait to start it.
-	stop   context.CancelCauseFunc
-	claim  atomic.Pointer[store.Claim]
-	stages []Stage
+	stop  context.CancelCauseFunc
+	claim atomic.Pointer[store.Claim]
+	// unconfirmed is set while Postgres does not confirm that this worker can decide the job.
+	unconfirmed atomic.Bool
+	stages      []Stage
 }
 
 func (w *Worker) newTask(delivery pulled) *task {
@@ -87,7 +89,7 @@ func (t *task) handle(life lifetimes, done func()) {
 }
 
 // heartbeat holds the delivery and the claim, and stops the job if it is cancelled or taken over.
-// The two run apart, so that an outage of one server does not cost the lease at the other.
+// The two run apart, so that an outage of NATS does not cost the lease in Postgres.
 func (t *task) heartbeat(ctx context.Context) (stop func()) {
 	interval := t.config.Topology.Lease / 3
 	ctx, cancel := context.WithCancel(ctx)
@@ -115,7 +117,10 @@ func (t *task) heartbeat(ctx context.Context) (stop func()) {
 }
 
 func (t *task) keepDelivery(ctx context.Context) {
-	t.delivery.Keep()
+	// A replica that is cut off from Postgres must not keep the job from those that are not.
+	if !t.unconfirmed.Load() {
+		t.delivery.Keep()
+	}
 	// The subscription misses a cancel that is sent while the connection is down.
 	if cancelled, _ := t.config.Broker.Cancelled(ctx, t.delivery.Queue, t.delivery.ID); cancelled {
 		t.stop(errCancelled)
@@ -125,9 +130,11 @@ func (t *task) keepDelivery(ctx context.Context) {
 func (t *task) keepClaim(ctx context.Context) {
 	claim := t.claim.Load()
 	if claim == nil {
+		t.unconfirmed.Store(t.config.Store.Check(ctx) != nil)
 		return
 	}
 	err := t.config.Store.Renew(ctx, *claim, t.config.Topology.Lease)
+	t.unconfirmed.Store(err != nil)
 	if errors.Is(err, store.ErrFenced) && !faults.BreakFencing.Set() {
 		t.stop(store.ErrFenced)
 	}
