@@ -21,7 +21,7 @@ const admitTimeout = 2 * time.Minute
 type order struct {
 	plan.Plan
 	caches   []runtimes.Cache
-	cacheEnv func(allow []string) []string
+	cacheEnv func(allow, own []string) []string
 	// origin is the stored workspace to start from, or "".
 	origin string
 	// inputBytes is the room that the origin and the files take.

@@ -67,7 +67,7 @@ type Config struct {
 // Caches finds package caches by name; an unknown one is a *jobs.InvalidError. The env that sets
 // the tools up depends on the hosts that a step may reach.
 type Caches interface {
-	Resolve(ctx context.Context, names []string) (mounts []runtimes.Cache, env func(allow []string) []string, err error)
+	Resolve(ctx context.Context, names []string) (mounts []runtimes.Cache, env func(allow, own []string) []string, err error)
 }
 
 // Hooks tell of what the worker does. Each is optional, is called concurrently, and must be quick.

@@ -106,7 +106,7 @@ func (r *run) runStep(ctx context.Context, index int, step plan.Step) error {
 		OnOutput: func(stderr bool, data []byte) { r.live.write(index, stderr, data) },
 	}
 	if r.order.cacheEnv != nil {
-		exec.Env = slices.Concat(r.order.cacheEnv(step.Allow), exec.Env)
+		exec.Env = r.order.cacheEnv(step.Allow, exec.Env)
 	}
 	if len(step.Allow) > 0 {
 		if r.egress == nil {

@@ -36,9 +36,9 @@ func New(db *store.Store, js jetstream.JetStream, replicas int) *Catalog {
 	return &Catalog{store: db, trees: trees{js: js, replicas: replicas}}
 }
 
-// Resolve finds the caches that a job names, each as name or name@version. Its env sets the tools up for a step
-// that may reach the hosts in allow. A name that cannot be used gives a *jobs.InvalidError.
-func (c *Catalog) Resolve(ctx context.Context, names []string) (mounts []runtimes.Cache, env func(allow []string) []string, err error) {
+// Resolve finds the caches that a job names, each as name or name@version. Its env adds the tools' set-up to the own
+// variables of a step that may reach the hosts in allow. A name that cannot be used gives a *jobs.InvalidError.
+func (c *Catalog) Resolve(ctx context.Context, names []string) (mounts []runtimes.Cache, env func(allow, own []string) []string, err error) {
 	var found []store.Cache
 	for _, reference := range names {
 		cache, err := c.find(ctx, reference)
@@ -54,7 +54,7 @@ func (c *Catalog) Resolve(ctx context.Context, names []string) (mounts []runtime
 			mounts = append(mounts, runtimes.Cache{Name: cache.Name, Version: cache.Version, Open: c.trees.opener(cache)})
 		}
 	}
-	return mounts, func(allow []string) []string { return stepEnv(found, allow) }, nil
+	return mounts, func(allow, own []string) []string { return stepEnv(found, allow, own) }, nil
 }
 
 func (c *Catalog) find(ctx context.Context, reference string) (store.Cache, error) {

@@ -113,7 +113,7 @@ func TestResolveBlamesTheJobOnlyForItsOwnFaults(t *testing.T) {
 	if _, blamed := errors.AsType[*jobs.InvalidError](err); err == nil || blamed {
 		t.Errorf("with no database: %v", err)
 	}
-	if mounts, env, err := catalog.Resolve(t.Context(), nil); err != nil || mounts != nil || env(nil) != nil {
+	if mounts, env, err := catalog.Resolve(t.Context(), nil); err != nil || mounts != nil || env(nil, nil) != nil {
 		t.Errorf("no names gave %+v, %v", mounts, err)
 	}
 }
@@ -163,7 +163,7 @@ func TestAToolIsOfflineUnlessTheStepMayReachItsRegistry(t *testing.T) {
 		"wheels.test": cargo + "GOPROXY=file:///caches/c;GOSUMDB=off",
 		"mirror.test": pip + cargo + "GOPROXY=https://mirror.test/go;GOSUMDB=off",
 	} {
-		if got := strings.Join(stepEnv(caches, strings.Fields(allow)), ";"); got != want {
+		if got := strings.Join(stepEnv(caches, strings.Fields(allow), nil), ";"); got != want {
 			t.Errorf("with %q: got %s", allow, got)
 		}
 	}

@@ -13,7 +13,6 @@ import (
 	"net/url"
 	"os"
 	"path"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -28,6 +27,7 @@ import (
 const DefaultFillTimeout = 15 * time.Minute
 
 const (
+	scriptsDir     = "scripts"
 	caFile         = "ca.pem"
 	destroyTimeout = time.Minute
 )
@@ -141,12 +141,8 @@ func (f Filler) start(ctx context.Context, fill Fill) (runtimes.Sandbox, error) 
 // download runs the tool, and gives the hosts that it fetched from.
 func (f Filler) download(ctx context.Context, sandbox runtimes.Sandbox, fill Fill) (hosts []string, err error) {
 	tool := fill.Manifest.tool
-	script, err := scripts.ReadFile("scripts/" + tool.name + ".sh")
-	if err != nil {
-		return nil, err
-	}
-	files := slices.Clone(fill.Manifest.files)
-	env := append(tool.registryEnv(fill.Registry), "REGISTRY="+fill.Registry, "MANIFEST="+fill.Manifest.main,
+	files := append(scriptFiles(), fill.Manifest.files...)
+	env := append(tool.registryEnv(fill.Registry), "REGISTRY="+fill.Registry, "MANIFEST="+fill.Manifest.main, "SCRIPTS="+path.Join(runtimes.WorkspaceDir, scriptsDir),
 		"PROJECT="+path.Join(runtimes.WorkspaceDir, inputDir), "CACHE="+path.Join(runtimes.WorkspaceDir, outputDir))
 	if fill.CA != nil {
 		files = append(files, runtimes.File{Path: caFile, Content: fill.CA})
@@ -161,7 +157,7 @@ func (f Filler) download(ctx context.Context, sandbox runtimes.Sandbox, fill Fil
 	session := f.Proxy.Session(f.Allow)
 	serve, proxyEnv, end := session.Step(f.Allow)
 	exec := runtimes.Exec{
-		Argv: []string{"sh", "-c", string(script)}, Env: append(env, proxyEnv...), Proxy: serve,
+		Argv: []string{"sh", path.Join(scriptsDir, tool.name+".sh")}, Env: append(env, proxyEnv...), Proxy: serve,
 		Timeout: cmp.Or(fill.Timeout, DefaultFillTimeout), OutputBytes: 1 << 20,
 	}
 	if f.OnOutput != nil {
@@ -182,6 +178,16 @@ func (f Filler) download(ctx context.Context, sandbox runtimes.Sandbox, fill Fil
 		}
 	}
 	return hosts, nil
+}
+
+func scriptFiles() (files []runtimes.File) {
+	entries, _ := scripts.ReadDir(scriptsDir) // Embedded files are always there.
+	for _, entry := range entries {
+		name := path.Join(scriptsDir, entry.Name())
+		content, _ := scripts.ReadFile(name)
+		files = append(files, runtimes.File{Path: name, Content: content})
+	}
+	return files
 }
 
 func hostPort(record jobs.Egress) string {

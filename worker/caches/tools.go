@@ -13,6 +13,8 @@ import (
 	"github.com/sandpit-run/sandpit/worker/egress"
 )
 
+const nodeOptions = "NODE_OPTIONS="
+
 // tool is a package manager. Its fill script is scripts/<name>.sh.
 type tool struct {
 	name string
@@ -34,7 +36,10 @@ var tools = []tool{
 		name: "npm", language: "node",
 		companions: []string{"package.json", "package-lock.json", "npm-shrinkwrap.json"},
 		offline: func(dirs []string) []string {
-			return []string{"NPM_CONFIG_CACHE=" + dirs[0], "NPM_CONFIG_OFFLINE=true", "NPM_CONFIG_LOGS_DIR=/tmp/npm-logs"}
+			return []string{
+				"NPM_CONFIG_CACHE=" + dirs[0], "NPM_CONFIG_OFFLINE=true", "NPM_CONFIG_LOGS_DIR=/tmp/npm-logs",
+				nodeOptions + "--require=" + dirs[0] + "/npm-preload.cjs",
+			}
 		},
 		registry: func(address *url.URL) []string { return []string{"NPM_CONFIG_REGISTRY=" + address.String()} },
 	},
@@ -111,9 +116,24 @@ func (t tool) registryEnv(registry string) []string {
 	return t.registry(address)
 }
 
-// stepEnv puts each tool offline, unless the step may reach where its cache came from: such a step wants more packages
+// stepEnv lays a step's own variables over those of its caches, but joins their options for Node.
+func stepEnv(caches []store.Cache, allow, own []string) []string {
+	env := toolsEnv(caches, allow)
+	for _, entry := range own {
+		if options, ok := strings.CutPrefix(entry, nodeOptions); ok {
+			if i := slices.IndexFunc(env, func(ours string) bool { return strings.HasPrefix(ours, nodeOptions) }); i >= 0 {
+				env[i] += " " + options
+				continue
+			}
+		}
+		env = append(env, entry)
+	}
+	return env
+}
+
+// toolsEnv puts each tool offline, unless the step may reach where its cache came from: such a step wants more packages
 // than the cache has, and npm and cargo cannot add to a read-only one.
-func stepEnv(caches []store.Cache, allow []string) (env []string) {
+func toolsEnv(caches []store.Cache, allow []string) (env []string) {
 	for _, tool := range tools {
 		var dirs []string
 		var registry string

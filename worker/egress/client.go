@@ -14,11 +14,10 @@ const (
 	replyTimeout = 5 * time.Second
 )
 
-// clientConn is a connection from the sandbox. A multiplexed stream's Close may leave a Read blocked
-// until the other end closes too, and that end is hostile, so Close here also expires the deadlines for good.
+// clientConn is a connection from the sandbox, which tells when it has been closed.
 type clientConn struct {
 	net.Conn
-	mu     sync.Mutex
+	once   sync.Once
 	closed chan struct{}
 }
 
@@ -27,38 +26,13 @@ func newClientConn(conn net.Conn) *clientConn {
 }
 
 func (c *clientConn) Close() error {
-	return c.whileOpen(func() error {
-		defer close(c.closed)
-		return errors.Join(c.Conn.SetDeadline(time.Unix(1, 0)), c.Conn.Close())
-	})
+	defer c.once.Do(func() { close(c.closed) })
+	return c.Conn.Close()
 }
 
 func (c *clientConn) abort() { _ = c.Close() }
 
 func (c *clientConn) CloseWrite() error { return closeWrite(c.Conn) }
-
-func (c *clientConn) SetDeadline(t time.Time) error {
-	return c.whileOpen(func() error { return c.Conn.SetDeadline(t) })
-}
-
-func (c *clientConn) SetReadDeadline(t time.Time) error {
-	return c.whileOpen(func() error { return c.Conn.SetReadDeadline(t) })
-}
-
-func (c *clientConn) SetWriteDeadline(t time.Time) error {
-	return c.whileOpen(func() error { return c.Conn.SetWriteDeadline(t) })
-}
-
-func (c *clientConn) whileOpen(do func() error) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	select {
-	case <-c.closed:
-		return net.ErrClosed
-	default:
-		return do()
-	}
-}
 
 // reply sends a refusal and closes the connection.
 func (c *clientConn) reply(refusal *verdict, linger time.Duration) {

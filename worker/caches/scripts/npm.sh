@@ -28,4 +28,7 @@ for (const [dir, manifest] of Object.entries(lock.packages ?? {})) {
 END
 	npm ci
 fi
-rm -rf "$CACHE/_cacache/tmp" "$CACHE/_logs"
+if [ -d "$CACHE/_cacache/index-v5" ]; then
+	rm -rf "$CACHE/_cacache/tmp" "$CACHE/_logs" "$CACHE/_update-notifier-last-checked"
+	mv "$SCRIPTS/npm-preload.cjs" "$CACHE"
+fi
