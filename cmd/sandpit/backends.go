@@ -15,9 +15,24 @@ import (
 	"github.com/sandpit-run/sandpit/worker/config"
 )
 
+// configFlag names the config file. A client command needs it only for an operator's own languages, and for the embedded worker.
+type configFlag struct {
+	Config string `env:"SANDPIT_CONFIG" placeholder:"FILE" help:"The YAML file of language profiles, limits and build rules."`
+}
+
+func (f configFlag) load() (config.File, error) {
+	file, err := config.Load(f.Config)
+	if err != nil {
+		return file, fmt.Errorf("SANDPIT_CONFIG: %w", err)
+	}
+	return file, nil
+}
+
+func (f configFlag) workerEnv() []string { return []string{"SANDPIT_CONFIG=" + f.Config} }
+
 // imageSettings are enough to build or pull the images.
 type imageSettings struct {
-	Config       string `env:"SANDPIT_CONFIG" placeholder:"FILE" help:"The YAML file of language profiles, limits and build rules."`
+	configFlag
 	DockerHost   string `env:"SANDPIT_DOCKER_HOST" placeholder:"ADDRESS" help:"The Docker daemon; by default DOCKER_HOST, or else the local socket."`
 	DebianMirror string `env:"SANDPIT_DEBIAN_MIRROR" placeholder:"URL" help:"The Debian archive that default images are built from; by default the host's own, or else Debian's."`
 }
@@ -56,8 +71,8 @@ type backends struct {
 func (s backendSettings) open(deployment string, console *console) (*backends, error) {
 	b := &backends{deployment: deployment, guestPath: s.Guest, log: console.log}
 	var err error
-	if b.config, err = config.Load(s.Config); err != nil {
-		return nil, fmt.Errorf("SANDPIT_CONFIG: %w", err)
+	if b.config, err = s.load(); err != nil {
+		return nil, err
 	}
 	if b.guestPath == "" {
 		program, err := os.Executable()

@@ -15,6 +15,15 @@ import (
 type commandLine struct {
 	Log logSettings `embed:"" group:"Logs"`
 
+	Run     runCommand     `cmd:"" group:"Jobs" help:"Run one job, and print its output."`
+	Batch   batchCommand   `cmd:"" group:"Jobs" help:"Run a file of jobs, and print a result for each."`
+	Submit  submitCommand  `cmd:"" group:"Jobs" help:"Queue a job, and print its id."`
+	Get     getCommand     `cmd:"" group:"Jobs" help:"Print a job's state or result."`
+	Cancel  cancelCommand  `cmd:"" group:"Jobs" help:"Cancel jobs, by id or by label."`
+	Release releaseCommand `cmd:"" group:"Jobs" help:"Give up a kept workspace."`
+	Jobs    jobsCommand    `cmd:"" group:"Jobs" help:"List the history."`
+	Status  statusCommand  `cmd:"" group:"Jobs" help:"Show the queues and the workers."`
+
 	Dev    devCommand    `cmd:"" group:"Services" help:"Run everything in one process, on loopback."`
 	Worker workerCommand `cmd:"" group:"Services" help:"Run one replica."`
 	Serve  serveCommand  `cmd:"" group:"Services" help:"Run the HTTP gateway."`

@@ -8,6 +8,8 @@ import (
 	"os/exec"
 
 	"github.com/sandpit-run/sandpit/deploy/ondemand"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 
 // clientSettings are those of a command that uses a deployment: the one named, or else the embedded one.
@@ -49,12 +51,30 @@ func (s clientSettings) open(ctx context.Context, console *console, need needs) 
 			return nil, nil, err
 		}
 	}
+	opened.get = s.lookup(opened)
 	if need.database {
 		if opened.store, err = s.openStore(ctx); err != nil {
 			return nil, nil, err
 		}
 	}
 	return ctx, opened, nil
+}
+
+// lookup asks over NATS. While nobody answers there, only the database knows of the older jobs.
+func (s clientSettings) lookup(opened *servers) broker.Lookup {
+	return func(ctx context.Context, queue, id string) (jobs.Result, error) {
+		result, missing := opened.broker.Get(ctx, queue, id)
+		if !errors.Is(missing, broker.ErrNotFound) || s.DatabaseURL == "" {
+			return result, missing
+		}
+		if opened.store == nil {
+			var err error
+			if opened.store, err = s.openStore(ctx); err != nil {
+				return result, err
+			}
+		}
+		return opened.ledger("", nil).Get(ctx, queue, id)
+	}
 }
 
 // embeddedUse is a command's hold on the embedded stack. The servers and the worker are processes
@@ -109,7 +129,7 @@ func (e *embeddedUse) use(ctx context.Context, name string, service ondemand.Ser
 	go func() {
 		select {
 		case <-use.Gone():
-			e.stop(fmt.Errorf("%s has stopped; unfinished jobs go on when it next runs", name))
+			e.stop(fmt.Errorf("%s has stopped", name))
 		case <-ctx.Done():
 		}
 	}()

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"log/slog"
@@ -70,4 +71,47 @@ func (c *console) progress() io.Writer {
 		return slog.NewLogLogger(c.log.Handler(), slog.LevelInfo).Writer()
 	}
 	return c.stderr
+}
+
+// output is a writer whose faults are those of the command's own output.
+type output struct{ io.Writer }
+
+func (o output) Write(data []byte) (int, error) {
+	n, err := o.Writer.Write(data)
+	return n, outputFailure(err)
+}
+
+// piped reports whether stdin is a pipe or a file, and so neither a terminal nor /dev/null.
+func (c *console) piped() bool {
+	file, isFile := c.stdin.(*os.File)
+	if !isFile {
+		return c.stdin != nil
+	}
+	info, err := file.Stat()
+	return err == nil && info.Mode()&os.ModeCharDevice == 0
+}
+
+// open opens a file, or stdin for "-".
+func (c *console) open(name string) (io.ReadCloser, error) {
+	if name == "-" {
+		return io.NopCloser(c.stdin), nil
+	}
+	return os.Open(name)
+}
+
+// patiently stops waiting for a read when ctx ends, as a read of a pipe cannot be stopped.
+func patiently(ctx context.Context, read func() ([]byte, error)) ([]byte, error) {
+	var data []byte
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		data, err = read()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return data, err
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
 }

@@ -34,6 +34,8 @@ type serverSettings struct {
 type servers struct {
 	broker *broker.Broker
 	store  *store.Store
+	// get gives a job's state. Only clientSettings.open sets it.
+	get broker.Lookup
 	// release frees the embedded stack, for a command that uses it.
 	release func()
 }

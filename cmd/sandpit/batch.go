@@ -1,0 +1,109 @@
+package main
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/sandpit-run/sandpit/deploy/terminal"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/batch"
+	"github.com/sandpit-run/sandpit/jobs/jobfile"
+)
+
+type batchCommand struct {
+	File     string   `arg:"" optional:"" default:"-" help:"JSON Lines of jobs, gzipped or not; by default stdin."`
+	InFlight int      `env:"SANDPIT_BATCH_IN_FLIGHT" min:"1" max:"100000" default:"512" help:"How many of a batch's jobs are queued or running at once."`
+	Check    bool     `help:"Exit with 1 unless every job succeeds."`
+	Reuse    bool     `group:"Job" help:"Let this file's jobs follow each other in one scrubbed sandbox, which is faster."`
+	ReuseKey string   `group:"Job" placeholder:"KEY" help:"The same, shared with all jobs of the queue that have this key."`
+	Flags    jobFlags `embed:"" group:"Job"`
+	configFlag
+	Client clientSettings `embed:"" group:"Servers"`
+}
+
+func (*batchCommand) Help() string {
+	return `It prints a result a line, in the order of the file, with progress and a summary on stderr. A bad line gets a rejected result, and the rest go on. The flags override each job's fields. Ctrl-C cancels the jobs in flight. With no server set, the embedded stack runs for the length of the call.
+
+Examples:
+
+	sandpit batch jobs.jsonl > results.jsonl
+	sandpit batch jobs.jsonl.gz --reuse --label batch=nightly --timeout 5
+	generate-jobs | sandpit batch --queue training`
+}
+
+func (c *batchCommand) Run(ctx context.Context, console *console) error {
+	amend, err := c.amender()
+	if err != nil {
+		return err
+	}
+	if c.File == "-" && terminal.Is(console.stdin) {
+		return errors.New("there are no jobs: give a file, or pipe one in")
+	}
+	file, err := console.open(c.File)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	total, err := countJobs(ctx, file)
+	if err != nil {
+		return fmt.Errorf("%s: %w", c.File, err)
+	}
+	ctx, servers, err := c.Client.open(ctx, console, needs{nats: true, worker: true, workerEnv: c.workerEnv()})
+	if err != nil {
+		return err
+	}
+	defer servers.Close()
+
+	progress := newProgress(console, total)
+	defer hintIfUnserved(ctx, console, servers.broker, c.Flags.name())()
+	err = batch.Batch{
+		Broker: servers.broker, InFlight: c.InFlight, Amend: amend, Finished: progress.add,
+		Encode:  func(result jobs.Result) ([]byte, error) { return terminal.EncodeJSON(result, "") },
+		Waiting: func(cause error) { progress.note("waiting, as %v", cause) },
+	}.Run(ctx, jobfile.NewReader(file), progress.output())
+	if allSucceeded := progress.finish(); err == nil && c.Check && !allSucceeded {
+		return errReported
+	}
+	return err
+}
+
+func (c *batchCommand) amender() (func(*jobs.Job), error) {
+	amend, err := c.Flags.amender()
+	if c.Reuse && c.ReuseKey == "" {
+		// Not a random key: a file that is run again must hold the same jobs, or their ids would conflict.
+		host, _ := os.Hostname()
+		path, _ := filepath.Abs(c.File)
+		c.ReuseKey = fmt.Sprintf("batch-%.8x", sha256.Sum256(fmt.Append(nil, host, os.Getuid(), path)))
+	}
+	return func(job *jobs.Job) {
+		if amend(job); c.ReuseKey != "" && (job.Reuse == "" || !c.Reuse) {
+			job.Reuse = c.ReuseKey
+		}
+	}, err
+}
+
+// countJobs is -1 for a pipe. It also finds a damaged file before any of its jobs is run.
+func countJobs(ctx context.Context, input io.Reader) (count int, err error) {
+	file, isFile := input.(*os.File)
+	if !isFile {
+		return -1, nil
+	}
+	start, err := file.Seek(0, io.SeekCurrent)
+	if info, _ := file.Stat(); err != nil || !(info.Mode().IsRegular() || info.IsDir()) {
+		return -1, nil
+	}
+	for reader := jobfile.NewReader(file); ctx.Err() == nil; count++ {
+		if _, err := reader.Next(); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return 0, err
+		}
+	}
+	_, err = file.Seek(start, io.SeekStart)
+	return count, err
+}

@@ -1,0 +1,119 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/sandpit-run/sandpit/deploy/terminal"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+)
+
+type getCommand struct {
+	ID string `arg:"" help:"The job's id."`
+	queueFlag
+	Wait   bool   `short:"w" xor:"wait" help:"Wait until the job has finished."`
+	Follow bool   `short:"f" xor:"print" help:"Print the job's output as it is written, instead of its result."`
+	Job    bool   `xor:"print,wait" help:"Print the job itself, without its id, for running again. It needs the database."`
+	Out    string `short:"o" placeholder:"FOLDER" help:"Save the artifacts there."`
+	// JSON is accepted as the other commands have it.
+	JSON   bool           `name:"json" hidden:""`
+	Client clientSettings `embed:"" group:"Servers"`
+}
+
+func (*getCommand) Help() string {
+	return `It prints JSON, for a queued or running job too. It exits with 1 if there is no such job, and with 0 whatever the job's status. Without --queue it looks in the default queue, and then in the others.
+
+Examples:
+
+	sandpit get 019b54a1c0de
+	sandpit get --wait --out results my-job
+	sandpit get --job my-job | sandpit run --job - --timeout 60`
+}
+
+func (c *getCommand) Run(ctx context.Context, console *console) error {
+	if err := jobs.CheckID(c.ID); err != nil {
+		return err
+	}
+	ctx, servers, err := c.Client.open(ctx, console, needs{nats: true, database: c.Job, worker: c.Wait || c.Follow})
+	if err != nil {
+		return err
+	}
+	defer servers.Close()
+	result, err := c.find(ctx, servers, c.ID)
+	if err != nil {
+		return err
+	}
+	if c.Job {
+		return printJob(ctx, console, servers, result)
+	}
+	printer := console.printer()
+	if c.Follow {
+		err = servers.broker.Follow(ctx, result.Queue, result.ID, 0, servers.get, printer.Frame)
+	}
+	if err == nil && (c.Wait || c.Follow) && !result.Status.Finished() {
+		result, err = servers.broker.Wait(ctx, result.Queue, result.ID, servers.get)
+	}
+	if err == nil && c.Follow {
+		err = printer.Finish(result)
+	} else if err == nil {
+		err = console.printJSON(result)
+	}
+	if err != nil {
+		return err
+	}
+	return saveArtifacts(ctx, console, servers.broker, result, c.Out)
+}
+
+func printJob(ctx context.Context, console *console, servers *servers, of jobs.Result) error {
+	body, err := servers.ledger("", console.log).Job(ctx, of.Queue, of.ID)
+	if errors.Is(err, broker.ErrNotFound) {
+		return fmt.Errorf("the input of job %s has passed its retention", of.ID)
+	}
+	if err != nil {
+		return err
+	}
+	job, err := jobs.Decode(body)
+	if err != nil {
+		// An invalid job is printed as it came, to be mended.
+		_, err = output{terminal.Guard(console.stdout)}.Write(body)
+		return err
+	}
+	// Under its old id it would only get its old result.
+	job.ID, job.Queue = "", of.Queue
+	return console.printJSON(job)
+}
+
+func (f queueFlag) name() string {
+	if f.Queue == "" {
+		return jobs.DefaultQueue
+	}
+	return string(f.Queue)
+}
+
+// find gives a job's state. With no queue named, an id that the default queue lacks may be in exactly one other.
+func (f queueFlag) find(ctx context.Context, servers *servers, id string) (jobs.Result, error) {
+	result, missing := servers.get(ctx, f.name(), id)
+	if f.Queue != "" || (!errors.Is(missing, broker.ErrNotFound) && !errors.Is(missing, broker.ErrUnknownQueue)) {
+		return result, missing
+	}
+	queues, err := servers.broker.Queues(ctx)
+	if err != nil {
+		return result, missing
+	}
+	var holders []string
+	for _, queue := range queues {
+		if state, err := servers.get(ctx, queue, id); err == nil {
+			result, holders = state, append(holders, queue)
+		}
+	}
+	switch len(holders) {
+	case 0:
+		return result, fmt.Errorf("job %q: %w in any queue", id, broker.ErrNotFound)
+	case 1:
+		return result, nil
+	}
+	return result, fmt.Errorf("the queues %s each have a job %q: give --queue", strings.Join(holders, " and "), id)
+}

@@ -1,0 +1,143 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// queueFlag names the queue that a command is about.
+type queueFlag struct {
+	Queue queueName `short:"q" env:"SANDPIT_QUEUE" placeholder:"NAME" help:"The queue that client commands use."`
+}
+
+type queueName string
+
+// UnmarshalText checks the name.
+func (n *queueName) UnmarshalText(text []byte) error {
+	*n = queueName(text)
+	return jobs.CheckQueue(string(text))
+}
+
+// jobFlags set a job's fields, over what a job file says.
+type jobFlags struct {
+	queueFlag
+	Language    string   `short:"l" placeholder:"NAME" help:"The language."`
+	Runtime     string   `placeholder:"NAME" help:"gvisor, docker, microvm or native; by default the worker's."`
+	Env         []string `short:"e" sep:"none" placeholder:"NAME[=VALUE]" help:"A variable for the job. Without a value it has that of this shell."`
+	Label       labels   `placeholder:"NAME=VALUE" help:"A label."`
+	Allow       list     `placeholder:"HOSTS" help:"Hosts that the job may reach. The worker must allow them too."`
+	Cache       list     `placeholder:"NAMES" help:"Package caches to mount, instead of the language's."`
+	StartWithin seconds  `placeholder:"TIME" help:"End as expired unless started within this time."`
+	MaxAttempts int      `min:"1" placeholder:"N" help:"Tries after faults of Sandpit's; 1 never starts the program twice."`
+
+	Limits      limitFlags `embed:"" group:"Limits of a run step"`
+	BuildLimits limitFlags `embed:"" group:"Limits of a build step" prefix:"build-"`
+}
+
+type limitFlags struct {
+	Timeout     seconds `placeholder:"TIME" help:"Wall time, as seconds or as 1m30s."`
+	MemoryMB    int     `name:"memory-mb" min:"1" placeholder:"MB" help:"Memory."`
+	CPUs        cores   `name:"cpus" placeholder:"N" help:"CPUs; fractions are allowed."`
+	Pids        int     `min:"1" placeholder:"N" help:"Processes and threads."`
+	DiskMB      int     `name:"disk-mb" min:"1" placeholder:"MB" help:"Disk."`
+	OutputBytes int     `min:"1" placeholder:"N" help:"What is kept of stdout and of stderr, each."`
+}
+
+func (f limitFlags) amend(limits *jobs.Limits) {
+	*limits = jobs.Limits{
+		TimeoutS: cmp.Or(float64(f.Timeout), limits.TimeoutS), MemoryMB: cmp.Or(f.MemoryMB, limits.MemoryMB),
+		CPUs: cmp.Or(float64(f.CPUs), limits.CPUs), Pids: cmp.Or(f.Pids, limits.Pids),
+		DiskMB: cmp.Or(f.DiskMB, limits.DiskMB), OutputBytes: cmp.Or(f.OutputBytes, limits.OutputBytes),
+	}
+}
+
+// amender checks the flags, and gives the function that lays them over a job.
+func (f jobFlags) amender() (func(*jobs.Job), error) {
+	env := map[string]string{}
+	for _, entry := range f.Env {
+		name, value, given := strings.Cut(entry, "=")
+		if !given {
+			if value, given = os.LookupEnv(name); !given {
+				return nil, fmt.Errorf("--env: %.64q has no value, here or in this shell; the form is NAME=VALUE", name)
+			}
+		}
+		env[name] = value
+	}
+	amend := func(job *jobs.Job) {
+		job.Queue, job.Language, job.Runtime = cmp.Or(string(f.Queue), job.Queue), cmp.Or(f.Language, job.Language), cmp.Or(f.Runtime, job.Runtime)
+		job.StartWithinS, job.MaxAttempts = cmp.Or(float64(f.StartWithin), job.StartWithinS), cmp.Or(f.MaxAttempts, job.MaxAttempts)
+		job.Env, job.Labels = overlaid(job.Env, env), overlaid(job.Labels, f.Label)
+		if len(f.Allow) > 0 {
+			job.Network = &jobs.Network{Allow: slices.Concat(cmp.Or(job.Network, &jobs.Network{}).Allow, f.Allow)}
+		}
+		if len(f.Cache) > 0 {
+			job.Caches = f.Cache
+		}
+		f.Limits.amend(&job.Limits)
+		f.BuildLimits.amend(&job.BuildLimits)
+	}
+	sample := jobs.Job{Language: "bash", Code: ":"}
+	amend(&sample)
+	return amend, sample.Validate()
+}
+
+func overlaid(below, above map[string]string) map[string]string {
+	if below == nil && len(above) > 0 {
+		below = map[string]string{}
+	}
+	maps.Copy(below, above)
+	return below
+}
+
+// labels is a flag that may be repeated. A value may hold any character.
+type labels map[string]string
+
+// UnmarshalText adds one NAME=VALUE.
+func (l *labels) UnmarshalText(text []byte) error {
+	name, value, found := strings.Cut(string(text), "=")
+	if !found || name == "" {
+		return fmt.Errorf("the form is NAME=VALUE, not %q", text)
+	}
+	*l = overlaid(*l, labels{name: value})
+	return nil
+}
+
+type seconds float64
+
+// UnmarshalText reads a number, or a duration with its unit.
+func (s *seconds) UnmarshalText(text []byte) error {
+	if duration, err := time.ParseDuration(string(text)); err == nil && duration > 0 {
+		*s = seconds(duration.Seconds())
+		return nil
+	}
+	number, ok := positive(text)
+	if *s = seconds(number); !ok {
+		return fmt.Errorf("must be a time above zero, such as 2.5 or 1m30s, not %q", text)
+	}
+	return nil
+}
+
+type cores float64
+
+// UnmarshalText refuses zero, which in a job would stand for the default.
+func (c *cores) UnmarshalText(text []byte) error {
+	number, ok := positive(text)
+	if *c = cores(number); !ok {
+		return fmt.Errorf("must be a number above zero, such as 0.5, not %q", text)
+	}
+	return nil
+}
+
+func positive(text []byte) (number float64, ok bool) {
+	number, err := strconv.ParseFloat(string(text), 64)
+	return number, err == nil && number > 0 && !math.IsInf(number, 0)
+}

@@ -1,0 +1,174 @@
+package jobfile
+
+import (
+	"bufio"
+	"bytes"
+	"compress/gzip"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+var byteOrderMark = []byte("\ufeff")
+
+// sniffBytes is how much of a file is read to tell JSON Lines from JSON that spans lines.
+const sniffBytes = 1 << 20
+
+// Entry is one job's text.
+type Entry struct {
+	// Number is its line, or its place in a file that is not JSON Lines. Both count from 1.
+	Number int
+	// Text is cut one byte past jobs.MaxJSONBytes, which is enough to have it refused.
+	Text []byte
+}
+
+// Reader reads JSON Lines, a JSON array of jobs, or indented jobs one after another. The input may
+// be gzipped, and in UTF-8 or UTF-16. It holds one job in memory at a time.
+type Reader struct {
+	source io.Reader
+	text   *bufio.Reader
+	// values is set for JSON that spans lines, and budget bounds what it reads for one job.
+	values *json.Decoder
+	budget io.LimitedReader
+	number int
+	// afterCR keeps the two halves of a Windows line end from counting as two.
+	afterCR bool
+}
+
+// NewReader reads nothing yet.
+func NewReader(source io.Reader) *Reader { return &Reader{source: source} }
+
+// Next gives io.EOF after the last job. It skips blank lines. A line that is not JSON is an entry like any other.
+func (r *Reader) Next() (Entry, error) {
+	if r.text == nil {
+		if err := r.open(); err != nil {
+			return Entry{}, err
+		}
+	}
+	if r.values != nil {
+		return r.nextValue()
+	}
+	for {
+		line, err := r.readLine()
+		if err != nil && !errors.Is(err, io.EOF) {
+			return Entry{}, fmt.Errorf("line %d: %w", r.number, err)
+		}
+		// Files that were joined have marks in the middle, and some Windows tools end one with Ctrl-Z.
+		if len(line) <= jobs.MaxJSONBytes {
+			line = bytes.Trim(bytes.TrimSpace(line), "\ufeff\x1a \t")
+		}
+		if len(line) > 0 {
+			return Entry{Number: r.number, Text: line}, nil
+		}
+		if err != nil {
+			return Entry{}, io.EOF
+		}
+	}
+}
+
+func (r *Reader) open() error {
+	r.text = bufio.NewReaderSize(r.source, sniffBytes)
+	if start, _ := r.text.Peek(2); bytes.Equal(start, []byte{0x1f, 0x8b}) {
+		unpacked, err := gzip.NewReader(r.text)
+		if err != nil {
+			return err
+		}
+		r.text = bufio.NewReaderSize(unpacked, sniffBytes)
+	}
+	start, err := r.text.Peek(2)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	if order, wide := utf16Order(start); wide {
+		r.text = bufio.NewReaderSize(unicode.UTF16(order, unicode.UseBOM).NewDecoder().Reader(r.text), sniffBytes)
+	}
+	if start, _ := r.text.Peek(len(byteOrderMark)); bytes.Equal(start, byteOrderMark) {
+		_, _ = r.text.Discard(len(byteOrderMark)) // they are in the buffer
+	}
+	if spans, isArray := r.spansLines(); spans {
+		r.budget = io.LimitedReader{R: r.text, N: jobs.MaxJSONBytes}
+		if r.values = json.NewDecoder(&r.budget); isArray {
+			_, err := r.values.Token()
+			return err
+		}
+	}
+	return nil
+}
+
+// utf16Order knows UTF-16 by its mark, or by the zero byte of the ASCII character that JSON starts with.
+func utf16Order(start []byte) (order unicode.Endianness, wide bool) {
+	switch {
+	case len(start) < 2:
+		return order, false
+	case bytes.Equal(start, []byte{0xff, 0xfe}) || (start[0] != 0 && start[1] == 0):
+		return unicode.LittleEndian, true
+	}
+	return unicode.BigEndian, bytes.Equal(start, []byte{0xfe, 0xff}) || (start[0] == 0 && start[1] != 0)
+}
+
+// spansLines must not take JSON Lines with a broken first line for something else, nor wait for
+// more of a pipe whose first line is a whole job.
+func (r *Reader) spansLines() (spans, isArray bool) {
+	start, _ := r.text.Peek(r.text.Buffered())
+	first, _, _ := bytes.Cut(bytes.TrimSpace(start), []byte("\n"))
+	if isArray = bytes.HasPrefix(first, []byte("[")); !isArray && json.Valid(first) {
+		return false, false
+	}
+	start, err := r.text.Peek(sniffBytes)
+	values := json.NewDecoder(bytes.NewReader(start))
+	var value json.RawMessage
+	problem := values.Decode(&value)
+	if isArray {
+		holdsJobs := bytes.HasPrefix(bytes.TrimSpace(bytes.TrimSpace(start)[1:]), []byte("{"))
+		alone := problem == nil && len(bytes.TrimSpace(start[values.InputOffset():])) == 0
+		return holdsJobs && (alone || (err == nil && errors.Is(problem, io.ErrUnexpectedEOF))), true
+	}
+	if errors.Is(problem, io.ErrUnexpectedEOF) {
+		return err == nil && string(bytes.TrimSpace(first)) == "{", false
+	}
+	return problem == nil && value[0] == '{' && bytes.ContainsAny(value, "\n"), false
+}
+
+func (r *Reader) nextValue() (Entry, error) {
+	r.number++
+	r.budget.N = jobs.MaxJSONBytes
+	if !r.values.More() {
+		if _, err := r.values.Token(); err != nil {
+			return Entry{}, err
+		}
+		return r.nextValue()
+	}
+	var value json.RawMessage
+	if err := r.values.Decode(&value); err != nil {
+		return Entry{}, fmt.Errorf("job %d is not valid JSON of at most %d MiB, and as the file is not JSON Lines, no more of it can be read: %w",
+			r.number, jobs.MaxJSONBytes>>20, err)
+	}
+	return Entry{Number: r.number, Text: value}, nil
+}
+
+// readLine takes LF, CRLF and CR as line ends: none can stand inside a JSON string.
+func (r *Reader) readLine() (line []byte, err error) {
+	r.number++
+	for {
+		if _, err := r.text.Peek(1); err != nil {
+			return line, err
+		}
+		chunk, _ := r.text.Peek(r.text.Buffered())
+		end := bytes.IndexAny(chunk, "\r\n")
+		secondHalf := r.afterCR && chunk[0] == '\n'
+		r.afterCR = end >= 0 && chunk[end] == '\r'
+		used := len(chunk)
+		if end >= 0 {
+			chunk, used = chunk[:end], end+1
+		}
+		line = append(line, chunk[:min(len(chunk), jobs.MaxJSONBytes+1-len(line))]...)
+		if _, err := r.text.Discard(used); err != nil || (end >= 0 && !secondHalf) {
+			return line, err
+		}
+	}
+}
