@@ -20,6 +20,8 @@ type imageInfo struct {
 	env []string
 	// volumes are the paths of the image's VOLUME lines, which Docker would make writable.
 	volumes []string
+	// fuseLayer is the folder of its only layer, if fuse-overlayfs stores it.
+	fuseLayer string
 }
 
 // HasImage reports whether the daemon has the image.
@@ -93,6 +95,9 @@ func (e *Engine) image(ctx context.Context, ref string) (imageInfo, error) {
 		if found.Config != nil {
 			info.env = found.Config.Env
 			info.volumes = slices.Sorted(maps.Keys(found.Config.Volumes))
+		}
+		if found.GraphDriver.Name == "fuse-overlayfs" && len(found.RootFS.Layers) == 1 {
+			info.fuseLayer = found.GraphDriver.Data["UpperDir"]
 		}
 		return info, nil
 	})

@@ -14,7 +14,6 @@ import (
 
 	"github.com/containerd/errdefs"
 	"github.com/docker/docker/api/types/mount"
-	"github.com/docker/docker/api/types/system"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
@@ -27,7 +26,7 @@ const guestPath = "/.sandpit/sandpit-guest"
 type kit []mount.Mount
 
 // mounts also gives the paths that show each volume to be complete.
-func (e *Engine) mounts(ctx context.Context, info system.Info, image imageInfo, spec runtimes.Spec) (mounts []mount.Mount, expect []string, err error) {
+func (e *Engine) mounts(ctx context.Context, image imageInfo, spec runtimes.Spec) (mounts []mount.Mount, expect []string, err error) {
 	base, err := e.kits.get(ctx, image.id, func() (kit, error) { return e.makeKit(ctx, image) })
 	if err != nil {
 		return nil, nil, err
@@ -40,7 +39,7 @@ func (e *Engine) mounts(ctx context.Context, info system.Info, image imageInfo, 
 		})
 	}
 	contents := map[string]volumeContent{}
-	for _, dir := range imageFolders(info, image, spec) {
+	for _, dir := range imageVolumes(image, spec) {
 		contents[dir] = volumeContent{key: image.id + dir, imageID: image.id, imagePath: dir}
 	}
 	for _, cache := range spec.Caches {
@@ -59,13 +58,10 @@ func (e *Engine) mounts(ctx context.Context, info system.Info, image imageInfo, 
 	return mounts, expect, nil
 }
 
-// imageFolders are the parts of an image that sandboxes get from a read-only copy: its VOLUME
-// lines, for which Docker would make writable volumes with no size limit.
-func imageFolders(info system.Info, image imageInfo, spec runtimes.Spec) []string {
+// imageVolumes are the image's VOLUME lines, for which Docker would make writable volumes with no
+// size limit. Sandboxes get a read-only copy instead.
+func imageVolumes(image imageInfo, spec runtimes.Spec) []string {
 	var folders []string
-	if os.Getenv("XUSR") != "" && info.Driver == "fuse-overlayfs" {
-		folders = append(folders, "/usr")
-	}
 	for _, dir := range image.volumes {
 		dir = path.Join("/", dir)
 		_, isTmpfs := guest.Tmpfs(spec.Size)[dir]
@@ -100,7 +96,13 @@ func (e *Engine) makeKit(ctx context.Context, image imageInfo) (kit, error) {
 	if err != nil {
 		return nil, err
 	}
-	files, err := e.etcFiles(ctx, image)
+	var made kit
+	var files map[string]string
+	err = e.withHelper(ctx, image.id, nil, func(id string) (err error) {
+		made = e.bypassFUSE(ctx, id, image)
+		files, err = e.etcFiles(ctx, id)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -117,7 +119,7 @@ func (e *Engine) makeKit(ctx context.Context, image imageInfo) (kit, error) {
 	if err != nil {
 		return nil, fmt.Errorf("prepare the guest: %w", err)
 	}
-	made := kit{e.volumeMount(filled.name, path.Dir(guestPath))}
+	made = append(made, e.volumeMount(filled.name, path.Dir(guestPath)))
 	for name := range files {
 		// Before Engine 26 a volume can only be mounted whole. A bind also fails if the volume is gone.
 		made = append(made, mount.Mount{Type: mount.TypeBind, Source: path.Join(filled.hostPath, name), Target: "/etc/" + name, ReadOnly: true})
@@ -126,20 +128,30 @@ func (e *Engine) makeKit(ctx context.Context, image imageInfo) (kit, error) {
 }
 
 // etcFiles gives the files of /etc that must be replaced. With its network disabled, Docker leaves hosts empty.
-func (e *Engine) etcFiles(ctx context.Context, image imageInfo) (map[string]string, error) {
+func (e *Engine) etcFiles(ctx context.Context, helperID string) (map[string]string, error) {
 	files := map[string]string{"hosts": guest.Hosts}
-	return files, e.withHelper(ctx, image.id, nil, func(id string) error {
-		for name, complete := range map[string]func(string) string{"passwd": guest.Passwd, "group": guest.Group} {
-			original, err := e.readFile(ctx, id, "/etc/"+name)
-			if err != nil {
-				return e.failed("read the image's /etc/"+name, err)
-			}
-			if completed := complete(original); completed != original {
-				files[name] = completed
-			}
+	for name, complete := range map[string]func(string) string{"passwd": guest.Passwd, "group": guest.Group} {
+		original, err := e.readFile(ctx, helperID, "/etc/"+name)
+		if err != nil {
+			return nil, e.failed("read the image's /etc/"+name, err)
 		}
+		if completed := complete(original); completed != original {
+			files[name] = completed
+		}
+	}
+	return files, nil
+}
+
+// bypassFUSE mounts /usr straight from the image's only layer. Through fuse-overlayfs, each
+// container would read it anew into a page cache of its own.
+func (e *Engine) bypassFUSE(ctx context.Context, helperID string, image imageInfo) []mount.Mount {
+	if image.fuseLayer == "" {
 		return nil
-	})
+	}
+	if usr, err := e.client.ContainerStatPath(ctx, helperID, "/usr"); err != nil || !usr.Mode.IsDir() {
+		return nil
+	}
+	return []mount.Mount{{Type: mount.TypeBind, Source: path.Join(image.fuseLayer, "usr"), Target: "/usr", ReadOnly: true}}
 }
 
 // readFile gives nothing for what is missing or is not a regular file.

@@ -97,7 +97,7 @@ func (r runtime) start(ctx context.Context, spec runtimes.Spec) (*sandbox, error
 	if err != nil {
 		return nil, err
 	}
-	mounts, expect, err := r.engine.mounts(ctx, info, image, spec)
+	mounts, expect, err := r.engine.mounts(ctx, image, spec)
 	if err != nil {
 		return nil, err
 	}

@@ -1,0 +1,164 @@
+package docker_test
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/docker/docker/api/types/system"
+	"github.com/docker/docker/client"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
+)
+
+func resourcesOf(t *testing.T, engine *docker.Engine, kind runtimes.ResourceKind) []runtimes.Resource {
+	t.Helper()
+	all, err := engine.Resources(t.Context())
+	must(t, err)
+	return slices.DeleteFunc(all, func(resource runtimes.Resource) bool { return resource.Kind != kind })
+}
+
+func TestAJanitorSeesDeadlinesAndItsKillIsAFaultOfOurs(t *testing.T) {
+	t.Parallel()
+	config := docker.Config{Deployment: testenv.Deployment(t)}
+	sandbox, janitor := start(t, newEngine(t, config).Runtime(runtimes.Docker), specFor(t, "bash")), newEngine(t, config)
+	if others := resourcesOf(t, testenv.Engine(t), runtimes.KindSandbox); len(others) > 0 {
+		t.Fatalf("another deployment sees %v", others)
+	}
+	listed := func() runtimes.Resource { return resourcesOf(t, janitor, runtimes.KindSandbox)[0] }
+	idle := listed()
+	if age := idle.Deadline.Sub(idle.Created); idle.ID != sandbox.ID() || !idle.InUse || age.Round(10*time.Minute) != runtimes.MaxIdle+time.Hour {
+		t.Fatalf("%+v", idle)
+	}
+	if volumes := resourcesOf(t, janitor, runtimes.KindVolume); len(volumes) != 1 || !volumes[0].InUse || janitor.Remove(t.Context(), volumes[0]) == nil {
+		t.Fatalf("the guest's volume is not held: %+v", volumes)
+	}
+	deadline := time.Now().Add(time.Minute)
+	sandbox.SetDeadline(deadline)
+	eventually(t, "the job's deadline shows", func() bool { return listed().Deadline.Unix() == deadline.Unix()+1 })
+	sandbox.SetDeadline(time.Time{})
+	eventually(t, "it is taken back", func() bool { return listed().Deadline.Equal(idle.Deadline) })
+
+	exec, removed := command("sh", "-c", "echo started; sleep 600"), make(chan error, 1)
+	exec.OnOutput = func(bool, []byte) { go func() { removed <- janitor.Remove(t.Context(), idle) }() }
+	if outcome, err := sandbox.Exec(t.Context(), exec); !errors.Is(err, guest.ErrLost) || outcome.Limit != "" {
+		t.Fatalf("%+v, %v", outcome, err)
+	}
+	<-sandbox.Done()
+	must(t, <-removed, janitor.Remove(t.Context(), idle))
+}
+
+func TestOnlyOlderTagsOfACurrentImageAreSuperseded(t *testing.T) {
+	t.Parallel()
+	name := "sandpit-test/" + testenv.Deployment(t)
+	engine := newEngine(t, docker.Config{CurrentImages: []string{name + ":new"}})
+	inUse := map[string]bool{name + ":old": false, name + ":new": true, name + "-derived:old": true}
+	for ref := range inUse {
+		must(t, engine.ImportImage(t.Context(), ref, bytes.NewReader(archiveOf(t, map[string]string{"name": ref})), []string{`A=$B "c"`}))
+	}
+	if _, env, err := engine.Image(t.Context(), name+":new"); err != nil || !slices.Contains(env, `A=$B "c"`) {
+		t.Errorf("env %q, %v", env, err)
+	}
+	for _, image := range resourcesOf(t, engine, runtimes.KindImage) {
+		if want, ours := inUse[image.Name]; ours {
+			delete(inUse, image.Name)
+			must(t, engine.Remove(t.Context(), image))
+			if image.InUse != want {
+				t.Errorf("%+v", image)
+			}
+		}
+	}
+	if len(inUse) > 0 {
+		t.Errorf("not listed: %v", inUse)
+	}
+}
+
+// relay leads from a socket to the machine's daemon until cut is called.
+func relay(t *testing.T, socket string) (cut func()) {
+	daemon, err := client.NewClientWithOpts(client.FromEnv)
+	must(t, err)
+	listener, err := net.Listen("unix", socket)
+	must(t, err)
+	ctx, cancel := context.WithCancel(context.Background())
+	go func() {
+		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
+			far, err := daemon.Dialer()(ctx)
+			if err != nil {
+				_ = near.Close()
+				continue
+			}
+			closeBoth := func() { _, _ = near.Close(), far.Close() }
+			context.AfterFunc(ctx, closeBoth)
+			go func() { _, _ = io.Copy(near, far); closeBoth() }()
+			go func() { _, _ = io.Copy(far, near); closeBoth() }()
+		}
+	}()
+	return func() { _ = listener.Close(); cancel() }
+}
+
+func TestAnOutageStopsSandboxesAndPasses(t *testing.T) {
+	t.Parallel()
+	socket, deployment := filepath.Join(t.TempDir(), "s"), testenv.Deployment(t)
+	runtime := newEngine(t, docker.Config{Host: "unix://" + socket, Deployment: deployment}).Runtime(runtimes.Docker)
+	cut := relay(t, socket)
+	sandbox, err := runtime.Start(t.Context(), specFor(t, "bash"))
+	must(t, err)
+	exec := command("sh", "-c", "echo started; sleep 600")
+	exec.OnOutput = func(bool, []byte) { cut() }
+	if _, err := sandbox.Exec(t.Context(), exec); !errors.Is(err, guest.ErrLost) {
+		t.Fatalf("got %v", err)
+	}
+	eventually(t, "the container stops by itself", func() bool { return dockerCLI(t, "inspect", "-f", "{{.State.Running}}", sandbox.ID()) == "false" })
+	if _, err := runtime.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "cannot reach Docker") || sandbox.Destroy(t.Context()) == nil {
+		t.Fatalf("with Docker away: %v", err)
+	}
+
+	t.Cleanup(relay(t, socket))
+	_, err = runtime.Check(t.Context())
+	must(t, err, sandbox.Destroy(t.Context()))
+	if containers, _, err := testenv.Leftovers(deployment); err != nil || len(containers) > 0 {
+		t.Fatalf("left %v, %v", containers, err)
+	}
+	wantOutput(t, start(t, runtime, specFor(t, "bash")), "echo back", "back\n")
+}
+
+func TestAHostThatCannotEnforceALimitIsRefused(t *testing.T) {
+	t.Parallel()
+	for want, weaken := range map[string]func(*system.Info){
+		"memory cgroup": func(info *system.Info) { info.MemoryLimit = false },
+		"swapping":      func(info *system.Info) { info.SwapLimit = false },
+		"pids":          func(info *system.Info) { info.PidsLimit = false },
+		"cpus":          func(info *system.Info) { info.CPUCfsQuota = false },
+		"seccomp":       func(info *system.Info) { info.SecurityOptions = nil },
+		"runsc":         func(info *system.Info) { info.Runtimes = nil },
+	} {
+		info := system.Info{
+			OSType: "linux", MemoryLimit: true, SwapLimit: true, PidsLimit: true, CPUCfsQuota: true, CPUCfsPeriod: true,
+			SecurityOptions: []string{"name=seccomp,profile=builtin"}, Runtimes: map[string]system.RuntimeWithStatus{"runsc": {}},
+		}
+		weaken(&info)
+		daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _ = json.NewEncoder(w).Encode(info) }))
+		runtime := newEngine(t, docker.Config{Host: "tcp://" + daemon.Listener.Addr().String()}).Runtime(runtimes.GVisor)
+		_, checkErr := runtime.Check(t.Context())
+		_, startErr := runtime.Start(t.Context(), runtimes.Spec{Image: "any", Size: small})
+		daemon.Close()
+		for _, err := range []error{checkErr, startErr} {
+			if err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("%s: %v", want, err)
+			}
+		}
+	}
+}

@@ -1,0 +1,90 @@
+package docker_test
+
+import (
+	"archive/tar"
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
+)
+
+func archiveOf(t *testing.T, files map[string]string) []byte {
+	var archive bytes.Buffer
+	writer := tar.NewWriter(&archive)
+	for name, content := range files {
+		must(t, writer.WriteHeader(&tar.Header{Name: name, Mode: 0o777, Size: int64(len(content))}))
+		_, err := io.WriteString(writer, content)
+		must(t, err)
+	}
+	must(t, writer.Close())
+	return archive.Bytes()
+}
+
+func TestAnImageWithOnlyBusyboxWorksUnmodified(t *testing.T) {
+	t.Parallel()
+	path, err := exec.LookPath("busybox")
+	must(t, err)
+	busybox, err := os.ReadFile(path)
+	rootfs, ref := filepath.Join(t.TempDir(), "rootfs.tar"), "sandpit-test/"+testenv.Deployment(t)
+	must(t, err, os.WriteFile(rootfs, archiveOf(t, map[string]string{"bin/sh": string(busybox), "bin/busybox": string(busybox), "data/seed": "seed\n"}), 0o644))
+	dockerCLI(t, "import", "-c", "USER 7", "-c", `ENTRYPOINT ["absent"]`, "-c", "VOLUME /data", "-c", "ENV HOME=/root OWN=kept GOMAXPROCS=64", rootfs, ref)
+	t.Cleanup(func() { dockerCLI(t, "rmi", ref) })
+	engine := testenv.Engine(t)
+	for _, name := range []string{runtimes.Docker, runtimes.GVisor} {
+		wantOutput(t, start(t, engine.Runtime(name), runtimes.Spec{Image: ref, Size: small}),
+			"busybox id -un; busybox id -gn; busybox hostname -i; echo $OWN $GOMAXPROCS $GOGC >~/a; busybox cat ~/a /data/seed; echo x >>/data/seed || echo refused",
+			"sandpit\nsandpit\n127.0.0.1\nkept 64\nseed\nrefused\n")
+	}
+}
+
+func TestReplicasShareACacheAndRestoreItWhenItIsRemoved(t *testing.T) {
+	t.Parallel()
+	config, spec, shared := docker.Config{Deployment: testenv.Deployment(t)}, specFor(t, "bash"), t.TempDir()
+	must(t, os.Chmod(shared, 0o777), os.WriteFile(shared+"/model", []byte("model\n"), 0o644))
+	opened, broken := 0, errors.New("the store went away")
+	spec.Mounts = []runtimes.Mount{{Source: shared, Target: "/shared"}}
+	spec.Caches = []runtimes.Cache{{Name: "wheels", Version: "1", Open: func(context.Context) (io.ReadCloser, error) {
+		content := io.Reader(bytes.NewReader(archiveOf(t, map[string]string{"a/b.whl": "wheel\n"})))
+		if opened++; opened == 1 {
+			content = io.MultiReader(content, iotest.ErrReader(broken))
+		}
+		return io.NopCloser(content), nil
+	}}}
+	use := func(runtime runtimes.Runtime, wantOpened int) {
+		t.Helper()
+		sandbox := start(t, runtime, spec)
+		wantOutput(t, sandbox, "cat /caches/wheels/a/b.whl /shared/model; for f in /caches/wheels/a/b.whl /shared/new /usr/new; do touch $f 2>&1 | grep -cE 'Read-only|denied'; done", "wheel\nmodel\n1\n1\n1\n")
+		must(t, sandbox.Destroy(t.Context()))
+		if opened != wantOpened {
+			t.Fatalf("the cache was fetched %d times, want %d", opened, wantOpened)
+		}
+	}
+	first, second := newEngine(t, config), newEngine(t, config)
+	if _, err := first.Runtime(runtimes.Docker).Start(t.Context(), spec); !errors.Is(err, broken) {
+		t.Fatalf("with a download that fails: %v", err)
+	}
+	use(first.Runtime(runtimes.Docker), 2)
+	use(second.Runtime(runtimes.GVisor), 2)
+
+	dockerCLI(t, "volume", "rm", dockerCLI(t, "volume", "ls", "-q", "-f", "label=sandpit.deployment="+config.Deployment, "-f", "label=sandpit.content=cache:wheels@1"))
+	use(first.Runtime(runtimes.Docker), 3)
+	for _, volume := range resourcesOf(t, first, runtimes.KindVolume) {
+		must(t, first.Remove(t.Context(), volume))
+	}
+	use(second.Runtime(runtimes.Docker), 4)
+
+	spec.Mounts[0].Source += "/absent"
+	if _, err := first.Runtime(runtimes.Docker).Start(t.Context(), spec); err == nil || !strings.Contains(err.Error(), "/absent") {
+		t.Fatalf("with a missing folder: %v", err)
+	}
+}
