@@ -34,6 +34,7 @@ type commandLine struct {
 	Migrate migrateCommand `cmd:"" group:"Operations" help:"Bring the database up to date, and create the queues."`
 	Images  imagesCommand  `cmd:"" group:"Operations" help:"Build the languages' images."`
 	Token   tokenCommand   `cmd:"" group:"Operations" help:"Create, list and revoke the gateway's tokens."`
+	Cache   cacheCommand   `cmd:"" group:"Operations" help:"Fill, list and remove package caches."`
 	Version versionCommand `cmd:"" group:"Operations" help:"Print the version."`
 }
 

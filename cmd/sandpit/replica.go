@@ -15,7 +15,6 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
 	"github.com/sandpit-run/sandpit/worker"
-	"github.com/sandpit-run/sandpit/worker/caches"
 )
 
 // replica is a worker with its janitor.
@@ -65,7 +64,7 @@ func (s *replicaSettings) workerConfig(ctx context.Context, backends *backends, 
 	config = worker.Config{
 		Broker: servers.broker, Store: servers.store, Offer: backends.config.Offer(), Log: backends.log,
 		ID: cmp.Or(s.Work.WorkerID, processName()), Version: buildVersion(), Queues: s.Queues.Queues, Topology: s.Queues.topology(),
-		Caches: caches.New(servers.store, servers.broker.JetStream(), s.Queues.NATSReplicas),
+		Caches: servers.caches(),
 		Slots:  s.Work.Slots, MemoryMB: s.Work.MemoryMB, PoolMemoryMB: s.Work.PoolMemoryMB,
 		// To the worker, zero means its default.
 		Grace:             max(s.Work.Drain, time.Nanosecond),

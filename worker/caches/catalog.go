@@ -31,9 +31,9 @@ type Catalog struct {
 	trees trees
 }
 
-// New does no I/O. The first fill makes the bucket, with that many replicas; 0 means one.
-func New(db *store.Store, js jetstream.JetStream, replicas int) *Catalog {
-	return &Catalog{store: db, trees: trees{js: js, replicas: replicas}}
+// New does no I/O. The first fill makes the bucket.
+func New(db *store.Store, js jetstream.JetStream) *Catalog {
+	return &Catalog{store: db, trees: trees{js: js}}
 }
 
 // Resolve finds the caches that a job names, each as name or name@version. Its env adds the tools' set-up to the own

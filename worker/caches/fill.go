@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"cmp"
 	"context"
-	"crypto/x509"
 	"embed"
 	"errors"
 	"fmt"
@@ -23,10 +22,8 @@ import (
 	"github.com/sandpit-run/sandpit/worker/egress"
 )
 
-// DefaultFillTimeout is how long a tool may take to download.
-const DefaultFillTimeout = 15 * time.Minute
-
 const (
+	defaultTimeout = 15 * time.Minute
 	scriptsDir     = "scripts"
 	caFile         = "ca.pem"
 	destroyTimeout = time.Minute
@@ -66,9 +63,6 @@ func (f Fill) Check(allow []string) error {
 	}
 	if f.Timeout < 0 {
 		return errors.New("the timeout cannot be negative")
-	}
-	if f.CA != nil && !x509.NewCertPool().AppendCertsFromPEM(f.CA) {
-		return errors.New("the CA file holds no PEM certificate")
 	}
 	if f.Registry == "" {
 		if len(allow) == 0 {
@@ -158,7 +152,7 @@ func (f Filler) download(ctx context.Context, sandbox runtimes.Sandbox, fill Fil
 	serve, proxyEnv, end := session.Step(f.Allow)
 	exec := runtimes.Exec{
 		Argv: []string{"sh", path.Join(scriptsDir, tool.name+".sh")}, Env: append(env, proxyEnv...), Proxy: serve,
-		Timeout: cmp.Or(fill.Timeout, DefaultFillTimeout), OutputBytes: 1 << 20,
+		Timeout: cmp.Or(fill.Timeout, defaultTimeout), OutputBytes: 1 << 20,
 	}
 	if f.OnOutput != nil {
 		exec.OnOutput = func(_ bool, data []byte) { f.OnOutput(data) }

@@ -48,7 +48,7 @@ func twoReplicas(t *testing.T) (first, second *Catalog) {
 		t.Cleanup(conn.Close)
 		js, err := jetstream.New(conn)
 		check(t, err)
-		return New(db, js, 0)
+		return New(db, js)
 	}
 	return open(), open()
 }

@@ -2,6 +2,7 @@ package caches
 
 import (
 	"bytes"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"io"
@@ -68,6 +69,15 @@ func ReadManifest(file string, more ...string) (Manifest, error) {
 		manifest.files = append(manifest.files, runtimes.File{Path: name, Content: text})
 	}
 	return manifest, nil
+}
+
+// ReadCA reads a file of PEM certificates.
+func ReadCA(file string) ([]byte, error) {
+	text, err := readText(file, MaxManifestBytes)
+	if err == nil && !x509.NewCertPool().AppendCertsFromPEM(text) {
+		return nil, fmt.Errorf("%q holds no PEM certificate", file)
+	}
+	return text, err
 }
 
 func nameWithin(dir, file string) (string, error) {

@@ -44,13 +44,14 @@ func TestABadManifestIsRefusedByName(t *testing.T) {
 		_, err := ReadManifest(names[0], names[1:]...)
 		wantError(t, err, want)
 	}
+	_, err := ReadCA("yarn.lock")
+	wantError(t, err, `"yarn.lock" holds no PEM certificate`)
 }
 
 func TestABadFillIsRefusedBeforeItStarts(t *testing.T) {
 	allow := []string{"mirror.test"}
 	for want, fill := range map[string]Fill{
 		"1 to 64 of":                           {Name: "a/b"},
-		"no PEM certificate":                   {Name: "a", CA: []byte("text")},
 		"negative":                             {Name: "a", Timeout: -1},
 		"http or https URL":                    {Name: "a", Registry: "mirror.test"},
 		"no password":                          {Name: "a", Registry: "https://me:secret@mirror.test/"},

@@ -37,7 +37,8 @@ var tools = []tool{
 		companions: []string{"package.json", "package-lock.json", "npm-shrinkwrap.json"},
 		offline: func(dirs []string) []string {
 			return []string{
-				"NPM_CONFIG_CACHE=" + dirs[0], "NPM_CONFIG_OFFLINE=true", "NPM_CONFIG_LOGS_DIR=/tmp/npm-logs",
+				"NPM_CONFIG_CACHE=" + dirs[0], "NPM_CONFIG_OFFLINE=true", "NPM_CONFIG_LOGS_DIR=" + runtimes.HomeDir + "/.npm-logs",
+				"SANDPIT_NPM_VIEW=" + runtimes.HomeDir + "/.npm-view",
 				nodeOptions + "--require=" + dirs[0] + "/npm-preload.cjs",
 			}
 		},

@@ -19,10 +19,7 @@ import (
 const bucket = "sandpit_caches"
 
 // trees holds each version's tar.
-type trees struct {
-	js       jetstream.JetStream
-	replicas int
-}
+type trees struct{ js jetstream.JetStream }
 
 func objectName(name, version string) string { return name + "/" + version }
 
@@ -32,11 +29,23 @@ func transferContext(ctx context.Context, cache store.Cache) (context.Context, c
 	return context.WithTimeout(ctx, 2*time.Minute+time.Duration(cache.Bytes/slowestBytesPerSecond)*time.Second)
 }
 
-func (t trees) put(ctx context.Context, cache store.Cache, tree io.Reader) error {
-	objects, err := t.js.ObjectStore(ctx, bucket)
-	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		objects, err = t.js.CreateOrUpdateObjectStore(ctx, jetstream.ObjectStoreConfig{Bucket: bucket, Replicas: t.replicas})
+// ensureBucket gives the bucket as many replicas as the best-kept queue has, so a cluster needs no setting for it.
+func (t trees) ensureBucket(ctx context.Context) (jetstream.ObjectStore, error) {
+	replicas := 1
+	streams := t.js.ListStreams(ctx)
+	for stream := range streams.Info() {
+		if strings.HasPrefix(stream.Config.Name, "OBJ_sandpit") {
+			replicas = max(replicas, stream.Config.Replicas)
+		}
 	}
+	if err := streams.Err(); err != nil {
+		return nil, err
+	}
+	return t.js.CreateOrUpdateObjectStore(ctx, jetstream.ObjectStoreConfig{Bucket: bucket, Replicas: replicas})
+}
+
+func (t trees) put(ctx context.Context, cache store.Cache, tree io.Reader) error {
+	objects, err := t.ensureBucket(ctx)
 	if err != nil {
 		return err
 	}

@@ -35,14 +35,14 @@ func (c *clientConn) abort() { _ = c.Close() }
 func (c *clientConn) CloseWrite() error { return closeWrite(c.Conn) }
 
 // reply sends a refusal and closes the connection.
-func (c *clientConn) reply(refusal *verdict, linger time.Duration) {
+func (c *clientConn) reply(refusal *verdict) {
 	defer c.abort()
 	_ = c.SetWriteDeadline(time.Now().Add(replyTimeout))
 	if _, err := io.WriteString(c, refusal.response()); err != nil {
 		return
 	}
 	_ = c.CloseWrite()
-	_ = c.SetReadDeadline(time.Now().Add(linger))
+	_ = c.SetReadDeadline(time.Now().Add(lingerTime))
 	_, _ = io.Copy(io.Discard, c)
 }
 

@@ -31,23 +31,6 @@ func TestConnectionsAreCappedOverAllSteps(t *testing.T) {
 	r.expect(server+" true allowed 3", server+" false connection_limit 2")
 }
 
-func TestSilentConnectionsAreCapped(t *testing.T) {
-	t.Parallel()
-	r := newRig(t, Config{Limits: Limits{Open: 1}}, "example.com")
-	answers := make(chan string, spareClients+2)
-	for range cap(answers) {
-		_, answer := r.send("")
-		go func() {
-			line, _ := answer.ReadString('\n')
-			answers <- line
-		}()
-	}
-	if first := <-answers; !strings.Contains(first, "limit of 1 open connections") {
-		t.Errorf("got %q", first)
-	}
-	r.expect(":0 false connection_limit 1")
-}
-
 func TestBytesAreCapped(t *testing.T) {
 	t.Parallel()
 	const limit = 100_000

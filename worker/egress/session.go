@@ -68,15 +68,11 @@ func (s *Session) admit() *verdict {
 	case s.connections >= limits.Connections:
 		return denied(ReasonConnectionLimit, "the job has used its limit of %d connections", limits.Connections)
 	case s.open >= limits.Open:
-		return s.tooManyOpen()
+		return denied(ReasonConnectionLimit, "the job is at its limit of %d open connections", limits.Open)
 	}
 	s.connections++
 	s.open++
 	return nil
-}
-
-func (s *Session) tooManyOpen() *verdict {
-	return denied(ReasonConnectionLimit, "the job is at its limit of %d open connections", s.proxy.limits.Open)
 }
 
 func (s *Session) release() {

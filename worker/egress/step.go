@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -19,8 +18,6 @@ const (
 	maxHeaderBytes = 64 << 10
 	// headerTimeout is how long a request's head may take, unless the idle limit is shorter.
 	headerTimeout = 30 * time.Second
-	// spareClients is room for connections beyond the open limit, whose requests are read in order to be refused by name.
-	spareClients = 128
 )
 
 // quietLog drops net/http's complaints about a sandbox's traffic, with which a job could flood the worker's log.
@@ -30,7 +27,6 @@ var quietLog = log.New(io.Discard, "", 0)
 type step struct {
 	session       *Session
 	job, operator allowList
-	clients       atomic.Int64
 
 	mu      sync.Mutex
 	ended   bool
@@ -79,7 +75,7 @@ func (s *step) enter() bool {
 	return !s.ended
 }
 
-// serve returns once the connection is closed.
+// serve returns once the connection is closed. The sandbox's stream bounds how many there are.
 func (s *step) serve(ctx context.Context, conn net.Conn) {
 	client := newClientConn(conn)
 	if !s.enter() {
@@ -90,14 +86,6 @@ func (s *step) serve(ctx context.Context, conn net.Conn) {
 	defer context.AfterFunc(ctx, client.abort)()
 
 	limits := s.session.proxy.limits
-	defer s.clients.Add(-1)
-	if s.clients.Add(1) > int64(limits.Open+spareClients) {
-		unread := &attempt{session: s.session, client: client}
-		unread.settle(s.session.tooManyOpen())
-		unread.record()
-		client.reply(s.session.tooManyOpen(), 0)
-		return
-	}
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 			if !s.enter() {
@@ -132,7 +120,7 @@ func (s *step) handle(ctx context.Context, client *clientConn, w http.ResponseWr
 		client.abort()
 		return
 	}
-	client.reply(refusal, lingerTime)
+	client.reply(refusal)
 }
 
 // carry takes a request through the checks and to its end. It returns a verdict only if nothing was answered yet.

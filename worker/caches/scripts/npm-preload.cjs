@@ -12,8 +12,8 @@ function mirror(from, to, place) {
   }
 }
 
-if (/^np[mx](-cli\.js)?$/.test(path.basename(process.argv[1] ?? "")) && process.env.NPM_CONFIG_CACHE === __dirname) {
-  const writable = "/tmp/npm-cache";
+const writable = process.env.SANDPIT_NPM_VIEW;
+if (writable && /^np[mx](-cli\.js)?$/.test(path.basename(process.argv[1] ?? ""))) {
   if (!fs.existsSync(writable)) {
     const draft = fs.mkdtempSync(`${writable}-`);
     for (const part of fs.readdirSync(`${__dirname}/_cacache`)) {

@@ -1,0 +1,217 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/terminal"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/caches"
+)
+
+type cacheCommand struct {
+	Fill   cacheFillCommand   `cmd:"" help:"Download a project's packages into a cache."`
+	List   cacheListCommand   `cmd:"" aliases:"ls" help:"Show the caches and their versions."`
+	Remove cacheRemoveCommand `cmd:"" aliases:"rm" help:"Remove a cache, or one version of it."`
+}
+
+func (*cacheCommand) Help() string {
+	return `A job that names a cache in "caches" can install its packages with npm, pip, cargo or Go, and needs no network.
+
+Examples:
+
+	sandpit cache fill web package-lock.json
+	sandpit cache list
+	sandpit cache remove web`
+}
+
+type cacheFillCommand struct {
+	Name  string   `arg:"" help:"The name by which jobs ask for the cache."`
+	Files []string `arg:"" name:"file" help:"A package.json, package-lock.json, requirements.txt, pyproject.toml, Cargo.toml, Cargo.lock, go.mod or go.sum, and then any files that it refers to."`
+
+	Registry string `placeholder:"URL" help:"The registry; by default the tool's own."`
+	CAFile   string `name:"ca-file" placeholder:"FILE" help:"PEM certificates to trust in place of the image's."`
+	Language string `placeholder:"NAME" help:"The profile whose image runs the tool; by default node, python, rust or go."`
+	// A janitor lets a sandbox that has no job live for runtimes.MaxIdle at least.
+	Timeout time.Duration `min:"1s" max:"30m" default:"15m" help:"How long the download may take."`
+	JSON    bool          `name:"json" help:"Print the new version as JSON."`
+
+	Servers  clientSettings  `embed:"" group:"Servers"`
+	Egress   egressSettings  `embed:"" group:"Network"`
+	Runtimes runtimeSettings `embed:"" group:"Sandboxes"`
+	Backends backendSettings `embed:"" group:"Sandboxes"`
+}
+
+func (*cacheFillCommand) Help() string {
+	return `The tool runs in a sandbox, and reaches only the hosts in SANDPIT_EGRESS_ALLOW. What it downloads becomes the current version of the name, on every replica. Prints NAME@VERSION.
+
+Examples:
+
+	sandpit cache fill web package-lock.json
+	sandpit cache fill api requirements.txt --registry https://packages.example.com/simple --egress-allow packages.example.com`
+}
+
+func (c *cacheFillCommand) Run(ctx context.Context, console *console) error {
+	proxy, err := c.Egress.proxy(nil)
+	if err != nil {
+		return err
+	}
+	fill, err := c.request()
+	if err != nil {
+		return err
+	}
+	ctx, servers, err := openCaches(ctx, console, c.Servers)
+	if err != nil {
+		return err
+	}
+	defer servers.Close()
+	deployment, err := c.Backends.deployment(ctx, servers.store)
+	if err != nil {
+		return err
+	}
+	backends, err := c.Backends.open(deployment, console)
+	if err != nil {
+		return err
+	}
+	defer backends.Close()
+	profiles := backends.config.Offer().Profiles
+	asked := cmp.Or(c.Language, fill.Manifest.Language())
+	language, known := profiles.Find(asked)
+	if !known {
+		return fmt.Errorf("there is no language %q; there are %s", asked, strings.Join(profiles.Names(), ", "))
+	}
+	fill.Image = profiles[language].Image
+	chosen, err := c.Runtimes.choose(ctx, backends, nil)
+	if err != nil {
+		return err
+	}
+	output := terminal.Guard(console.stderr)
+	filler := caches.Filler{
+		Catalog: servers.caches(), Runtime: chosen[0], Proxy: proxy, Allow: c.Egress.Allow,
+		OnOutput: func(data []byte) { _, _ = output.Write(data) },
+	}
+	cache, err := filler.Fill(ctx, fill)
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		return console.printJSON(cache)
+	}
+	return console.println(cache.Name + "@" + cache.Version)
+}
+
+// request finds what is wrong with the arguments before any server is started.
+func (c *cacheFillCommand) request() (fill caches.Fill, err error) {
+	if c.Runtimes.Runtime == runtimes.Native {
+		return fill, errors.New("a cache is filled in a sandbox, as packages can run code: choose another runtime than native")
+	}
+	fill = caches.Fill{Name: c.Name, Registry: c.Registry, Timeout: c.Timeout}
+	if fill.Manifest, err = caches.ReadManifest(c.Files[0], c.Files[1:]...); err != nil {
+		return fill, err
+	}
+	if c.CAFile != "" {
+		if fill.CA, err = caches.ReadCA(c.CAFile); err != nil {
+			return fill, err
+		}
+	}
+	return fill, fill.Check(c.Egress.Allow)
+}
+
+type cacheListCommand struct {
+	JSON    bool           `name:"json" help:"Print JSON Lines."`
+	Servers clientSettings `embed:"" group:"Servers"`
+}
+
+func (*cacheListCommand) Help() string {
+	return `A job that gives only the name gets the current version.
+
+Examples:
+
+	sandpit cache list
+	sandpit cache list --json`
+}
+
+func (c *cacheListCommand) Run(ctx context.Context, console *console) error {
+	ctx, servers, err := openCaches(ctx, console, c.Servers)
+	if err != nil {
+		return err
+	}
+	defer servers.Close()
+	listed, err := servers.caches().List(ctx)
+	if err != nil {
+		return err
+	}
+	var rows [][]string
+	for i, cache := range listed {
+		current := i == 0 || listed[i-1].Name != cache.Name
+		if c.JSON {
+			err := console.printJSON(struct {
+				store.Cache
+				Current bool `json:"current"`
+			}{cache, current})
+			if err != nil {
+				return err
+			}
+			continue
+		}
+		rows = append(rows, []string{
+			cache.Name, cache.Version, map[bool]string{true: "current", false: "old"}[current], cache.Tool,
+			fmt.Sprintf("%.1f MiB", float64(cache.Bytes)/(1<<20)), cache.FilledAt.Local().Format(time.DateTime),
+		})
+	}
+	if c.JSON {
+		return nil
+	}
+	return console.printTable([]string{"NAME", "VERSION", "STATE", "TOOL", "SIZE", "FILLED"}, rows)
+}
+
+type cacheRemoveCommand struct {
+	Cache   string         `arg:"" help:"NAME for all its versions, or NAME@VERSION."`
+	Servers clientSettings `embed:"" group:"Servers"`
+}
+
+func (*cacheRemoveCommand) Help() string {
+	return `Jobs that name it are rejected from then on. One that has it mounted keeps it.
+
+Examples:
+
+	sandpit cache remove web
+	sandpit cache remove web@3f2a9c1be07d4455`
+}
+
+func (c *cacheRemoveCommand) Run(ctx context.Context, console *console) error {
+	ctx, servers, err := openCaches(ctx, console, c.Servers)
+	if err != nil {
+		return err
+	}
+	defer servers.Close()
+	versions, err := servers.caches().Remove(ctx, c.Cache)
+	if err != nil {
+		return err
+	}
+	name, _, _ := strings.Cut(c.Cache, "@")
+	for _, version := range versions {
+		console.note("removed %s@%s", name, version)
+	}
+	return nil
+}
+
+// openCaches migrates, so that a cache can be filled before the first worker starts.
+func openCaches(ctx context.Context, console *console, settings clientSettings) (context.Context, *servers, error) {
+	ctx, servers, err := settings.open(ctx, console, needs{nats: true, database: true})
+	if err != nil {
+		return nil, nil, err
+	}
+	if _, err := servers.store.Migrate(ctx); err != nil {
+		servers.Close()
+		return nil, nil, err
+	}
+	return ctx, servers, nil
+}
+
+func (s *servers) caches() *caches.Catalog { return caches.New(s.store, s.broker.JetStream()) }
