@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"sync"
 	"time"
 
 	"github.com/docker/docker/api/types/system"
@@ -43,7 +44,8 @@ type Engine struct {
 	kits    memo[kit]
 	volumes memo[filledVolume]
 	// guestDigest checks and hashes the guest binary.
-	guestDigest memo[string]
+	guestDigest     memo[string]
+	warnOfOldGVisor sync.Once
 }
 
 // New does not contact the daemon.

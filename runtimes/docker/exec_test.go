@@ -110,7 +110,7 @@ func TestAWorkspaceMovesBetweenRuntimes(t *testing.T) {
 	var archive bytes.Buffer
 	must(t, from.Export(t.Context(), &archive, 1<<20))
 	must(t, to.Load(t.Context(), runtimes.Load{Archive: &archive, Remove: []string{"gone"}, Files: []runtimes.File{{Path: "l", Content: []byte("new\n")}}}))
-	wantOutput(t, to, "ls; cat l b; stat -c '%u %a' d l; stat -c %Y d/a", "b\nd\nl\nnew\nold\n1000 500\n1000 644\n1000\n")
+	wantOutput(t, to, "ls; cat l b; find d l -prune -printf '%U %m\\n'; date -r d/a +%s", "b\nd\nl\nnew\nold\n1000 500\n1000 644\n1000\n")
 
 	for name, load := range map[string]runtimes.Load{
 		"not a directory": {Files: []runtimes.File{{Path: "b/c", Content: make([]byte, 1<<20)}}},

@@ -112,6 +112,11 @@ func (r runtime) start(ctx context.Context, spec runtimes.Spec) (*sandbox, error
 	if err := s.boot(ctx, guest.Config{Kernel: r.kernel(), Spec: spec, ImageEnv: image.env, Expect: expect}); err != nil {
 		return nil, errors.Join(err, r.engine.discard(ctx, s.id))
 	}
+	if s.OldGVisor {
+		r.engine.warnOfOldGVisor.Do(func() {
+			r.engine.config.Log.Warn("this runsc is too old for `ls -l` and `stat`, which fail in its sandboxes: install a release from mid-2024 or later, as deploy/setup.sh does")
+		})
+	}
 	return s, nil
 }
 

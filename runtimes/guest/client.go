@@ -14,7 +14,11 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-const defaultPatience = 15 * time.Second
+const (
+	defaultPatience = 15 * time.Second
+	// startPatience multiplies it for requests that start an interpreter, which gets half of that time.
+	startPatience = 4
+)
 
 var (
 	// ErrLost reports a stream that ended by no choice of ours: the sandbox has died, or is cut off.
@@ -44,6 +48,9 @@ type Config struct {
 
 // Client gives a runtime's Sandbox its Load, Exec, Collect, Export, Scrub and Done.
 type Client struct {
+	// OldGVisor is true if the guest found a gVisor on which ls and stat fail.
+	OldGVisor bool
+
 	stream   io.Closer
 	writer   *wire.Writer
 	env      []string
@@ -70,15 +77,16 @@ func Connect(ctx context.Context, stream io.ReadWriteCloser, config Config) (*Cl
 	}
 	setup := wire.Setup{
 		Version: wire.Version, Kernel: config.Kernel, Size: config.Spec.Size, Root: config.Root,
-		MemoryCap: MemoryCap(config.Spec.Size), Expect: config.Expect, AheadWait: c.patience / 2,
+		MemoryCap: MemoryCap(config.Spec.Size), Expect: config.Expect, AheadWait: startPatience * c.patience / 2,
 	}
 	if ahead := config.Spec.Ahead; ahead != nil {
 		setup.Ahead = &runtimes.Ahead{Interpreter: ahead.Interpreter, Argv: ahead.Argv, Env: overlay(c.env, ahead.Env)}
 	}
 	c.asked.Store(true)
 	c.reading.Go(func() { c.fail(c.read(wire.NewReader(stream, wire.MaxFromGuest))) })
-	err := c.request(ctx, 4*c.patience, func(call *call) error {
+	err := c.request(ctx, startPatience*c.patience, func(call *call) error {
 		reply, err := call.exchange(wire.Message(wire.KindSetup, setup))
+		c.OldGVisor = reply.OldGVisor
 		if err == nil && reply.Incomplete {
 			return ErrIncomplete
 		}
@@ -136,7 +144,7 @@ func (c *Client) Close() {
 
 // Scrub removes every trace of the last job, checks that, and starts the interpreter ahead again.
 func (c *Client) Scrub(ctx context.Context) error {
-	return c.request(ctx, c.patience, func(call *call) error {
+	return c.request(ctx, startPatience*c.patience, func(call *call) error {
 		_, err := call.exchange(wire.Frame{Kind: wire.KindScrub})
 		return err
 	})

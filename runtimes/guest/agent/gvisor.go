@@ -41,6 +41,10 @@ func (m *gvisorMeter) programCPU(_, _ reading, reaped reapedUsage, wall time.Dur
 	return min(max(0, reaped.cpu), time.Duration(float64(wall+quotaPeriod)*m.size.CPUs))
 }
 
+func refusesNoAutomount() bool {
+	return errors.Is(unix.Statx(unix.AT_FDCWD, "/", unix.AT_NO_AUTOMOUNT, unix.STATX_TYPE, new(unix.Statx_t)), unix.EINVAL)
+}
+
 // guestMemory is Go's own account, as gVisor does not split a process's memory by kind.
 func guestMemory() int64 {
 	var stats runtime.MemStats

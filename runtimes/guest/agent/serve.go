@@ -136,6 +136,7 @@ func (a *agent) prepare(setup wire.Setup) (reply wire.Reply, err error) {
 		return reply, err
 	}
 	a.sockets = socketState(setup.Kernel)
+	reply.OldGVisor = setup.Kernel == wire.GVisor && refusesNoAutomount()
 	rehearse()
 	return reply, a.startAhead()
 }

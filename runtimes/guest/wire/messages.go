@@ -84,6 +84,8 @@ type Reply struct {
 	Refusal string `json:",omitempty"`
 	// Incomplete is set if a path in Setup.Expect is absent.
 	Incomplete bool `json:",omitempty"`
+	// OldGVisor is set by a guest whose kernel refuses the way in which ls and stat look at a file.
+	OldGVisor bool `json:",omitempty"`
 	// Omitted counts the matching files that Collect left out.
 	Omitted int      `json:",omitempty"`
 	Outcome *Outcome `json:",omitempty"`
