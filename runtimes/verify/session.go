@@ -30,11 +30,12 @@ type session struct {
 // trial runs one or more probes, and records their results.
 type trial func(ctx context.Context, s session) error
 
-func (v *verifier) spec(cpus float64, caches ...runtimes.Cache) runtimes.Spec {
+// spec is generous with memory and CPU. Their probes get sandboxes of their own, so that no other meets those limits.
+func (v *verifier) spec() runtimes.Spec {
 	return runtimes.Spec{
-		Image: v.Image, Caches: caches, Mounts: v.Mounts,
+		Image: v.Image, Mounts: v.Mounts,
 		Size: runtimes.Size{
-			MemoryMB: memoryLimitMB, CPUs: cpus, Pids: processLimit, DiskMB: diskLimitMB,
+			MemoryMB: 256, CPUs: 1, Pids: processLimit, DiskMB: diskLimitMB,
 			CarryMB: runtimes.CarryClass(int64(len(v.program))),
 		},
 	}
@@ -123,6 +124,9 @@ func ending(outcome runtimes.Outcome) string {
 	how := fmt.Sprint("exited with code ", outcome.ExitCode)
 	if outcome.Signal != "" {
 		how = "ended on " + printable(outcome.Signal)
+	}
+	if outcome.Limit != "" {
+		how += " at its " + printable(string(outcome.Limit)) + " limit"
 	}
 	if firstLine, _, _ := strings.Cut(string(outcome.Stderr.Data), "\n"); firstLine != "" {
 		how += ": " + printable(firstLine)

@@ -60,24 +60,26 @@ func (r Report) Err() error {
 func Full(ctx context.Context, config Config) (Report, error) {
 	return run(ctx, config, func(v *verifier) error {
 		traces := newTraces()
+		cached, small, slow := v.spec(), v.spec(), v.spec()
+		cached.Caches, small.Size.MemoryMB, slow.Size.CPUs = []runtimes.Cache{ownCache()}, memoryLimitMB, cpuLimit
 		// The fresh sandbox looks while the used one is still there, and before a scrub can hide a leak.
 		// Running out of memory may end a sandbox, so that comes last.
 		besideIt := func(ctx context.Context, _ session) error {
-			return v.inSandbox(ctx, v.spec(1), traces.seekInFresh, tryMemory)
+			return v.inSandbox(ctx, small, traces.seekInFresh, tryMemory)
 		}
-		err := v.inSandbox(ctx, v.spec(1, ownCache()),
+		err := v.inSandbox(ctx, cached,
 			tryWalls, tryCache, tryDisk, tryOutput, tryProcesses, tryTime, traces.plant, besideIt, traces.seekAfterScrub)
 		if err != nil {
 			return err
 		}
-		return v.inSandbox(ctx, v.spec(cpuLimit), tryCPU, trySharedDisk)
+		return v.inSandbox(ctx, slow, tryCPU, trySharedDisk)
 	})
 }
 
 // Short runs the probes that take no time, in one sandbox. It suits a worker's start.
 func Short(ctx context.Context, config Config) (Report, error) {
 	return run(ctx, config, func(v *verifier) error {
-		return v.inSandbox(ctx, v.spec(1), tryWalls, tryDisk, tryOutput)
+		return v.inSandbox(ctx, v.spec(), tryWalls, tryDisk, tryOutput)
 	})
 }
 
