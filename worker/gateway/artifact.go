@@ -1,18 +1,13 @@
 package gateway
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"net/http"
 	"path"
 	"strconv"
 	"strings"
-	"time"
 )
-
-// longestDownload only keeps the object store's own short default from applying; leastRate is what bounds a download.
-const longestDownload = 24 * time.Hour
 
 // artifact serves a sandbox's file as a download. Nothing in the answer lets a browser render it.
 func (g *Gateway) artifact(c *call) error {
@@ -25,10 +20,8 @@ func (g *Gateway) artifact(c *call) error {
 	case result.OutputExpired:
 		return refuse(http.StatusGone, "", "the job's output and artifacts have passed their retention")
 	}
-	ctx, cancel := context.WithTimeout(c.request.Context(), longestDownload)
-	defer cancel()
 	name := c.request.PathValue("path")
-	content, size, err := g.ledger.Broker.OpenArtifact(ctx, result, name)
+	content, size, err := g.ledger.Broker.OpenArtifact(c.request.Context(), result, name)
 	if err != nil {
 		return err
 	}
@@ -38,17 +31,11 @@ func (g *Gateway) artifact(c *call) error {
 	c.Header().Set("Content-Security-Policy", "default-src 'none'; sandbox")
 	c.Header().Set("Content-Length", strconv.FormatInt(size, 10))
 	c.WriteHeader(http.StatusOK)
-	if c.request.Method == http.MethodHead || size == 0 {
+	if c.request.Method == http.MethodHead {
 		return nil
 	}
-	// The store checks the digest at the end, so the last byte is held back: a damaged file then arrives short.
-	if _, err := io.CopyN(c, content, size-1); err != nil {
-		return err
-	}
-	last, err := io.ReadAll(io.LimitReader(content, 2))
-	if err == nil {
-		_, err = c.Write(last)
-	}
+	// A damaged file arrives short of its stated length, which clients report.
+	_, err = io.Copy(c, content)
 	return err
 }
 

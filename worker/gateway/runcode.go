@@ -66,8 +66,7 @@ func (g *Gateway) fetch(c *call, result jobs.Result, wanted map[string]jobs.Arti
 	for _, artifact := range wanted {
 		total += artifact.Size
 	}
-	ctx, cancel := context.WithTimeout(c.request.Context(), longestDownload)
-	defer cancel()
+	ctx := c.request.Context()
 	if release, err = g.dock.Reserve(ctx, total); err != nil {
 		return nil, err
 	}

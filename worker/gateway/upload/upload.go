@@ -29,7 +29,8 @@ const (
 	// smallBytes is about what a connection costs anyway.
 	smallBytes = 32 << 10
 	// diskFactor is how much more may wait on disk than may be in memory.
-	diskFactor = 16
+	diskFactor     = 16
+	leastDiskBytes = 256 << 20
 )
 
 // Dock is safe for concurrent use.
@@ -44,11 +45,10 @@ func NewDock(memoryBytes int64) (*Dock, error) {
 	if err != nil {
 		return nil, fmt.Errorf("large request bodies need a directory to wait in; set TMPDIR to a writable one: %w", err)
 	}
-	const leastDisk = 256 << 20
 	return &Dock{
 		memoryBytes: memoryBytes,
 		memory:      semaphore.NewWeighted(memoryBytes),
-		disk:        semaphore.NewWeighted(max(diskFactor*memoryBytes, leastDisk)),
+		disk:        semaphore.NewWeighted(max(diskFactor*memoryBytes, leastDiskBytes)),
 	}, file.Close()
 }
 

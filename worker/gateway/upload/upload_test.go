@@ -1,0 +1,102 @@
+package upload
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"runtime"
+	"strings"
+	"testing"
+	"testing/iotest"
+	"testing/synctest"
+
+	"pgregory.net/rapid"
+)
+
+func newDock(t *testing.T, memoryBytes int64) *Dock {
+	t.Helper()
+	dock, err := NewDock(memoryBytes)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return dock
+}
+
+func TestOnlyRealBracketsCountAsNesting(t *testing.T) {
+	dock := newDock(t, 1<<20)
+	rapid.Check(t, func(t *rapid.T) {
+		depth := rapid.IntRange(MaxDepth-2, MaxDepth+2).Draw(t, "depth")
+		text := rapid.StringOf(rapid.SampledFrom([]rune(`[]{}"\é`)))
+		var value any = text.Draw(t, "leaf")
+		for range depth {
+			value = map[string]any{text.Draw(t, "key"): value}
+		}
+		body, _ := json.Marshal(value)
+		data, _, err := dock.Receive(context.Background(), iotest.OneByteReader(strings.NewReader(string(body))), -1, 1<<20)
+		if errors.Is(err, ErrTooDeep) != (depth > MaxDepth) || err == nil && string(data) != string(body) {
+			t.Fatalf("depth %d gave %v", depth, err)
+		}
+	})
+}
+
+func TestHalvesOfUTF16LettersAreNoBrackets(t *testing.T) {
+	body := "\xff\xfe\"\x00" + "\x22\x4e" + strings.Repeat("\x5b\x5b", MaxDepth) + "\"\x00"
+	if _, _, err := newDock(t, 1<<20).Receive(t.Context(), strings.NewReader(body), -1, 1<<20); err != nil {
+		t.Fatal(err)
+	}
+}
+
+type spaces struct{}
+
+func (spaces) Read(p []byte) (int, error) { return copy(p, blank), nil }
+
+var blank = strings.Repeat(" ", 32<<10)
+
+func TestAnEndlessBodyIsNotHeldInMemory(t *testing.T) {
+	const limit = 16 << 20
+	dock := newDock(t, limit)
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	_, _, err := dock.Receive(t.Context(), spaces{}, -1, limit)
+	runtime.ReadMemStats(&after)
+	if taken := after.TotalAlloc - before.TotalAlloc; !errors.Is(err, ErrTooLarge) || taken > limit/8 {
+		t.Fatalf("got %v, with %d bytes allocated", err, taken)
+	}
+}
+
+func TestLargeBodiesTakeTurnsAndSmallOnesPass(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const memory = 1 << 20
+		dock := newDock(t, memory)
+		receive := func(size int64) (release func()) {
+			data, release, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, size), size, 2*memory)
+			if err != nil || int64(len(data)) != size {
+				t.Errorf("got %d of %d bytes: %v", len(data), size, err)
+			}
+			return release
+		}
+		release := receive(2 * memory)
+		second := make(chan func(), 1)
+		go func() { second <- receive(smallBytes + 1) }()
+		synctest.Wait()
+		receive(smallBytes)()
+		if len(second) > 0 {
+			t.Error("a body went past the bound")
+		}
+		release()
+		(<-second)()
+	})
+}
+
+func TestDiskIsBoundedAndGivenBack(t *testing.T) {
+	const left = 1 << 20
+	dock := newDock(t, 1)
+	dock.disk.TryAcquire(leastDiskBytes - left)
+	if _, _, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, left+1), -1, 2*left); !errors.Is(err, ErrBusy) {
+		t.Fatalf("got %v", err)
+	}
+	if _, _, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, left), -1, left); err != nil {
+		t.Fatal(err)
+	}
+}
