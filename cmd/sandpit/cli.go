@@ -35,6 +35,7 @@ type commandLine struct {
 	Images  imagesCommand  `cmd:"" group:"Operations" help:"Build the languages' images."`
 	Token   tokenCommand   `cmd:"" group:"Operations" help:"Create, list and revoke the gateway's tokens."`
 	Cache   cacheCommand   `cmd:"" group:"Operations" help:"Fill, list and remove package caches."`
+	Bench   benchCommand   `cmd:"" group:"Operations" help:"Measure latency, throughput and memory on this machine."`
 	Version versionCommand `cmd:"" group:"Operations" help:"Print the version."`
 }
 

@@ -1,0 +1,127 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/store"
+)
+
+// lab is a private stack with the embedded defaults, which sync every write.
+type lab struct {
+	Config
+	suite  string
+	report *Report
+	dir    string
+	// settings are the variables that `sandpit dev` wrote.
+	settings  map[string]string
+	processes []*process
+	conn      *nats.Conn
+	broker    *broker.Broker
+	store     *store.Store
+}
+
+func openLab(ctx context.Context, config Config, suite string, report *Report) (_ *lab, err error) {
+	l := &lab{Config: config, suite: suite, report: report, settings: map[string]string{}}
+	// Not in /tmp, which may be held in memory, where a sync costs nothing.
+	if l.dir, err = os.MkdirTemp("/var/tmp", "sandpit-bench-"); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, l.close())
+		}
+	}()
+	data := filepath.Join(l.dir, "data")
+	dev, err := l.start(nil, "dev", "--no-worker", "--dir", data, "--listen", "127.0.0.1:0")
+	if err != nil {
+		return nil, err
+	}
+	var written []byte
+	if err := dev.await(ctx, func() bool { written, _ = os.ReadFile(filepath.Join(data, "env")); return len(written) > 0 }); err != nil {
+		return nil, err
+	}
+	for line := range strings.Lines(string(written)) {
+		name, value, _ := strings.Cut(strings.TrimSpace(line), "=")
+		l.settings[name] = value
+	}
+	if l.conn, err = broker.Dial(l.settings["SANDPIT_NATS_URL"]); err != nil {
+		return nil, err
+	}
+	if l.broker, err = broker.New(l.conn); err != nil {
+		return nil, err
+	}
+	l.store, err = store.Open(ctx, l.settings["SANDPIT_DATABASE_URL"])
+	return l, err
+}
+
+func (l *lab) close() error {
+	if l.conn != nil {
+		l.conn.Close()
+	}
+	if l.store != nil {
+		l.store.Close()
+	}
+	for _, process := range slices.Backward(l.processes) {
+		process.stop()
+	}
+	return os.RemoveAll(l.dir)
+}
+
+// service starts `worker` or `serve`, and waits until it is ready.
+func (l *lab) service(ctx context.Context, command string, env ...string) (*process, error) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return nil, err
+	}
+	address := listener.Addr().String()
+	if err := listener.Close(); err != nil {
+		return nil, err
+	}
+	defaults := []string{"SANDPIT_LISTEN=" + address, "SANDPIT_RUNTIME=" + l.Runtime, "SANDPIT_RUNTIMES=" + l.Runtime}
+	service, err := l.start(append(defaults, env...), command)
+	if err != nil {
+		return nil, err
+	}
+	service.url = "http://" + address
+	return service, service.await(ctx, func() bool {
+		_, err := l.request(ctx, http.MethodGet, service.url+"/readyz", nil)
+		return err == nil
+	})
+}
+
+// run publishes a job and waits for its result.
+func (l *lab) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
+	message, err := broker.NewMessage(job)
+	if err != nil {
+		return jobs.Result{}, err
+	}
+	return l.broker.Run(ctx, message)
+}
+
+// succeed is run for a job that must succeed.
+func (l *lab) succeed(ctx context.Context, job jobs.Job) (jobs.Result, error) {
+	result, err := l.run(ctx, job)
+	if err == nil && result.Status != jobs.StatusSucceeded {
+		err = fmt.Errorf("a job ended as %s: %s %.300s", result.Status, result.Message, result.Stderr)
+	}
+	return result, err
+}
+
+// count scales a number of repeats.
+func (l *lab) count(full int) int { return max(int(float64(full)*l.Scale), 2) }
+
+// window scales a time to measure for.
+func (l *lab) window(full time.Duration) time.Duration { return time.Duration(float64(full) * l.Scale) }

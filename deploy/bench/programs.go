@@ -1,0 +1,103 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// Program is a job, with the output that it must give. Where Stdout is nil, it must only succeed.
+type Program struct {
+	Job    jobs.Job
+	Stdout *string
+}
+
+// workload gives a different program for each number, so that nothing could be cached.
+type workload func(number int) Program
+
+func printing(language, format string) workload {
+	return func(number int) Program {
+		return Program{jobs.Job{Language: language, Code: fmt.Sprintf(format, number)}, new(fmt.Sprintln(number))}
+	}
+}
+
+var (
+	pythonPrint = printing("python", "print(%d)\n")
+	bashEcho    = printing("bash", "echo %d\n")
+	numpyImport = printing("python", "import numpy\nprint(numpy.array([%d]).sum())\n")
+	cppCompile  = printing("cpp", "#include <iostream>\nint main() { std::cout << %d << std::endl; }\n")
+)
+
+// reusing lets the workload's jobs follow each other in a sandbox with a whole CPU.
+func (w workload) reusing() workload {
+	return func(number int) Program {
+		program := w(number)
+		program.Job.Reuse, program.Job.Limits.CPUs = "bench", 1
+		return program
+	}
+}
+
+// main is the workload of the latency and rate suites.
+func (l *lab) main() workload {
+	if len(l.Jobs) == 0 {
+		return pythonPrint
+	}
+	return func(number int) Program {
+		program := l.Jobs[number%len(l.Jobs)]
+		// Under its own id, a repeat would be answered from history.
+		program.Job.ID, program.Job.Queue = "", ""
+		return program
+	}
+}
+
+func (p Program) check(stdout string) error {
+	if p.Stdout != nil && stdout != *p.Stdout {
+		return fmt.Errorf("wrong output: got %.100q, want %.100q", stdout, *p.Stdout)
+	}
+	return nil
+}
+
+// tally collects what Sandpit's results say of themselves.
+type tally struct {
+	mutex  sync.Mutex
+	stages map[string]sample
+	cold   int
+}
+
+// afterStages is the time outside the stages that a result can know of.
+const afterStages = "commit and publish"
+
+func (t *tally) add(result jobs.Result, totalMS float64) {
+	t.mutex.Lock()
+	defer t.mutex.Unlock()
+	if t.stages == nil {
+		t.stages = map[string]sample{}
+	}
+	for name, ms := range result.StageMS {
+		t.stages[name] = append(t.stages[name], ms)
+		totalMS -= ms
+	}
+	t.stages[afterStages] = append(t.stages[afterStages], totalMS)
+	if !result.Warm {
+		t.cold++
+	}
+}
+
+// sandpit times a job from its publication to its committed result. Tally may be nil.
+func (l *lab) sandpit(work workload, tally *tally) trial {
+	return func(ctx context.Context, number int) (float64, error) {
+		program, began := work(number), time.Now()
+		result, err := l.succeed(ctx, program.Job)
+		ms := millisecondsSince(began)
+		if err != nil {
+			return 0, err
+		}
+		if tally != nil {
+			tally.add(result, ms)
+		}
+		return ms, program.check(result.Stdout)
+	}
+}

@@ -1,0 +1,190 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+// figures gives NaN for a name that was not measured, so that no ratio is recorded against it.
+type figures map[string]float64
+
+func (f figures) of(name string) float64 {
+	if value, ok := f[name]; ok {
+		return value
+	}
+	return math.NaN()
+}
+
+// on gives the target only for Python's print on the named runtime, which is what it was set for.
+func (l *lab) on(runtime string, bound target) []target {
+	if l.Runtime != runtime || len(l.Jobs) > 0 {
+		return nil
+	}
+	return []target{bound}
+}
+
+// warmWorker starts a worker, runs the workload once, and lets the pool fill.
+func (l *lab) warmWorker(ctx context.Context, work workload, env ...string) (*process, error) {
+	worker, err := l.service(ctx, "worker", env...)
+	if err == nil {
+		_, err = l.sandpit(work, nil)(ctx, 0)
+	}
+	pause(ctx, l.window(3*time.Second))
+	return worker, err
+}
+
+// interval spaces arrivals so that the pool's refill runs, but keeps up.
+func (l *lab) interval() time.Duration {
+	if l.Runtime == runtimes.Docker {
+		return time.Second / 4
+	}
+	return time.Second / 2
+}
+
+func latency(ctx context.Context, l *lab) error {
+	work, seen := l.main(), &tally{}
+	worker, err := l.warmWorker(ctx, work)
+	if err != nil {
+		return err
+	}
+	l.record("idle worker", worker.residentMB(), "MB", atMost(60))
+	count := cmp.Or(l.Samples, l.count(500))
+	times, err := paced(ctx, count, l.interval(), l.sandpit(work, seen))
+	if err != nil {
+		return err
+	}
+	l.record("Sandpit p50", times.median(), "ms")
+	l.record("Sandpit p99", times.quantile(0.99), "ms")
+	l.record(fmt.Sprintf("pool misses in %d jobs", count), float64(seen.cold), "jobs")
+	for _, stage := range []string{"queue", "admit", "claim", "sandbox", "load", "exec", "collect", afterStages} {
+		l.record("stage: "+stage, seen.stages[stage].median(), "ms")
+	}
+	l.record("worker afterwards", worker.residentMB(), "MB")
+	worker.stop()
+
+	medians := figures{}
+	l.eachBaseline(ctx, work, "", func(b baseline) error {
+		measure := func() (sample, error) { return paced(ctx, max(count/5, 2), l.interval(), b.try) }
+		if b.slow {
+			// One at a time: at this pace they would queue behind each other.
+			measure = func() (sample, error) { return together(ctx, max(count/16, 2), 1, b.try) }
+		}
+		times, err := measure()
+		medians[b.name] = times.median()
+		l.record(b.name+" p50", times.median(), "ms")
+		l.record(b.name+" p99", times.quantile(0.99), "ms")
+		return err
+	})
+	l.record("p50 / no sandbox", times.median()/medians.of(bare), "x", l.on(runtimes.Docker, atMost(0.7))...)
+	l.record("docker run / p50", medians.of(dockerRun)/times.median(), "x",
+		append(l.on(runtimes.Docker, atLeast(20)), l.on(runtimes.GVisor, atLeast(15))...)...)
+	l.record("p99 / p50", times.quantile(0.99)/times.median(), "x", l.on(runtimes.Docker, atMost(3))...)
+	return nil
+}
+
+const (
+	// atOnce is the worker's slots, and how many of a baseline run together.
+	atOnce = 4
+	// inFlight keeps a job waiting for each slot that comes free.
+	inFlight = 4 * atOnce
+)
+
+var fourSlots = fmt.Sprint("SANDPIT_SLOTS=", atOnce)
+
+func rate(ctx context.Context, l *lab) error {
+	work, window := l.main(), l.window(21*time.Second)
+	rates := figures{}
+	for _, mode := range []struct {
+		name string
+		work workload
+	}{{"fresh sandboxes", work}, {"reuse", work.reusing()}} {
+		worker, err := l.warmWorker(ctx, mode.work, fourSlots)
+		if err != nil {
+			return err
+		}
+		if rates[mode.name], err = sustained(ctx, inFlight, window, l.sandpit(mode.work, nil)); err != nil {
+			return err
+		}
+		l.record("Sandpit, "+mode.name, rates[mode.name], "jobs/s")
+		worker.stop()
+	}
+	l.eachBaseline(ctx, work, "", func(b baseline) (err error) {
+		rates[b.name], err = sustained(ctx, atOnce, window/2, b.try)
+		l.record(b.name, rates[b.name], "jobs/s")
+		return err
+	})
+	l.record("fresh / docker run", rates.of("fresh sandboxes")/rates.of(dockerRun), "x", l.on(runtimes.Docker, atLeast(1.8))...)
+	l.record("reuse / no sandbox", rates.of("reuse")/rates.of(bare), "x", l.on(runtimes.Docker, atLeast(0.8))...)
+	l.record("reuse / go-judge", rates.of("reuse")/rates.of(goJudge), "x", l.on(runtimes.Docker, atLeast(1))...)
+	return nil
+}
+
+func workloads(ctx context.Context, l *lab) error {
+	l.Jobs = nil
+	for _, each := range []struct {
+		name  string
+		work  workload
+		count int
+	}{{"bash echo", bashEcho, 20}, {"numpy import", numpyImport, 10}, {"C++ compile", cppCompile, 5}} {
+		worker, err := l.warmWorker(ctx, each.work, "SANDPIT_WARM=none")
+		if err != nil {
+			return err
+		}
+		var times sample
+		for number := range l.count(each.count) {
+			ms, err := l.sandpit(each.work, nil)(ctx, number)
+			if err != nil {
+				return err
+			}
+			times = append(times, ms)
+			pause(ctx, 2*l.interval())
+		}
+		l.record(each.name+": Sandpit", times.median(), "ms")
+		worker.stop()
+		l.eachBaseline(ctx, each.work, each.name+": ", func(b baseline) error {
+			times, err := together(ctx, l.count(each.count), 1, b.try)
+			l.record(each.name+": "+b.name, times.median(), "ms")
+			return err
+		})
+	}
+	return nil
+}
+
+// growth checks that ten times the work takes about ten times as long.
+func growth(ctx context.Context, l *lab) error {
+	work := pythonPrint.reusing()
+	if _, err := l.warmWorker(ctx, work, fourSlots); err != nil {
+		return err
+	}
+	few := l.count(300)
+	var seconds [3]float64
+	// The first round only warms up.
+	for round, count := range []int{few, few, 10 * few} {
+		var err error
+		if seconds[round], err = elapsed(ctx, count, inFlight, l.sandpit(work, nil)); err != nil {
+			return err
+		}
+	}
+	l.record(fmt.Sprintf("%d jobs", few), seconds[1], "s")
+	l.record("ten times the jobs", seconds[2]/seconds[1], "x", atMost(11))
+
+	var medians [2]float64
+	small := min(l.count(3<<20), 6<<20)
+	for round, size := range []int{small, 10 * small} {
+		job := jobs.Job{Language: "bash", Code: "wc -c < data", Reuse: "bench", Files: []jobs.File{{Path: "data", Base64: make([]byte, size)}}}
+		times, err := together(ctx, 7, 1, l.sandpit(func(int) Program { return Program{job, new(fmt.Sprintln(size))} }, nil))
+		if err != nil {
+			return err
+		}
+		medians[round] = times.median()
+	}
+	l.record(fmt.Sprintf("a job with %.3g MiB of files", float64(small)/(1<<20)), medians[0], "ms")
+	l.record("ten times the bytes", medians[1]/medians[0], "x", atMost(11))
+	return nil
+}
