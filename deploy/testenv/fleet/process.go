@@ -41,7 +41,7 @@ func startProcess(t testing.TB, name string, env []string, path string, args ...
 		p.Kill()
 		if t.Failed() {
 			lines := strings.SplitAfter(p.Log(), "\n")
-			t.Logf("the end of the log of %s:\n%s", name, strings.Join(lines[max(0, len(lines)-40):], ""))
+			t.Logf("the end of the log of %s:\n%s", p.name, strings.Join(lines[max(0, len(lines)-20):], ""))
 		}
 	})
 	return p

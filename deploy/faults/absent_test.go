@@ -1,0 +1,98 @@
+package faults
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// submitDoomed queues a cancelled job and an expired one, behind one that is neither.
+func (s *scene) submitDoomed() {
+	s.Submit(echo("spared"))
+	s.Submit(echo("cancelled"))
+	s.Cancel("cancelled")
+	late := echo("expired")
+	late.StartWithinS = 0.05
+	s.Submit(late)
+	time.Sleep(100 * time.Millisecond)
+}
+
+func (s *scene) wantDoomed() {
+	s.t.Helper()
+	s.want("cancelled", outcome{status: jobs.StatusCancelled})
+	s.want("expired", outcome{status: jobs.StatusExpired})
+}
+
+func TestCancelAndExpiryWaitForAWorker(t *testing.T) {
+	s := newScene(t, fleet.Config{Env: []string{patientLease}})
+	s.submitDoomed()
+	// The requests outlast their server too.
+	s.NATS[0].Kill()
+	s.NATS[0].Start()
+	s.NATS[0].AwaitHealthy()
+	s.StartWorker()
+	s.wantDoomed()
+	s.want("spared", printed("spared", 1))
+	s.AwaitEmptyQueue()
+}
+
+func TestTheJanitorCancelsAndExpiresWithNoWorker(t *testing.T) {
+	s := newScene(t, fleet.Config{})
+	s.submitDoomed()
+	s.Run("janitor")
+	s.wantDoomed()
+	if unacked := s.Unacked(); unacked != 1 {
+		t.Errorf("%d jobs are queued, want the spared one", unacked)
+	}
+	if state := s.Run("get", "spared"); !strings.Contains(state, `"queued"`) {
+		t.Errorf("get said %s", state)
+	}
+}
+
+func TestACancelEndsTheJobOfADeadWorker(t *testing.T) {
+	s := newScene(t, fleet.Config{})
+	doomed := s.StartWorker()
+	s.Submit(gated("job"))
+	s.awaitStart()
+	doomed.Kill()
+	s.Cancel("job")
+	s.Start(nil, "janitor", "--schedule", "@every 1s")
+	s.want("job", outcome{jobs.StatusCancelled, "", 1})
+	testenv.Eventually(t, "the dead worker's containers and volume are removed", func() bool {
+		containers, volumes, err := testenv.Leftovers(s.Deployment)
+		check(t, err)
+		return len(containers)+len(volumes) == 0
+	})
+}
+
+func TestACancelReachesWhicheverReplica(t *testing.T) {
+	s := newScene(t, fleet.Config{Env: []string{patientLease, "SANDPIT_SLOTS=1"}})
+	sandboxes := map[string]string{}
+	for _, id := range []string{"first", "second"} {
+		s.StartWorker()
+		s.Submit(gated(id))
+		sandboxes[id] = s.awaitStart()
+	}
+	for id, sandbox := range sandboxes {
+		s.Cancel(id)
+		s.want(id, outcome{jobs.StatusCancelled, "", 1})
+		s.awaitGone(sandbox)
+	}
+}
+
+func TestTheJanitorNeedsNeitherWorkerNorPostgres(t *testing.T) {
+	s := newScene(t, fleet.Config{OwnPostgres: true})
+	worker := s.StartWorker()
+	s.Submit(gated("job"))
+	sandbox := s.awaitStart()
+	worker.Kill()
+	s.awaitGone(sandbox)
+	s.Postgres.Stop()
+	// It reports what it could not sweep, so its exit code is not 0.
+	s.Start(nil, "janitor").Wait()
+	s.wantNoContainers()
+}

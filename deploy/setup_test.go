@@ -1,0 +1,114 @@
+package deploy
+
+import (
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+)
+
+// machine is a copy of the set-up script, with stubs for all through which it would change the real machine.
+type machine struct{ shell }
+
+func newMachine(t *testing.T) machine {
+	t.Parallel()
+	m := machine{shell{t: t, dir: t.TempDir()}}
+	m.env = []string{
+		"PATH=" + m.path("stubs") + ":" + os.Getenv("PATH"), "HERE=" + m.dir,
+		"DOCKER_DAEMON_JSON=" + m.path("daemon.json"), "DOCKER_PID_FILE=" + m.path("docker.pid"),
+	}
+	m.run("mkdir", "stubs", "deploy")
+	m.run("cp", filepath.Join(testenv.Root(t), "go.mod"), ".")
+	m.run("cp", filepath.Join(testenv.Root(t), "deploy/setup.sh"), "deploy")
+	m.stub("sudo", `exec "$@"`)
+	m.stub("apt-get", `echo "$*" >>"$HERE/apt.log"`)
+	m.stub("apt-cache", `echo "  Candidate: 1.0"`)
+	m.stub("docker", `[ "$1" = version ] || cat "$HERE/runtimes"`)
+	return m
+}
+
+func (m machine) path(name string) string { return filepath.Join(m.dir, name) }
+
+func (m machine) stub(name, script string) {
+	write(m.t, m.path("stubs/"+name), "#!/bin/sh\n"+script+"\n")
+}
+
+func (m machine) read(name string) string {
+	text, _ := os.ReadFile(m.path(name)) // a file that was never written reads as empty
+	return string(text)
+}
+
+// want runs a command line, and checks its outcome and that it says a certain thing, or nothing.
+func (m machine) want(line string, succeeds bool, says string) {
+	m.t.Helper()
+	said, err := m.command("sh", "-c", line).CombinedOutput()
+	if (err == nil) != succeeds || !strings.Contains(string(said), says) || (says == "" && len(said) > 0) {
+		m.t.Fatalf("%s gave %v, and said %q; want %q", line, err, said, says)
+	}
+}
+
+func TestSetupAsksAtATerminalAndOnlyThere(t *testing.T) {
+	m := newMachine(t)
+	m.want("deploy/setup.sh build", true, "")
+	m.want("deploy/setup.sh everything", false, "unknown argument everything")
+	m.stub("dpkg-query", "exit 1")
+	m.want("echo n | script -qec 'deploy/setup.sh build' /dev/null", false, "install with apt-get: ca-certificates")
+	if log := m.read("apt.log"); log != "" {
+		t.Fatalf("after a no, it ran apt-get %s", log)
+	}
+	m.want("echo y | script -qec 'deploy/setup.sh build' /dev/null", true, "Go ahead?")
+	m.want("deploy/setup.sh build -- echo 'then  this'", true, "setup: done\nthen  this")
+	if log := m.read("apt.log"); strings.Count(log, "install --yes --no-install-recommends ca-certificates\n") != 2 {
+		t.Errorf("it ran apt-get %s", log)
+	}
+	m.stub("apt-cache", `echo "  Candidate: (none)"`)
+	m.want("deploy/setup.sh build", false, "no package ca-certificates")
+}
+
+func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
+	m := newMachine(t)
+	daemon := m.command("sh", "-c", `trap 'echo " runc runsc " >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
+	if err := daemon.Start(); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = daemon.Process.Kill(); _ = daemon.Wait() })
+	testenv.Eventually(t, "the stub daemon is up", func() bool { return m.read("docker.pid") != "" })
+
+	const broken = `{"mtu": 1400,}`
+	write(t, m.path("daemon.json"), broken)
+	m.want("deploy/setup.sh gvisor", false, "daemon.json is not a JSON object")
+	if got := m.read("daemon.json"); got != broken {
+		t.Fatalf("it changed a file that it could not read to %s", got)
+	}
+
+	write(t, m.path("daemon.json"), `{"mtu": 1400, "runtimes": {"kata": {"path": "/opt/kata"}}}`)
+	m.want("deploy/setup.sh gvisor", true, "add the runtime runsc")
+	const want = `{"mtu":1400,"runtimes":{"kata":{"path":"/opt/kata"},"runsc":{"runtimeArgs":["--network=none"]}}}`
+	if got := m.run("jq", "--compact-output", "del(.runtimes.runsc.path)", "daemon.json"); got != want {
+		t.Errorf("the daemon's config is now %s", got)
+	}
+	m.want("deploy/setup.sh gvisor", true, "")
+}
+
+func TestSetupReplacesAnOldGo(t *testing.T) {
+	m := newMachine(t)
+	m.stub("go", "echo go1.9.7")
+	m.run("mkdir", "-p", "go/bin")
+	write(t, m.path("go/bin/go"), "#!/bin/sh\necho go1.100.0\n")
+	m.run("tar", "-czf", "go.tar.gz", "go")
+	downloads := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		http.ServeFile(w, r, m.path("go.tar.gz"+strings.TrimPrefix(filepath.Ext(r.URL.Path), ".gz")))
+	}))
+	defer downloads.Close()
+	m.env = append(m.env, "GO_DOWNLOADS="+downloads.URL, "no_proxy=127.0.0.1")
+
+	write(t, m.path("go.tar.gz.sha256"), strings.Repeat("0", 64))
+	m.want("deploy/setup.sh build", false, "does not match its checksum")
+	write(t, m.path("go.tar.gz.sha256"), m.run("sha256sum", "go.tar.gz")[:64])
+	m.want("deploy/setup.sh build -- go env GOVERSION", true, "go1.100.0")
+	m.want("deploy/setup.sh build", true, "")
+}
