@@ -41,7 +41,7 @@ func (b *Broker) Get(ctx context.Context, queue, id string) (jobs.Result, error)
 	_, queuedErr := b.Queued(ctx, queue, id)
 	stored, err := b.last(ctx, resultsChannel, queue, id)
 	if err == nil {
-		if result, err = b.openEnvelope(ctx, queue, stored.Data); err != nil || result.Reason != jobs.ReasonIDConflict {
+		if result, err = b.openEnvelope(ctx, queue, stored.Data); err != nil || (result.Status.Finished() && result.Reason != jobs.ReasonIDConflict) {
 			return result, err
 		}
 	} else if !errors.Is(err, ErrNotFound) {

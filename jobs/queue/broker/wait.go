@@ -135,7 +135,7 @@ func (l *listener) await(ctx context.Context, wanted func(nats.Header, jobs.Resu
 			result, err := l.broker.openEnvelope(ctx, l.queue, msg.Data)
 			if err != nil {
 				due = time.Time{}
-			} else if wanted(msg.Header, result) {
+			} else if result.Status.Finished() && wanted(msg.Header, result) {
 				return result, nil
 			}
 		case now := <-ticker.C:
