@@ -75,7 +75,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	}
 	console := &console{stdin: stdin, stdout: stdout, stderr: stderr, log: line.Log.logger(stderr)}
 	if refused := (*kong.ParseError)(nil); errors.As(err, &refused) {
-		console.note("%v (see %s --help)", err, strings.TrimSpace("sandpit "+commandName(refused.Context)))
+		console.note("%v (see %s --help)", err, strings.TrimSpace("sandpit "+fullName(refused.Context.Selected())))
 		return failureCode(refused.Context, exitUsage)
 	}
 	parsed.BindTo(ctx, (*context.Context)(nil))
@@ -122,16 +122,17 @@ func usualSpelling(args []string) []string {
 	return args
 }
 
-func commandName(parsed *kong.Context) string {
-	if parsed.Selected() == nil {
+// fullName is a command as it is typed. It is empty for none.
+func fullName(command *kong.Node) string {
+	if command == nil || command.Parent == nil {
 		return ""
 	}
-	return parsed.Selected().Path()
+	return strings.TrimSpace(fullName(command.Parent) + " " + command.Name)
 }
 
 // failureCode keeps a failure of `run` apart from the codes that a program exits with.
 func failureCode(parsed *kong.Context, usual int) int {
-	if commandName(parsed) == "run" {
+	if fullName(parsed.Selected()) == "run" {
 		return exitCouldNotRun
 	}
 	return usual

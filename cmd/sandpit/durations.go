@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math"
 	"reflect"
 	"strings"
 	"time"
@@ -16,19 +17,22 @@ func durationsInDays() kong.Option {
 		if err := decoding.Scan.PopValueInto("duration", &text); err != nil {
 			return err
 		}
-		length, err := time.ParseDuration(text)
-		if days, found := strings.CutSuffix(text, "d"); found && strings.Trim(days, "0123456789.") == "" {
-			length, err = time.ParseDuration(days + "h")
-			if whole := length * 24; whole/24 == length {
-				length = whole
-			} else {
-				return fmt.Errorf("%q is too long a time", text)
-			}
-		}
-		if err != nil {
-			return fmt.Errorf("expected a duration such as 90s, 12h or 30d, not %q", text)
-		}
+		length, err := parseDuration(text)
 		target.SetInt(int64(length))
-		return nil
+		return err
 	}))
+}
+
+func parseDuration(text string) (time.Duration, error) {
+	length, err := time.ParseDuration(text)
+	if days, found := strings.CutSuffix(text, "d"); found && strings.Trim(days, "0123456789.") == "" {
+		if length, err = time.ParseDuration(days + "h"); length > math.MaxInt64/24 {
+			return 0, fmt.Errorf("%q is too long a time", text)
+		}
+		length *= 24
+	}
+	if err != nil {
+		return 0, fmt.Errorf("expected a duration such as 90s, 12h or 30d, not %q", text)
+	}
+	return length, nil
 }

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
 )
@@ -115,7 +114,7 @@ type seconds float64
 
 // UnmarshalText reads a number, or a duration with its unit.
 func (s *seconds) UnmarshalText(text []byte) error {
-	if duration, err := time.ParseDuration(string(text)); err == nil && duration > 0 {
+	if duration, err := parseDuration(string(text)); err == nil && duration > 0 {
 		*s = seconds(duration.Seconds())
 		return nil
 	}

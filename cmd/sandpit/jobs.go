@@ -134,11 +134,7 @@ type moment time.Time
 
 // UnmarshalText reads an age or a time. One with no zone is local.
 func (m *moment) UnmarshalText(text []byte) error {
-	age, err := time.ParseDuration(string(text))
-	if days, ok := positive([]byte(strings.TrimSuffix(string(text), "d"))); ok && strings.HasSuffix(string(text), "d") && days < 100_000 {
-		age, err = time.Duration(days*float64(24*time.Hour)), nil
-	}
-	if err == nil && age >= 0 {
+	if age, err := parseDuration(string(text)); err == nil && age >= 0 {
 		*m = moment(time.Now().Add(-age))
 		return nil
 	}

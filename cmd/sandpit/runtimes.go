@@ -14,7 +14,7 @@ import (
 )
 
 // runtimeNames is in the order in which a default is picked.
-var runtimeNames = []string{runtimes.GVisor, runtimes.Docker, runtimes.MicroVM, runtimes.Native}
+var runtimeNames = []string{runtimes.GVisor, runtimes.MicroVM, runtimes.Docker, runtimes.Native}
 
 // runtimeSettings choose among the runtimes.
 type runtimeSettings struct {

@@ -114,8 +114,7 @@ func utf16Order(start []byte) (order unicode.Endianness, wide bool) {
 // spansLines must not take JSON Lines with a broken first line for something else, nor wait for
 // more of a pipe whose first line is a whole job.
 func (r *Reader) spansLines() (spans, isArray bool) {
-	start, _ := r.text.Peek(r.text.Buffered())
-	first, _, _ := bytes.Cut(bytes.TrimSpace(start), []byte("\n"))
+	first := r.peekLine()
 	if isArray = bytes.HasPrefix(first, []byte("[")); !isArray && json.Valid(first) {
 		return false, false
 	}
@@ -129,9 +128,23 @@ func (r *Reader) spansLines() (spans, isArray bool) {
 		return holdsJobs && (alone || (err == nil && errors.Is(problem, io.ErrUnexpectedEOF))), true
 	}
 	if errors.Is(problem, io.ErrUnexpectedEOF) {
-		return err == nil && string(bytes.TrimSpace(first)) == "{", false
+		return err == nil && string(first) == "{", false
 	}
-	return problem == nil && value[0] == '{' && bytes.ContainsAny(value, "\n"), false
+	return problem == nil && value[0] == '{' && bytes.ContainsAny(value, "\r\n"), false
+}
+
+// peekLine gives the first line that is not blank, or as much of it as fits the buffer.
+func (r *Reader) peekLine() []byte {
+	for {
+		buffered, _ := r.text.Peek(r.text.Buffered())
+		start := bytes.TrimLeft(buffered, " \t\r\n")
+		if end := bytes.IndexAny(start, "\r\n"); end >= 0 {
+			return bytes.Clone(bytes.TrimSpace(start[:end]))
+		}
+		if all, err := r.text.Peek(len(buffered) + 1); err != nil {
+			return bytes.Clone(bytes.TrimSpace(all))
+		}
+	}
 }
 
 func (r *Reader) nextValue() (Entry, error) {
@@ -159,7 +172,7 @@ func (r *Reader) readLine() (line []byte, err error) {
 			return line, err
 		}
 		chunk, _ := r.text.Peek(r.text.Buffered())
-		end := bytes.IndexAny(chunk, "\r\n")
+		end := lineEnd(chunk)
 		secondHalf := r.afterCR && chunk[0] == '\n'
 		r.afterCR = end >= 0 && chunk[end] == '\r'
 		used := len(chunk)
@@ -171,4 +184,16 @@ func (r *Reader) readLine() (line []byte, err error) {
 			return line, err
 		}
 	}
+}
+
+// lineEnd is bytes.IndexAny for the two line ends, many times faster on a long line.
+func lineEnd(text []byte) int {
+	end := bytes.IndexByte(text, '\n')
+	if end >= 0 {
+		text = text[:end]
+	}
+	if earlier := bytes.IndexByte(text, '\r'); earlier >= 0 {
+		return earlier
+	}
+	return end
 }
