@@ -38,8 +38,8 @@ func settingsByGroup() (groups []string, settings map[string][]*setting) {
 	seen := map[string]*setting{}
 	commands := leaves()
 	// The worker has most of them, so its groups and their order are the page's.
-	isWorker := func(command *kong.Node) bool { return command.Name == "worker" }
-	for _, command := range append([]*kong.Node{commands[slices.IndexFunc(commands, isWorker)]}, slices.DeleteFunc(commands, isWorker)...) {
+	worker := slices.IndexFunc(commands, func(command *kong.Node) bool { return command.Name == "worker" })
+	for _, command := range slices.Concat(commands[worker:], commands[:worker]) {
 		for _, flag := range slices.Concat(command.AllFlags(true)...) {
 			if flag.Tag.Get("env") == "" {
 				continue
@@ -47,18 +47,21 @@ func settingsByGroup() (groups []string, settings map[string][]*setting) {
 			key := fmt.Sprint(flag.Name, flag.Help, flag.Default)
 			if seen[key] == nil {
 				group := cmp.Or(flag.Group, &kong.Group{Title: "General"}).Title
+				if group == "Job" {
+					group = "General"
+				}
 				if settings[group] == nil {
 					groups = append(groups, group)
 				}
 				seen[key] = &setting{flag: flag}
 				settings[group] = append(settings[group], seen[key])
 			}
-			if name := strings.Fields(command.Path())[0]; !slices.Contains(seen[key].commands, name) {
+			if name := strings.Fields(fullName(command))[0]; !slices.Contains(seen[key].commands, name) {
 				seen[key].commands = append(seen[key].commands, name)
 			}
 		}
 	}
-	return groups, settings
+	return slices.Concat(groups[2:], groups[:2]), settings // logs and the rest come last
 }
 
 func settingsPage() string {
