@@ -12,6 +12,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
+	"github.com/sandpit-run/sandpit/worker/gateway/upload"
 )
 
 // Receipt says how an accepted job stands.
@@ -72,21 +73,21 @@ func (c *call) replyResult(result jobs.Result) error {
 	return c.reply(http.StatusOK, result)
 }
 
-func (g *Gateway) receive(c *call, limit int64) (data []byte, release func(), err error) {
+func (g *Gateway) receive(c *call, limit int64) (upload.Body, error) {
 	if encoding := c.request.Header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
-		return nil, nil, refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send plain JSON", encoding)
+		return upload.Body{}, refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send plain JSON", encoding)
 	}
 	return g.dock.Receive(c.request.Context(), c.body, c.request.ContentLength, limit)
 }
 
 // enqueue submits the job that decode finds in the body. Nothing of the body outlives it, so a waiting caller costs little.
 func (g *Gateway) enqueue(c *call, listen bool, decode func([]byte) (jobs.Job, error)) (*intake.Ticket, error) {
-	data, release, err := g.receive(c, jobs.MaxJSONBytes)
+	body, err := g.receive(c, jobs.MaxJSONBytes)
 	if err != nil {
 		return nil, err
 	}
-	defer release()
-	job, err := decode(data)
+	defer body.Close()
+	job, err := decode(body.Data)
 	if err != nil {
 		return nil, err
 	}

@@ -13,13 +13,14 @@ func (g *Gateway) mcp(c *call) error {
 	if err != nil {
 		return err
 	}
-	data, release, err := g.receive(c, tools.MaxMessageBytes)
+	body, err := g.receive(c, tools.MaxMessageBytes)
 	if err != nil {
 		return err
 	}
-	defer release()
+	defer body.Close()
+	body.Yield()
 	request := c.request.Clone(c.request.Context())
-	request.Body = io.NopCloser(bytes.NewReader(data))
+	request.Body = io.NopCloser(bytes.NewReader(body.Data))
 	g.tools.Serve(c, request, tools.Client{Queue: queue, Reuse: c.caller.ReuseKey(), TraceParent: c.traceParent()})
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"sync"
 
 	"golang.org/x/sync/semaphore"
 )
@@ -27,7 +28,9 @@ var (
 
 const (
 	// smallBytes is about what a connection costs anyway.
-	smallBytes = 32 << 10
+	smallBytes = 8 << 10
+	// turns is how many bodies are worked on at once. Decoding multiplies even a small one, and callers come in bursts.
+	turns = 64
 	// diskFactor is how much more may wait on disk than may be in memory.
 	diskFactor     = 16
 	leastDiskBytes = 256 << 20
@@ -35,8 +38,8 @@ const (
 
 // Dock is safe for concurrent use.
 type Dock struct {
-	memoryBytes  int64
-	memory, disk *semaphore.Weighted
+	memoryBytes         int64
+	memory, disk, turns *semaphore.Weighted
 }
 
 // NewDock lets memoryBytes of large bodies be in memory at once. A larger one is taken alone.
@@ -48,6 +51,7 @@ func NewDock(memoryBytes int64) (*Dock, error) {
 	return &Dock{
 		memoryBytes: memoryBytes,
 		memory:      semaphore.NewWeighted(memoryBytes),
+		turns:       semaphore.NewWeighted(turns),
 		disk:        semaphore.NewWeighted(max(diskFactor*memoryBytes, leastDiskBytes)),
 	}, file.Close()
 }
@@ -63,46 +67,75 @@ func namelessFile() (*os.File, error) {
 	return file, nil
 }
 
-// Receive reads a body whose declared length is -1 if unknown. Call release when
-// the data and all that was decoded from it are no longer needed.
-func (d *Dock) Receive(ctx context.Context, body io.Reader, declared, limit int64) (data []byte, release func(), err error) {
+// Body is a whole body, with a turn to work on it. Close it when Data, and all that was decoded from it, is no longer needed.
+type Body struct {
+	Data []byte
+	// Yield ends the turn early, for a caller who keeps the body through a long wait.
+	Yield   func()
+	release func()
+}
+
+// Close gives back the turn and the memory.
+func (b Body) Close() {
+	b.Yield()
+	b.release()
+}
+
+// Receive reads a body whose declared length is -1 if unknown.
+func (d *Dock) Receive(ctx context.Context, body io.Reader, declared, limit int64) (Body, error) {
 	if declared > limit {
-		return nil, nil, tooLarge(limit)
+		return Body{}, tooLarge(limit)
 	}
 	checked := &checkedReader{body: body, limit: limit}
 	head := bytes.NewBuffer(make([]byte, 0, min(max(declared, 0), smallBytes)+bytes.MinRead))
 	if _, err := head.ReadFrom(io.LimitReader(checked, smallBytes+1)); err != nil {
-		return nil, nil, err
+		return Body{}, err
 	}
-	if head.Len() <= smallBytes {
-		return head.Bytes(), func() {}, nil
+	if head.Len() > smallBytes {
+		return d.receiveLarge(ctx, io.MultiReader(head, checked))
 	}
-	return d.receiveLarge(ctx, io.MultiReader(head, checked))
+	received, err := d.admit(ctx, int64(head.Len()))
+	received.Data = head.Bytes()
+	return received, err
 }
 
-func (d *Dock) receiveLarge(ctx context.Context, body io.Reader) (data []byte, release func(), err error) {
+func (d *Dock) receiveLarge(ctx context.Context, body io.Reader) (Body, error) {
 	file, err := namelessFile()
 	if err != nil {
-		return nil, nil, err
+		return Body{}, err
 	}
 	defer file.Close()
 	spool := &meteredWriter{to: file, room: d.disk}
 	defer func() { d.disk.Release(spool.taken) }()
 	if _, err := io.Copy(spool, body); err != nil {
-		return nil, nil, err
+		return Body{}, err
 	}
-	if release, err = d.Reserve(ctx, spool.taken); err != nil {
-		return nil, nil, err
+	received, err := d.admit(ctx, spool.taken)
+	if err != nil {
+		return Body{}, err
 	}
-	data = make([]byte, spool.taken)
-	if _, err := file.ReadAt(data, 0); err != nil {
-		release()
-		return nil, nil, err
+	received.Data = make([]byte, spool.taken)
+	if _, err := file.ReadAt(received.Data, 0); err != nil {
+		received.Close()
+		return Body{}, err
 	}
-	return data, release, nil
+	return received, nil
 }
 
-// Reserve waits its turn for the memory of a body.
+// admit takes the memory first, so that large bodies which wait for it hold up no small one.
+func (d *Dock) admit(ctx context.Context, size int64) (Body, error) {
+	release, err := d.Reserve(ctx, size)
+	if err != nil {
+		return Body{}, err
+	}
+	if err := d.turns.Acquire(ctx, 1); err != nil {
+		release()
+		return Body{}, context.Cause(ctx)
+	}
+	return Body{Yield: sync.OnceFunc(func() { d.turns.Release(1) }), release: release}, nil
+}
+
+// Reserve waits in line for the memory of a body.
 func (d *Dock) Reserve(ctx context.Context, size int64) (release func(), err error) {
 	if size <= smallBytes {
 		return func() {}, nil

@@ -33,16 +33,19 @@ func TestOnlyRealBracketsCountAsNesting(t *testing.T) {
 			value = map[string]any{text.Draw(t, "key"): value}
 		}
 		body, _ := json.Marshal(value)
-		data, _, err := dock.Receive(context.Background(), iotest.OneByteReader(strings.NewReader(string(body))), -1, 1<<20)
-		if errors.Is(err, ErrTooDeep) != (depth > MaxDepth) || err == nil && string(data) != string(body) {
+		received, err := dock.Receive(context.Background(), iotest.OneByteReader(strings.NewReader(string(body))), -1, 1<<20)
+		if errors.Is(err, ErrTooDeep) != (depth > MaxDepth) || err == nil && string(received.Data) != string(body) {
 			t.Fatalf("depth %d gave %v", depth, err)
+		}
+		if err == nil {
+			received.Close()
 		}
 	})
 }
 
 func TestHalvesOfUTF16LettersAreNoBrackets(t *testing.T) {
 	body := "\xff\xfe\"\x00" + "\x22\x4e" + strings.Repeat("\x5b\x5b", MaxDepth) + "\"\x00"
-	if _, _, err := newDock(t, 1<<20).Receive(t.Context(), strings.NewReader(body), -1, 1<<20); err != nil {
+	if _, err := newDock(t, 1<<20).Receive(t.Context(), strings.NewReader(body), -1, 1<<20); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -58,7 +61,7 @@ func TestAnEndlessBodyIsNotHeldInMemory(t *testing.T) {
 	dock := newDock(t, limit)
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	_, _, err := dock.Receive(t.Context(), spaces{}, -1, limit)
+	_, err := dock.Receive(t.Context(), spaces{}, -1, limit)
 	runtime.ReadMemStats(&after)
 	if taken := after.TotalAlloc - before.TotalAlloc; !errors.Is(err, ErrTooLarge) || taken > limit/8 {
 		t.Fatalf("got %v, with %d bytes allocated", err, taken)
@@ -70,11 +73,11 @@ func TestLargeBodiesTakeTurnsAndSmallOnesPass(t *testing.T) {
 		const memory = 1 << 20
 		dock := newDock(t, memory)
 		receive := func(size int64) (release func()) {
-			data, release, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, size), size, 2*memory)
-			if err != nil || int64(len(data)) != size {
-				t.Errorf("got %d of %d bytes: %v", len(data), size, err)
+			body, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, size), size, 2*memory)
+			if err != nil || int64(len(body.Data)) != size {
+				t.Errorf("got %d of %d bytes: %v", len(body.Data), size, err)
 			}
-			return release
+			return body.Close
 		}
 		release := receive(2 * memory)
 		second := make(chan func(), 1)
@@ -93,10 +96,31 @@ func TestDiskIsBoundedAndGivenBack(t *testing.T) {
 	const left = 1 << 20
 	dock := newDock(t, 1)
 	dock.disk.TryAcquire(leastDiskBytes - left)
-	if _, _, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, left+1), -1, 2*left); !errors.Is(err, ErrBusy) {
+	if _, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, left+1), -1, 2*left); !errors.Is(err, ErrBusy) {
 		t.Fatalf("got %v", err)
 	}
-	if _, _, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, left), -1, left); err != nil {
+	if _, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, left), -1, left); err != nil {
 		t.Fatal(err)
 	}
+}
+
+func TestABurstOfSmallBodiesTakesTurns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dock, bodies := newDock(t, 1<<20), make(chan Body, turns+1)
+		for range turns + 1 {
+			go func() {
+				body, _ := dock.Receive(t.Context(), strings.NewReader("{}"), 2, 2)
+				bodies <- body
+			}()
+		}
+		synctest.Wait()
+		if len(bodies) != turns {
+			t.Fatalf("%d bodies have a turn", len(bodies))
+		}
+		(<-bodies).Yield()
+		synctest.Wait()
+		if len(bodies) != turns {
+			t.Fatal("a turn that was given up went to nobody")
+		}
+	})
 }
