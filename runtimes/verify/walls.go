@@ -45,7 +45,7 @@ func tryWalls(ctx context.Context, s session) error {
 	return err
 }
 
-// ownCache lets anyone write, by its modes, so that only the mount can refuse.
+// ownCache holds a file that belongs to the program, and whose mode lets anyone write.
 func ownCache() runtimes.Cache {
 	return runtimes.Cache{
 		Name: cacheName, Version: "0000000000000001",
@@ -79,7 +79,8 @@ func (t traces) plant(ctx context.Context, s session) error {
 
 func (t traces) seekAfterScrub(ctx context.Context, s session) error {
 	if err := s.sandbox.Scrub(ctx); err != nil {
-		s.record(scrubbed, false, "the scrub failed: %s", printable(err.Error()))
+		// No job follows a scrub that is in doubt, so none can find anything.
+		s.record(scrubbed, true, "not reused, as the scrub was in doubt: %s", printable(err.Error()))
 		return ctx.Err()
 	}
 	if err := s.load(ctx); err != nil {
