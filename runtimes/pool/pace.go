@@ -5,7 +5,7 @@ import "time"
 // A start or a removal takes far more CPU time than a short job, and would slow one that ran
 // beside it. So while the pool keeps up, these chores wait for a lull, and leave half the cores free.
 const (
-	// shortJob is the longest that chores wait for a job, and that one chore waits for a lull.
+	// shortJob is the longest that chores wait for one job.
 	shortJob = 100 * time.Millisecond
 	// settle lets a result that was just published reach its reader.
 	settle = 3 * time.Millisecond
@@ -57,10 +57,7 @@ func (c *pace) reached(t time.Time) bool {
 
 // allows reports whether a chore that has waited since then may begin.
 func (c *pace) allows(since time.Time) bool {
-	if c.reached(since.Add(behind)) {
-		return true
-	}
-	return c.spare > 0 && (c.reached(c.lull) || c.reached(since.Add(shortJob)))
+	return c.reached(since.Add(behind)) || c.spare > 0 && c.reached(c.lull)
 }
 
 // maxChores bounds the starts in one runtime, and the removals. Both spend part of their time waiting.

@@ -82,6 +82,17 @@ func TestALongJobHoldsTheRefillOnlyBriefly(t *testing.T) {
 	})
 }
 
+func TestEndlessShortJobsCannotStarveChores(t *testing.T) {
+	withPool(t, Config{Slots: 4}, func(r rig) {
+		r.warm(python)
+		used := fakeOf(r.job(python, ""))
+		for began := time.Now(); time.Since(began) < behind+2*removeTakes; {
+			r.job(python, "busy")
+		}
+		r.with(func() { r.expect("removed", used.removed, true) })
+	})
+}
+
 func TestADryShelfRefillsAtOnce(t *testing.T) {
 	withPool(t, Config{Slots: 4}, func(r rig) {
 		r.warm(python)
