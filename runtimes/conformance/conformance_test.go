@@ -1,0 +1,113 @@
+package conformance_test
+
+import (
+	"strings"
+	"testing"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/verify"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+func TestConformance(t *testing.T) {
+	for name, setUp := range setups() {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := setUp(t)
+			t.Run("verify", s.verify)
+			t.Run("ordinary", func(t *testing.T) { s.each(t, "ordinary.jsonl", s.ordinary) })
+			t.Run("limits", func(t *testing.T) {
+				s.each(t, "limits.yaml", func(t *testing.T, c testCase) { s.run(t, c.Job, c.Expect) })
+			})
+			t.Run("hostile", func(t *testing.T) { s.each(t, "hostile.yaml", s.hostile) })
+			t.Run("reuse", s.reuse)
+		})
+	}
+}
+
+// each runs a few cases at a time, as several of them mostly wait.
+func (s subject) each(t *testing.T, file string, check func(*testing.T, testCase)) {
+	var group errgroup.Group
+	group.SetLimit(2)
+	for _, c := range loadCases(t, file) {
+		// A compiler would take minutes under emulation.
+		if language := c.Job["language"]; s.emulated && language != "python" && language != "bash" {
+			continue
+		}
+		group.Go(func() error {
+			t.Run(c.Name, func(t *testing.T) { check(t, c) })
+			return nil
+		})
+	}
+	must(t, group.Wait())
+}
+
+func (s subject) verify(t *testing.T) {
+	report, err := verify.Full(t.Context(), verify.Config{Runtime: s.runtime, Image: testenv.Image(t, "bash"), GuestPath: testenv.Guest(t)})
+	must(t, err)
+	for _, result := range report.Results {
+		if !result.Passed {
+			t.Errorf("%s: %s", result.Probe, result.Seen)
+		}
+	}
+}
+
+// ordinary stretches run_ms_below for a busy machine. It still tells a job that returned from one that hung.
+func (s subject) ordinary(t *testing.T, c testCase) {
+	const stretch = 15
+	if most, set := c.Expect["run_ms_below"]; set {
+		c.Expect["run_ms_below"] = as[float64](most) * stretch
+	}
+	s.run(t, c.Job, c.Expect)
+}
+
+// hostile offers the next job the very sandbox, if the worker still thinks it fit.
+func (s subject) hostile(t *testing.T, c testCase) {
+	c.Job["reuse"] = "hostile"
+	s.run(t, c.Job, c.Expect)
+	next := object{
+		"language": c.Job["language"], "reuse": "hostile", "limits": object{},
+		"command": `head -c 4M /dev/zero > /tmp/room && (ls -A) | cat`,
+	}
+	for name, value := range as[object](c.Job["limits"]) {
+		if name != "timeout_s" {
+			as[object](next["limits"])[name] = value
+		}
+	}
+	s.run(t, next, object{"status": "succeeded", "stdout": "", "stderr": ""})
+}
+
+func (s subject) reuse(t *testing.T) {
+	leave, find := testdata(t, "leave_traces.py"), testdata(t, "find_traces.py")
+	python := func(code, key, traces string) object {
+		return object{"language": "python", "code": code, "reuse": key, "env": object{"TRACES": traces}}
+	}
+	clean := s.run(t, python(find, "fresh", ""), object{"status": "succeeded", "reused": false})["stdout"]
+
+	s.run(t, python(leave, "files", "files"), object{"status": "succeeded", "reused": false})
+	s.run(t, python(find, "files", ""), object{"status": "succeeded", "reused": true, "stdout": clean})
+
+	s.run(t, python(leave, "all", "all"), object{"status": "succeeded", "reused": false})
+	expect := object{"status": "succeeded", "stdout": clean}
+	// gVisor cannot show that sockets and shared memory are gone, so that sandbox is retired.
+	if s.runtime.Name() != runtimes.GVisor {
+		expect["reused"] = true
+	}
+	s.run(t, python(find, "all", ""), expect)
+
+	// The search does see the traces where nothing has removed them.
+	both := python("", "all", "all")
+	both["files"] = []any{object{"path": "main.py", "content": find}}
+	both["command"], both["stdin"] = "python3 - && exec python3 main.py", leave
+	for line := range strings.Lines(as[string](s.run(t, both, object{"status": "succeeded", "stdout_has": "processes"})["stdout"])) {
+		for _, kind := range []string{"/workspace ", "/tmp ", "/dev/shm ", "ipc ", "sockets ", "processes "} {
+			if strings.HasPrefix(line, kind) && strings.Contains(as[string](clean), line) {
+				t.Errorf("no trace shows in %q", line)
+			}
+		}
+	}
+}

@@ -1,0 +1,9 @@
+// Package conformance is the one suite that every isolating runtime must pass. It has only tests:
+// they send the jobs in testdata through NATS to a real worker, and check the recorded results.
+//
+// A case has a name, a job and what to expect. Each key of expect is a field of the result that
+// must be equal, or a field with a suffix: _has (contains), _bytes (length), _below or _above.
+// Under artifacts, paths map to their text. Under steps, each entry is an expect of its own.
+//
+// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+package conformance

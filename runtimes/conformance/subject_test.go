@@ -1,0 +1,108 @@
+package conformance_test
+
+import (
+	"cmp"
+	"encoding/json"
+	"maps"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/microvm"
+	"github.com/sandpit-run/sandpit/worker"
+)
+
+const (
+	// coldQueue's worker keeps no spares, which for a size that one case uses would double the suite's cost.
+	coldQueue = "cold"
+	// patientS replaces the default time limit, so that no verdict depends on the machine's speed.
+	patientS = 150.0
+)
+
+// subject is a runtime under test, with its workers.
+type subject struct {
+	*rig.Rig
+	runtime  runtimes.Runtime
+	emulated bool
+}
+
+// setups has no way to skip: a runtime that cannot run here fails. Only Firecracker is optional.
+func setups() map[string]func(*testing.T) subject {
+	all := map[string]func(*testing.T) subject{
+		"docker": func(t *testing.T) subject { return newSubject(t, testenv.Engine(t).Runtime(runtimes.Docker), false) },
+		"gvisor": func(t *testing.T) subject { return newSubject(t, testenv.Engine(t).Runtime(runtimes.GVisor), false) },
+		"qemu":   func(t *testing.T) subject { return newMachines(t, microvm.Emulation) },
+	}
+	if microvm.HasFirecracker() {
+		all["firecracker"] = func(t *testing.T) subject { return newMachines(t, microvm.Firecracker) }
+	}
+	return all
+}
+
+func newMachines(t *testing.T, monitor string) subject {
+	machines, err := microvm.New(microvm.Config{
+		Images: testenv.Engine(t), Deployment: testenv.Deployment(t), GuestPath: testenv.Guest(t), LongestJob: time.Hour, Monitor: monitor,
+	})
+	must(t, err)
+	return newSubject(t, machines, monitor == microvm.Emulation)
+}
+
+func newSubject(t *testing.T, runtime runtimes.Runtime, emulated bool) subject {
+	s := subject{Rig: rig.New(t, coldQueue), runtime: runtime, emulated: emulated}
+	for queue, poolMB := range map[string]int{jobs.DefaultQueue: 1024, coldQueue: 1} {
+		s.Worker(t, worker.Config{
+			Runtimes: []runtimes.Runtime{runtime}, Queues: []worker.Queue{{Name: queue, Weight: 1}},
+			Slots: 4, MemoryMB: 16 << 10, PoolMemoryMB: poolMB,
+		})
+	}
+	return s
+}
+
+// run sends a job, and fails the test if the result is not as expected, or took a second attempt.
+func (s subject) run(t *testing.T, job, expect object) (result object) {
+	t.Helper()
+	testenv.Image(t, as[string](job["language"]))
+	job, limits, queue := s.fit(job)
+	var found []string
+	for {
+		body, err := json.Marshal(job)
+		must(t, err)
+		result = convert[object](t, s.StartMessage(t, broker.Message{Queue: queue, ID: jobs.NewID(), Body: body})())
+		found = append(mismatches(result, expect), mismatches(result, object{"attempts": 1.0, "runtime": s.runtime.Name()})...)
+		// On a busy machine a short time limit can end a program before its first output. That one gets longer.
+		timeout := as[float64](limits["timeout_s"])
+		if len(found) == 0 || result["status"] != "timeout" || result["stdout"] != "" || timeout > 10 {
+			break
+		}
+		limits["timeout_s"] = 3 * timeout
+	}
+	for _, mismatch := range found {
+		t.Error(mismatch)
+	}
+	if len(found) > 0 {
+		t.Logf("%s: %s\nstderr: %.2000s", result["status"], result["message"], result["stderr"])
+	}
+	return result
+}
+
+// fit adapts a copy of the job to this runtime, and picks its queue.
+func (s subject) fit(original object) (job, limits object, queue string) {
+	job, limits, queue = maps.Clone(original), object{"timeout_s": patientS}, jobs.DefaultQueue
+	if s.emulated {
+		limits["cpus"] = 1
+		// A boot costs seconds here, so cases follow each other in one machine where they can.
+		job["reuse"] = cmp.Or(as[string](job["reuse"]), "emulated")
+	}
+	for name, value := range as[object](job["limits"]) {
+		limits[name] = value
+		if name != "timeout_s" && name != "output_bytes" {
+			queue = coldQueue
+		}
+	}
+	job["limits"], job["runtime"] = limits, s.runtime.Name()
+	return job, limits, queue
+}
