@@ -87,6 +87,8 @@ type Ahead struct {
 	Interpreter string
 	Argv        []string
 	Env         []string
+	// Preload names Python modules for the fork server of a reused sandbox to import.
+	Preload []string
 }
 
 // Key identifies the spec.

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 
 	"go.yaml.in/yaml/v3"
@@ -38,11 +39,18 @@ func TestProgramsDoNotNoticeAStartAhead(t *testing.T) {
 		spec := specFor(t, language)
 		plain := start(t, runtime, spec)
 		spec.Ahead = &ahead
-		early := start(t, runtime, spec)
+		reused, env := start(t, runtime, spec), []string{"ADDED=a=b é"}
+		must(t, reused.Scrub(t.Context())) // From here on, Python is forked.
 		for _, code := range programs[language] {
-			env := []string{"ADDED=a=b é"}
-			if want, got := runScript(t, plain, ahead, code, env), runScript(t, early, ahead, code, env); got != want {
-				t.Errorf("%s\nplainly: %s\nahead: %s", code, want, got)
+			ways := map[string]runtimes.Sandbox{"reused": reused}
+			if language == "python" {
+				ways["fresh"] = start(t, runtime, spec)
+			}
+			want := runScript(t, plain, ahead, code, env)
+			for way, sandbox := range ways {
+				if got := runScript(t, sandbox, ahead, code, env); got != want {
+					t.Errorf("%s\nplain: %s\n%s: %s", code, want, way, got)
+				}
 			}
 		}
 	}
@@ -83,6 +91,42 @@ func TestNodeStartsAheadUnlessItsOptionsChange(t *testing.T) {
 		if got := runScript(t, sandbox, ahead, code, []string{entry}); got != want {
 			t.Errorf("%s: %s", entry, got)
 		}
+	}
+}
+
+func TestTheForkServerIsOutOfEveryJobsReach(t *testing.T) {
+	t.Parallel()
+	spec, ahead := specFor(t, "python"), aheads["python"]
+	ahead.Preload, spec.Ahead = []string{"numpy.random"}, &ahead
+	ahead.Env = append(slices.Clone(ahead.Env), "OPENBLAS_NUM_THREADS=1")
+	sandbox := start(t, testenv.Engine(t).Runtime(runtimes.Docker), spec)
+	must(t, sandbox.Scrub(t.Context()))
+	const code = `
+import os, random, resource, sys
+numpy = sys.modules["numpy"]
+[server] = [int(name) for name in os.listdir("/proc") if name.isdigit() and int(name) not in (1, os.getpid())]
+for attack in [lambda: os.kill(server, 9), lambda: os.setpriority(os.PRIO_PROCESS, server, 9), lambda: os.sched_setaffinity(server, [0]),
+        lambda: resource.prlimit(server, resource.RLIMIT_NOFILE, (9, 9)), lambda: open(f"/proc/{server}/mem", "wb"),
+        lambda: open(f"/proc/{server}/oom_score_adj", "w"), lambda: os.listdir(f"/proc/{server}/fd"), lambda: os.setuid(999), lambda: numpy.trace_left]:
+    try: sys.exit(f"allowed: {attack()}")
+    except (PermissionError, AttributeError): pass
+numpy.trace_left = True
+os.system("setsid sleep 600 &")
+print(server, random.random(), numpy.random.random())`
+	first, second := strings.Fields(runScript(t, sandbox, ahead, code, nil)), strings.Fields(runScript(t, sandbox, ahead, code, nil))
+	if len(first) != 4 || len(second) != 4 || first[1] != second[1] || first[2] == second[2] || first[3] == second[3] {
+		t.Fatalf("want one server and different random numbers:\n%s\n%s", first, second)
+	}
+}
+
+func TestWithoutAForkServerPythonStillStartsAhead(t *testing.T) {
+	t.Parallel()
+	spec, ahead := specFor(t, "python"), aheads["python"]
+	ahead.Preload, spec.Ahead = []string{"absent"}, &ahead
+	sandbox := start(t, testenv.Engine(t).Runtime(runtimes.Docker), spec)
+	must(t, sandbox.Scrub(t.Context()))
+	if got := runScript(t, sandbox, ahead, "env = open('/proc/self/environ').read()\nprint('.sandpit' in env, 'FORK' in env)", nil); got != "0 \nTrue False\n" {
+		t.Fatal(got)
 	}
 }
 

@@ -79,8 +79,9 @@ func Connect(ctx context.Context, stream io.ReadWriteCloser, config Config) (*Cl
 		Version: wire.Version, Kernel: config.Kernel, Size: config.Spec.Size, Root: config.Root,
 		MemoryCap: MemoryCap(config.Spec.Size), Expect: config.Expect, AheadWait: startPatience * c.patience / 2,
 	}
-	if ahead := config.Spec.Ahead; ahead != nil {
-		setup.Ahead = &runtimes.Ahead{Interpreter: ahead.Interpreter, Argv: ahead.Argv, Env: overlay(c.env, ahead.Env)}
+	if config.Spec.Ahead != nil {
+		setup.Ahead = new(*config.Spec.Ahead)
+		setup.Ahead.Env = overlay(c.env, setup.Ahead.Env)
 	}
 	c.asked.Store(true)
 	c.reading.Go(func() { c.fail(c.read(wire.NewReader(stream, wire.MaxFromGuest))) })

@@ -3,42 +3,18 @@
 package agent
 
 import (
-	_ "embed" // For the hooks.
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
-
-// hooksDir is on the one file system that the guest can write to and programs cannot.
-const hooksDir = "/dev/.sandpit"
-
-var (
-	//go:embed hooks/sitecustomize.py
-	pythonHook []byte
-	//go:embed hooks/hold.cjs
-	nodeHook []byte
-)
-
-// hook is a file that an interpreter runs before its script, because a variable begins with value.
-// It writes a byte to descriptor 4, and reads further variables from descriptor 3 up to its end.
-type hook struct {
-	file                       string
-	source                     []byte
-	variable, value, separator string
-}
-
-var hooks = map[string]hook{
-	"python": {"sitecustomize.py", pythonHook, "PYTHONPATH", hooksDir, ":"},
-	"node":   {"hold.cjs", nodeHook, "NODE_OPTIONS", "--require=" + hooksDir + "/hold.cjs", " "},
-}
 
 // readAtStart are the beginnings of names that an interpreter, its libraries or the loader read early.
 var readAtStart = []string{
@@ -56,58 +32,68 @@ type interpreter struct {
 	startCPU time.Duration
 }
 
+func (a *agent) startsAhead() bool {
+	return a.setup.Ahead != nil && a.children.confined && !searchesWorkspace(a.setup.Ahead.Env, a.storage.workspace.path)
+}
+
 // startAhead leaves a.waiting unset if the interpreter does not reach its hook. Commands then start plainly.
 func (a *agent) startAhead() error {
-	ahead := a.setup.Ahead
-	if ahead == nil || !a.children.confined || searchesWorkspace(ahead.Env, a.storage.workspace.path) {
+	if !a.startsAhead() {
 		return nil
 	}
-	hook, known := hooks[ahead.Interpreter]
-	if !known {
-		return fmt.Errorf("%q cannot be started ahead: only python and node can", ahead.Interpreter)
-	}
-	if err := hook.install(); err != nil {
+	pid, err := a.launchAhead()
+	switch {
+	case err != nil:
 		return err
+	case pid == 0 && a.forkServer != nil:
+		if err := errors.Join(a.stopForkServer(), a.dropAhead()); err != nil {
+			return err
+		}
+		return a.startAhead()
+	case pid == 0:
+		return a.dropAhead()
+	case a.forkServer != nil:
+		a.waiting.process.pid = pid
+		return checkUnprivileged(pid)
 	}
-	gate, gateEnd, err := a.pipe(true)
-	if err != nil {
-		return err
-	}
-	ready, readyEnd, err := a.pipe(false)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = ready.Close() }()
-	started, err := a.startProcess(ahead.Argv, hook.addTo(ahead.Env), uintptr(gateEnd), uintptr(readyEnd))
-	if err := errors.Join(err, unix.Close(gateEnd), unix.Close(readyEnd), ready.SetReadDeadline(time.Now().Add(a.setup.AheadWait))); err != nil {
-		return err
-	}
-	a.waiting = &interpreter{process: started, env: ahead.Env, gate: gate}
-	if n, _ := ready.Read(make([]byte, 1)); n == 0 {
-		a.dropAhead()
-		return nil
-	}
-	_, a.waiting.startCPU = processStat(started.pid)
+	_, a.waiting.startCPU = processStat(pid)
 	return nil
 }
 
-func (h hook) install() error {
-	path := filepath.Join(hooksDir, h.file)
-	if exists(path) {
-		return nil
+// launchAhead sets a.waiting, and gives the id that the hook reports, or 0.
+func (a *agent) launchAhead() (pid int, err error) {
+	ahead := a.setup.Ahead
+	hook, known := hooks[ahead.Interpreter]
+	if !known {
+		return 0, fmt.Errorf("%q cannot be started ahead: only python and node can", ahead.Interpreter)
 	}
-	return errors.Join(os.MkdirAll(hooksDir, 0o755), os.WriteFile(path, h.source, 0o644))
-}
-
-func (h hook) addTo(env []string) []string {
-	env = slices.Clone(env)
-	for i, entry := range env {
-		if original, found := strings.CutPrefix(entry, h.variable+"="); found {
-			env[i] = h.variable + "=" + h.value + h.separator + original
-			return env
-		}
+	if err := hook.install(); err != nil {
+		return 0, err
 	}
-	return append(env, h.variable+"="+h.value)
+	gate, gateEnd, err := a.pipe(true)
+	if err != nil {
+		return 0, err
+	}
+	ready, readyEnd, err := a.pipe(false)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = ready.Close() }()
+	var started *process
+	if a.forkServer != nil {
+		started, err = a.forkProcess(gateEnd, readyEnd)
+	} else {
+		started, err = a.startProcess(ahead.Argv, hook.addTo(ahead.Env), gateEnd, readyEnd)
+	}
+	closeAll([]int{gateEnd, readyEnd})
+	if err := errors.Join(err, ready.SetReadDeadline(time.Now().Add(a.setup.AheadWait))); err != nil {
+		return 0, err
+	}
+	a.waiting = &interpreter{process: started, env: ahead.Env, gate: gate}
+	if report, err := io.ReadAll(ready); err == nil {
+		pid, _ = strconv.Atoi(string(report))
+	}
+	return pid, nil
 }
 
 // searchesWorkspace is true if any file of a job could take part in Python's start.
@@ -121,27 +107,29 @@ func searchesWorkspace(env []string, workspace string) bool {
 }
 
 // takeAhead gives the waiting interpreter if the command would behave the same in it, and otherwise kills it.
-func (a *agent) takeAhead(request wire.Exec) *interpreter {
+func (a *agent) takeAhead(request wire.Exec) (*interpreter, error) {
+	waiting := a.waiting
+	if waiting == nil {
+		return nil, nil
+	}
+	died, _ := a.children.reap(waiting.process.pid)
+	if died != nil || !slices.Equal(request.Argv, a.setup.Ahead.Argv) || !waiting.canTakeOn(request.Env) || waiting.missedFiles(a.storage.workspace.path) {
+		return nil, a.dropAhead()
+	}
+	a.waiting = nil
+	return waiting, nil
+}
+
+func (a *agent) dropAhead() error {
 	waiting := a.waiting
 	if waiting == nil {
 		return nil
 	}
-	died, _ := a.children.reap(waiting.process.pid)
-	if died != nil || !slices.Equal(request.Argv, a.setup.Ahead.Argv) || !waiting.canTakeOn(request.Env) || waiting.missedFiles(a.storage.workspace.path) {
-		a.dropAhead()
-		return nil
-	}
 	a.waiting = nil
-	return waiting
-}
-
-func (a *agent) dropAhead() {
-	a.children.killAll()
-	if a.waiting != nil {
-		a.waiting.process.close()
-		_ = a.waiting.gate.Close()
-		a.waiting = nil
-	}
+	// Killed first, as the gate's end would let it go on to the script.
+	err := a.children.killAll()
+	waiting.process.close()
+	return errors.Join(err, waiting.gate.Close())
 }
 
 // canTakeOn allows only added variables, and only as many as fit in the gate's pipe.

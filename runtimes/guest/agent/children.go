@@ -4,18 +4,15 @@ package agent
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"os/signal"
-	"runtime"
+	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
@@ -28,6 +25,9 @@ type children struct {
 	oomScore *os.File
 	// reaped sums up the processes that have ended since it was last cleared.
 	reaped reapedUsage
+	// server is the id of the fork server, which belongs to no job, or 0.
+	server        int
+	onSpareThread chan<- func()
 }
 
 type reapedUsage struct {
@@ -43,6 +43,7 @@ func adoptChildren(setup wire.Setup) (*children, error) {
 		return c, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 	}
 	if setup.Kernel == wire.Linux {
+		c.onSpareThread = keepSpareThread()
 		var err error
 		if c.oomScore, err = os.OpenFile("/proc/self/oom_score_adj", os.O_WRONLY, 0); err != nil {
 			return nil, err
@@ -51,44 +52,8 @@ func adoptChildren(setup wire.Setup) (*children, error) {
 	return c, confine(setup)
 }
 
-// asProgram acts with the programs' user as this thread's effective one, which gives them no hold on it.
-func (c *children) asProgram(act func() error) error {
-	if !c.confined {
-		return act()
-	}
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	become := func(uid uintptr) error {
-		const unchanged = ^uintptr(0)
-		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, unchanged, uid, unchanged); errno != 0 {
-			return fmt.Errorf("act as user %d: %w", uid, errno)
-		}
-		return nil
-	}
-	if err := become(runtimes.UID); err != nil {
-		return err
-	}
-	return errors.Join(act(), become(0))
-}
-
-// spawn starts a program in a session of its own, with files as its first descriptors.
-func (c *children) spawn(path string, argv, env []string, dir string, files []uintptr) (int, error) {
-	attributes := &syscall.ProcAttr{Dir: dir, Env: env, Files: files, Sys: &syscall.SysProcAttr{Setsid: true}}
-	if c.confined {
-		attributes.Sys.Credential = &syscall.Credential{Uid: runtimes.UID, Gid: runtimes.UID}
-	}
-	if c.oomScore != nil {
-		// The child inherits this from its first instruction on, so the OOM killer picks it before the guest.
-		if _, err := c.oomScore.WriteString("1000"); err != nil {
-			return 0, fmt.Errorf("rank the program for the OOM killer: %s", err.Error())
-		}
-		defer func() { _, _ = c.oomScore.WriteString("0") }()
-	}
-	return syscall.ForkExec(path, argv, attributes)
-}
-
 // reap collects processes that have ended. It gives the status of main if that is among them.
-func (c *children) reap(main int) (status *unix.WaitStatus, anyLeft bool) {
+func (c *children) reap(main int) (status *unix.WaitStatus, anyChild bool) {
 	// The bound keeps a program that makes orphans without end from holding up the watch on it.
 	for range 256 {
 		var ended unix.WaitStatus
@@ -99,6 +64,10 @@ func (c *children) reap(main int) (status *unix.WaitStatus, anyLeft bool) {
 		}
 		if ended.Stopped() { // It asked its parent to trace it.
 			_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(pid), 0, uintptr(ended.StopSignal()), 0, 0)
+			continue
+		}
+		if pid == c.server {
+			c.server = 0
 			continue
 		}
 		c.reaped.cpu += time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
@@ -114,16 +83,20 @@ func (c *children) reap(main int) (status *unix.WaitStatus, anyLeft bool) {
 	return status, true
 }
 
-// killAll returns once no process is left.
-func (c *children) killAll() {
+// anyLeft reports whether a job still has a process. Only after a kill is it sure to see one that keeps forking.
+func (c *children) anyLeft() bool {
+	if _, anyChild := c.reap(0); c.server == 0 {
+		return anyChild
+	}
+	return slices.ContainsFunc(listProcesses(), func(pid int) bool { return pid != 1 && pid != c.server })
+}
+
+// killAll returns once no process of a job is left.
+func (c *children) killAll() error {
 	const killAgainAfter = 10 * time.Millisecond
-	for _, anyLeft := c.reap(0); anyLeft; _, anyLeft = c.reap(0) {
-		if c.confined {
-			_ = unix.Kill(-1, unix.SIGKILL) // As PID 1, which confine has checked: all in this sandbox.
-		} else {
-			for _, pid := range ownChildren() {
-				_ = unix.Kill(pid, unix.SIGKILL) // Its own children become ours for the next round.
-			}
+	for {
+		if err := c.signalAll(); err != nil || !c.anyLeft() {
+			return err
 		}
 		select {
 		case <-c.exited:
@@ -132,15 +105,33 @@ func (c *children) killAll() {
 	}
 }
 
-// ownChildren are safe to signal: their ids cannot be reused before we reap them.
-func ownChildren() []int {
+func (c *children) signalAll() error {
+	// As PID 1, which confine has checked, -1 is all in this sandbox. It fails only if there are none.
+	everyone := func() error { _ = unix.Kill(-1, unix.SIGKILL); return nil }
+	switch {
+	case c.server != 0:
+		return c.asProgram(everyone)
+	case c.confined:
+		return everyone()
+	}
+	if _, anyChild := c.reap(0); !anyChild {
+		return nil
+	}
+	// Only our own children: their ids cannot be reused before we reap them. Theirs become ours for the next round.
+	for _, pid := range listProcesses() {
+		if parent, _ := processStat(pid); parent == os.Getpid() {
+			_ = unix.Kill(pid, unix.SIGKILL)
+		}
+	}
+	return nil
+}
+
+func listProcesses() []int {
 	var pids []int
 	entries, _ := os.ReadDir("/proc")
 	for _, entry := range entries {
 		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			if parent, _ := processStat(pid); parent == os.Getpid() {
-				pids = append(pids, pid)
-			}
+			pids = append(pids, pid)
 		}
 	}
 	return pids

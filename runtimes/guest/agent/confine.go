@@ -29,7 +29,13 @@ func confine(setup wire.Setup) error {
 		return errors.New("the guest is not the sandbox's first process")
 	}
 	runtime.GOMAXPROCS(1)
-	if err := errors.Join(emptyBoundingSet(), allThreads(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0), setResourceLimits(setup)); err != nil {
+	// Now or never: nothing can be made inheritable once it has left the bounding set.
+	var inheritable uint32
+	if setup.Kernel == wire.Linux {
+		inheritable = 1 << unix.CAP_SETUID
+	}
+	err := setCapabilities(func(sets *unix.CapUserData) { sets.Inheritable = inheritable })
+	if err := errors.Join(err, emptyBoundingSet(), allThreads(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0), setResourceLimits(setup)); err != nil {
 		return fmt.Errorf("restrict programs: %w", err)
 	}
 	if setup.Kernel == wire.Linux {
@@ -38,12 +44,30 @@ func confine(setup wire.Setup) error {
 		}
 		outrankPrograms()
 	}
-	header := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	sets := &[2]unix.CapUserData{{Effective: keptCapabilities, Permitted: keptCapabilities}}
-	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(sets)), 0); errno != 0 {
-		return fmt.Errorf("drop capabilities: %w", errno)
+	if err := setCapabilities(func(sets *unix.CapUserData) { sets.Effective, sets.Permitted = keptCapabilities, keptCapabilities }); err != nil {
+		return fmt.Errorf("drop capabilities: %w", err)
 	}
 	return installFilter()
+}
+
+// setCapabilities changes those of every thread. It drops all from number 32 on.
+func setCapabilities(change func(*unix.CapUserData)) error {
+	header, sets := &unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, new([2]unix.CapUserData)
+	if err := unix.Capget(header, &sets[0]); err != nil {
+		return err
+	}
+	change(&sets[0])
+	sets[1] = unix.CapUserData{}
+	if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(sets)), 0); errno != 0 {
+		return errno
+	}
+	return nil
+}
+
+// passOnNothing empties this thread's inheritable set, for good.
+func passOnNothing() error {
+	sets := [2]unix.CapUserData{{Effective: keptCapabilities, Permitted: keptCapabilities}}
+	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
 }
 
 func allThreads(call, first, second, third uintptr) error {

@@ -33,7 +33,10 @@ type execution struct {
 // startExec leaves the reply to a goroutine, unless it fails.
 func (a *agent) startExec(ctx context.Context, request wire.Exec) (err error) {
 	e := &execution{request: request, channels: wire.NewChannels(a.writer), stopProxy: func() {}, done: make(chan struct{})}
-	waiting := a.takeAhead(request)
+	waiting, err := a.takeAhead(request)
+	if err != nil {
+		return err
+	}
 	if request.Proxy {
 		if e.stopProxy, err = a.listenForProxy(e); err != nil {
 			return err
@@ -73,12 +76,10 @@ func (a *agent) runToEnd(ctx context.Context, e *execution) []wire.Frame {
 	output := captureOutput(a.writer, e.process.outputs, e.request.OutputBytes)
 	outcome, err := a.awaitEnd(ctx, e, output)
 	outcome.Wall = time.Since(e.started)
-	if _, anyLeft := a.children.reap(0); anyLeft {
-		if outcome.Limit == "" { // What the leftovers hold is evidence, and goes with them.
-			err = errors.Join(err, e.watch.sample())
-		}
-		a.children.killAll()
+	if outcome.Limit == "" && a.children.anyLeft() { // What the leftovers hold is evidence, and goes with them.
+		err = errors.Join(err, e.watch.sample())
 	}
+	err = errors.Join(err, a.children.killAll())
 	e.stopProxy()
 	e.channels.Close()
 	frames, written := output.finish()

@@ -29,23 +29,37 @@ func (p *process) close() {
 	}
 }
 
-// startProcess passes extra as the descriptors from 3 on.
-func (a *agent) startProcess(argv, env []string, extra ...uintptr) (*process, error) {
-	if len(argv) == 0 {
-		return nil, errors.New("the command is empty")
+func closeAll(fds []int) {
+	for _, fd := range fds {
+		_ = unix.Close(fd)
 	}
+}
+
+// openStreams gives a process yet to start, and its own ends of its streams.
+func (a *agent) openStreams() (streams *process, theirs []int, err error) {
 	var ours [3]*os.File
-	var theirs []uintptr
 	for stream := range ours {
 		file, other, err := a.pipe(stream == 0)
 		if err != nil {
-			return nil, err
+			closeAll(theirs)
+			return nil, nil, err
 		}
-		defer func() { _ = unix.Close(other) }()
-		ours[stream], theirs = file, append(theirs, uintptr(other))
+		ours[stream], theirs = file, append(theirs, other)
 	}
-	started := &process{stdin: ours[0], outputs: [2]*os.File{ours[1], ours[2]}}
-	dir, files := a.storage.workspace.path, append(theirs, extra...)
+	return &process{stdin: ours[0], outputs: [2]*os.File{ours[1], ours[2]}}, theirs, nil
+}
+
+// startProcess passes extra as the descriptors from 3 on.
+func (a *agent) startProcess(argv, env []string, extra ...int) (*process, error) {
+	if len(argv) == 0 {
+		return nil, errors.New("the command is empty")
+	}
+	started, theirs, err := a.openStreams()
+	if err != nil {
+		return nil, err
+	}
+	defer closeAll(theirs)
+	dir, files := a.storage.workspace.path, slices.Concat(theirs, extra)
 	path, err := lookPath(argv[0], env, dir)
 	if err == nil {
 		started.pid, err = a.children.spawn(path, argv, env, dir, files)
@@ -65,7 +79,7 @@ func (a *agent) startProcess(argv, env []string, extra ...uintptr) (*process, er
 	default:
 		started.exitCode = 126
 	}
-	_, err = unix.Write(int(theirs[2]), fmt.Appendf(nil, "%.200s: %v\n", argv[0], err))
+	_, err = unix.Write(theirs[2], fmt.Appendf(nil, "%.200s: %v\n", argv[0], err))
 	return started, err
 }
 

@@ -19,7 +19,9 @@ import (
 
 // scrub wipes all that a job can change, and fails unless the sandbox then looks new.
 func (a *agent) scrub() error {
-	a.dropAhead()
+	if err := a.dropAhead(); err != nil {
+		return err
+	}
 	places := []string{a.storage.workspace.path, a.storage.tmp.path}
 	if a.children.confined {
 		places = append(places, "/dev/shm", "/dev/mqueue")
@@ -38,7 +40,10 @@ func (a *agent) scrub() error {
 	if err := a.checkClean(); err != nil {
 		return err
 	}
-	return a.startAhead()
+	if err := a.startForkServer(); err != nil {
+		return err
+	}
+	return a.awaitJob()
 }
 
 func (a *agent) checkClean() error {

@@ -26,10 +26,12 @@ type agent struct {
 	children *children
 	storage  *storage
 	meter    meter
-	// sockets is the state of the network before any job.
+	// sockets is the state of the network before the job.
 	sockets string
 	// waiting is the interpreter that was started ahead, if there is one.
-	waiting *interpreter
+	waiting         *interpreter
+	forkServer      *forkServer
+	triedForkServer bool
 	// running is the latest Exec. While it lasts, it alone uses the fields above.
 	running *execution
 }
@@ -135,10 +137,16 @@ func (a *agent) prepare(setup wire.Setup) (reply wire.Reply, err error) {
 	if a.storage, err = openStorage(setup); err != nil {
 		return reply, err
 	}
-	a.sockets = socketState(setup.Kernel)
 	reply.OldGVisor = setup.Kernel == wire.GVisor && refusesNoAutomount()
 	rehearse()
-	return reply, a.startAhead()
+	return reply, a.awaitJob()
+}
+
+// awaitJob is the last step of a start and of a scrub.
+func (a *agent) awaitJob() error {
+	err := a.startAhead()
+	a.sockets = socketState(a.setup.Kernel)
+	return err
 }
 
 // rehearse has encoding/json study the messages now, rather than while a job waits.

@@ -63,7 +63,7 @@ func TestOutOfMemoryNeedsEvidence(t *testing.T) {
 
 func TestCgroupV2IsReadAndChecked(t *testing.T) {
 	sound := map[string]string{
-		"cgroup.controllers": "cpu memory pids\n", "memory.max": "1073741824\n", "pids.max": "138\n", "cpu.max": "50000 100000\n",
+		"cgroup.controllers": "cpu memory pids\n", "memory.max": "1073741824\n", "pids.max": "140\n", "cpu.max": "50000 100000\n",
 		"memory.stat":    "anon 900000000\nfile 7\nshmem 50000000\nanon_thp 3\nshmem_thp 4\n",
 		"memory.current": "960000000\n", "pids.events": "max 5\n",
 		"memory.events": "low 0\nhigh 0\nmax 9\noom 2\noom_kill 1\noom_group_kill 0\n",
@@ -88,7 +88,7 @@ func TestCgroupV2IsReadAndChecked(t *testing.T) {
 		got.refusedForks != 5 || got.throttled != 2*time.Millisecond || got.highWater != 0 {
 		t.Errorf("%+v, %v", got, err)
 	}
-	for _, change := range []map[string]string{{"memory.max": "max\n"}, {"pids.max": "139\n"}, {"cpu.max": "max 100000\n"}} {
+	for _, change := range []map[string]string{{"memory.max": "max\n"}, {"pids.max": "141\n"}, {"cpu.max": "max 100000\n"}} {
 		if _, err := open(change); err == nil || !strings.Contains(err.Error(), "does not enforce") {
 			t.Errorf("%v: %v", change, err)
 		}

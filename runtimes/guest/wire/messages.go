@@ -26,7 +26,7 @@ const (
 )
 
 // GuestThreads is how many threads a guest holds from its start, so that it never competes for one.
-const GuestThreads = 10
+const GuestThreads = 12
 
 // Setup is the first request.
 type Setup struct {

@@ -12,7 +12,7 @@ if (options.startsWith(option)) {
   if (options === option) delete process.env.NODE_OPTIONS;
   else process.env.NODE_OPTIONS = options.slice(option.length + 1);
 
-  fs.writeSync(toGuest, '.');
+  fs.writeSync(toGuest, String(process.pid));
   fs.closeSync(toGuest);
   const heldFrom = process.uptime();
   const entries = fs.readFileSync(fromGuest, 'utf8').split('\0').slice(0, -1);

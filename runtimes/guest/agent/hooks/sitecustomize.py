@@ -3,9 +3,64 @@
 import os
 import sys
 
+FROM_GUEST, TO_GUEST = 3, 4
+PROGRAM_UID = 1000
+
+
+def _serve_forks(preload: "list[str]") -> None:
+    """Forks an interpreter for each set of descriptors that the guest sends. Returns only in those."""
+    known = set(sys.modules)
+    native, sockets = __import__("_ctypes"), __import__("_socket")
+    for name in set(sys.modules) - known:
+        del sys.modules[name]
+    prctl, capset = (native.dlsym(native.dlopen(None), name) for name in ("prctl", "capset"))
+    for name in preload:
+        __import__(name)
+    control = sockets.socket(fileno=FROM_GUEST)
+
+    while True:
+        _, rights, _, _ = control.recvmsg(1, 64)
+        received = memoryview(rights[0][2]).cast("i").tolist()
+        # Twice, so that the guest becomes the parent.
+        between = os.fork()
+        if between == 0:
+            if os.fork() == 0:
+                break
+            os._exit(0)
+        os.waitpid(between, 0)
+        for descriptor in received:
+            os.close(descriptor)
+
+    control.detach()
+    for number, descriptor in enumerate(received):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    os.setsid()
+    os.setresuid(PROGRAM_UID, PROGRAM_UID, PROGRAM_UID)
+    # The guest checks that no capability is left.
+    version_3, set_dumpable = (0x20080522).to_bytes(8, sys.byteorder), 4
+    native.call_function(capset, (version_3, bytes(24)))
+    native.call_function(prctl, (set_dumpable, 1, 0, 0, 0))
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def _wait() -> None:
+    # The compiler's pages are then mapped before the job's clock starts.
+    exec(compile("def f(a): return [f'{b}' for b in a if b > 0.5]\nf([1])", "", "exec"), {})
+    preload = os.environ.pop("SANDPIT_FORK_SERVER", None)
+    if preload is not None:
+        _serve_forks(preload.split())
+    os.write(TO_GUEST, b"%d" % os.getpid())
+    os.close(TO_GUEST)
+    chunks = list(iter(lambda: os.read(FROM_GUEST, 4096), b""))
+    os.close(FROM_GUEST)
+    for entry in b"".join(chunks).split(b"\0")[:-1]:
+        name, _, value = entry.partition(b"=")
+        os.environb[name] = value
+
 
 def _hold() -> None:
-    from_guest, to_guest = 3, 4
     here = os.path.dirname(__file__)
     sys.path.remove(here)
     sys.path_importer_cache.pop(here, None)
@@ -21,15 +76,11 @@ def _hold() -> None:
     try:
         __import__("sitecustomize")
     finally:
-        # The compiler's pages are then mapped before the job's clock starts.
-        exec(compile("def f(a): return [f'{b}' for b in a if b > 0.5]\nf([1])", "", "exec"), {})
-        os.write(to_guest, b".")
-        os.close(to_guest)
-        chunks = list(iter(lambda: os.read(from_guest, 4096), b""))
-        os.close(from_guest)
-        for entry in b"".join(chunks).split(b"\0")[:-1]:
-            name, _, value = entry.partition(b"=")
-            os.environb[name] = value
+        try:
+            _wait()
+        except BaseException:
+            # Site would carry on to the script. The guest starts another way instead.
+            os._exit(1)
 
 
 _hold()

@@ -1,0 +1,86 @@
+//go:build linux
+
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+// forkServer is a Python that has finished starting, and forks an interpreter for each job of a
+// reused sandbox. It runs as a user of its own, so no job can signal, trace or change it.
+type forkServer struct{ control int }
+
+// startForkServer makes one attempt in a sandbox's life. Without a server, each interpreter starts anew.
+func (a *agent) startForkServer() error {
+	ahead := a.setup.Ahead
+	if a.triedForkServer || !a.startsAhead() || ahead.Interpreter != "python" || a.setup.Kernel != wire.Linux {
+		return nil
+	}
+	a.triedForkServer = true
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("make the fork server's socket: %w", err)
+	}
+	defer func() { _ = unix.Close(ends[1]) }()
+	a.forkServer = &forkServer{control: ends[0]}
+	// Python chooses its buffering by what its standard streams are, so it gets pipes like a job's.
+	streams, theirs, err := a.openStreams()
+	if err != nil {
+		return err
+	}
+	defer streams.close()
+	defer closeAll(theirs)
+	env := append(hooks["python"].addTo(ahead.Env), "SANDPIT_FORK_SERVER="+strings.Join(ahead.Preload, " "))
+	dir := a.storage.workspace.path
+	path, err := lookPath(ahead.Argv[0], env, dir)
+	if err == nil {
+		// The fifth keeps what the server receives clear of the numbers that it will move them to.
+		err = a.children.spawnServer(path, ahead.Argv, env, dir, slices.Concat(theirs, []int{ends[1], theirs[0]}))
+	}
+	if err != nil {
+		return a.stopForkServer()
+	}
+	return nil
+}
+
+func (a *agent) stopForkServer() error {
+	_ = unix.Close(a.forkServer.control)
+	a.forkServer, a.children.server = nil, 0
+	return a.children.killAll()
+}
+
+// forkProcess is startProcess by the server. The process tells its own id, or else closes its streams.
+func (a *agent) forkProcess(extra ...int) (*process, error) {
+	started, theirs, err := a.openStreams()
+	if err != nil {
+		return nil, err
+	}
+	defer closeAll(theirs)
+	_ = unix.Sendmsg(a.forkServer.control, []byte{0}, unix.UnixRights(slices.Concat(theirs, extra)...), nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
+	return started, nil
+}
+
+// checkUnprivileged makes sure that a forked interpreter has given up all that the server holds.
+func checkUnprivileged(pid int) error {
+	status, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/status")
+	if err != nil {
+		return err
+	}
+	const none = "\t0000000000000000\n"
+	for _, line := range []string{"\nUid:" + strings.Repeat("\t"+strconv.Itoa(runtimes.UID), 4) + "\n", "\nCapInh:" + none, "\nCapPrm:" + none} {
+		if !strings.Contains(string(status), line) {
+			return errors.New("a forked interpreter kept a privilege")
+		}
+	}
+	return nil
+}

@@ -1,0 +1,98 @@
+//go:build linux
+
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+// serverUID is the fork server's user.
+const serverUID = 999
+
+// spawn starts a program in a session of its own, with files as its first descriptors.
+func (c *children) spawn(path string, argv, env []string, dir string, files []int) (int, error) {
+	attributes := processAttributes(env, dir, files)
+	if c.confined {
+		attributes.Sys.Credential = &syscall.Credential{Uid: runtimes.UID, Gid: runtimes.UID}
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		if err := passOnNothing(); err != nil {
+			return 0, fmt.Errorf("withhold capabilities: %s", err.Error())
+		}
+	}
+	return c.forkExec(path, argv, attributes)
+}
+
+// spawnServer starts the fork server, whose one capability lets its children become the programs' user.
+func (c *children) spawnServer(path string, argv, env []string, dir string, files []int) (err error) {
+	attributes := processAttributes(env, dir, files)
+	attributes.Sys.Credential = &syscall.Credential{Uid: serverUID, Gid: runtimes.UID}
+	attributes.Sys.AmbientCaps = []uintptr{unix.CAP_SETUID}
+	done := make(chan struct{})
+	c.onSpareThread <- func() {
+		defer close(done)
+		c.server, err = c.forkExec(path, argv, attributes)
+	}
+	<-done
+	return err
+}
+
+// keepSpareThread sets aside a thread that starts no program, and so can still pass a capability on.
+func keepSpareThread() chan<- func() {
+	work := make(chan func())
+	go func() {
+		runtime.LockOSThread()
+		for task := range work {
+			task()
+		}
+	}()
+	work <- func() {}
+	return work
+}
+
+func processAttributes(env []string, dir string, files []int) *syscall.ProcAttr {
+	attributes := &syscall.ProcAttr{Dir: dir, Env: env, Sys: &syscall.SysProcAttr{Setsid: true}}
+	for _, fd := range files {
+		attributes.Files = append(attributes.Files, uintptr(fd))
+	}
+	return attributes
+}
+
+// forkExec returns a unix.Errno only if the kernel refused the command itself.
+func (c *children) forkExec(path string, argv []string, attributes *syscall.ProcAttr) (int, error) {
+	if c.oomScore != nil {
+		// The child inherits this from its first instruction on, so the OOM killer picks it before the guest.
+		if _, err := c.oomScore.WriteString("1000"); err != nil {
+			return 0, fmt.Errorf("rank the program for the OOM killer: %s", err.Error())
+		}
+		defer func() { _, _ = c.oomScore.WriteString("0") }()
+	}
+	return syscall.ForkExec(path, argv, attributes)
+}
+
+// asProgram acts with the programs' user as this thread's effective one, which gives them no hold on it.
+func (c *children) asProgram(act func() error) error {
+	if !c.confined {
+		return act()
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	become := func(uid uintptr) error {
+		const unchanged = ^uintptr(0)
+		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, unchanged, uid, unchanged); errno != 0 {
+			return fmt.Errorf("act as user %d: %w", uid, errno)
+		}
+		return nil
+	}
+	if err := become(runtimes.UID); err != nil {
+		return err
+	}
+	return errors.Join(act(), become(0))
+}
