@@ -51,9 +51,11 @@ func sandboxResource(found container.Summary) runtimes.Resource {
 		name = strings.TrimPrefix(found.Names[0], "/")
 	}
 	created := time.Unix(found.Created, 0)
+	// On a busy host a start can take far longer than a janitor waits for its second look.
+	starting := found.State == container.StateCreated && time.Since(created) < time.Minute
 	return runtimes.Resource{
 		Kind: runtimes.KindSandbox, ID: found.ID, Name: name, Created: created,
-		InUse:    found.State == container.StateRunning || found.State == container.StatePaused || found.Labels[labelHelper] != "",
+		InUse:    starting || found.State == container.StateRunning || found.State == container.StatePaused || found.Labels[labelHelper] != "",
 		Deadline: deadlineOf(name, found.Labels, created),
 	}
 }
