@@ -93,7 +93,7 @@ func TestCompose(t *testing.T) {
 		t.Cleanup(func() { p.run("docker", "rmi", stage[0]) })
 	}
 
-	settings := fmt.Sprintf("SANDPIT_IMAGE=%s\nSANDPIT_DEPLOYMENT=%s\nSANDPIT_SLOTS=1\nSANDPIT_RUNTIME=docker\n", image, deployment)
+	settings := fmt.Sprintf("SANDPIT_IMAGE=%s\nSANDPIT_DEPLOYMENT=%s\nSANDPIT_SLOTS=1\nSANDPIT_RUNTIME=docker\nSANDPIT_RUNTIMES=docker\nSANDPIT_WARM=bash\n", image, deployment)
 	for name, ref := range standIns {
 		settings += name + "=" + ref + "\n"
 	}

@@ -19,10 +19,13 @@ END
 }
 
 readonly go_version=1.26.8 lint_version=2.15.0
+# Under older releases of runsc, ls -l and stat fail.
+readonly oldest_runsc=20240729
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 readonly root tools=$root/.tools
 readonly daemon_json=${DOCKER_DAEMON_JSON:-/etc/docker/daemon.json}
 readonly docker_pid_file=${DOCKER_PID_FILE:-/var/run/docker.pid}
+readonly local_bin=${LOCAL_BIN:-/usr/local/bin}
 export PATH=$tools/go/bin:$tools/bin:$PATH:/usr/local/go/bin:/usr/sbin:/sbin
 
 packages=() # to install; "a|b" is the first of those that the distribution has
@@ -57,8 +60,15 @@ go_is_recent() {
 # docker_info asks as root if we are not yet allowed to.
 docker_info() { docker info --format "$1" 2>/dev/null || as_root docker info --format "$1" 2>/dev/null; }
 docker_is_up() { [[ -n $(docker_info '{{.ServerVersion}}') ]]; }
-# shellcheck disable=SC2016 # a Go template
-runsc_is_registered() { [[ $("$@" '{{range $name, $_ := .Runtimes}} {{$name}} {{end}}' 2>/dev/null) == *" runsc "* ]]; }
+# A build with no date in its version is taken to be recent.
+runsc_is_recent() { [[ $("$1" --version 2>/dev/null) =~ version\ (.*(20[0-9]{6}))? ]] && ((${BASH_REMATCH[2]:-oldest_runsc} >= oldest_runsc)); }
+
+# runsc_is_registered COMMAND... has that command ask the daemon.
+runsc_is_registered() {
+	local path
+	path=$("$@" '{{.Runtimes.runsc.Path}}' 2>/dev/null) && [[ -n $path ]] || return 1
+	[[ -n ${DOCKER_HOST:-} && $DOCKER_HOST != unix:* ]] || runsc_is_recent "$path"
+}
 
 plan_build() {
 	program git
@@ -93,9 +103,9 @@ plan_run() {
 plan_gvisor() {
 	plan_docker
 	runsc_is_registered docker info --format && return
-	program runsc
+	runsc_is_recent runsc || step install_runsc "copy runsc from Debian 13's package to $local_bin"
 	program jq
-	step register_runsc "add the runtime runsc to $daemon_json, and have the daemon reload it (containers keep running)"
+	step register_runsc "set the runtime runsc in $daemon_json, and have the daemon reload it (containers keep running)"
 }
 
 plan_lint() {
@@ -118,6 +128,7 @@ plan_test() {
 	program mypy
 	library python3-httpx # the Python client imports it
 	program xz xz-utils
+	program debugfs e2fsprogs
 	program systemd-analyze systemd
 	have chromium || have chromium-browser || want 'chromium|chromium-browser'
 	docker compose version >/dev/null 2>&1 || program docker-compose 'docker-compose-v2|docker-compose'
@@ -149,12 +160,27 @@ install_packages() {
 	((status == 0)) || die "apt-get could not install ${names[*]}"
 }
 
+# unpack_program PROGRAM PACKAGE [APT-OPTION...]
 unpack_program() {
-	local program=${1%%=*} name dir
-	name=$(offered "${1#*=}")
+	local dir
 	dir=$(mktemp -d -p "$scratch")
-	(cd "$dir" && apt-get -qq -o APT::Sandbox::User=root download "$name" && dpkg-deb --extract ./*.deb .)
-	as_root install -m 755 "$dir"/usr/*bin/"$program" /usr/local/bin/
+	(cd "$dir" && apt-get -qq -o APT::Sandbox::User=root "${@:3}" download "$2" && dpkg-deb --extract ./*.deb .)
+	as_root install -m 755 "$dir"/usr/*bin/"$1" "$local_bin/"
+	hash -r
+}
+
+# The program is static, so it suits any release. apt gets a state of its own, and the machine's sources stay as they are.
+install_runsc() {
+	local mirror options=(-o Dir::Etc::SourceList="$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
+		-o Dir::Etc::Trusted=/dev/null -o Dir::Etc::TrustedParts="$root/deploy/images/keys"
+		-o Dir::State::Lists="$scratch/lists" -o Dir::Cache="$scratch/cache" -o Acquire::Languages=none)
+	# shellcheck disable=SC2016 # apt fills it in
+	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+	mkdir -p "$scratch/lists/partial" "$scratch/cache"
+	echo "deb ${mirror:-http://deb.debian.org/debian} trixie main" >"$scratch/sources.list"
+	# It warns of each signature by a key that we do not carry, though one good signature is enough.
+	apt-get -qq -o APT::Sandbox::User=root "${options[@]}" update >"$scratch/update.log" 2>&1 || die "$(<"$scratch/update.log")"
+	unpack_program runsc runsc "${options[@]}"
 }
 
 install_go() {
@@ -199,10 +225,11 @@ start_docker() {
 
 register_runsc() {
 	runsc_is_registered docker_info && return
-	local config='{}' pid
+	local config='{}' path=$local_bin/runsc pid
+	! runsc_is_recent runsc || path=$(command -v runsc)
 	[[ ! -s $daemon_json ]] || config=$(as_root cat "$daemon_json")
 	# Sandboxes have no network, and older releases of runsc fail to start unless they are told so.
-	jq --arg path "$(command -v runsc)" '.runtimes.runsc //= {path: $path, runtimeArgs: ["--network=none"]}' \
+	jq --arg path "$path" '.runtimes.runsc |= {runtimeArgs: ["--network=none"]} + . + {path: $path}' \
 		<<<"$config" >"$scratch/daemon.json" || die "$daemon_json is not a JSON object; mend it, then run this again"
 	pid=$(as_root cat "$docker_pid_file") || die "the Docker daemon is not on this host; register runsc where it runs"
 	as_root mkdir -p "$(dirname "$daemon_json")"
@@ -215,7 +242,7 @@ announce() {
 	local entry answer
 	echo "setup: about to"
 	((${#packages[@]} == 0)) || echo "  - install with apt-get: ${packages[*]}"
-	for entry in "${unpacked[@]}"; do echo "  - copy ${entry%%=*} from its package to /usr/local/bin"; done
+	for entry in "${unpacked[@]}"; do echo "  - copy ${entry%%=*} from its package to $local_bin"; done
 	for entry in "${notes[@]}"; do echo "  - $entry"; done
 	[[ -t 0 && -z $yes ]] || return 0
 	read -r -p "Go ahead? [y/N] " answer || true
@@ -230,7 +257,10 @@ apply() (
 		apt_get update || true
 	fi
 	((${#packages[@]} == 0)) || install_packages
-	for entry in "${unpacked[@]}"; do unpack_program "$entry"; done
+	for entry in "${unpacked[@]}"; do
+		name=$(offered "${entry#*=}")
+		unpack_program "${entry%%=*}" "$name"
+	done
 	for entry in "${steps[@]}"; do "$entry"; done
 	echo "setup: done"
 )

@@ -18,7 +18,7 @@ func newMachine(t *testing.T) machine {
 	t.Parallel()
 	m := machine{shell{t: t, dir: t.TempDir()}}
 	m.env = []string{
-		"PATH=" + m.path("stubs") + ":" + os.Getenv("PATH"), "HERE=" + m.dir,
+		"PATH=" + m.path("stubs") + ":" + os.Getenv("PATH"), "HERE=" + m.dir, "LOCAL_BIN=" + m.path("stubs"), "DOCKER_HOST=",
 		"DOCKER_DAEMON_JSON=" + m.path("daemon.json"), "DOCKER_PID_FILE=" + m.path("docker.pid"),
 	}
 	m.run("mkdir", "stubs", "deploy")
@@ -71,13 +71,14 @@ func TestSetupAsksAtATerminalAndOnlyThere(t *testing.T) {
 
 func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	m := newMachine(t)
-	daemon := m.command("sh", "-c", `trap 'echo " runc runsc " >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
+	daemon := m.command("sh", "-c", `trap 'jq -r .runtimes.runsc.path daemon.json >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
 	if err := daemon.Start(); err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() { _ = daemon.Process.Kill(); _ = daemon.Wait() })
 	testenv.Eventually(t, "the stub daemon is up", func() bool { return m.read("docker.pid") != "" })
 
+	m.stub("runsc", "echo runsc version release-20260202.0")
 	const broken = `{"mtu": 1400,}`
 	write(t, m.path("daemon.json"), broken)
 	m.want("deploy/setup.sh gvisor", false, "daemon.json is not a JSON object")
@@ -86,11 +87,16 @@ func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	}
 
 	write(t, m.path("daemon.json"), `{"mtu": 1400, "runtimes": {"kata": {"path": "/opt/kata"}}}`)
-	m.want("deploy/setup.sh gvisor", true, "add the runtime runsc")
+	m.want("deploy/setup.sh gvisor", true, "set the runtime runsc")
 	const want = `{"mtu":1400,"runtimes":{"kata":{"path":"/opt/kata"},"runsc":{"runtimeArgs":["--network=none"]}}}`
 	if got := m.run("jq", "--compact-output", "del(.runtimes.runsc.path)", "daemon.json"); got != want {
 		t.Errorf("the daemon's config is now %s", got)
 	}
+	m.want("deploy/setup.sh gvisor", true, "")
+
+	m.stub("runsc", "echo runsc version 0.0~20221219.0")
+	m.stub("dpkg-deb", `mkdir -p usr/bin; printf '#!/bin/sh\necho runsc version 0.0~20240729.0' >usr/bin/runsc`)
+	m.want("deploy/setup.sh gvisor", true, "copy runsc")
 	m.want("deploy/setup.sh gvisor", true, "")
 }
 

@@ -3,9 +3,7 @@ package chaos
 import (
 	"fmt"
 	"reflect"
-	"slices"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
 	"github.com/sandpit-run/sandpit/jobs"
 )
@@ -34,9 +32,7 @@ func (s *storm) check() verdict {
 	for _, w := range s.workers {
 		w.Drain()
 	}
-	s.Run("janitor")
-
-	v := verdict{found: map[string][]string{}, statuses: map[jobs.Status]int{}}
+	v := verdict{found: map[string][]string{leftBehind: s.Sweep()}, statuses: map[jobs.Status]int{}}
 	history := s.History("true")
 	for _, t := range s.tasks {
 		results, row := s.Published(t.job.ID), history[t.job.ID]
@@ -51,11 +47,6 @@ func (s *storm) check() verdict {
 			v.republished++
 		}
 	}
-	containers, volumes, err := testenv.Leftovers(s.Deployment)
-	if err != nil {
-		s.t.Fatal(err)
-	}
-	v.found[leftBehind] = slices.Concat(containers, volumes)
 	return v
 }
 

@@ -5,7 +5,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
 	"github.com/sandpit-run/sandpit/jobs"
 )
@@ -60,13 +59,8 @@ func TestACancelEndsTheJobOfADeadWorker(t *testing.T) {
 	s.awaitStart()
 	doomed.Kill()
 	s.Cancel("job")
-	s.Start(nil, "janitor", "--schedule", "@every 1s")
+	s.wantSwept()
 	s.want("job", outcome{jobs.StatusCancelled, "", 1})
-	testenv.Eventually(t, "the dead worker's containers and volume are removed", func() bool {
-		containers, volumes, err := testenv.Leftovers(s.Deployment)
-		check(t, err)
-		return len(containers)+len(volumes) == 0
-	})
 }
 
 func TestACancelReachesWhicheverReplica(t *testing.T) {
@@ -92,7 +86,5 @@ func TestTheJanitorNeedsNeitherWorkerNorPostgres(t *testing.T) {
 	worker.Kill()
 	s.awaitGone(sandbox)
 	s.Postgres.Stop()
-	// It reports what it could not sweep, so its exit code is not 0.
-	s.Start(nil, "janitor").Wait()
-	s.wantNoContainers()
+	s.wantSwept()
 }

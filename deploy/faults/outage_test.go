@@ -74,7 +74,7 @@ func TestOutage(t *testing.T) {
 			}
 			s.AwaitEmptyQueue()
 			worker.Drain()
-			s.wantNoContainers()
+			s.wantSwept()
 		})
 	}
 }

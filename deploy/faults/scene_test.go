@@ -130,3 +130,10 @@ func (s *scene) wantNoContainers() {
 		s.t.Errorf("containers are left: %s", containers)
 	}
 }
+
+func (s *scene) wantSwept() {
+	s.t.Helper()
+	if left := s.Sweep(); len(left) > 0 {
+		s.t.Errorf("the janitor left %s", left)
+	}
+}

@@ -61,7 +61,7 @@ func TestCredentialsAndTLS(t *testing.T) {
 	}
 
 	for cause, wrong := range map[string][]string{
-		"authorization":     {"SANDPIT_NATS_CREDS="},
+		"refuses the login": {"SANDPIT_NATS_CREDS="},
 		"unknown authority": {"SANDPIT_NATS_CA=" + stranger},
 		"nats":              {"SANDPIT_NATS_CERT=", "SANDPIT_NATS_KEY="},
 		"missing.creds":     {"SANDPIT_NATS_CREDS=" + filepath.Join(dir, "missing.creds")},

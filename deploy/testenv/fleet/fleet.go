@@ -129,6 +129,20 @@ func (f *Fleet) Sandboxes() []string {
 	return strings.Fields(string(ids))
 }
 
+// Sweep starts a janitor, and gives the containers and volumes that it has not removed in good time. That can be a
+// minute, for which a container that a dead worker never started looks like one that is slow to start.
+func (f *Fleet) Sweep() (left []string) {
+	f.t.Helper()
+	f.Start(nil, "janitor", "--schedule", "@every 1s")
+	for deadline := time.Now().Add(testenv.Patience); ; time.Sleep(500 * time.Millisecond) {
+		containers, volumes, err := testenv.Leftovers(f.Deployment)
+		check(f.t, err)
+		if left = append(containers, volumes...); len(left) == 0 || time.Now().After(deadline) {
+			return left
+		}
+	}
+}
+
 // RestartDocker does to the workers what a restart of the daemon would, while the real one serves everyone else:
 // the sandboxes are killed, and the daemon is away until the returned function is called.
 func (f *Fleet) RestartDocker(workers ...*Worker) (back func()) {
