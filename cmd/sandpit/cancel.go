@@ -94,7 +94,7 @@ func (c *cancelCommand) cancelLabelled(ctx context.Context, console *console, se
 		if err := batch.Stop(ctx, servers.broker, queue, c.Label); err != nil {
 			return err
 		}
-		ids, err := servers.ledger("", console.log).CancelLabelled(ctx, queue, c.Label)
+		ids, err := servers.ledger("", console).CancelLabelled(ctx, queue, c.Label)
 		for _, id := range ids {
 			err = errors.Join(err, console.println(id))
 		}

@@ -9,6 +9,8 @@ import (
 	"syscall"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/sandpit-run/sandpit/worker/metrics"
 )
 
 // commandLine is the tree of commands. Each has Run(context.Context, *console) error, and Help() with its examples.
@@ -73,7 +75,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	if helped {
 		return 0
 	}
-	console := &console{stdin: stdin, stdout: stdout, stderr: stderr, log: line.Log.logger(stderr)}
+	console := &console{stdin: stdin, stdout: stdout, stderr: stderr, log: line.Log.logger(stderr), metrics: metrics.New(buildVersion())}
 	if refused := (*kong.ParseError)(nil); errors.As(err, &refused) {
 		console.note("%v (see %s --help)", err, strings.TrimSpace("sandpit "+fullName(refused.Context.Selected())))
 		return failureCode(refused.Context, exitUsage)

@@ -73,7 +73,7 @@ func (s clientSettings) lookup(opened *servers) broker.Lookup {
 				return result, err
 			}
 		}
-		return opened.ledger("", nil).Get(ctx, queue, id)
+		return opened.records().Get(ctx, queue, id)
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/lmittmann/tint"
 
 	"github.com/sandpit-run/sandpit/deploy/terminal"
+	"github.com/sandpit-run/sandpit/worker/metrics"
 )
 
 // console is what every command is given. Data goes to stdout; notes and logs go to stderr.
@@ -18,6 +19,7 @@ type console struct {
 	stdin          io.Reader
 	stdout, stderr io.Writer
 	log            *slog.Logger
+	metrics        *metrics.Metrics
 }
 
 // note tells the user something, in one line.

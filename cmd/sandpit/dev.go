@@ -126,9 +126,9 @@ func (d *dev) start(ctx context.Context, group *errgroup.Group) error {
 		return err
 	}
 	// The gateway runs it, and so answers for every queue, with or without a worker.
-	ledger := d.servers.ledger("dev", d.console.log)
+	ledger := d.servers.ledger("dev", d.console)
 	ledger.Lease = d.Queues.Lease
-	door, err := d.Gateway.build(ledger)
+	door, err := d.Gateway.build(d.console, ledger)
 	if err != nil {
 		return err
 	}
@@ -179,7 +179,7 @@ func (d *dev) startJanitor(ctx context.Context, group *errgroup.Group, deploymen
 	if err != nil {
 		return err
 	}
-	run, err := d.Janitor.service(backends, d.servers.ledger("dev", d.console.log))
+	run, err := d.Janitor.service(d.console, backends, d.servers.ledger("dev", d.console))
 	if err != nil {
 		backends.Close()
 		return err

@@ -68,7 +68,7 @@ func (c *getCommand) Run(ctx context.Context, console *console) error {
 }
 
 func printJob(ctx context.Context, console *console, servers *servers, of jobs.Result) error {
-	body, err := servers.ledger("", console.log).Job(ctx, of.Queue, of.ID)
+	body, err := servers.ledger("", console).Job(ctx, of.Queue, of.ID)
 	if errors.Is(err, broker.ErrNotFound) {
 		return fmt.Errorf("the input of job %s has passed its retention", of.ID)
 	}

@@ -16,20 +16,20 @@ type janitorSettings struct {
 	OutputRetention  time.Duration `env:"SANDPIT_OUTPUT_RETENTION" min:"1s" default:"7d" help:"How long it keeps its input, output and artifacts."`
 }
 
-func (s janitorSettings) config(backends *backends) janitor.Config {
+func (s janitorSettings) config(console *console, backends *backends) janitor.Config {
 	return janitor.Config{
-		Inventories: backends.inventories(), Log: backends.log,
+		Inventories: backends.inventories(), Log: backends.log, OnAction: console.metrics.JanitorAction,
 		HistoryRetention: s.HistoryRetention, OutputRetention: s.OutputRetention,
 	}
 }
 
 // service is the janitor of a worker.
-func (s janitorSettings) service(backends *backends, ledger *ledger.Ledger) (run func(context.Context) error, err error) {
+func (s janitorSettings) service(console *console, backends *backends, ledger *ledger.Ledger) (run func(context.Context) error, err error) {
 	schedule, err := janitor.ParseSchedule(cmp.Or(s.Schedule, janitor.DefaultSchedule))
 	if err != nil {
 		return nil, err
 	}
-	config := s.config(backends)
+	config := s.config(console, backends)
 	config.Ledger = ledger
 	sweeper := janitor.New(config)
 	return func(ctx context.Context) error { return sweeper.Run(ctx, schedule) }, nil

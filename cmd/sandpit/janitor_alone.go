@@ -17,7 +17,7 @@ import (
 type janitorCommand struct {
 	DryRun   bool            `help:"Say what would be removed, and change nothing."`
 	JSON     bool            `help:"Print one sweep's actions as a JSON array."`
-	Listen   string          `env:"SANDPIT_LISTEN" placeholder:"HOST:PORT" help:"Where to serve /healthz and /readyz while on a schedule; by default nowhere."`
+	Listen   string          `env:"SANDPIT_LISTEN" placeholder:"HOST:PORT" help:"Where to serve /healthz, /readyz and /metrics while on a schedule; by default nowhere."`
 	Janitor  janitorSettings `embed:"" group:"Janitor"`
 	Servers  clientSettings  `embed:"" group:"Servers"`
 	Backends backendSettings `embed:"" group:"Runtimes"`
@@ -55,10 +55,11 @@ func (c *janitorCommand) Run(ctx context.Context, console *console) (err error) 
 	}
 	defer backends.Close()
 
-	config := c.Janitor.config(backends)
+	config := c.Janitor.config(console, backends)
 	config.DryRun = c.DryRun
 	if servers.store != nil {
-		config.Ledger = servers.ledger(processName(), console.log)
+		config.Ledger = servers.ledger(processName(), console)
+		console.metrics.WatchDeployment(servers.store)
 	}
 	if schedule != nil {
 		return stoppedCleanly(ctx, c.serve(ctx, console, config, schedule))
@@ -120,7 +121,7 @@ func (c *janitorCommand) deployment(ctx context.Context, database *store.Store) 
 func (c *janitorCommand) serve(ctx context.Context, console *console, config janitor.Config, schedule janitor.Schedule) error {
 	if c.Listen != "" {
 		// It has work to do whichever server is away, so it is ready as long as it runs.
-		stop, err := serveInBackground(c.Listen, probes(func() error { return nil }), console.log)
+		stop, err := serveInBackground(c.Listen, probes(console, func() error { return nil }), console.log)
 		if err != nil {
 			return err
 		}

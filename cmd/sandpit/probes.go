@@ -9,9 +9,10 @@ import (
 	"time"
 )
 
-// probes serves /healthz, which says that the process lives, and /readyz, which says what ready does.
-func probes(ready func() error) *http.ServeMux {
+// probes serves /metrics, /healthz, which says that the process lives, and /readyz, which says what ready does.
+func probes(console *console, ready func() error) *http.ServeMux {
 	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", console.metrics.Handler())
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if err := ready(); err != nil {

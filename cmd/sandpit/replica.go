@@ -23,7 +23,8 @@ type replica struct {
 	janitor  func(context.Context) error
 	backends *backends
 	// started is called once the worker pulls jobs.
-	started func()
+	started     func()
+	stopTracing func()
 }
 
 // build checks the settings, the host and the sandboxes' walls. It takes no job yet.
@@ -32,20 +33,23 @@ func (s *replicaSettings) build(ctx context.Context, console *console, servers *
 	if err != nil {
 		return nil, err
 	}
-	r := &replica{}
+	r := &replica{stopTracing: func() {}}
 	if r.backends, err = s.Backends.open(deployment, console); err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			r.backends.Close()
+			r.close()
 		}
 	}()
-	config, err := s.workerConfig(ctx, r.backends, servers)
+	config, err := s.workerConfig(ctx, console, r.backends, servers)
 	if err != nil {
 		return nil, err
 	}
-	if r.janitor, err = s.Janitor.service(r.backends, servers.ledger(config.ID, console.log)); err != nil {
+	if r.janitor, err = s.Janitor.service(console, r.backends, servers.ledger(config.ID, console)); err != nil {
+		return nil, err
+	}
+	if config.Hooks, r.stopTracing, err = s.Tracing.hooks(ctx, console); err != nil {
 		return nil, err
 	}
 	config.Hooks.Started = func() { r.started() }
@@ -55,12 +59,13 @@ func (s *replicaSettings) build(ctx context.Context, console *console, servers *
 	if err := checkWalls(ctx, r.backends, config); err != nil {
 		return nil, err
 	}
+	console.metrics.WatchWorker(r.worker, s.Queues.Queues.names())
 	// The checks, and an image's build, leave garbage that an idle worker would hold for minutes.
 	debug.FreeOSMemory()
 	return r, nil
 }
 
-func (s *replicaSettings) workerConfig(ctx context.Context, backends *backends, servers *servers) (config worker.Config, err error) {
+func (s *replicaSettings) workerConfig(ctx context.Context, console *console, backends *backends, servers *servers) (config worker.Config, err error) {
 	config = worker.Config{
 		Broker: servers.broker, Store: servers.store, Offer: backends.config.Offer(), Log: backends.log,
 		ID: cmp.Or(s.Work.WorkerID, processName()), Version: buildVersion(), Queues: s.Queues.Queues, Topology: s.Queues.topology(),
@@ -70,7 +75,7 @@ func (s *replicaSettings) workerConfig(ctx context.Context, backends *backends, 
 		Grace:             max(s.Work.Drain, time.Nanosecond),
 		WorkspaceLifetime: s.Work.WorkspaceLifetime, WorkspaceMB: s.Work.WorkspaceMB, ArtifactsMB: s.Work.ArtifactsMB,
 	}
-	if config.Proxy, err = s.Egress.proxy(nil); err != nil {
+	if config.Proxy, err = s.Egress.proxy(console.metrics.Egress); err != nil {
 		return config, err
 	}
 	if config.Offer.Egress, err = backends.config.Egress(s.Queues.Queues.names(), s.Egress.Allow); err != nil {
@@ -139,9 +144,14 @@ func probeImage(ctx context.Context, backends *backends, warm []string) (string,
 	return languages.BuiltIn()["bash"].Image, nil
 }
 
+func (r *replica) close() {
+	r.stopTracing()
+	r.backends.Close()
+}
+
 // Run works until ctx ends, and then drains. It calls started once jobs are pulled.
 func (r *replica) Run(ctx context.Context, started func()) error {
-	defer r.backends.Close()
+	defer r.close()
 	r.started = started
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return r.janitor(ctx) })

@@ -17,6 +17,7 @@ type replicaSettings struct {
 	Backends backendSettings `embed:"" group:"Sandboxes"`
 	Egress   egressSettings  `embed:"" group:"Network"`
 	Janitor  janitorSettings `embed:"" group:"Janitor"`
+	Tracing  tracingSettings `embed:"" group:"Traces"`
 }
 
 type workSettings struct {

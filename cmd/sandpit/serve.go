@@ -26,8 +26,12 @@ type gatewaySettings struct {
 	Grace    time.Duration `name:"http-grace" env:"SANDPIT_HTTP_GRACE" default:"5s" min:"1ms" help:"How long requests get to finish when the gateway stops. Their jobs run on."`
 }
 
-func (s gatewaySettings) build(ledger *ledger.Ledger) (*gateway.Gateway, error) {
-	return gateway.New(gateway.Config{Ledger: ledger, Version: buildVersion(), BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace})
+func (s gatewaySettings) build(console *console, ledger *ledger.Ledger) (*gateway.Gateway, error) {
+	console.metrics.WatchDeployment(ledger.Store)
+	return gateway.New(gateway.Config{
+		Ledger: ledger, Version: buildVersion(), BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
+		Metrics: console.metrics.Handler(), Observe: console.metrics.Request,
+	})
 }
 
 func (*serveCommand) Help() string {
@@ -46,7 +50,7 @@ func (c *serveCommand) Run(ctx context.Context, console *console) error {
 		return stoppedCleanly(ctx, err)
 	}
 	defer servers.Close()
-	door, err := c.Gateway.build(servers.ledger(processName(), console.log))
+	door, err := c.Gateway.build(console, servers.ledger(processName(), console))
 	if err != nil {
 		return err
 	}

@@ -59,9 +59,12 @@ func processName() string {
 }
 
 // ledger settles jobs under the given name.
-func (s *servers) ledger(name string, log *slog.Logger) *ledger.Ledger {
-	return &ledger.Ledger{Broker: s.broker, Store: s.store, Name: name, Log: log}
+func (s *servers) ledger(name string, console *console) *ledger.Ledger {
+	return &ledger.Ledger{Broker: s.broker, Store: s.store, Name: name, Log: console.log, OnSettled: console.metrics.JobSettled}
 }
+
+// records is a ledger for lookups, which settles nothing.
+func (s *servers) records() *ledger.Ledger { return &ledger.Ledger{Broker: s.broker, Store: s.store} }
 
 // connect opens both servers, and brings the database up to date.
 func (s serverSettings) connect(ctx context.Context, log *slog.Logger) (*servers, error) {
@@ -183,7 +186,7 @@ func (s queueSettings) create(ctx context.Context, servers *servers) error {
 		if err := servers.broker.Ensure(ctx, queue.Name, s.topology()); err != nil {
 			return err
 		}
-		if _, err := servers.ledger("", nil).Observe(ctx, queue.Name); err != nil {
+		if _, err := servers.records().Observe(ctx, queue.Name); err != nil {
 			return err
 		}
 	}

@@ -31,7 +31,7 @@ func (c *workerCommand) Run(ctx context.Context, console *console) error {
 	var running atomic.Pointer[replica]
 	if c.Listen != "" {
 		// The probes answer from the start, which may take minutes if an image must be built, to the end of the drain.
-		stop, err := serveInBackground(c.Listen, probes(func() error {
+		stop, err := serveInBackground(c.Listen, probes(console, func() error {
 			if replica := running.Load(); replica != nil {
 				return replica.worker.Ready()
 			}
@@ -59,6 +59,7 @@ func (c *workerCommand) work(ctx context.Context, console *console, built func(*
 		return err
 	}
 	defer servers.Close()
+	console.metrics.WatchDeployment(servers.store)
 	replica, err := c.build(ctx, console, servers)
 	if err != nil {
 		return err
