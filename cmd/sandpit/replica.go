@@ -117,10 +117,7 @@ func checkWalls(ctx context.Context, backends *backends, config worker.Config) e
 			continue
 		}
 		group.Go(func() error {
-			report, err := verify.Short(ctx, verify.Config{Runtime: runtime, Image: image, GuestPath: backends.guestPath, Mounts: config.Offer.Mounts})
-			if err == nil {
-				err = report.Err()
-			}
+			err := checkWallsOf(ctx, verify.Config{Runtime: runtime, Image: image, GuestPath: backends.guestPath, Mounts: config.Offer.Mounts})
 			if err != nil && i > 0 {
 				return fmt.Errorf("%w (SANDPIT_RUNTIMES can leave %s out)", err, runtime.Name())
 			}
@@ -128,6 +125,21 @@ func checkWalls(ctx context.Context, backends *backends, config worker.Config) e
 		})
 	}
 	return group.Wait()
+}
+
+// checkWallsOf tries again if the probes could not be run, as one lost sandbox says nothing of the walls.
+// A wall that gave way is final.
+func checkWallsOf(ctx context.Context, config verify.Config) error {
+	const tries = 3
+	for try := 1; ; try++ {
+		report, err := verify.Short(ctx, config)
+		if err == nil {
+			return report.Err()
+		}
+		if try == tries || ctx.Err() != nil {
+			return err
+		}
+	}
 }
 
 // probeImage is one that the worker needs anyway, or one that is there, or else the smallest.
