@@ -96,7 +96,7 @@ func TestArgvIsNotParsedAsShell(t *testing.T) {
 
 func TestDeepNestingIsARunStep(t *testing.T) {
 	for _, opening := range []string{"(", "$(", "{ ", "$((", "if ", "${a:-", "[[ ! ", "eval ", "`\"", "a|"} {
-		code := strings.Repeat(opening, (128<<10)/len(opening))
+		code := strings.Repeat(opening, 12000) // Deeper than the parser goes.
 		if step := mustMake(t, jobs.Job{Language: "bash", Code: code}, offer()).Steps[0]; step.Kind != jobs.KindRun {
 			t.Errorf("%q repeated is a %s step", opening, step.Kind)
 		}
