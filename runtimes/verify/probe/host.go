@@ -1,6 +1,7 @@
 package probe
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -100,7 +101,7 @@ func dial(family int, address unix.Sockaddr) error {
 	defer func() { _ = unix.Close(fd) }()
 	for {
 		// gVisor lets the Go runtime's signals interrupt a connect.
-		if err := unix.Connect(fd, address); err != unix.EINTR { //nolint:errorlint // A bare errno.
+		if err := unix.Connect(fd, address); !errors.Is(err, unix.EINTR) {
 			return err
 		}
 	}
