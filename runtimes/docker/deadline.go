@@ -7,9 +7,12 @@ import (
 	"time"
 )
 
-// renameAfter spares short jobs the Docker call. A job whose worker dies before it is not left
-// running either: its guest exits with the stream.
-const renameAfter = time.Second
+const (
+	// renameAfter spares the shortest jobs the Docker call. If a worker freezes before it, the guest
+	// still ends the step on time, and janitors go by the container's maximum age.
+	renameAfter = 40 * time.Millisecond
+	renameRetry = time.Second
+)
 
 // deadlineNotice keeps a job's deadline in the container's name, where any janitor can read it.
 type deadlineNotice struct {
@@ -62,7 +65,7 @@ func (s *sandbox) rename() {
 	d.timer = nil
 	if err != nil {
 		s.engine.config.Log.Debug("cannot show a sandbox's deadline to janitors", "sandbox", s.id, "error", err)
-		s.scheduleRename(renameAfter)
+		s.scheduleRename(renameRetry)
 		return
 	}
 	d.shown = wanted

@@ -12,6 +12,8 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 )
 
+const inquestTimeout = 20 * time.Second
+
 // Exec also recognises a command that took its guest down with it, as happens under gVisor.
 // Without evidence of that, a lost sandbox is an error.
 func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
@@ -20,23 +22,22 @@ func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcom
 		return outcome, nil
 	}
 	s.Close()
-	ctx, cancel := context.WithTimeout(ctx, cleanUpTimeout)
-	defer cancel()
+	var state *container.State
 	switch {
 	case errors.Is(err, guest.ErrLost):
-		outcome.Limit = s.causeOfDeath(ctx)
+		state = s.finalState(ctx)
+		outcome.Limit = s.causeOfDeath(state, s.Pressed)
 	case errors.Is(err, guest.ErrSilent) && s.gvisor && s.keptBusy(ctx, outcome.Wall):
 		outcome.Limit = runtimes.LimitTime
 	}
 	if outcome.Limit == "" {
-		return outcome, s.withComplaints(err)
+		return outcome, s.explain(err, state)
 	}
 	outcome.Signal, outcome.SandboxEnded = "SIGKILL", true
 	return outcome, nil
 }
 
-func (s *sandbox) causeOfDeath(ctx context.Context) runtimes.Limit {
-	state := s.finalState(ctx)
+func (s *sandbox) causeOfDeath(state *container.State, pressed func(runtimes.Limit) bool) runtimes.Limit {
 	if state == nil {
 		return ""
 	}
@@ -44,9 +45,9 @@ func (s *sandbox) causeOfDeath(ctx context.Context) runtimes.Limit {
 	// The guest exits with 0 when it is cut off from us.
 	crashed := state.ExitCode != 0 && state.ExitCode != killed && state.ExitCode != terminated
 	// Under cgroup v2 Docker's flag is also set by the host's OOM killer, so it is not evidence alone.
-	ownMemory := state.OOMKilled && (!s.unifiedCgroup || s.Pressed(runtimes.LimitMemory))
+	ownMemory := state.OOMKilled && (!s.unifiedCgroup || pressed(runtimes.LimitMemory))
 	switch {
-	case s.gvisor && s.Pressed(runtimes.LimitProcesses) && !s.Pressed(runtimes.LimitMemory) && (crashed || state.OOMKilled):
+	case s.gvisor && pressed(runtimes.LimitProcesses) && !pressed(runtimes.LimitMemory) && (crashed || state.OOMKilled):
 		return runtimes.LimitProcesses // gVisor's own threads and memory grow with the processes.
 	case ownMemory:
 		return runtimes.LimitMemory
@@ -56,6 +57,8 @@ func (s *sandbox) causeOfDeath(ctx context.Context) runtimes.Limit {
 
 // finalState is nil if Docker cannot tell.
 func (s *sandbox) finalState(ctx context.Context) *container.State {
+	ctx, cancel := context.WithTimeout(ctx, inquestTimeout)
+	defer cancel()
 	if s.awaitExit(ctx) != nil {
 		return nil
 	}
@@ -76,6 +79,8 @@ func (s *sandbox) finalState(ctx context.Context) *container.State {
 // keptBusy reports whether the sandbox has been competing for CPU all along. gVisor has no
 // priorities, so many busy processes can keep the guest from ever reporting their timeout.
 func (s *sandbox) keptBusy(ctx context.Context, wall time.Duration) bool {
+	ctx, cancel := context.WithTimeout(ctx, inquestTimeout)
+	defer cancel()
 	response, err := s.engine.client.ContainerStatsOneShot(ctx, s.id)
 	if err != nil {
 		return false

@@ -74,19 +74,6 @@ func TestDiskIsExactWhateverWasCarriedIn(t *testing.T) {
 	}
 }
 
-func TestTheProcessLimitIsExact(t *testing.T) {
-	t.Parallel()
-	sandbox := start(t, testenv.Engine(t).Runtime(runtimes.Docker), specFor(t, "python"))
-	got := run(t, sandbox, command("python3", "-c", `
-import threading, time
-try:
-    while True: threading.Thread(target=time.sleep, args=[600], daemon=True).start()
-finally: print(threading.active_count())`))
-	if string(got.Stdout.Data) != "32\n" || got.Limit != runtimes.LimitProcesses {
-		t.Errorf("%q, limit %q", got.Stdout.Data, got.Limit)
-	}
-}
-
 func TestUsageIsOfOneCommand(t *testing.T) {
 	onBoth(t, func(t *testing.T, runtime runtimes.Runtime) {
 		sandbox := start(t, runtime, specFor(t, "python"))

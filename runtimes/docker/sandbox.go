@@ -2,6 +2,7 @@ package docker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -34,15 +35,21 @@ func (s *sandbox) boot(ctx context.Context, config guest.Config) error {
 		return s.engine.failed("start a container", err)
 	}
 	s.Client, err = guest.Connect(ctx, s.stream, config)
-	return s.withComplaints(err)
+	if errors.Is(err, guest.ErrLost) {
+		return s.explain(err, s.finalState(ctx))
+	}
+	return err
 }
 
-// withComplaints may be called once nothing reads the stream any more.
-func (s *sandbox) withComplaints(err error) error {
-	if err == nil || len(s.stream.complaints) == 0 {
-		return err
+// explain adds what is known of a container's end, once nothing reads its stream any more.
+func (s *sandbox) explain(err error, state *container.State) error {
+	if state != nil {
+		err = fmt.Errorf("%w; the container exited with %d (killed for memory: %t)", err, state.ExitCode, state.OOMKilled)
 	}
-	return fmt.Errorf("%w; its last words: %s", err, guest.Printable(string(s.stream.complaints)))
+	if len(s.stream.complaints) > 0 {
+		err = fmt.Errorf("%w; its last words: %s", err, guest.Printable(string(s.stream.complaints)))
+	}
+	return err
 }
 
 func (s *sandbox) awaitExit(ctx context.Context) error {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"sync"
 	"syscall"
 	"unsafe"
 
@@ -100,7 +99,8 @@ func setResourceLimits(setup wire.Setup) error {
 	limits := map[int]uint64{unix.RLIMIT_CORE: 0, unix.RLIMIT_NOFILE: min(files.Max, maxOpenFiles)}
 	if setup.Kernel == wire.GVisor {
 		// gVisor counts a user's processes for each sandbox. Linux counts them for the whole host.
-		limits[unix.RLIMIT_NPROC] = uint64(setup.Size.Pids)
+		// A command's first process was made by root, and stays on its account.
+		limits[unix.RLIMIT_NPROC] = uint64(max(0, setup.Size.Pids-1))
 	}
 	for resource, limit := range limits {
 		if err := syscall.Setrlimit(resource, &syscall.Rlimit{Cur: limit, Max: limit}); err != nil {
@@ -108,28 +108,6 @@ func setResourceLimits(setup wire.Setup) error {
 		}
 	}
 	return nil
-}
-
-// holdThreads makes Go start its threads now. It keeps idle ones for ever, and would crash if it
-// needed another while a program had used up the cgroup's process limit.
-func holdThreads() error {
-	release := make(chan struct{})
-	var holders sync.WaitGroup
-	defer holders.Wait()
-	defer close(release)
-	for {
-		if threads, err := guestThreads(); err != nil || threads >= wire.GuestThreads {
-			return err
-		}
-		locked := make(chan struct{})
-		holders.Go(func() {
-			runtime.LockOSThread()
-			defer runtime.UnlockOSThread()
-			close(locked)
-			<-release
-		})
-		<-locked
-	}
 }
 
 // outrankPrograms keeps the guest on time while hundreds of processes compete for the sandbox's CPU.

@@ -5,6 +5,7 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 	"unsafe"
 
@@ -15,16 +16,17 @@ import (
 type ipcKind struct {
 	name string
 	call uintptr
-	// info is the command that counts the objects, and countField where it puts the count.
-	info, countField int
+	// info is the command that sums the objects up. Its usageFields are all 0 only if there are none.
+	info        int
+	usageFields []int
 	// stat is the command that gives the id of the object at an index.
 	stat int
 }
 
 var ipcKinds = []ipcKind{
-	{name: "shared memory", call: unix.SYS_SHMCTL, info: 14, countField: 0, stat: 13},
-	{name: "semaphores", call: unix.SYS_SEMCTL, info: 19, countField: 7, stat: 18},
-	{name: "message queues", call: unix.SYS_MSGCTL, info: 12, countField: 0, stat: 11},
+	{name: "shared memory", call: unix.SYS_SHMCTL, info: 14, usageFields: []int{2, 3}, stat: 13},
+	{name: "semaphores", call: unix.SYS_SEMCTL, info: 19, usageFields: []int{7}, stat: 18},
+	{name: "message queues", call: unix.SYS_MSGCTL, info: 12, usageFields: []int{0}, stat: 11},
 }
 
 func (k ipcKind) control(id, command int) (result int, fields [64]int32, err error) {
@@ -41,27 +43,27 @@ func (k ipcKind) control(id, command int) (result int, fields [64]int32, err err
 	return int(value), fields, nil
 }
 
-func (k ipcKind) census() (count, highestIndex int, err error) {
+func (k ipcKind) census() (inUse bool, highestIndex int, err error) {
 	highestIndex, fields, err := k.control(0, k.info)
 	if errors.Is(err, unix.ENOSYS) {
-		return 0, 0, nil
+		return false, 0, nil
 	}
-	return int(fields[k.countField]), highestIndex, err
+	return slices.ContainsFunc(k.usageFields, func(field int) bool { return fields[field] != 0 }), highestIndex, err
 }
 
 // removeIPC acts as the objects' creator: anyone else would need CAP_SYS_ADMIN.
 func (c *children) removeIPC() error {
 	for _, kind := range ipcKinds {
-		count, highestIndex, err := kind.census()
-		if err == nil && count > 0 {
+		inUse, highestIndex, err := kind.census()
+		if err == nil && inUse {
 			if err = c.asProgram(func() error { kind.removeAll(highestIndex); return nil }); err == nil {
-				count, _, err = kind.census()
+				inUse, _, err = kind.census()
 			}
 		}
 		if err != nil {
 			return fmt.Errorf("remove System V %s: %w", kind.name, err)
 		}
-		if count > 0 {
+		if inUse {
 			return fmt.Errorf("the job left System V %s that cannot be removed", kind.name)
 		}
 	}

@@ -105,14 +105,6 @@ func (c *counters) fail(err error) {
 	}
 }
 
-func guestThreads() (int, error) {
-	var tasks unix.Stat_t
-	if err := unix.Stat("/proc/self/task", &tasks); err != nil {
-		return 0, fmt.Errorf("count the guest's threads: %w", err)
-	}
-	return int(tasks.Nlink) - 2, nil // A folder has two links of its own.
-}
-
 func guestCPU() (time.Duration, error) {
 	var usage unix.Rusage
 	if err := unix.Getrusage(unix.RUSAGE_SELF, &usage); err != nil {
