@@ -167,7 +167,7 @@ func (f Filler) download(ctx context.Context, sandbox runtimes.Sandbox, fill Fil
 		return nil, explain(tool, exec.Timeout, outcome, records)
 	}
 	for _, record := range records {
-		if record.Reason == egress.ReasonAllowed {
+		if record.Allowed && record.BytesReceived > 0 {
 			hosts = append(hosts, hostPort(record))
 		}
 	}
