@@ -36,6 +36,8 @@ type Profile struct {
 	Run   jobs.Command `json:"run,omitzero"`
 	// Ahead names the kind of interpreter that Run starts, if it may be started before the job arrives.
 	Ahead string `json:"ahead,omitempty"`
+	// Preload names the modules that Python's fork server imports, in a reused sandbox.
+	Preload []string `json:"preload,omitempty"`
 	// In the values of Env, {cpus} and {memory_mb} stand for the step's limits.
 	Env map[string]string `json:"env,omitempty"`
 	// OfflineEnv is added for a step with no network, so that installers fail at once.

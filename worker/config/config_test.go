@@ -56,6 +56,7 @@ languages:
     extends: py
     env: {PYTHONHASHSEED: 0}
     caches: [wheels]
+    preload: [numpy]
   bash: {image: busybox, run: [sh, main.sh]}
   rust: {disabled: true}
 build_rules:
@@ -85,7 +86,8 @@ func TestAnOperatorAddsAndChangesLanguages(t *testing.T) {
 		t.Errorf("a.rb is %q", name)
 	}
 	seeded, python := stepOf(jobs.Job{Language: "seeded", Code: "1"}), stepOf(jobs.Job{Language: "py", Code: "1"})
-	if !slices.Contains(seeded.Env, "PYTHONHASHSEED=0") || len(seeded.Env) != len(python.Env)+1 || seeded.Ahead == nil {
+	if !slices.Contains(seeded.Env, "PYTHONHASHSEED=0") || len(seeded.Env) != len(python.Env)+1 ||
+		!slices.Equal(seeded.Ahead.Preload, []string{"numpy"}) {
 		t.Errorf("the extended profile has %q, and its parent %q", seeded.Env, python.Env)
 	}
 	if shell := stepOf(jobs.Job{Language: "sh", Command: jobs.Command{Shell: "ls"}}).Argv[0]; shell != "/bin/sh" {
@@ -166,6 +168,8 @@ func TestMistakesAreNamed(t *testing.T) {
 		"languages: {a: {extends: b}}":           "languages.a.extends: ",
 		"languages: {go: {main: ../a}}":          "languages.go.main: ",
 		"languages: {go: {run: []}}":             "languages.go.run: ",
+		"languages: {node: {preload: [fs]}}":     "languages.node.preload[0]: ",
+		"languages: {python: {preload: [a;b]}}":  "languages.python.preload[0]: ",
 		"languages: {go: {ahead: go}}":           "languages.go.ahead: ",
 		"languages: {go: {aliases: [sh]}}":       `"sh" belongs to both bash and go`,
 		"languages: {go: {disabled: perhaps}}":   "must be true or false",

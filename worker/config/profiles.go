@@ -25,7 +25,10 @@ type profileEntry struct {
 	Disabled bool   `json:"disabled"`
 }
 
-var profileName = regexp.MustCompile(`^[a-z0-9][a-z0-9+#._-]{0,63}$`)
+var (
+	profileName = regexp.MustCompile(`^[a-z0-9][a-z0-9+#._-]{0,63}$`)
+	moduleName  = regexp.MustCompile(`^[A-Za-z_]\w*(\.[A-Za-z_]\w*)*$`)
+)
 
 // readProfiles changes and adds to the policy's profiles, in the file's order.
 func readProfiles(node *yaml.Node, policy *plan.Policy) error {
@@ -80,7 +83,7 @@ func readProfile(field, name string, node *yaml.Node, known languages.Profiles) 
 		entry.Shell = ""
 	}
 	if !own.Run.IsZero() {
-		entry.Ahead = ""
+		entry.Ahead, entry.Preload = "", nil
 	}
 	if own.Main != "" && own.Main != entry.Main {
 		entry.Check = jobs.Command{}
@@ -115,6 +118,11 @@ func checkProfile(field string, profile languages.Profile, policy *plan.Policy) 
 	}
 	if profile.Ahead != "" && (profile.Ahead != "python" && profile.Ahead != "node" || len(profile.Run.Argv) != 2) {
 		return fmt.Errorf(`%s.ahead: must be python, node or "", and needs run to be [interpreter, script]`, field)
+	}
+	for i, module := range profile.Preload {
+		if profile.Ahead != "python" || !moduleName.MatchString(module) {
+			return fmt.Errorf("%s.preload[%d]: must be a module's name, in a profile with `ahead: python`", field, i)
+		}
 	}
 	return cmp.Or(
 		checkAsInJob(field+".build", "command", jobs.Job{Command: profile.Build}),

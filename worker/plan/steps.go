@@ -124,6 +124,7 @@ func (p planner) settle(d draft) (Step, error) {
 	if p.profile.Ahead != "" && step.Kind == jobs.KindRun {
 		step.Ahead = &runtimes.Ahead{
 			Interpreter: p.profile.Ahead,
+			Preload:     p.profile.Preload,
 			Argv:        p.profile.Argv(p.profile.Run),
 			Env:         p.environment(step.Limits, false), // Variables can be added later, but not taken away.
 		}
