@@ -8,6 +8,7 @@ import (
 	"io"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -30,6 +31,13 @@ func (c *Client) Load(ctx context.Context, load runtimes.Load) error {
 	if len(first.Payload) > wire.MaxFromHost {
 		return &runtimes.LoadError{Problem: fmt.Sprintf("the files' paths take more than %d MB", wire.MaxFromHost>>20)}
 	}
+	if c.cannotRefuse(ctx, load) {
+		c.empty, c.unsent = false, []wire.Frame{{Kind: wire.KindQuietLoad, Payload: first.Payload}}
+		for _, frame := range rest {
+			c.unsent = append(c.unsent, wire.Frame{Kind: frame.Kind, Payload: slices.Clone(frame.Payload)})
+		}
+		return nil
+	}
 	var reply wire.Reply
 	err := c.request(ctx, c.patience, func(call *call) (err error) {
 		if load.Archive == nil {
@@ -49,6 +57,24 @@ func (c *Client) Load(ctx context.Context, load runtimes.Load) error {
 		return &runtimes.LoadError{Problem: reply.Refusal}
 	}
 	return err
+}
+
+// cannotRefuse is true of the usual job, a few small files in an empty workspace, which so saves a round trip.
+func (c *Client) cannotRefuse(ctx context.Context, load runtimes.Load) bool {
+	const maxNameBytes = 255
+	room := min(c.carry, wire.ChunkBytes)
+	for _, file := range load.Files {
+		room -= runtimes.Footprint(max(1, int64(len(file.Content))))
+		if !filepath.IsLocal(file.Path) || file.Path == "." || len(file.Path) > maxNameBytes || strings.ContainsAny(file.Path, "/\x00") {
+			return false
+		}
+	}
+	select {
+	case <-c.done:
+		return false
+	default:
+		return ctx.Err() == nil && c.empty && room >= 0 && load.Archive == nil && len(load.Remove) == 0
+	}
 }
 
 // Export writes the workspace as a tar stream of at most maxBytes.

@@ -16,7 +16,8 @@ import (
 )
 
 func (a *agent) load(request wire.Load) (wire.Reply, error) {
-	if err := a.storage.setBallast(0); err != nil {
+	// Ballast that the disk limit makes up for leaves room for a full carry, and can stay.
+	if err := a.storage.setBallast(min(a.storage.ballastBytes, a.storage.disk)); err != nil {
 		return wire.Reply{}, err
 	}
 	archive, contents := &wire.BodyReader{Next: a.reader.Next}, &wire.BodyReader{Next: a.reader.Next}
@@ -37,6 +38,15 @@ func (a *agent) load(request wire.Load) (wire.Reply, error) {
 		return wire.Reply{Refusal: problem.Error()}, nil
 	}
 	return wire.Reply{}, a.storage.sealCarry()
+}
+
+// loadQuietly has no reply in which to fail, so it ends the guest instead.
+func (a *agent) loadQuietly(frame wire.Frame) error {
+	reply, err := answer(frame, a.load)
+	if reply.Refusal != "" {
+		return errors.New(reply.Refusal)
+	}
+	return err
 }
 
 func (a *agent) layOver(request wire.Load, contents io.Reader) error {

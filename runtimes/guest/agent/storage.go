@@ -64,6 +64,10 @@ func openStorage(setup wire.Setup) (*storage, error) {
 		if err := os.Remove(s.ballast.Name()); err != nil {
 			return nil, err
 		}
+		// The smallest carry, which most jobs have, is taken now rather than while one waits.
+		if err := s.setBallast(min(s.carry, 1<<20)); err != nil {
+			return nil, err
+		}
 	}
 	return s, s.furnish()
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"runtime"
 	"strconv"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -16,35 +17,51 @@ import (
 // holdThreads makes Go start exactly the guest's share of threads now. It keeps idle ones for ever,
 // and would crash if it needed another while a program had used up the cgroup's process limit.
 func holdThreads() error {
-	release, quitting := make(chan struct{}), make(chan int)
-	defer close(release)
 	for {
 		switch threads, err := guestThreads(); {
 		case err != nil || threads == wire.GuestThreads:
 			return err
 		case threads < wire.GuestThreads:
-			locked := make(chan struct{})
-			go holdThread(locked, release, quitting)
-			<-locked
+			occupyThreads()
 		default: // Go started one of its own on the way.
-			for task := "/proc/self/task/" + strconv.Itoa(<-quitting); exists(task); {
-				time.Sleep(100 * time.Microsecond)
-			}
+			endThread()
 		}
 	}
 }
 
-// holdThread occupies a thread until release, or else ends it once its id is taken from quitting.
-func holdThread(locked chan<- struct{}, release <-chan struct{}, quitting chan<- int) {
-	runtime.LockOSThread()
-	if unix.Gettid() == unix.Getpid() {
-		quitting = nil // Go never ends the main thread.
+// occupyThreads takes idle threads until Go has had to start the missing ones.
+func occupyThreads() {
+	release := make(chan struct{})
+	var holders sync.WaitGroup
+	defer holders.Wait()
+	defer close(release)
+	for threads, err := guestThreads(); err == nil && threads < wire.GuestThreads; threads, err = guestThreads() {
+		locked := make(chan struct{})
+		holders.Go(func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			close(locked)
+			<-release
+		})
+		<-locked
 	}
-	close(locked)
-	select {
-	case <-release:
-		runtime.UnlockOSThread()
-	case quitting <- unix.Gettid():
+}
+
+// endThread relies on Go ending the thread of a goroutine that returns while locked to it.
+func endThread() {
+	ending := make(chan int)
+	go func() {
+		runtime.LockOSThread()
+		id := unix.Gettid()
+		if id == unix.Getpid() { // Go never ends the main thread.
+			endThread()
+			runtime.UnlockOSThread()
+			id = 0
+		}
+		ending <- id
+	}()
+	for task := "/proc/self/task/" + strconv.Itoa(<-ending); exists(task); {
+		time.Sleep(100 * time.Microsecond)
 	}
 }
 

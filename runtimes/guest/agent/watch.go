@@ -117,8 +117,8 @@ func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
 	if w.exceeded == "" && w.last.highWater > w.first.highWater && unseen > w.limit+pageTables {
 		w.exceeded = runtimes.LimitMemory
 	}
-	if w.exceeded != runtimes.LimitMemory && w.storage.limited {
-		unseen = min(unseen, w.limit)
+	if w.exceeded != runtimes.LimitMemory && w.storage.limited && unseen > w.limit {
+		unseen = 0 // It is plainly overstated.
 	}
 	outcome.PeakMemoryBytes = max(w.peak, unseen)
 	outcome.CPU = w.meter.programCPU(w.first, w.last, reaped, outcome.Wall)

@@ -14,7 +14,7 @@ import (
 // FuzzReader holds that any bytes give bounded frames, which encode back to those bytes, or an error.
 func FuzzReader(f *testing.F) {
 	f.Add([]byte("\x07\x00\x00\x00\x02{}"))
-	f.Add([]byte("\x08\x00\x00\x00\x00\x0d\x00\x00\x00\x05\x00\x00\x00\x01x"))
+	f.Add([]byte("\x09\x00\x00\x00\x00\x0e\x00\x00\x00\x05\x00\x00\x00\x01x"))
 	f.Add([]byte("\x07\xff\xff\xff\xff"))
 	f.Add([]byte("\x09\x00\x00\x00\x09cut"))
 	f.Add([]byte("Traceback (most recent call last):"))
