@@ -1,7 +1,6 @@
 package main
 
 import (
-	"net"
 	"os"
 	"slices"
 	"strings"
@@ -72,23 +71,8 @@ func sandpitCalls(t *testing.T, script string) (calls [][]string) {
 	return calls
 }
 
-// hangsUp is the address of a server that closes every connection.
-func hangsUp(t *testing.T) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = listener.Close() })
-	go func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			_ = conn.Close()
-		}
-	}()
-	return listener.Addr().String()
-}
-
 func TestAFaultIsOneLineThatNamesItsCauseAndNoPassword(t *testing.T) {
-	dead, folder := hangsUp(t), t.TempDir()
+	dead, folder := testenv.HangsUp(t), t.TempDir()
 	nats := "SANDPIT_NATS_URL=" + testenv.NATS(t) + " "
 	database := "SANDPIT_DATABASE_URL=" + testenv.Postgres(t) + " "
 	worker := nats + database + "DOCKER_HOST=unix://" + folder + "/none "

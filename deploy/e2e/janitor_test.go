@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"net"
 	"strings"
 	"syscall"
 	"testing"
@@ -10,21 +9,6 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/worker/janitor"
 )
-
-// hangUps gives the address of a server that ends every connection at once.
-func hangUps(t *testing.T) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = listener.Close() })
-	go func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			_ = conn.Close()
-		}
-	}()
-	return listener.Addr().String()
-}
 
 func holdings(t *testing.T, deployment string) (containers, volumes int) {
 	t.Helper()
@@ -38,7 +22,7 @@ func holdings(t *testing.T, deployment string) (containers, volumes int) {
 func TestTheJanitorCleansUpAfterAWorkerWithNoServerUp(t *testing.T) {
 	t.Parallel()
 	testenv.Image(t, "bash")
-	deployment, away := testenv.Deployment(t), hangUps(t)
+	deployment, away := testenv.Deployment(t), testenv.HangsUp(t)
 	shell := NewShell(t, Frugal...).With(
 		"SANDPIT_DEPLOYMENT="+deployment, "SANDPIT_NATS_URL="+testenv.NATS(t), "SANDPIT_DATABASE_URL="+testenv.Postgres(t))
 	cutOff := shell.With("SANDPIT_NATS_URL=nats://"+away, "SANDPIT_DATABASE_URL=postgres://sandpit@"+away+"/sandpit")
