@@ -55,7 +55,7 @@ func (p *progress) add(number int, result jobs.Result) {
 	if result.Status == jobs.StatusRejected || result.Status == jobs.StatusError {
 		if p.faults++; p.faults <= maxFaultsTold {
 			p.clearBar()
-			p.console.note("line %d: %s: %s", number, result.Status, result.Message)
+			p.console.note("line %d: %s: %s", number, result.Status, strings.Replace(result.Message, "line 1, column", "column", 1))
 		}
 	}
 	if p.bar != nil {

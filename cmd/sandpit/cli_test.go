@@ -2,7 +2,6 @@ package main
 
 import (
 	"os"
-	"slices"
 	"strings"
 	"testing"
 
@@ -158,32 +157,6 @@ func TestMigrateMakesQueuesThatTakeJobsWithNoWorker(t *testing.T) {
 	} {
 		if code, stdout, stderr := call(t, step[0]); code != 0 || !strings.Contains(stdout, step[1]) {
 			t.Errorf("%s: exit code %d, stdout %q, stderr %q; want %q", step[0], code, stdout, stderr, step[1])
-		}
-	}
-}
-
-func TestTheRuntimesOffered(t *testing.T) {
-	for _, c := range []struct {
-		settings  runtimeSettings
-		only      string
-		hasGVisor bool
-		want      string
-	}{
-		{runtimeSettings{}, "", true, "gvisor docker"},
-		{runtimeSettings{}, "", false, "docker"},
-		{runtimeSettings{Runtime: "docker"}, "", true, "docker gvisor"},
-		// It stays on the list, so that opening it fails and nothing weaker takes its place.
-		{runtimeSettings{Runtime: "gvisor"}, "", false, "gvisor docker"},
-		{runtimeSettings{Runtime: "microvm"}, "", true, "microvm gvisor docker"},
-		{runtimeSettings{}, "gvisor", true, "gvisor"},
-		{runtimeSettings{}, "docker MicroVM", true, "microvm docker"},
-		{runtimeSettings{UnsafeNative: true}, "", false, "docker native"},
-		{runtimeSettings{Runtime: "docker"}, "gvisor", true, ""},
-		{runtimeSettings{}, "runc", true, ""},
-	} {
-		got, err := c.settings.offered(strings.Fields(c.only), c.hasGVisor)
-		if !slices.Equal(got, strings.Fields(c.want)) || (err != nil) != (c.want == "") {
-			t.Errorf("%+v: got %v, %v", c, got, err)
 		}
 	}
 }

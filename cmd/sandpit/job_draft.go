@@ -117,6 +117,10 @@ func (d *draft) readSource(ctx context.Context, console *console) error {
 	if d.code, err = languages.ReadSource(text); err != nil {
 		return fmt.Errorf("%s: %w", d.source, err)
 	}
+	// A file with nothing but carriage returns would be one line to a shell: a comment, if it starts with #!.
+	if !strings.Contains(d.code, "\n") {
+		d.code = strings.ReplaceAll(d.code, "\r", "\n")
+	}
 	if d.code == "" {
 		return fmt.Errorf("%s is empty", d.source)
 	}

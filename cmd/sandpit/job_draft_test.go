@@ -12,7 +12,7 @@ import (
 func TestTheJobThatACommandLineMakes(t *testing.T) {
 	t.Chdir(t.TempDir())
 	for name, content := range map[string]string{
-		"script": "#!/usr/bin/env python3\n", "a.txt": "a", "job.json": `{"code":"1","limits":{"cpus":2,"pids":9},"labels":{"a":"1"}}`,
+		"script": "#!/usr/bin/env python3\n", "mac.sh": "#!/bin/sh\rls\r", "a.txt": "a", "job.json": `{"code":"1","limits":{"cpus":2,"pids":9},"labels":{"a":"1"}}`,
 		"own.json": `{"language":"py","code":"1","stdin":"own"}`, "py/main.py": "1\r\n", "py/lib/b.py": "2", "c/solve.c": "3", "c/a.h": "4",
 	} {
 		if err := os.MkdirAll(filepath.Dir(name), 0o755); err != nil {
@@ -26,6 +26,7 @@ func TestTheJobThatACommandLineMakes(t *testing.T) {
 	for line, want := range map[string]string{
 		"script":                      `{"language":"python","code":"#!/usr/bin/env python3\n","stdin":"piped"}`,
 		"-n -c 1 a.txt -f in/b=a.txt": `{"language":"python","code":"1","files":[{"path":"a.txt","content":"a"},{"path":"in/b","content":"a"}]}`,
+		"-n mac.sh":                   `{"language":"bash","code":"#!/bin/sh\nls\n"}`,
 		"-l bash -":                   `{"language":"bash","code":"piped"}`,
 		"-n --command ls":             `{"language":"bash","command":"ls"}`,
 		"-n py":                       `{"language":"python",` + files + `}`,

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"runtime/debug"
 	"slices"
 	"strings"
 	"time"
@@ -60,8 +59,6 @@ func (s *replicaSettings) build(ctx context.Context, console *console, servers *
 		return nil, err
 	}
 	console.metrics.WatchWorker(r.worker, s.Queues.Queues.names())
-	// The checks, and an image's build, leave garbage that an idle worker would hold for minutes.
-	debug.FreeOSMemory()
 	return r, nil
 }
 
@@ -167,6 +164,10 @@ func (r *replica) Run(ctx context.Context, started func()) error {
 	r.started = started
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return r.janitor(ctx) })
+	group.Go(func() error {
+		returnIdleMemory(ctx, time.Second, func() bool { return r.worker.State().Busy == 0 })
+		return nil
+	})
 	group.Go(func() error { return r.worker.Run(ctx) })
 	return group.Wait()
 }

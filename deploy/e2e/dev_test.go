@@ -129,3 +129,17 @@ func TestCallsShareAnEmbeddedStackThatEndsWithTheLast(t *testing.T) {
 		t.Errorf("stderr is %q", got.Stderr)
 	}
 }
+
+func TestByDefaultPythonRunsInGVisorAndAJobMayAskForDocker(t *testing.T) {
+	t.Parallel()
+	testenv.Image(t, "python")
+	shell := StartDev(t, "SANDPIT_RUNTIMES=", "SANDPIT_WARM=").Shell(t)
+	lines := `{"language":"python","code":"print(1)"}` + "\n" + `{"language":"bash","code":"echo 1","runtime":"docker"}`
+	var got []string
+	for _, result := range Lines[jobs.Result](shell.Pipe(lines, "batch", "--timeout", "2m").Want(0)) {
+		got = append(got, result.Runtime+" "+result.Stdout)
+	}
+	if !slices.Equal(got, []string{"gvisor 1\n", "docker 1\n"}) {
+		t.Errorf("got %q", got)
+	}
+}

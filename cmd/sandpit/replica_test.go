@@ -1,0 +1,84 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+)
+
+func TestWithoutGVisorTheDefaultWarnsOnceAndANamedOneFails(t *testing.T) {
+	daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Api-Version", "1.41")
+		fmt.Fprint(w, `{"Runtimes":{"runc":{}}}`)
+	}))
+	defer daemon.Close()
+	var log strings.Builder
+	settings := backendSettings{imageSettings: imageSettings{DockerHost: "tcp://" + daemon.Listener.Addr().String()}, Guest: os.Args[0]}
+	backends, err := settings.open("test", &console{log: logSettings{Level: "warn", Format: "json"}.logger(&log)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer backends.Close()
+	if chosen, err := (runtimeSettings{}).choose(t.Context(), backends, nil); err != nil || len(chosen) != 1 || chosen[0].Name() != "docker" {
+		t.Errorf("by default: %v, %v", chosen, err)
+	}
+	if _, err := (runtimeSettings{Runtime: "docker"}).choose(t.Context(), backends, nil); err != nil || strings.Count(log.String(), "no gVisor") != 1 {
+		t.Errorf("with docker named: %v, and the log is %s", err, &log)
+	}
+	if chosen, err := (runtimeSettings{Runtime: "gvisor"}).choose(t.Context(), backends, nil); err == nil || !strings.Contains(err.Error(), "no runsc") {
+		t.Errorf("with gvisor named: %v, %v", chosen, err)
+	}
+}
+
+func TestAnIdleWorkerReturnsItsGarbage(t *testing.T) {
+	const garbage = 64 << 20
+	runtime.KeepAlive(make([]byte, garbage))
+	before, _ := memoryUse()
+	// Well before the runtime's own collection, which comes after two minutes.
+	ctx, stop := context.WithTimeout(t.Context(), testenv.Patience/2)
+	var group sync.WaitGroup
+	defer group.Wait()
+	defer stop()
+	group.Go(func() { returnIdleMemory(ctx, time.Millisecond, func() bool { return true }) })
+	for held := before; held > before-garbage/2; held, _ = memoryUse() {
+		if time.Sleep(5 * time.Millisecond); ctx.Err() != nil {
+			t.Fatalf("it holds %d bytes of %d", held, before)
+		}
+	}
+}
+
+func TestTheRuntimesOffered(t *testing.T) {
+	for _, c := range []struct {
+		settings  runtimeSettings
+		only      string
+		hasGVisor bool
+		want      string
+	}{
+		{runtimeSettings{}, "", true, "gvisor docker"},
+		{runtimeSettings{}, "", false, "docker"},
+		{runtimeSettings{Runtime: "docker"}, "", true, "docker gvisor"},
+		// It stays on the list, so that opening it fails and nothing weaker takes its place.
+		{runtimeSettings{Runtime: "gvisor"}, "", false, "gvisor docker"},
+		{runtimeSettings{Runtime: "microvm"}, "", true, "microvm gvisor docker"},
+		{runtimeSettings{}, "gvisor", true, "gvisor"},
+		{runtimeSettings{}, "docker MicroVM", true, "microvm docker"},
+		{runtimeSettings{UnsafeNative: true}, "", false, "docker native"},
+		{runtimeSettings{Runtime: "docker"}, "gvisor", true, ""},
+		{runtimeSettings{}, "runc", true, ""},
+	} {
+		got, err := c.settings.offered(strings.Fields(c.only), c.hasGVisor)
+		if !slices.Equal(got, strings.Fields(c.want)) || (err != nil) != (c.want == "") {
+			t.Errorf("%+v: got %v, %v", c, got, err)
+		}
+	}
+}
