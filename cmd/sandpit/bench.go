@@ -25,7 +25,6 @@ type benchCommand struct {
 	Loops    int             `min:"1" max:"1000000" placeholder:"N" help:"How often the suite runtimes starts each one; 20."`
 	Jobs     string          `placeholder:"FILE" help:"JSON Lines of up to 10000 jobs that succeed, to take latency and rate on instead of Python's print."`
 	GoJudge  string          `placeholder:"URL" help:"A go-judge server to measure too."`
-	Project  string          `placeholder:"FOLDER" help:"A Go module to build in the suite caches."`
 	Runtime  runtimeSettings `embed:"" group:"Runtimes"`
 	Backends backendSettings `embed:"" group:"Runtimes"`
 }
@@ -72,7 +71,7 @@ func (c *benchCommand) Run(ctx context.Context, console *console) error {
 
 func (c *benchCommand) config(console *console) (config bench.Config, err error) {
 	config = bench.Config{
-		Runtime: string(c.Runtime.Runtime), Samples: c.Samples, Loops: c.Loops, GoJudge: c.GoJudge, Project: c.Project,
+		Runtime: string(c.Runtime.Runtime), Samples: c.Samples, Loops: c.Loops, GoJudge: c.GoJudge,
 		TrustJobs: c.Runtime.UnsafeNative, Progress: func(line string) { console.note("%s", line) },
 	}
 	if c.Quick {

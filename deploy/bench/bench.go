@@ -35,9 +35,7 @@ type Config struct {
 	// TrustJobs lets those run with no sandbox too, as the baseline.
 	TrustJobs bool
 	// GoJudge is the URL of a peer to measure too.
-	GoJudge string
-	// Project is the folder of a Go module, for the suite that measures package caches.
-	Project  string
+	GoJudge  string
 	Progress func(line string)
 }
 
@@ -59,6 +57,7 @@ var suites = []suite{
 	{"growth", growth},
 	{"runtimes", compareRuntimes},
 	{"builds", builds},
+	{"caches", packageCaches},
 	{"network", network},
 	{"http", overHTTP},
 	{"fleet", fleet},

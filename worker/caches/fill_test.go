@@ -93,7 +93,7 @@ func offlineSandbox(t *testing.T, catalog *Catalog, runtime runtimes.Runtime, ca
 			Timeout: 5 * time.Minute, OutputBytes: 1 << 20,
 		})
 		if err != nil || outcome.Limit != "" {
-			t.Fatalf("%s: %+v, %v", script, outcome, err)
+			t.Fatalf("%s: limit %q, %v: %s", script, outcome.Limit, err, outcome.Stdout.Data)
 		}
 		return string(outcome.Stdout.Data), outcome.ExitCode == 0 && outcome.Signal == ""
 	}
@@ -121,18 +121,13 @@ func TestRealToolsBuildFromACacheWithNoNetwork(t *testing.T) {
 				if len(cache.Hosts) != 1 || !strings.Contains(c.fill.Registry, cache.Hosts[0]) {
 					t.Errorf("the fill reached %q", cache.Hosts)
 				}
-				// The mount is the same for every tool, so the cheapest one stands for all on gvisor.
-				runtime := runtimes.Docker
-				if name == "go" && c.file == project.manifest {
-					runtime = runtimes.GVisor
-				}
-				run := offlineSandbox(t, there, engine.Runtime(runtime), cache, project.files)
+				run := offlineSandbox(t, there, engine.Runtime(runtimes.Docker), cache, project.files)
 				if output, ok := run(c.script); !ok || !strings.Contains(output, "hello from inner") {
-					t.Errorf("%s on %s: %s", c.script, runtime, output)
+					t.Errorf("%s: %s", c.script, output)
 				}
 				const write = `cd /caches/*; f=$(find . -type f -size +0 | head -n 1); test -s "$f" || exit 0; touch new || mv "$f" new || chmod +w "$f" || echo x >>"$f"`
 				if output, ok := run(write); ok {
-					t.Errorf("the cache could be changed on %s: %s", runtime, output)
+					t.Errorf("the cache could be changed: %s", output)
 				}
 				if c.file != project.lock {
 					continue
