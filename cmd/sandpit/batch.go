@@ -94,7 +94,7 @@ func countJobs(ctx context.Context, input io.Reader) (count int, err error) {
 		return -1, nil
 	}
 	start, err := file.Seek(0, io.SeekCurrent)
-	if info, _ := file.Stat(); err != nil || !(info.Mode().IsRegular() || info.IsDir()) {
+	if info, _ := file.Stat(); err != nil || (!info.Mode().IsRegular() && !info.IsDir()) {
 		return -1, nil
 	}
 	for reader := jobfile.NewReader(file); ctx.Err() == nil; count++ {

@@ -64,7 +64,7 @@ func (s logSettings) logger(out io.Writer) *slog.Logger {
 	if s.Format == "json" || (s.Format == "auto" && !atTerminal) {
 		return slog.New(slog.NewJSONHandler(out, &slog.HandlerOptions{Level: level}))
 	}
-	return slog.New(tint.NewHandler(out, &tint.Options{Level: level, TimeFormat: time.TimeOnly, NoColor: !atTerminal || os.Getenv("NO_COLOR") != ""}))
+	return slog.New(tint.NewTextHandler(out, &tint.Options{Level: level, TimeFormat: time.TimeOnly, NoColor: !atTerminal || os.Getenv("NO_COLOR") != ""}))
 }
 
 // progress is where an image build reports. A service's log stays in one format.
