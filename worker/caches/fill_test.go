@@ -165,3 +165,12 @@ func TestAFailedFillSaysWhyAndStoresNothing(t *testing.T) {
 		t.Errorf("the list is %+v, %v", listed, err)
 	}
 }
+
+func TestACacheIsReadOnlyOnGVisor(t *testing.T) {
+	t.Parallel()
+	catalog, _ := twoReplicas(t)
+	run := offlineSandbox(t, catalog, testenv.Engine(t).Runtime(runtimes.GVisor), add(t, catalog, "deps", "pip", "content"), nil)
+	if output, ok := run(`cd "$PIP_FIND_LINKS" && cat package && ! touch new && ! rm -f package`); !ok || !strings.HasPrefix(output, "content") {
+		t.Errorf("got %q", output)
+	}
+}
