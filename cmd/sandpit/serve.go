@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"runtime/debug"
 	"time"
 
 	"github.com/sandpit-run/sandpit/worker/gateway"
@@ -45,6 +47,10 @@ Examples:
 }
 
 func (c *serveCommand) Run(ctx context.Context, console *console) error {
+	// Most of the heap is waiting callers, and the collector's default would let it double.
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50)
+	}
 	servers, err := c.Servers.connect(ctx, console.log)
 	if err != nil {
 		return stoppedCleanly(ctx, err)

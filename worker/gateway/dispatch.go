@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -22,7 +23,7 @@ func (g *Gateway) serve(writer http.ResponseWriter, request *http.Request) {
 	c := newCall(writer, request, g.config.Patience)
 	c.secret = access.Bearer(request)
 	if secret, rest := splitPathToken(request.URL.Path); secret != "" {
-		c.secret, request.URL.Path, request.URL.RawPath = secret, rest, ""
+		c.secret, request.URL.Path, request.URL.RawPath = cmp.Or(c.secret, secret), rest, ""
 	}
 	g.mux.ServeHTTP(c, request)
 	c.finish()

@@ -31,11 +31,6 @@ var historyParameters = []parameter{
 	{"cursor", "", "The next_cursor of the page before."},
 }
 
-var statuses = []jobs.Status{
-	jobs.StatusQueued, jobs.StatusRunning, jobs.StatusSucceeded, jobs.StatusFailed, jobs.StatusTimeout,
-	jobs.StatusOutOfMemory, jobs.StatusRejected, jobs.StatusCancelled, jobs.StatusExpired, jobs.StatusError,
-}
-
 func (g *Gateway) history(c *call) error {
 	filter, err := c.filter()
 	if err != nil {
@@ -76,8 +71,8 @@ func (c *call) filter() (filter store.Filter, err error) {
 		filter.Queues = c.caller.Queues
 	}
 	for _, status := range c.list("status") {
-		if !slices.Contains(statuses, jobs.Status(status)) {
-			return filter, refuse(http.StatusBadRequest, "status", "%.32q is not one of %v", status, statuses)
+		if !slices.Contains(store.Statuses, jobs.Status(status)) {
+			return filter, refuse(http.StatusBadRequest, "status", "%.32q is not one of %v", status, store.Statuses)
 		}
 		filter.Statuses = append(filter.Statuses, jobs.Status(status))
 	}

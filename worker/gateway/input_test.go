@@ -103,10 +103,15 @@ func TestABodyPastALimitIsRefusedBeforeItsEnd(t *testing.T) {
 func TestSlowClientsTimeOutButWaitingOnesDoNot(t *testing.T) {
 	t.Parallel()
 	patient := newDoor(t, gateway.Config{})
-	d := patient.another(t, gateway.Config{Patience: 3 * time.Second})
+	gaveUp := make(chan error, 1)
+	d := patient.another(t, gateway.Config{Patience: 3 * time.Second, Dashboard: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, err := w.Write(make([]byte, 64<<20))
+		gaveUp <- err
+	})})
 	waiting := d.later(t, "POST /v1/jobs?wait=true", asJSON(t, shell("a", "true")))
 	d.awaitBacklog(t, 1)
 
+	d.begin(t, d.head("GET /never-read", "Accept: */*"))
 	inHeaders := d.begin(t, "POST /v1/jobs HTTP/1.1\r\nHost: ")
 	unread := d.begin(t, d.head("GET /healthz", "Content-Length: 10"))
 	inBody := d.begin(t, d.head("POST /v1/jobs", "Content-Length: 1000")+"{")
@@ -123,6 +128,9 @@ func TestSlowClientsTimeOutButWaitingOnesDoNot(t *testing.T) {
 		if _, err := io.ReadAll(conn); errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Error("a slow client's connection stayed open")
 		}
+	}
+	if err := <-gaveUp; !errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Errorf("writing to a client that does not read gave %v", err)
 	}
 	patient.send(t, "POST /v1/jobs/a/cancel", "").want(t, http.StatusAccepted)
 	contains(t, (<-waiting).want(t, http.StatusOK).body, `"cancelled"`)

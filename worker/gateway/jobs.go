@@ -88,6 +88,7 @@ func (g *Gateway) enqueue(c *call, listen bool, decode func([]byte) (jobs.Job, e
 	}
 	defer body.Close()
 	job, err := decode(body.Data)
+	body.Data = nil // The job is about to be encoded again, and may be large.
 	if err != nil {
 		return nil, err
 	}

@@ -42,6 +42,8 @@ func (m model) call(ctx context.Context, tool string, given arguments) (text str
 	if tool == "run_code" || tool == "run_command" {
 		given["timeout_s"] = testenv.Patience.Seconds()
 	}
+	ctx, cancel := context.WithTimeout(ctx, testenv.Patience)
+	defer cancel()
 	result, err := m.CallTool(ctx, &mcp.CallToolParams{Name: tool, Arguments: given})
 	if err != nil {
 		return "<broken>" + err.Error()

@@ -11,6 +11,7 @@ import (
 	"github.com/danielgtaylor/huma/v2"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/store"
 )
 
 var pathParameter = regexp.MustCompile(`\{(\w+)\}`)
@@ -97,7 +98,7 @@ func (commandSchema) Schema(huma.Registry) *huma.Schema {
 	}}
 }
 
-func (statusSchema) Schema(huma.Registry) *huma.Schema { return enumeration(statuses...) }
+func (statusSchema) Schema(huma.Registry) *huma.Schema { return enumeration(store.Statuses...) }
 func (kindSchema) Schema(huma.Registry) *huma.Schema {
 	return enumeration(jobs.KindBuild, jobs.KindRun)
 }

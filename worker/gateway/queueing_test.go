@@ -13,6 +13,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/gateway"
+	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
 func TestARepeatIsNotQueuedAndAnotherJobConflicts(t *testing.T) {
@@ -96,6 +97,11 @@ func TestAJobOutlivesItsCallerAndItsGateway(t *testing.T) {
 func TestAnOutageGivesAQuickAnswer(t *testing.T) {
 	t.Parallel()
 	d := newDoor(t, gateway.Config{})
+	offer := []byte(asJSON(t, plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{"docker"}, DefaultRuntime: "docker"}))
+	_, err := d.Store.CheckIn(t.Context(), store.Worker{ID: "w", Queues: []string{"silent"}, Offer: offer, Pools: []byte("[]")})
+	must(t, err)
+	d.with(t, store.Token{Queues: []string{"silent"}}).send(t, "POST /v1/jobs", asJSON(t, shell("", "true"))).problem(t, http.StatusServiceUnavailable, "")
+
 	d.Conn.Close()
 	d.send(t, "POST /v1/jobs", asJSON(t, shell("", "true"))).problem(t, http.StatusServiceUnavailable, "")
 	d.send(t, "GET /v1/jobs/a", "").problem(t, http.StatusServiceUnavailable, "")

@@ -52,7 +52,7 @@ func TestWithAWorker(t *testing.T) {
 }
 
 func testAgentLoop(t *testing.T, d door) {
-	script := exec.CommandContext(t.Context(), "bash", "-c", example(t, "http.md", "bash"))
+	script := exec.Command("timeout", fmt.Sprint(2*testenv.Patience.Seconds()), "bash", "-c", example(t, "http.md", "bash"))
 	script.Dir, script.Env = t.TempDir(), append(os.Environ(), "SANDPIT_URL="+d.url(), "SANDPIT_TOKEN="+d.token, "no_proxy=*")
 	output, err := script.CombinedOutput()
 	if err != nil || !bytes.HasPrefix(output, []byte("failed\n")) || !bytes.HasSuffix(output, []byte("\nsucceeded\n")) {

@@ -43,6 +43,15 @@ type Ticket struct {
 func (d Desk) Submit(ctx context.Context, job jobs.Job, traceParent string, listen bool) (*Ticket, error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), submitTimeout)
 	defer cancel()
+	ticket, err := d.submit(ctx, job, traceParent, listen)
+	// A stream that is electing a leader looks like none at all, and the caller must be told to try again.
+	if errors.Is(err, broker.ErrUnknownQueue) && d.Offers.serves(ctx, job.Queue) {
+		return nil, fmt.Errorf("the queue %q has workers, but its stream does not answer", job.Queue)
+	}
+	return ticket, err
+}
+
+func (d Desk) submit(ctx context.Context, job jobs.Job, traceParent string, listen bool) (*Ticket, error) {
 	message, err := broker.NewMessage(job)
 	if err != nil {
 		return nil, err

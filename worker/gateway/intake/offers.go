@@ -77,6 +77,11 @@ func (o *Offers) Refusal(ctx context.Context, job jobs.Job) error {
 	return refusal
 }
 
+func (o *Offers) serves(ctx context.Context, queue string) bool {
+	found, err := o.since(ctx, time.Now())
+	return err == nil && len(found.byQueue[queue]) > 0
+}
+
 func (s *survey) refusal(job jobs.Job) (first error) {
 	if s.unreadable[job.Queue] {
 		return nil

@@ -98,13 +98,17 @@ func (t *Toolbox) runCode(ctx context.Context, input runCodeInput) (*mcp.CallToo
 	if input.Code == "" {
 		return nil, &jobs.InvalidError{Field: "code", Problem: "is empty"}
 	}
-	workspace, err := t.open(ctx, input.Workspace)
+	job := input.job(input.Language)
+	job.Code = input.Code
+	return t.execute(ctx, input.Place, workspace.peek, job)
+}
+
+func (t *Toolbox) execute(ctx context.Context, place Place, how func(workspace, context.Context, jobs.Job) (outcome, error), job jobs.Job) (*mcp.CallToolResult, error) {
+	opened, err := t.open(ctx, place.Workspace)
 	if err != nil {
 		return nil, err
 	}
-	job := input.job(input.Language)
-	job.Code = input.Code
-	ended, err := workspace.peek(ctx, job)
+	ended, err := how(opened, ctx, job)
 	if err != nil {
 		return nil, err
 	}
@@ -122,18 +126,10 @@ func (t *Toolbox) runCommand(ctx context.Context, input runCommandInput) (*mcp.C
 	if input.Command == "" {
 		return nil, &jobs.InvalidError{Field: "command", Problem: "is empty"}
 	}
-	workspace, err := t.open(ctx, input.Workspace)
-	if err != nil {
-		return nil, err
-	}
 	job := input.job(input.Language)
 	// A model cannot know whether its command counts as a build.
 	job.Command, job.BuildLimits = jobs.Command{Shell: input.Command}, job.Limits
-	ended, err := workspace.advance(ctx, job)
-	if err != nil {
-		return nil, err
-	}
-	return t.report(ctx, ended)
+	return t.execute(ctx, input.Place, workspace.advance, job)
 }
 
 func (t *Toolbox) listLanguages(ctx context.Context, _ struct{}) (*mcp.CallToolResult, error) {

@@ -76,7 +76,7 @@ type Body struct {
 }
 
 // Close gives back the turn and the memory.
-func (b Body) Close() {
+func (b *Body) Close() {
 	b.Yield()
 	b.release()
 }
