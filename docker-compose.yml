@@ -10,9 +10,9 @@ x-service: &service
     options: {max-size: 20m, max-file: "3"}
 
 x-health: &health
-  interval: 2s
-  timeout: 5s
-  retries: 5
+  interval: 5s
+  timeout: 10s
+  retries: 3
   start_period: 5m
 
 x-sandpit: &sandpit

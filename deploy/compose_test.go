@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 
@@ -19,12 +20,12 @@ import (
 // project is docker-compose.yml under a name of its own.
 type project struct {
 	shell
-	compose []string
-	envFile string
+	compose       []string
+	name, envFile string
 }
 
 func newProject(t *testing.T, name string) project {
-	p := project{shell: shell{t: t, dir: testenv.Root(t)}, compose: []string{"docker-compose"}, envFile: filepath.Join(t.TempDir(), "env")}
+	p := project{shell: shell{t: t, dir: testenv.Root(t)}, compose: []string{"docker-compose"}, name: name, envFile: filepath.Join(t.TempDir(), "env")}
 	if exec.Command("docker", "compose", "version").Run() == nil {
 		p.compose = []string{"docker", "compose"}
 	}
@@ -41,14 +42,16 @@ func (p project) do(args ...string) string {
 // inspect gives a line for each of the project's containers.
 func (p project) inspect(format string) string {
 	p.t.Helper()
-	return p.run("docker", append([]string{"inspect", "--format", format}, strings.Fields(p.do("ps", "-q"))...)...)
+	ids := p.run("docker", "ps", "--all", "--quiet", "--filter=label=com.docker.compose.project="+p.name)
+	return p.run("docker", append([]string{"inspect", "--format", format}, strings.Fields(ids)...)...)
 }
 
-func (p project) up() {
+func (p project) up(workers int) {
 	p.t.Helper()
-	p.do("up", "--detach", "--no-build", "--scale", "worker=3")
-	testenv.Eventually(p.t, "all 7 containers are healthy", func() bool {
-		return p.inspect("{{.State.Health.Status}} {{.RestartCount}}")+"\n" == strings.Repeat("healthy 0\n", 7)
+	p.do("up", "--detach", "--no-build", "--scale", fmt.Sprint("worker=", workers))
+	testenv.Eventually(p.t, "every container is healthy", func() bool {
+		time.Sleep(time.Second) // asking is costly, and checks are seconds apart
+		return p.inspect("{{.State.Health.Status}} {{.RestartCount}}")+"\n" == strings.Repeat("healthy 0\n", 4+workers)
 	})
 }
 
@@ -105,7 +108,7 @@ func TestCompose(t *testing.T) {
 		}
 		p.do("down", "--volumes", "--timeout", "1")
 	})
-	p.up()
+	p.up(3)
 
 	bound := p.inspect("{{range .NetworkSettings.Ports}}{{range .}}{{.HostIp}} {{end}}{{end}}")
 	if got := strings.Join(strings.Fields(bound), " "); got != "127.0.0.1 127.0.0.1 127.0.0.1" {
@@ -113,7 +116,7 @@ func TestCompose(t *testing.T) {
 	}
 	stranger := p.command(testenv.Sandpit(t), "get", "any")
 	stranger.Env = append(stranger.Env, "SANDPIT_NATS_URL=nats://"+p.do("port", "nats", "4222"))
-	if said, err := stranger.CombinedOutput(); err == nil || !strings.Contains(string(said), "Authorization") {
+	if said, err := stranger.CombinedOutput(); err == nil || !strings.Contains(string(said), "refuses the login") {
 		t.Errorf("with no password, NATS gave %v: %s", err, said)
 	}
 
@@ -127,7 +130,7 @@ func TestCompose(t *testing.T) {
 	}
 	// Making the passwords again must not lock the data away.
 	p.run("deploy/compose/make-env.sh", p.envFile)
-	p.up()
+	p.up(1)
 	if again := p.post(token, job); again.Stdout != first.Stdout {
 		t.Errorf("the job ran again, so the history did not last: %q, then %q", first.Stdout, again.Stdout)
 	}
