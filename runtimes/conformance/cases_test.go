@@ -80,7 +80,7 @@ func mismatches(result, expect object) (found []string) {
 		if key == "steps" {
 			found = append(found, stepMismatches(as[[]any](result[key]), as[[]any](want))...)
 		} else if got, ok := compare(result, key, want); !ok {
-			found = append(found, fmt.Sprintf("%s: got %.300q, want %.300q", key, fmt.Sprint(got), fmt.Sprint(want)))
+			found = append(found, fmt.Sprintf("%s: got %.1500q, want %.1500q", key, fmt.Sprint(got), fmt.Sprint(want)))
 		}
 	}
 	return found
