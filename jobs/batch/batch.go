@@ -51,7 +51,7 @@ type address struct{ queue, id string }
 func (b Batch) Run(ctx context.Context, input *jobfile.Reader, out io.Writer) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	r := &run{Batch: b, order: newOrder(), slots: make(chan struct{}, b.InFlight), stops: newStops(b.Broker), reached: map[string]bool{}}
+	r := &run{Batch: b, order: newOrder(maxHeldBytes), slots: make(chan struct{}, b.InFlight), stops: newStops(b.Broker), reached: map[string]bool{}}
 	defer r.stops.close()
 	written := make(chan error, 1)
 	go func() {

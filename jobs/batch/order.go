@@ -27,9 +27,10 @@ type order struct {
 	total int
 	err   error
 
-	heldBytes    int
-	spill        *os.File
-	spilledBytes int64
+	// memory bounds heldBytes.
+	memory, heldBytes int
+	spill             *os.File
+	spilledBytes      int64
 }
 
 type heldLine struct {
@@ -37,8 +38,8 @@ type heldLine struct {
 	inMemory int
 }
 
-func newOrder() *order {
-	o := &order{held: map[int]heldLine{}, total: -1}
+func newOrder(memory int) *order {
+	o := &order{held: map[int]heldLine{}, total: -1, memory: memory}
 	o.changed.L = &o.mutex
 	return o
 }
@@ -61,7 +62,7 @@ func (o *order) put(index int, line []byte, failure error) {
 	case o.err != nil:
 	case failure != nil:
 		o.err = failure
-	case index == o.next || o.heldBytes+len(line) <= maxHeldBytes:
+	case index == o.next || o.heldBytes+len(line) <= o.memory:
 		o.held[index] = heldLine{bytes.NewReader(line), len(line)}
 		o.heldBytes += len(line)
 	default:

@@ -8,14 +8,16 @@ import (
 	"testing"
 )
 
+const memory = 1024
+
 func TestLinesComeOutInOrderWithLittleInMemory(t *testing.T) {
 	const count = 40
-	line := func(index int) []byte { return bytes.Repeat([]byte{byte(index)}, maxHeldBytes/16+index) }
-	o := newOrder()
+	line := func(index int) []byte { return bytes.Repeat([]byte{byte(index)}, memory/16+index) }
+	o := newOrder(memory)
 	for _, index := range rand.New(rand.NewPCG(1, 2)).Perm(count - 1) {
 		o.put(index+1, line(index+1), nil)
 	}
-	if o.heldBytes > maxHeldBytes || o.spilledBytes == 0 {
+	if o.heldBytes > memory || o.spilledBytes == 0 {
 		t.Errorf("%d bytes are in memory, and %d on disk", o.heldBytes, o.spilledBytes)
 	}
 	var got, want bytes.Buffer
@@ -34,7 +36,7 @@ func TestLinesComeOutInOrderWithLittleInMemory(t *testing.T) {
 func TestAFailedOutputFreesWhoWaitsForRoom(t *testing.T) {
 	reader, writer := io.Pipe()
 	_ = reader.Close()
-	o := newOrder()
+	o := newOrder(memory)
 	o.put(0, []byte("line"), nil)
 	written := make(chan error)
 	go func() { written <- o.writeTo(writer) }()

@@ -33,15 +33,16 @@ type Reader struct {
 	source io.Reader
 	text   *bufio.Reader
 	// values is set for JSON that spans lines, and budget bounds what it reads for one job.
-	values *json.Decoder
-	budget io.LimitedReader
-	number int
+	values  *json.Decoder
+	budget  io.LimitedReader
+	number  int
+	longest int
 	// afterCR keeps the two halves of a Windows line end from counting as two.
 	afterCR bool
 }
 
 // NewReader reads nothing yet.
-func NewReader(source io.Reader) *Reader { return &Reader{source: source} }
+func NewReader(source io.Reader) *Reader { return &Reader{source: source, longest: jobs.MaxJSONBytes} }
 
 // Next gives io.EOF after the last job. It skips blank lines. A line that is not JSON is an entry like any other.
 func (r *Reader) Next() (Entry, error) {
@@ -59,7 +60,7 @@ func (r *Reader) Next() (Entry, error) {
 			return Entry{}, fmt.Errorf("line %d: %w", r.number, err)
 		}
 		// Files that were joined have marks in the middle, and some Windows tools end one with Ctrl-Z.
-		if len(line) <= jobs.MaxJSONBytes {
+		if len(line) <= r.longest {
 			line = bytes.Trim(bytes.TrimSpace(line), "\ufeff\x1a \t")
 		}
 		if len(line) > 0 {
@@ -179,7 +180,7 @@ func (r *Reader) readLine() (line []byte, err error) {
 		if end >= 0 {
 			chunk, used = chunk[:end], end+1
 		}
-		line = append(line, chunk[:min(len(chunk), jobs.MaxJSONBytes+1-len(line))]...)
+		line = append(line, chunk[:min(len(chunk), r.longest+1-len(line))]...)
 		if _, err := r.text.Discard(used); err != nil || (end >= 0 && !secondHalf) {
 			return line, err
 		}

@@ -112,9 +112,10 @@ func (f readerFunc) Read(data []byte) (int, error) { return f(data) }
 
 func TestAnEndlessLineIsCutAndTheNextIsRead(t *testing.T) {
 	filler := bytes.Repeat([]byte("x"), 1<<20)
-	long := io.LimitReader(readerFunc(func(data []byte) (int, error) { return copy(data, filler), nil }), jobs.MaxJSONBytes+100)
+	long := io.LimitReader(readerFunc(func(data []byte) (int, error) { return copy(data, filler), nil }), sniffBytes+100)
 	reader := NewReader(io.MultiReader(long, strings.NewReader("\n"+second)))
-	if entry, err := reader.Next(); err != nil || len(entry.Text) != jobs.MaxJSONBytes+1 {
+	reader.longest = 100
+	if entry, err := reader.Next(); err != nil || len(entry.Text) != 101 {
 		t.Errorf("got %d bytes, %v", len(entry.Text), err)
 	}
 	if entry, err := reader.Next(); err != nil || string(entry.Text) != second {
