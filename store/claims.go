@@ -194,10 +194,15 @@ func (s *Store) Commit(ctx context.Context, claim Claim, result jobs.Result, wor
 }
 
 func summarize(result jobs.Result) jobs.Result {
-	result.Output, result.Artifacts = jobs.Output{}, []jobs.Artifact{}
+	result.Output, result.Artifacts = onlyDropped(result.Output), []jobs.Artifact{}
 	result.Steps = slices.Clone(result.Steps)
 	for i := range result.Steps {
-		result.Steps[i].Output = jobs.Output{}
+		result.Steps[i].Output = onlyDropped(result.Steps[i].Output)
 	}
 	return result
+}
+
+// onlyDropped keeps what shows that the output limit was hit.
+func onlyDropped(output jobs.Output) jobs.Output {
+	return jobs.Output{StdoutDropped: output.StdoutDropped, StderrDropped: output.StderrDropped}
 }

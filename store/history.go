@@ -3,10 +3,9 @@ package store
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
-
-	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/jobs"
 )
@@ -63,17 +62,11 @@ func (s *Store) History(ctx context.Context, filter Filter) ([]Entry, error) {
 	if limit <= 0 {
 		limit = DefaultPageSize
 	}
-	// Planned for these values each time: a generic plan is ruinous for a rare status or label.
-	arguments = append([]any{pgx.QueryExecModeCacheDescribe}, arguments...)
-	rows, err := s.pool.Query(ctx, fmt.Sprintf(`
+	return report[Entry](ctx, s, fmt.Sprintf(`
 		SELECT queue, id, status, reason, language, runtime, worker, attempts, exit_code, message, labels,
 		       submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb
 		FROM sandpit_jobs WHERE %s ORDER BY submitted_at DESC, queue DESC, id DESC LIMIT %d`,
 		strings.Join(conditions, " AND "), limit), arguments...)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[Entry])
 }
 
 func (f Filter) conditions() (conditions []string, arguments []any, err error) {
@@ -90,6 +83,10 @@ func (f Filter) conditions() (conditions []string, arguments []any, err error) {
 	}
 	if len(f.Statuses) > 0 {
 		add("status = ANY (?)", cleanAll(f.Statuses))
+		if !slices.ContainsFunc(f.Statuses, jobs.Status.Finished) {
+			// This lets the small index of unfinished jobs serve.
+			add("finished_at IS NULL")
+		}
 	}
 	if f.Language != "" {
 		add("language = ?", cleanText(f.Language))

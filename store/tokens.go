@@ -53,6 +53,12 @@ func (s *Store) LiveToken(ctx context.Context, hash []byte) (Token, error) {
 	return s.token(ctx, `SELECT `+tokenColumns+` FROM sandpit_tokens WHERE hash = $1 AND revoked_at IS NULL`, hash)
 }
 
+// OperatorHash returns the stored hash of a live operator's token, or ErrNotFound.
+func (s *Store) OperatorHash(ctx context.Context, id string) (hash []byte, err error) {
+	err = s.pool.QueryRow(ctx, `SELECT hash FROM sandpit_tokens WHERE id = $1 AND operator AND revoked_at IS NULL`, cleanText(id)).Scan(&hash)
+	return hash, notFound(err)
+}
+
 // Tokens lists every token, oldest first.
 func (s *Store) Tokens(ctx context.Context) ([]Token, error) {
 	return s.tokens(ctx, `SELECT `+tokenColumns+` FROM sandpit_tokens ORDER BY created_at, id`)
