@@ -13,6 +13,7 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/embedded"
 	"github.com/sandpit-run/sandpit/deploy/ondemand"
 	"github.com/sandpit-run/sandpit/runtimes/pool"
+	"github.com/sandpit-run/sandpit/worker/dashboard"
 )
 
 type devCommand struct {
@@ -139,6 +140,9 @@ func (d *dev) start(ctx context.Context, group *errgroup.Group) error {
 	if err != nil {
 		return err
 	}
+	if err := d.printLink(ctx, token); err != nil {
+		return err
+	}
 	return d.dir.writeEnv([]string{
 		"SANDPIT_NATS_URL=" + d.stack.NATS.URL,
 		"SANDPIT_DATABASE_URL=" + d.stack.Postgres.URL,
@@ -146,6 +150,18 @@ func (d *dev) start(ctx context.Context, group *errgroup.Group) error {
 		"SANDPIT_TOKEN=" + token,
 		"SANDPIT_DEPLOYMENT=" + deployment,
 	})
+}
+
+// printLink writes to stdout, apart from the log, as the link is a credential.
+func (d *dev) printLink(ctx context.Context, token string) error {
+	if d.ForCallers {
+		return nil
+	}
+	path, err := dashboard.LoginPath(ctx, d.servers.store, token)
+	if err != nil {
+		return err
+	}
+	return d.console.println("Dashboard: " + d.url() + path)
 }
 
 func (d *dev) url() string { return "http://" + d.listener.Addr().String() }

@@ -1,13 +1,12 @@
 package main
 
 import (
-	"fmt"
-	"math"
 	"reflect"
-	"strings"
 	"time"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/sandpit-run/sandpit/worker/gateway/search"
 )
 
 // durationsInDays lets any duration be given in days too, as in 30d.
@@ -17,22 +16,8 @@ func durationsInDays() kong.Option {
 		if err := decoding.Scan.PopValueInto("duration", &text); err != nil {
 			return err
 		}
-		length, err := parseDuration(text)
+		length, err := search.Duration(text)
 		target.SetInt(int64(length))
 		return err
 	}))
-}
-
-func parseDuration(text string) (time.Duration, error) {
-	length, err := time.ParseDuration(text)
-	if days, found := strings.CutSuffix(text, "d"); found && strings.Trim(days, "0123456789.") == "" {
-		if length, err = time.ParseDuration(days + "h"); length > math.MaxInt64/24 {
-			return 0, fmt.Errorf("%q is too long a time", text)
-		}
-		length *= 24
-	}
-	if err != nil {
-		return 0, fmt.Errorf("expected a duration such as 90s, 12h or 30d, not %q", text)
-	}
-	return length, nil
 }

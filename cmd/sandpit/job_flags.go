@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/worker/gateway/search"
 )
 
 // queueFlag names the queue that a command is about.
@@ -114,7 +115,7 @@ type seconds float64
 
 // UnmarshalText reads a number, or a duration with its unit.
 func (s *seconds) UnmarshalText(text []byte) error {
-	if duration, err := parseDuration(string(text)); err == nil && duration > 0 {
+	if duration, err := search.Duration(string(text)); err == nil && duration > 0 {
 		*s = seconds(duration.Seconds())
 		return nil
 	}

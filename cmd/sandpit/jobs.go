@@ -9,9 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/gateway/search"
 )
 
 type jobsCommand struct {
@@ -38,19 +37,13 @@ Examples:
 }
 
 func (c *jobsCommand) filter() (store.Filter, error) {
-	filter := store.Filter{Language: c.Language, ID: c.ID, Labels: c.Label, Since: time.Time(c.Since), Until: time.Time(c.Until)}
+	filter := store.Filter{Language: search.Language(c.Language), ID: c.ID, Labels: c.Label, Since: time.Time(c.Since), Until: time.Time(c.Until)}
 	if c.Queue != "" {
 		filter.Queues = []string{string(c.Queue)}
 	}
-	if name, known := languages.BuiltIn().Find(c.Language); known {
-		filter.Language = name
-	}
-	for _, text := range c.Status {
-		status := jobs.Status(strings.ToLower(text))
-		if !slices.Contains(store.Statuses, status) {
-			return filter, fmt.Errorf("--status: %q is not one of %s", text, strings.Trim(fmt.Sprint(store.Statuses), "[]"))
-		}
-		filter.Statuses = append(filter.Statuses, status)
+	var err error
+	if filter.Statuses, err = search.Statuses(c.Status); err != nil {
+		return filter, fmt.Errorf("--status: %w", err)
 	}
 	return filter, nil
 }
@@ -134,15 +127,7 @@ type moment time.Time
 
 // UnmarshalText reads an age or a time. One with no zone is local.
 func (m *moment) UnmarshalText(text []byte) error {
-	if age, err := parseDuration(string(text)); err == nil && age >= 0 {
-		*m = moment(time.Now().Add(-age))
-		return nil
-	}
-	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
-		if parsed, err := time.ParseInLocation(layout, strings.Replace(string(text), " ", "T", 1), time.Local); err == nil {
-			*m = moment(parsed)
-			return nil
-		}
-	}
-	return fmt.Errorf("must be an age such as 90m or 7d, a date such as 2026-01-31, or a time such as 2026-01-31T12:00:00Z, not %q", text)
+	parsed, err := search.Moment(string(text), time.Local)
+	*m = moment(parsed)
+	return err
 }

@@ -10,6 +10,7 @@ import (
 	"runtime/debug"
 	"time"
 
+	"github.com/sandpit-run/sandpit/worker/dashboard"
 	"github.com/sandpit-run/sandpit/worker/gateway"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
@@ -33,6 +34,7 @@ func (s gatewaySettings) build(console *console, ledger *ledger.Ledger) (*gatewa
 	return gateway.New(gateway.Config{
 		Ledger: ledger, Version: buildVersion(), BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
 		Metrics: console.metrics.Handler(), Observe: console.metrics.Request,
+		Dashboard: dashboard.New(ledger),
 	})
 }
 

@@ -9,7 +9,6 @@ import (
 	"strings"
 )
 
-// artifact serves a sandbox's file as a download. Nothing in the answer lets a browser render it.
 func (g *Gateway) artifact(c *call) error {
 	result, err := g.find(c)
 	switch {
@@ -26,16 +25,21 @@ func (g *Gateway) artifact(c *call) error {
 		return err
 	}
 	defer content.Close()
-	c.Header().Set("Content-Type", "application/octet-stream")
-	c.Header().Set("Content-Disposition", attachment(path.Base(name)))
-	c.Header().Set("Content-Security-Policy", "default-src 'none'; sandbox")
-	c.Header().Set("Content-Length", strconv.FormatInt(size, 10))
-	c.WriteHeader(http.StatusOK)
-	if c.request.Method == http.MethodHead {
+	return Download(c, c.request, name, size, content)
+}
+
+// Download serves a sandbox's file. Nothing in the answer lets a browser render it.
+func Download(writer http.ResponseWriter, request *http.Request, name string, size int64, content io.Reader) error {
+	writer.Header().Set("Content-Type", "application/octet-stream")
+	writer.Header().Set("Content-Disposition", attachment(path.Base(name)))
+	writer.Header().Set("Content-Security-Policy", "default-src 'none'; sandbox")
+	writer.Header().Set("Content-Length", strconv.FormatInt(size, 10))
+	writer.WriteHeader(http.StatusOK)
+	if request.Method == http.MethodHead {
 		return nil
 	}
 	// A damaged file arrives short of its stated length, which clients report.
-	_, err = io.Copy(c, content)
+	_, err := io.Copy(writer, content)
 	return err
 }
 

@@ -36,8 +36,10 @@ func (g *Gateway) serve(writer http.ResponseWriter, request *http.Request) {
 
 // splitPathToken serves SandboxFusion's clients, which send no header but take a base URL.
 func splitPathToken(urlPath string) (secret, rest string) {
+	// A job, a queue or an artifact may be named run_code, in the API and on the dashboard.
+	ours := slices.ContainsFunc([]string{"/v1/", "/jobs/", "/queues/"}, func(root string) bool { return strings.HasPrefix(urlPath, root) })
 	for _, rest := range []string{runCodePath, pingPath} {
-		if prefix, ok := strings.CutSuffix(urlPath, rest); ok && strings.Trim(prefix, "/") != "" && !strings.HasPrefix(urlPath, "/v1/") {
+		if prefix, ok := strings.CutSuffix(urlPath, rest); ok && strings.Trim(prefix, "/") != "" && !ours {
 			return path.Base(prefix), rest
 		}
 	}

@@ -36,7 +36,7 @@ func (l *Ledger) Get(ctx context.Context, queue, id string) (jobs.Result, error)
 	}
 	message, err := l.Broker.Queued(ctx, queue, id)
 	if err == nil {
-		return broker.NewResult(queue, id, jobs.StatusQueued, glance(message.Body).Labels), nil
+		return broker.NewResult(queue, id, jobs.StatusQueued, Glance(message.Body).Labels), nil
 	}
 	if !errors.Is(err, broker.ErrNotFound) {
 		return jobs.Result{}, err

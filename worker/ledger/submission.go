@@ -38,7 +38,7 @@ func (l *Ledger) Read(ctx context.Context, message broker.Message) (Submission, 
 	}
 	hash := sha256.New()
 	if submission.Invalid != nil {
-		submission.Job = glance(body)
+		submission.Job = Glance(body)
 		submission.Job.Queue, submission.Job.ID = message.Queue, message.ID
 		hash.Write(body)
 	} else if err := json.NewEncoder(hash).Encode(submission.Job); err != nil {
@@ -67,8 +67,8 @@ func decode(message broker.Message, body []byte) (jobs.Job, error) {
 	return job, nil
 }
 
-// glance takes the labels and language from a job that may be invalid, so that its row can still be found.
-func glance(body []byte) jobs.Job {
+// Glance takes the labels and language from a job that may be invalid, so that its row can still be found.
+func Glance(body []byte) jobs.Job {
 	var seen struct {
 		Labels   map[string]string
 		Language string

@@ -1,0 +1,74 @@
+package dashboard
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/worker/gateway"
+)
+
+func (d *dashboard) cancel(v *visit) error {
+	result, err := d.find(v)
+	if err != nil {
+		return err
+	}
+	if !result.Status.Finished() {
+		if err := d.ledger.Broker.Cancel(v.ctx, result.Queue, result.ID); err != nil {
+			return err
+		}
+		// Most cancels take effect at once. If this one does not, the page says that it is under way.
+		ctx, stop := context.WithTimeout(v.ctx, time.Second)
+		defer stop()
+		_, _ = d.ledger.Wait(ctx, result.Queue, result.ID)
+	}
+	return v.redirect(jobPath(result.Queue, result.ID))
+}
+
+// output sends frames as JSON Lines for one pageTimeout. The page then asks for more, and so is admitted anew.
+func (d *dashboard) output(v *visit) error {
+	after, err := strconv.ParseUint(cmp.Or(v.request.URL.Query().Get("after"), "0"), 10, 63)
+	if err != nil {
+		return &refusal{http.StatusBadRequest, "after: must be the seq of a frame"}
+	}
+	result, err := d.find(v)
+	if err != nil {
+		return err
+	}
+	v.writer.Header().Set("Content-Type", "application/jsonl")
+	v.writer.Header().Set("X-Accel-Buffering", "no")
+	encoder, control := json.NewEncoder(v.writer), http.NewResponseController(v.writer)
+	err = d.ledger.Follow(v.ctx, result.Queue, result.ID, after, func(frame jobs.Frame) error {
+		return cmp.Or(encoder.Encode(frame), control.Flush())
+	})
+	if err != nil && v.ctx.Err() == nil {
+		d.ledger.Log.Debug("live output was cut short", "error", err)
+	}
+	return nil
+}
+
+// artifact takes its path from the query, where no browser or router tidies it.
+func (d *dashboard) artifact(v *visit) error {
+	result, err := d.find(v)
+	if err != nil {
+		return err
+	}
+	if result.OutputExpired {
+		return &refusal{http.StatusGone, "The job's artifacts have passed their retention."}
+	}
+	name := v.request.URL.Query().Get("path")
+	// A download may take longer than a page.
+	content, size, err := d.ledger.Broker.OpenArtifact(v.request.Context(), result, name)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	if err := gateway.Download(v.writer, v.request, name, size, content); err != nil {
+		d.ledger.Log.Debug("a download was cut short", "error", err)
+	}
+	return nil
+}
