@@ -28,6 +28,13 @@ func (s *Store) Queues(ctx context.Context) ([]QueueStatus, error) {
 	return pgx.CollectRows(rows, pgx.RowToStructByPos[QueueStatus])
 }
 
+// Running counts a queue's running jobs.
+func (s *Store) Running(ctx context.Context, queue string) (count int64, err error) {
+	err = s.pool.QueryRow(ctx, `
+		SELECT count(*) FROM sandpit_jobs WHERE queue = $1 AND finished_at IS NULL AND status = 'running'`, queue).Scan(&count)
+	return count, err
+}
+
 // SaveBacklog records what was seen of a queue in NATS. Oldest is zero if nothing waits.
 func (s *Store) SaveBacklog(ctx context.Context, queue string, backlog int64, oldest time.Time) error {
 	var since *time.Time

@@ -18,6 +18,9 @@ const (
 	WorkerStopped  = "stopped"
 )
 
+// WorkerPresence is how long a silent replica still counts.
+const WorkerPresence = 30 * time.Second
+
 // Worker is what a replica says of itself.
 type Worker struct {
 	ID      string   `json:"id"`
@@ -79,9 +82,14 @@ func (s *Store) Borrow(ctx context.Context, worker, host string, memoryMB int) (
 // Workers lists the replicas seen in the last 30 seconds. Those that stopped in that time are
 // among them, so that a restart does not get the jobs that only they can run rejected.
 func (s *Store) Workers(ctx context.Context) ([]Worker, error) {
+	return s.WorkersSeen(ctx, WorkerPresence)
+}
+
+// WorkersSeen lists the replicas seen within the given time.
+func (s *Store) WorkersSeen(ctx context.Context, within time.Duration) ([]Worker, error) {
 	rows, err := s.pool.Query(ctx, `
 		SELECT id, host, version, queues, slots, busy, state, problem, memory_mb, borrowed_mb, offer, pools, started_at, seen_at
-		FROM sandpit_workers WHERE seen_at > now() - interval '30 seconds' ORDER BY id`)
+		FROM sandpit_workers WHERE seen_at > now() - $1::interval ORDER BY id`, within)
 	if err != nil {
 		return nil, err
 	}

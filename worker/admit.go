@@ -55,7 +55,7 @@ func (t *task) answer(life lifetimes) error {
 		if err := t.settle(life, t.submission.Expired()); !errors.Is(err, ledger.ErrTried) {
 			return err
 		}
-		return errNotNow
+		return errElsewhere
 	case err != nil:
 		return err
 	}
@@ -125,7 +125,7 @@ func (t *task) prepareOrder(ctx context.Context) (order, error) {
 		}
 		// Just after an outage, the others may not have checked in again.
 		if elsewhere || t.health.recovering(t.config.Topology.Lease) {
-			return order{}, errNotNow
+			return order{}, errElsewhere
 		}
 	}
 	if err != nil {
@@ -183,14 +183,10 @@ func (t *task) findOrigin(ctx context.Context) (store.Record, error) {
 	return record, nil
 }
 
-// reserve waits for the memory of the job's largest step. Files count, as they are held in memory.
+// reserve waits for the most memory that the job can hold.
 func (t *task) reserve(life lifetimes, order order) (release func(), err error) {
-	largest := 0
-	for _, step := range order.Steps {
-		largest = max(largest, step.Limits.MemoryMB+step.Limits.DiskMB)
-	}
 	ctx, cancel := context.WithCancelCause(life.running)
 	defer cancel(nil)
 	defer context.AfterFunc(life.admitting, func() { cancel(errDraining) })()
-	return t.budget.reserve(ctx, largest+int(order.inputBytes>>20))
+	return t.budget.reserve(ctx, peakMB(order.Steps, order.inputBytes))
 }

@@ -107,6 +107,10 @@ func (t *task) handleFault(life lifetimes, run *run, cause error) error {
 // record commits and then publishes, each for as long as it takes.
 func (t *task) record(ctx context.Context, run *run) error {
 	run.finishResult()
+	if isLarge(run.result) {
+		t.largeResult.Lock()
+		defer t.largeResult.Unlock()
+	}
 	err := t.commit(ctx, run)
 	if errors.Is(err, store.ErrRefused) {
 		run.result = t.submission.Result(ledger.Verdict{})

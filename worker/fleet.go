@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -33,7 +34,12 @@ func (w *Worker) anotherCanRun(ctx context.Context, job jobs.Job) (bool, error) 
 	if time.Since(w.fleet.read) < time.Second && w.fleet.takes(job) {
 		return true, nil
 	}
-	rows, err := w.config.Store.Workers(ctx)
+	within := store.WorkerPresence
+	if time.Since(w.began) < within {
+		// The whole fleet may be starting, and this replica only be the first.
+		within = 24 * time.Hour
+	}
+	rows, err := w.config.Store.WorkersSeen(ctx, within)
 	if err != nil {
 		return false, err
 	}

@@ -17,8 +17,8 @@ import (
 // failing is a real runtime that can be away, or lose its sandboxes in the middle of a program.
 type failing struct {
 	runtimes.Runtime
-	away   atomic.Bool
-	losses atomic.Int32
+	away, full atomic.Bool
+	losses     atomic.Int32
 }
 
 func (f *failing) Check(ctx context.Context) (runtimes.Host, error) {
@@ -29,7 +29,7 @@ func (f *failing) Check(ctx context.Context) (runtimes.Host, error) {
 }
 
 func (f *failing) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
-	if f.away.Load() {
+	if f.away.Load() || f.full.Load() {
 		return nil, errors.New("switched off")
 	}
 	sandbox, err := f.Runtime.Start(ctx, spec)
@@ -66,6 +66,16 @@ func TestFaultsOfOursAreRetriedAndNeverBlamedOnTheProgram(t *testing.T) {
 	runtime.away.Store(false)
 	if result := wait(); result.Stdout != "ran\n" || result.Attempts != 1 {
 		t.Fatalf("after an outage: %+v", result)
+	}
+
+	// Of another size, so that no warm sandbox serves it.
+	once.ID, once.Limits.Pids = "waited-for-room", 99
+	runtime.full.Store(true)
+	wait = r.Start(t, once)
+	testenv.Eventually(t, "the worker is not ready", func() bool { return w.Ready() != nil })
+	runtime.full.Store(false)
+	if result := wait(); result.Stdout != "ran\n" || result.Attempts != 1 {
+		t.Fatalf("after no sandbox could start: %+v", result)
 	}
 
 	runtime.losses.Store(2)

@@ -88,12 +88,15 @@ func (r *run) runSteps(ctx context.Context) error {
 		if last || r.sandbox == nil || (r.result.Status != jobs.StatusSucceeded && !step.ContinueOnFailure) {
 			return nil
 		}
-		// What a build leaves must not count against the next step's disk.
 		next := r.order.Steps[i+1]
-		if r.spec(next).Size != r.spec(step).Size || (step.Kind == jobs.KindBuild && next.Kind != jobs.KindBuild && r.workspaceBytes > before) {
-			if err := r.moveWorkspace(ctx, next); err != nil {
-				return err
-			}
+		if !needsMove(step, next, r.workspaceBytes > before) {
+			continue
+		}
+		if err := r.moveWorkspace(ctx, step, next); errors.Is(err, errUnmovable) {
+			r.conclude(unmovable(step, err))
+			return nil
+		} else if err != nil {
+			return err
 		}
 	}
 	return nil

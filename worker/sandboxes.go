@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"math"
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -17,7 +15,7 @@ import (
 const transferTime = 5 * time.Minute
 
 // errOutage marks a fault that every job would meet just now.
-var errOutage = errors.New("the runtime is away")
+var errOutage = errors.New("a service is away")
 
 func (r *run) spec(step plan.Step) runtimes.Spec {
 	spec := r.order.Spec(step, r.workspaceBytes)
@@ -36,6 +34,7 @@ func (r *run) acquire(ctx context.Context, step plan.Step) (*pool.Lease, error) 
 	if err != nil {
 		return nil, fmt.Errorf("no sandbox could be started: %w", err)
 	}
+	r.canary.learn(request.Runtime, request.Spec)
 	return lease, nil
 }
 
@@ -59,8 +58,9 @@ func (r *run) openFirstSandbox(ctx context.Context) error {
 			return err
 		}
 		r.discardSandbox()
-		if away := r.checkRuntime(ctx); away != nil {
-			return away
+		if away := r.findOutage(ctx, try == tries); away != nil && ctx.Err() == nil {
+			r.health.set(away)
+			return fmt.Errorf("%w: %w", errOutage, away)
 		}
 		if try == tries {
 			return err
@@ -68,15 +68,23 @@ func (r *run) openFirstSandbox(ctx context.Context) error {
 	}
 }
 
-func (r *run) checkRuntime(ctx context.Context) error {
+// findOutage looks for a cause of a failed start that is not this job's.
+func (r *run) findOutage(ctx context.Context, thorough bool) error {
+	// A sandbox's caches come from NATS.
+	if err := r.config.Broker.Check(); err != nil {
+		return err
+	}
+	runtime := r.runtimes[r.order.Runtime]
 	checkCtx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	_, err := r.runtimes[r.order.Runtime].Check(checkCtx)
-	if err == nil || ctx.Err() != nil {
-		return nil
+	_, err := runtime.Check(checkCtx)
+	if err == nil && thorough {
+		err = r.canary.try(ctx, runtime)
 	}
-	r.health.set(fmt.Errorf("runtime %s: %w", r.order.Runtime, err))
-	return fmt.Errorf("%w: %w", errOutage, err)
+	if err != nil {
+		return fmt.Errorf("runtime %s: %w", runtime.Name(), err)
+	}
+	return nil
 }
 
 func (r *run) load(ctx context.Context, origin *spool) error {
@@ -92,39 +100,6 @@ func (r *run) load(ctx context.Context, origin *spool) error {
 		load.Archive = archive
 	}
 	return r.sandbox.Load(ctx, load)
-}
-
-// moveWorkspace carries the workspace over to a sandbox of the next step's size.
-func (r *run) moveWorkspace(ctx context.Context, next plan.Step) error {
-	ctx, cancel := context.WithTimeout(ctx, transferTime)
-	defer cancel()
-	r.sandbox.SetDeadline(time.Now().Add(transferTime))
-	target, err := r.acquire(ctx, next)
-	if err != nil {
-		return err
-	}
-	reader, writer := io.Pipe()
-	exported := make(chan error, 1)
-	go func() {
-		err := r.sandbox.Export(ctx, writer, math.MaxInt64)
-		writer.CloseWithError(err)
-		exported <- err
-	}()
-	err = target.Load(ctx, runtimes.Load{Archive: reader})
-	if err == nil {
-		// Load may stop at the archive's end mark, before the last padding.
-		_, err = io.Copy(io.Discard, reader)
-	}
-	reader.CloseWithError(err)
-	if err = errors.Join(err, <-exported); err != nil {
-		target.Release(false)
-		return fmt.Errorf("the workspace could not be moved to the next step's sandbox: %w", err)
-	}
-	r.releaseSandbox()
-	r.sandbox, r.hitLimit = target, false
-	r.result.Reused = r.result.Reused || target.Reused
-	r.lap("load")
-	return nil
 }
 
 func (r *run) releaseSandbox() {

@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -16,7 +17,8 @@ import (
 var (
 	errCancelled = errors.New("the job was cancelled")
 	// errNotNow hands a job back, with nothing amiss.
-	errNotNow = errors.New("the job is for later, or for another replica")
+	errNotNow    = errors.New("the job is for later")
+	errElsewhere = fmt.Errorf("%w, and for another replica", errNotNow)
 )
 
 // lifetimes end one after the other in a drain.
@@ -77,8 +79,11 @@ func (t *task) handle(life lifetimes, done func()) {
 	case errors.Is(err, store.ErrFenced):
 		// Acks go by sequence, not by holder: any word from here would touch the new holder's delivery.
 		t.log.Warn("another replica has taken the job over")
-	case errors.Is(err, errDraining):
+	case errors.Is(err, errDraining), errors.Is(err, errNoRoom):
 		t.delivery.HandBack(0)
+	case errors.Is(err, errElsewhere):
+		// Redeliveries come before new jobs, so many such at a fixed pace would keep this replica from its own.
+		t.delivery.HandBack(time.Duration(min(t.delivery.Count, 100)) * 200 * time.Millisecond)
 	case errors.Is(err, errNotNow), errors.Is(err, store.ErrHeld):
 		t.delivery.HandBack(time.Duration(min(t.delivery.Count, 5)) * 200 * time.Millisecond)
 	default:

@@ -79,6 +79,15 @@ func addStep(result *jobs.Result, step plan.Step, outcome runtimes.Outcome, verd
 	result.PeakMemoryMB = max(result.PeakMemoryMB, entry.PeakMemoryMB)
 }
 
+// isLarge reports more output than the default limits allow.
+func isLarge(result jobs.Result) bool {
+	size := len(result.Stdout) + len(result.Stderr)
+	for _, step := range result.Steps {
+		size += len(step.Stdout) + len(step.Stderr)
+	}
+	return size > 4<<20
+}
+
 func newOutput(stdout, stderr runtimes.Captured) jobs.Output {
 	output := jobs.Output{StdoutDropped: stdout.Dropped, StderrDropped: stderr.Dropped}
 	output.Stdout, output.StdoutBase64 = asText(stdout.Data)

@@ -38,18 +38,22 @@ func (w *Worker) watch(ctx context.Context) {
 }
 
 func (w *Worker) checkServices(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	checkCtx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	if err := w.config.Broker.Check(); err != nil {
 		return err
 	}
 	for _, runtime := range w.config.Runtimes {
-		if _, err := runtime.Check(ctx); err != nil {
+		_, err := runtime.Check(checkCtx)
+		if err == nil {
+			err = w.canary.retry(ctx, runtime)
+		}
+		if err != nil {
 			return fmt.Errorf("runtime %s: %w", runtime.Name(), err)
 		}
 	}
 	if w.health.takePullFailure() {
-		w.restoreQueues(ctx)
+		w.restoreQueues(checkCtx)
 	}
 	return nil
 }

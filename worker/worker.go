@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -31,6 +32,10 @@ type Worker struct {
 	dispatcher *dispatcher
 	tasks      registry
 	fleet      fleet
+	canary     canary
+	began      time.Time
+	// largeResult is held while one is encoded, which takes many times its size.
+	largeResult sync.Mutex
 }
 
 // New checks that every runtime can enforce its limits on this host. It starts nothing.
@@ -57,16 +62,9 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 		Runtimes: config.Runtimes, Slots: config.Slots, MemoryMB: config.PoolMemoryMB, CPUs: w.host.CPUs,
 		Log: config.Log, OnStart: config.Hooks.SandboxStarted,
 	})
-	for _, language := range config.Warm {
-		spec, err := config.Offer.WarmSpec(language)
-		if err != nil {
-			return nil, fmt.Errorf("keep %q warm: %w", language, err)
-		}
-		w.pool.Keep(config.Offer.DefaultRuntime, spec)
-	}
 	w.dispatcher = newDispatcher(config.Queues, config.Slots)
 	w.health = newHealth(config.Log, w.dispatcher.wake)
-	w.budget = newBudget(config.Offer.CapacityMB, w.borrow, w.dispatcher.wake)
+	w.budget = newBudget(config.Offer.CapacityMB, w.borrow, w.health.doubt, w.dispatcher.wake)
 	return w, nil
 }
 
@@ -94,6 +92,7 @@ func (w *Worker) survey(ctx context.Context) error {
 // Run migrates the database, creates the queues, and works until ctx ends. Then it drains: it stops
 // pulling, gives running jobs the grace period, hands the rest back, and removes the pool.
 func (w *Worker) Run(ctx context.Context) (err error) {
+	w.began = time.Now()
 	if err := w.prepare(ctx); err != nil {
 		return err
 	}
@@ -149,6 +148,26 @@ func (w *Worker) prepare(ctx context.Context) error {
 		return err
 	}
 	w.health.start()
+	return w.keepWarm(ctx)
+}
+
+func (w *Worker) keepWarm(ctx context.Context) error {
+	offer := w.config.Offer
+	for _, language := range w.config.Warm {
+		spec, err := offer.WarmSpec(language)
+		if err != nil {
+			return fmt.Errorf("keep %q warm: %w", language, err)
+		}
+		w.canary.learn(offer.DefaultRuntime, spec)
+		if names := offer.Profiles[language].Caches; len(names) > 0 && w.config.Caches != nil {
+			// The pool learns of a cache that is filled later from the jobs that use it.
+			if spec.Caches, _, err = w.config.Caches.Resolve(ctx, slices.Sorted(slices.Values(names))); err != nil {
+				w.config.Log.Warn("not kept warm", "language", language, "error", err)
+				continue
+			}
+		}
+		w.pool.Keep(offer.DefaultRuntime, spec)
+	}
 	return nil
 }
 

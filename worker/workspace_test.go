@@ -69,3 +69,15 @@ func TestABadOriginIsNamed(t *testing.T) {
 	must(t, r.Broker.Cancel(t.Context(), queue, "slow"))
 	want(t, waitSlow(), jobs.StatusCancelled, jobs.ReasonCancelled, "")
 }
+
+func TestAWorkspaceThatCannotMoveIsTheProgramsFailure(t *testing.T) {
+	r := working(t)
+	for _, line := range []string{"truncate -s 10T sparse", "mkdir -p " + strings.Repeat(strings.Repeat("d", 200)+"/", 25)} {
+		result := r.Run(t, jobs.Job{Language: "bash", Steps: []jobs.Step{
+			{Command: shell(line), Limits: jobs.Limits{DiskMB: 1, TimeoutS: 120}}, {Command: shell("echo unreached")},
+		}})
+		if want(t, result, jobs.StatusFailed, jobs.ReasonDiskFull, "cannot move"); result.Attempts != 1 || len(result.Steps) != 1 {
+			t.Fatalf("got %+v", result)
+		}
+	}
+}

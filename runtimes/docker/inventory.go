@@ -92,11 +92,14 @@ func (e *Engine) imageResources(ctx context.Context, used map[string]bool) ([]ru
 		}
 		resources = append(resources, runtimes.Resource{
 			Kind: runtimes.KindImage, ID: found.ID, Name: name, Created: time.Unix(found.Created, 0),
-			InUse: used[found.ID] || !e.superseded(name, found.RepoTags),
+			// Ours are imported, so have neither a parent nor a registry's digest.
+			InUse: used[found.ID] || found.ParentID != "" || slices.ContainsFunc(found.RepoDigests, isPulled) || !e.superseded(name, found.RepoTags),
 		})
 	}
 	return resources, nil
 }
+
+func isPulled(digest string) bool { return !strings.HasPrefix(digest, "<none>") }
 
 // superseded is true of an image that has lost its name, or has only older tags of a current image's
 // name. An operator's image that is built on one of ours inherits the label, but has another name.

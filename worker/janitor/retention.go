@@ -20,7 +20,10 @@ const (
 // retention removes what has had its time. Objects go first, as their jobs' rows tell their age.
 func (s *sweep) retention(ctx context.Context) {
 	if s.config.Ledger.Broker != nil {
-		s.failed(s.objects(ctx))
+		// Whatever holds the objects up, the rows still get their turn.
+		objectsCtx, cancel := context.WithTimeout(ctx, 5*time.Minute)
+		s.failed(s.objects(objectsCtx))
+		cancel()
 	}
 	for _, rule := range []struct {
 		set        store.Aging

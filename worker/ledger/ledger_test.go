@@ -110,13 +110,16 @@ func TestACancelStaysWhileItsJobRuns(t *testing.T) {
 func TestOnlyJobsThatNeverStartedExpire(t *testing.T) {
 	t.Parallel()
 	r, ctx := rig.New(t), t.Context()
-	for id, within := range map[string]float64{"retried": 0.001, "overdue": 0.001, "patient": 3600} {
+	for id, within := range map[string]float64{"retried": 0.001, "running": 0.001, "overdue": 0.001, "patient": 3600} {
 		timed := job(id)
 		timed.StartWithinS = within
 		r.Start(t, timed)
 	}
 	_, claim := hold(t, r, "retried", time.Hour)
 	must(t, r.Store.Release(ctx, claim, store.Fault{Reason: "sandbox_lost"}, false))
+	// Its lease has lapsed, as after an outage.
+	r.Ledger.Lease = time.Microsecond
+	_, running := hold(t, r, "running", time.Microsecond)
 	time.Sleep(2 * time.Millisecond)
 	for _, dryRun := range []bool{true, false} {
 		wantStatus(t, r, "overdue", jobs.StatusQueued)
@@ -126,6 +129,7 @@ func TestOnlyJobsThatNeverStartedExpire(t *testing.T) {
 	}
 	wantStatus(t, r, "overdue", jobs.StatusExpired)
 	wantStatus(t, r, "retried", jobs.StatusQueued)
+	must(t, r.Store.Renew(ctx, running, time.Hour))
 }
 
 func TestARowWhoseMessageIsGoneEndsAsAnError(t *testing.T) {

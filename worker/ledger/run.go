@@ -83,6 +83,17 @@ func (l *Ledger) Observe(ctx context.Context, queue string) (waiting int64, err 
 	if err != nil {
 		return 0, err
 	}
+	if backlog.Retaken > 0 {
+		// A job that was handed back is still taken as far as NATS knows.
+		running, err := l.Store.Running(ctx, queue)
+		if err != nil {
+			return 0, err
+		}
+		backlog.Waiting += min(backlog.Retaken, max(backlog.Taken-running, 0))
+	}
+	if backlog.Waiting == 0 {
+		backlog.Oldest = time.Time{}
+	}
 	return backlog.Waiting, l.Store.SaveBacklog(ctx, queue, backlog.Waiting, backlog.Oldest)
 }
 

@@ -30,6 +30,16 @@ func (l *Ledger) Settle(ctx context.Context, submission Submission, verdict Verd
 	if jobs.CheckID(submission.ID) != nil {
 		return l.settleMisnamed(ctx, submission, verdict)
 	}
+	// Before any claim, which would fence a holder whose lease has lapsed in an outage.
+	if verdict.Status == jobs.StatusExpired {
+		record, err := l.Store.Summary(ctx, submission.Queue, submission.ID)
+		if err != nil && !errors.Is(err, store.ErrNotFound) {
+			return err
+		}
+		if record.Result.Status == jobs.StatusRunning {
+			return ErrTried
+		}
+	}
 	claim, err := l.Store.Claim(ctx, l.ClaimRequest(submission))
 	if err != nil {
 		return l.AnswerRefusal(ctx, submission, err)

@@ -129,35 +129,6 @@ func (b *Broker) streamNamed(ctx context.Context, name, queue string) (jetstream
 	return stream, nil
 }
 
-// next reads the first stored message for id, which may be ">", at or after seq.
-func (b *Broker) next(ctx context.Context, c channel, queue, id string, seq uint64) (*jetstream.RawStreamMsg, error) {
-	return b.read(ctx, c, queue, func(ctx context.Context, stream jetstream.Stream) (*jetstream.RawStreamMsg, error) {
-		return stream.GetMsg(ctx, max(seq, 1), jetstream.WithGetMsgSubject(c.subject(queue, id)))
-	})
-}
-
-func (b *Broker) last(ctx context.Context, c channel, queue, id string) (*jetstream.RawStreamMsg, error) {
-	return b.read(ctx, c, queue, func(ctx context.Context, stream jetstream.Stream) (*jetstream.RawStreamMsg, error) {
-		return stream.GetLastMsgForSubject(ctx, c.subject(queue, id))
-	})
-}
-
-func (b *Broker) read(ctx context.Context, c channel, queue string,
-	get func(context.Context, jetstream.Stream) (*jetstream.RawStreamMsg, error),
-) (*jetstream.RawStreamMsg, error) {
-	stream, err := b.stream(ctx, c, queue)
-	if err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	msg, err := get(ctx, stream)
-	if errors.Is(err, jetstream.ErrMsgNotFound) {
-		return nil, ErrNotFound
-	}
-	return msg, err
-}
-
 // store publishes to a stream, and returns once the message is stored.
 func (b *Broker) store(ctx context.Context, msg *nats.Msg) (seq uint64, err error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)

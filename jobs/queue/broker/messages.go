@@ -174,7 +174,7 @@ func (b *Broker) Remove(ctx context.Context, message Message) error {
 		return nil
 	}
 	// A worker may have acked it meanwhile.
-	if _, gone := stream.GetMsg(ctx, message.Seq); errors.Is(gone, jetstream.ErrMsgNotFound) {
+	if _, gone := b.stored(ctx, jobsChannel.stream(message.Queue), message.Queue, selector{Seq: message.Seq}); errors.Is(gone, ErrNotFound) {
 		return nil
 	}
 	return err

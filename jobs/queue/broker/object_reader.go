@@ -4,41 +4,49 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
+	"encoding/base64"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"hash"
 	"io"
+	"regexp"
 
 	"github.com/nats-io/nats.go/jetstream"
 )
 
+var plainToken = regexp.MustCompile(`^[\w-]{1,64}$`)
+
+func metaSubject(queue, name string) string {
+	return "$O." + bucketName(queue) + ".M." + base64.URLEncoding.EncodeToString([]byte(name))
+}
+
+// describe reads an object's metadata, which is a publisher's word.
+func (b *Broker) describe(ctx context.Context, queue, name string) (info jetstream.ObjectInfo, err error) {
+	msg, err := b.stored(ctx, bucketStream(queue), queue, selector{Last: metaSubject(queue, name)})
+	if err == nil && json.Unmarshal(msg.Data, &info) != nil {
+		err = ErrObjectDamaged
+	}
+	return info, err
+}
+
 // OpenObject reads an object of the queue's bucket. It follows no link, as one could lead to another queue.
 func (b *Broker) OpenObject(ctx context.Context, queue, name string) (content io.ReadCloser, size int64, err error) {
-	bucket, err := b.bucket(ctx, queue)
-	if err != nil {
-		return nil, 0, err
-	}
-	stream, err := b.streamNamed(ctx, bucketStream(queue), queue)
-	if err != nil {
-		return nil, 0, err
-	}
-	infoCtx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	info, err := bucket.GetInfo(infoCtx, name)
+	info, err := b.describe(ctx, queue, name)
 	switch {
-	case errors.Is(err, jetstream.ErrObjectNotFound), err == nil && info.Opts != nil && info.Opts.Link != nil:
-		return nil, 0, ErrNotFound
-	case errors.Is(err, jetstream.ErrBadObjectMeta), err == nil && (int64(info.Size) < 0 || info.NUID == ""):
-		return nil, 0, ErrObjectDamaged
 	case err != nil:
 		return nil, 0, err
+	case info.Deleted || (info.Opts != nil && info.Opts.Link != nil):
+		return nil, 0, ErrNotFound
+	case int64(info.Size) < 0 || !plainToken.MatchString(info.NUID):
+		return nil, 0, ErrObjectDamaged
 	}
 	digest, err := jetstream.DecodeObjectDigest(info.Digest)
 	if err != nil {
 		return nil, 0, fmt.Errorf("%w: %w", ErrObjectDamaged, err)
 	}
 	return io.NopCloser(&objectReader{
-		ctx: ctx, stream: stream, subject: "$O." + bucketName(queue) + ".C." + info.NUID,
+		ctx: ctx, broker: b, queue: queue, subject: chunksPrefix(queue) + info.NUID,
 		left: int64(info.Size), hash: sha256.New(), digest: digest,
 	}), int64(info.Size), nil
 }
@@ -47,7 +55,8 @@ func (b *Broker) OpenObject(ctx context.Context, queue, name string) (content io
 // object, cannot be cancelled, and waits out that deadline if a chunk is missing.
 type objectReader struct {
 	ctx     context.Context
-	stream  jetstream.Stream
+	broker  *Broker
+	queue   string
 	subject string
 	seq     uint64
 	left    int64
@@ -71,10 +80,8 @@ func (r *objectReader) Read(p []byte) (int, error) {
 }
 
 func (r *objectReader) fetch() error {
-	ctx, cancel := context.WithTimeout(r.ctx, callTimeout)
-	defer cancel()
-	msg, err := r.stream.GetMsg(ctx, r.seq+1, jetstream.WithGetMsgSubject(r.subject))
-	if errors.Is(err, jetstream.ErrMsgNotFound) {
+	msg, err := r.broker.stored(r.ctx, bucketStream(r.queue), r.queue, selector{Seq: r.seq + 1, Next: r.subject})
+	if errors.Is(err, ErrNotFound) {
 		return fmt.Errorf("%w: part of it is missing", ErrObjectDamaged)
 	}
 	if err != nil {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
-	"encoding/base64"
 	"encoding/hex"
 	"encoding/json"
 	"errors"
@@ -85,18 +84,23 @@ func (b *Broker) PutObject(ctx context.Context, queue, name string, content io.R
 
 // putByContent stores data under a name made from its hash, so a repeat replaces nothing that a reader needs.
 func (b *Broker) putByContent(ctx context.Context, kind ObjectKind, queue, id string, data []byte) (string, error) {
-	bucket, err := b.bucket(ctx, queue)
-	if err != nil {
-		return "", err
-	}
 	hash := sha256.Sum256(data)
 	// The hour in the name keeps a repeat from leaning on an object that is about to expire.
 	name := kind.Name(id, time.Now().UTC().Format("2006010215-")+hex.EncodeToString(hash[:12]))
-	if _, err := bucket.GetInfo(ctx, name); !errors.Is(err, jetstream.ErrObjectNotFound) {
+	// A refused upload can leave its name without its content.
+	if _, err := b.readObject(ctx, queue, name, int64(len(data))); !isLost(err) {
 		return name, err
 	}
 	return name, b.PutObject(ctx, queue, name, bytes.NewReader(data))
 }
+
+// isLost reports an object that no further try will bring back.
+func isLost(err error) bool {
+	return errors.Is(err, ErrNotFound) || errors.Is(err, ErrObjectDamaged) || errors.Is(err, ErrObjectTooLarge)
+}
+
+// listTimeout is needed because the library waits for ever after metadata that does not parse.
+const listTimeout = time.Minute
 
 // Objects lists a queue's bucket.
 func (b *Broker) Objects(ctx context.Context, queue string) ([]Object, error) {
@@ -104,6 +108,8 @@ func (b *Broker) Objects(ctx context.Context, queue string) ([]Object, error) {
 	if err != nil {
 		return nil, err
 	}
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
 	infos, err := bucket.List(ctx)
 	if err != nil && !errors.Is(err, jetstream.ErrNoObjectsFound) {
 		return nil, err
@@ -121,21 +127,21 @@ func (b *Broker) Objects(ctx context.Context, queue string) ([]Object, error) {
 	return objects, nil
 }
 
-// DeleteObject removes an object and its tombstone. It succeeds if the object is already gone.
+// DeleteObject succeeds if the object is already gone. The library's Delete would leave a tombstone,
+// in whichever bucket the object's own metadata names.
 func (b *Broker) DeleteObject(ctx context.Context, queue, name string) error {
-	bucket, err := b.bucket(ctx, queue)
-	if err != nil {
-		return err
-	}
-	if err := bucket.Delete(ctx, name); err != nil && !errors.Is(err, jetstream.ErrObjectNotFound) {
+	info, err := b.describe(ctx, queue, name)
+	if err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrObjectDamaged) {
 		return err
 	}
 	stream, err := b.streamNamed(ctx, bucketStream(queue), queue)
-	if err != nil {
+	if err == nil {
+		err = stream.Purge(ctx, jetstream.WithPurgeSubject(metaSubject(queue, name)))
+	}
+	if err != nil || !plainToken.MatchString(info.NUID) {
 		return err
 	}
-	tombstone := "$O." + bucketName(queue) + ".M." + base64.URLEncoding.EncodeToString([]byte(name))
-	return stream.Purge(ctx, jetstream.WithPurgeSubject(tombstone))
+	return b.DeleteUpload(ctx, queue, info.NUID)
 }
 
 // PointedObject returns the name in a body of the form {"object": "<name>"}, or "".

@@ -2,6 +2,7 @@ package broker
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -42,10 +43,18 @@ func (b *Broker) envelope(ctx context.Context, result jobs.Result) ([]byte, erro
 	if err != nil || len(data) <= b.room() {
 		return data, err
 	}
-	if result.Object, err = b.putByContent(ctx, ObjectResult, result.Queue, result.ID, data); err != nil {
+	name, err := b.putByContent(ctx, ObjectResult, result.Queue, result.ID, data)
+	drop := dropContent
+	switch {
+	case errors.Is(err, ErrBucketFull):
+		// Waiting for room would hold the job's slot, for days perhaps. The record has the whole.
+		drop = forfeitContent
+	case err != nil:
 		return nil, err
+	default:
+		result.Object = name
 	}
-	for _, shrink := range []func(*jobs.Result){dropContent, dropLists} {
+	for _, shrink := range []func(*jobs.Result){drop, dropLists} {
 		shrink(&result)
 		if data, err = encode(result); err != nil || len(data) <= b.room() {
 			break
@@ -63,6 +72,27 @@ func dropContent(result *jobs.Result) {
 	result.Artifacts = slices.Clone(result.Artifacts)
 	for i := range result.Artifacts {
 		result.Artifacts[i].Base64 = nil
+	}
+}
+
+// forfeitContent is dropContent for a result that has no object, and so must say what it lacks.
+func forfeitContent(result *jobs.Result) {
+	whole := *result
+	dropContent(result)
+	countDropped(&result.Output, whole.Output)
+	for i := range result.Steps {
+		countDropped(&result.Steps[i].Output, whole.Steps[i].Output)
+	}
+	result.Artifacts = slices.DeleteFunc(result.Artifacts, func(artifact jobs.Artifact) bool { return artifact.Object == "" })
+	result.ArtifactsOmitted = "output and artifacts were left out of this message, as " + ErrBucketFull.Error() + "; the HTTP API has them"
+}
+
+func countDropped(kept *jobs.Output, whole jobs.Output) {
+	if kept.Stdout == "" {
+		kept.StdoutDropped += int64(cmp.Or(len(whole.StdoutBase64), len(whole.Stdout)))
+	}
+	if kept.Stderr == "" {
+		kept.StderrDropped += int64(cmp.Or(len(whole.StderrBase64), len(whole.Stderr)))
 	}
 }
 

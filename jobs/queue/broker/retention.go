@@ -24,6 +24,8 @@ func chunksPrefix(queue string) string { return "$O." + bucketName(queue) + ".C.
 // BrokenUploads lists the uploads that stopped before they became objects, and have had no chunk
 // since the given time. Their chunks take room, and no listing of objects shows them.
 func (b *Broker) BrokenUploads(ctx context.Context, queue string, before time.Time) (uploads []string, err error) {
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
 	// A handle of its own: Info changes the one that it is called on.
 	stream, err := b.js.Stream(ctx, bucketStream(queue))
 	if err != nil {

@@ -221,7 +221,9 @@ func (b *Broker) Queues(ctx context.Context) ([]string, error) {
 type Backlog struct {
 	// Waiting jobs have not been pulled yet; Taken ones are running, or were handed back.
 	Waiting, Taken int64
-	// Oldest is when the first waiting job was submitted, or zero.
+	// Retaken are those of Taken that have been delivered more than once.
+	Retaken int64
+	// Oldest is when the first waiting job was submitted. With only retaken ones, it is of the first unfinished job.
 	Oldest time.Time
 }
 
@@ -233,10 +235,14 @@ func (b *Broker) Backlog(ctx context.Context, queue string) (Backlog, error) {
 	}
 	info := consumer.CachedInfo()
 	backlog := Backlog{Waiting: int64(info.NumPending), Taken: int64(info.NumAckPending)}
+	backlog.Retaken = min(int64(info.NumRedelivered), backlog.Taken)
+	from := info.Delivered.Stream + 1
 	if backlog.Waiting == 0 {
-		return backlog, nil
+		if from = 1; backlog.Retaken == 0 {
+			return backlog, nil
+		}
 	}
-	first, err := b.next(ctx, jobsChannel, queue, ">", info.Delivered.Stream+1)
+	first, err := b.next(ctx, jobsChannel, queue, ">", from)
 	if errors.Is(err, ErrNotFound) {
 		return backlog, nil
 	}

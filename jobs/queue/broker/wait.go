@@ -69,7 +69,11 @@ func (p *Pending) recover(ctx context.Context) (jobs.Result, error) {
 			return jobs.Result{}, err
 		}
 		if p.answers(stored.Header) {
-			return p.broker.openEnvelope(ctx, p.queue, stored.Data)
+			result, err := p.broker.openEnvelope(ctx, p.queue, stored.Data)
+			if isLost(err) {
+				return p.broker.Get(ctx, p.queue, p.id)
+			}
+			return result, err
 		}
 		from = stored.Sequence + 1
 	}

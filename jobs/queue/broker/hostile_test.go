@@ -1,0 +1,81 @@
+package broker_test
+
+import (
+	"bytes"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/url"
+	"strings"
+	"testing"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+)
+
+func TestAFullBucketRefusesJobsAndHoldsUpNoResult(t *testing.T) {
+	b, _ := connect(t)
+	ctx := t.Context()
+	must(t, b.Ensure(ctx, "q", broker.Topology{MaxObjectBytes: 100 << 10}))
+	for range 3 {
+		if _, err := b.Publish(ctx, broker.Message{Queue: "q", ID: "big", Body: bytes.Repeat([]byte("j"), 1<<20)}); !errors.Is(err, broker.ErrQueueFull) {
+			t.Fatalf("a large job: %v", err)
+		}
+	}
+	result := broker.NewResult("q", "a", jobs.StatusSucceeded, nil)
+	result.Stdout, result.StdoutDropped, result.Stderr = strings.Repeat("o", 1<<20), 5, "short"
+	result.Artifacts = []jobs.Artifact{{Path: "inline", Size: 1, Base64: []byte("x")}}
+	must(t, b.PublishResult(ctx, result, 1))
+	got, err := b.Get(ctx, "q", "a")
+	if err != nil || got.StdoutDropped != 5+1<<20 || got.Stderr != "short" || len(got.Artifacts) != 0 || got.ArtifactsOmitted == "" {
+		t.Fatalf("got %+v, %v", got, err)
+	}
+}
+
+func TestDeletingAnObjectNeverReachesAnotherQueue(t *testing.T) {
+	b, _ := connect(t, "mine", "theirs")
+	ctx := t.Context()
+	must(t, b.PutObject(ctx, "theirs", "x", strings.NewReader("kept")))
+	must(t, b.PutObject(ctx, "mine", "other", strings.NewReader("kept")))
+	_, err := b.JetStream().Publish(ctx, "$O.sandpit-mine.M."+base64.URLEncoding.EncodeToString([]byte("x")),
+		[]byte(`{"name":"x","bucket":"sandpit-theirs","nuid":">","size":1,"chunks":1}`))
+	must(t, err)
+	must(t, b.DeleteObject(ctx, "mine", "x"))
+	for queue, name := range map[string]string{"theirs": "x", "mine": "other"} {
+		content, _, err := b.OpenObject(ctx, queue, name)
+		must(t, err)
+		if data, err := io.ReadAll(content); string(data) != "kept" {
+			t.Errorf("%s has %q, %v", queue, data, err)
+		}
+	}
+}
+
+func TestAJobWithBrokenHeadersIsStillFound(t *testing.T) {
+	b, conn := connect(t, "q")
+	// The library would not send this.
+	raw := rawClient(t, conn)
+	const header = "NATS/1.0\r\nno colon\r\n\r\n"
+	_, err := fmt.Fprintf(raw, "HPUB sandpit.jobs.q.a %d %d\r\n%s{}\r\n", len(header), len(header)+2, header)
+	must(t, err)
+	testenv.Eventually(t, "the job is found", func() bool {
+		found, err := b.Queued(t.Context(), "q", "a")
+		return err == nil && string(found.Body) == "{}"
+	})
+}
+
+func rawClient(t *testing.T, like *nats.Conn) net.Conn {
+	address, err := url.Parse(like.Opts.Servers[0])
+	must(t, err)
+	raw, err := net.Dial("tcp", address.Host)
+	must(t, err)
+	t.Cleanup(func() { _ = raw.Close() })
+	password, _ := address.User.Password()
+	_, err = fmt.Fprintf(raw, "CONNECT {\"headers\":true,\"user\":%q,\"pass\":%q}\r\n", address.User.Username(), password)
+	must(t, err)
+	return raw
+}
