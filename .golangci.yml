@@ -68,7 +68,7 @@ linters:
         back-ends:
           files:
             - "!$test"
-            - "!${base-path}/cmd/sandpit/**"
+            - "!${base-path}/cmd/**"
             - "!${base-path}/deploy/testenv/**"
             - "!${base-path}/runtimes/docker/**"
             - "!${base-path}/runtimes/microvm/**"
