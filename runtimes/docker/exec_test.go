@@ -28,6 +28,10 @@ func TestCommandsEndAsInAShell(t *testing.T) {
 		}
 		wantOutput(t, sandbox, "echo a >/dev/stdout; echo b >/dev/stderr; cat /dev/stdin; grep CapBnd /proc/self/status", "a\nCapBnd:\t0000000000000000\n")
 
+		if runtime.Name() == runtimes.Docker { // The guest's own scheduling is not passed on.
+			wantOutput(t, sandbox, "nice; cat /proc/self/timerslack_ns", "0\n50000\n")
+		}
+
 		unread := command("head", "-c1")
 		unread.Stdin = bytes.Repeat([]byte("x"), 8<<20)
 		if got := run(t, sandbox, unread); string(got.Stdout.Data) != "x" {

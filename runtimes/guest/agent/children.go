@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,6 +29,7 @@ type children struct {
 	// server is the id of the fork server, which belongs to no job, or 0.
 	server        int
 	onSpareThread chan<- func()
+	lastForked    atomic.Pointer[forkedExit]
 }
 
 type reapedUsage struct {
@@ -54,6 +56,10 @@ func adoptChildren(setup wire.Setup) (*children, error) {
 
 // reap collects processes that have ended. It gives the status of main if that is among them.
 func (c *children) reap(main int) (status *unix.WaitStatus, anyChild bool) {
+	if exit := c.lastForked.Swap(nil); exit != nil && exit.pid == main {
+		status = &exit.status
+		c.reaped.largestRSS = max(c.reaped.largestRSS, exit.maxRSSKilobytes<<10)
+	}
 	// The bound keeps a program that makes orphans without end from holding up the watch on it.
 	for range 256 {
 		var ended unix.WaitStatus
@@ -76,11 +82,15 @@ func (c *children) reap(main int) (status *unix.WaitStatus, anyChild bool) {
 			status = &ended
 		}
 	}
+	c.lookAgain()
+	return status, true
+}
+
+func (c *children) lookAgain() {
 	select {
 	case c.exited <- unix.SIGCHLD:
 	default:
 	}
-	return status, true
 }
 
 // anyLeft reports whether a job still has a process. Only after a kill is it sure to see one that keeps forking.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -42,6 +43,8 @@ func confine(setup wire.Setup) error {
 			return err
 		}
 		outrankPrograms()
+		// Or Go's monitor thread wakes every 20 µs whenever the guest works, on the program's CPU quota.
+		_ = allThreads(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(time.Millisecond), 0)
 	}
 	if err := setCapabilities(func(sets *unix.CapUserData) { sets.Effective, sets.Permitted = keptCapabilities, keptCapabilities }); err != nil {
 		return fmt.Errorf("drop capabilities: %w", err)

@@ -3,8 +3,10 @@
 package agent
 
 import (
+	"bufio"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strconv"
@@ -18,7 +20,28 @@ import (
 
 // forkServer is a Python that has finished starting, and forks an interpreter for each job of a
 // reused sandbox. It runs as a user of its own, so no job can signal, trace or change it.
-type forkServer struct{ control int }
+type forkServer struct {
+	control *os.File
+	fd      int
+}
+
+// forkedExit is the server's report on an interpreter, which is its child and not the guest's.
+type forkedExit struct {
+	pid             int
+	status          unix.WaitStatus
+	maxRSSKilobytes int64
+}
+
+func (c *children) relayExits(control io.Reader) {
+	for reports := bufio.NewReader(control); ; {
+		var exit forkedExit
+		if _, err := fmt.Fscanln(reports, &exit.pid, &exit.status, &exit.maxRSSKilobytes); err != nil {
+			return
+		}
+		c.lastForked.Store(&exit)
+		c.lookAgain()
+	}
+}
 
 // startForkServer makes one attempt in a sandbox's life. Without a server, each interpreter starts anew.
 func (a *agent) startForkServer() error {
@@ -32,7 +55,11 @@ func (a *agent) startForkServer() error {
 		return fmt.Errorf("make the fork server's socket: %w", err)
 	}
 	defer func() { _ = unix.Close(ends[1]) }()
-	a.forkServer = &forkServer{control: ends[0]}
+	if err := unix.SetNonblock(ends[0], true); err != nil {
+		return err
+	}
+	a.forkServer = &forkServer{control: os.NewFile(uintptr(ends[0]), "fork server"), fd: ends[0]}
+	go a.children.relayExits(a.forkServer.control)
 	// Python chooses its buffering by what its standard streams are, so it gets pipes like a job's.
 	streams, theirs, err := a.openStreams()
 	if err != nil {
@@ -54,7 +81,7 @@ func (a *agent) startForkServer() error {
 }
 
 func (a *agent) stopForkServer() error {
-	_ = unix.Close(a.forkServer.control)
+	_ = a.forkServer.control.Close()
 	a.forkServer, a.children.server = nil, 0
 	return a.children.killAll()
 }
@@ -66,7 +93,7 @@ func (a *agent) forkProcess(extra ...int) (*process, error) {
 		return nil, err
 	}
 	defer closeAll(theirs)
-	_ = unix.Sendmsg(a.forkServer.control, []byte{0}, unix.UnixRights(slices.Concat(theirs, extra)...), nil, unix.MSG_NOSIGNAL|unix.MSG_DONTWAIT)
+	_ = unix.Sendmsg(a.forkServer.fd, []byte{0}, unix.UnixRights(slices.Concat(theirs, extra)...), nil, unix.MSG_NOSIGNAL)
 	return started, nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"runtime"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -68,6 +69,8 @@ func processAttributes(env []string, dir string, files []int) *syscall.ProcAttr 
 // forkExec returns a unix.Errno only if the kernel refused the command itself.
 func (c *children) forkExec(path string, argv []string, attributes *syscall.ProcAttr) (int, error) {
 	if c.oomScore != nil {
+		// The child inherits this thread's timer slack, and gets the usual one.
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(50*time.Microsecond), 0, 0, 0)
 		// The child inherits this from its first instruction on, so the OOM killer picks it before the guest.
 		if _, err := c.oomScore.WriteString("1000"); err != nil {
 			return 0, fmt.Errorf("rank the program for the OOM killer: %s", err.Error())
