@@ -61,7 +61,8 @@ func (t *task) takeClaim(ctx context.Context, order order) (claim store.Claim, e
 	request := t.ledger.ClaimRequest(t.submission)
 	request.Attempt, request.Language, request.Runtime = true, order.Language, order.Runtime
 	err = t.persist(ctx, "claim the job", writeTimeout/3, func(ctx context.Context) (err error) {
-		request.SpareHolders = t.health.recovering(lease)
+		// After a pause, a worker can be handed the job that it is still running, before it has renewed the lease.
+		request.SpareHolders = t.health.recovering(lease) || t.tasks.claimed(request.Queue, request.ID)
 		claim, err = t.config.Store.Claim(ctx, request)
 		return err
 	}, store.ErrFinished, store.ErrConflict, store.ErrHeld)

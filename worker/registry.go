@@ -32,6 +32,17 @@ func (r *registry) cancel(queue, id string) {
 	}
 }
 
+func (r *registry) claimed(queue, id string) bool {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	for t := range r.tasks {
+		if t.delivery.Queue == queue && t.delivery.ID == id && t.claim.Load() != nil {
+			return true
+		}
+	}
+	return false
+}
+
 func (r *registry) count() int {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()

@@ -104,6 +104,20 @@ func TestAWokenWorkerKillsItsSandbox(t *testing.T) {
 	s.want("job", printed("second", 2))
 }
 
+// Its job is delivered to it again as it wakes, with the lease lapsed.
+func TestAWokenWorkerKeepsAJobThatNobodyTook(t *testing.T) {
+	s := newScene(t, fleet.Config{})
+	sleeper := s.StartWorker()
+	s.Submit(withAttempts(1, gated("job")))
+	sandbox := s.awaitStart()
+	sleeper.Freeze()
+	outlastLeases()
+	sleeper.Thaw()
+	outlastLeases()
+	s.finish(sandbox, "kept")
+	s.want("job", printed("kept", 1))
+}
+
 func TestAWokenWorkerCannotOverwrite(t *testing.T) {
 	for name, wakesFirst := range map[string]bool{"a running attempt": true, "a result": false} {
 		t.Run(name, func(t *testing.T) {
