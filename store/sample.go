@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// sampleSQL makes job n finish n gaps before $3. All else about a job follows from hashes of n.
+// sampleSQL makes job n finish about n gaps before $3, in waves. All else about a job follows from hashes of n.
 const sampleSQL = `
 INSERT INTO sandpit_jobs (queue, id, fingerprint, message_seq, epoch, claim_token, attempts, worker, past_attempts, status, reason, message,
                           language, runtime, labels, exit_code, submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, summary)
@@ -18,7 +18,7 @@ SELECT queue, id, '', n, attempts, n, attempts, worker,
        jsonb_build_object('queue', queue, 'id', id, 'status', status, 'reason', reason, 'message', message, 'labels', labels,
            'language', language, 'runtime', 'docker', 'worker', worker, 'attempts', attempts, 'exit_code', exit_code, 'queue_ms', wait,
            'run_ms', run, 'cpu_ms', run * 0.4, 'peak_memory_mb', memory, 'stdout_dropped', 0, 'stderr_dropped', 0,
-           'egress', CASE WHEN n % 50 = 7 THEN '[{"host": "example.com", "port": 443, "allowed": false, "reason": "not_allowed",
+           'egress', CASE WHEN n % 50 = 7 THEN '[{"host": "example.com", "port": 443, "allowed": false, "reason": "not_in_job_list",
                "count": 2, "bytes_sent": 0, "bytes_received": 0}]' ELSE '[]' END::jsonb,
            'steps', jsonb_build_array(jsonb_build_object('name', 'run', 'kind', 'run', 'status', status, 'reason', reason, 'exit_code', exit_code,
                'wall_ms', run, 'cpu_ms', run * 0.4, 'throttled_ms', 0, 'peak_memory_mb', memory,
@@ -35,11 +35,11 @@ LATERAL (SELECT CASE WHEN n % 4 = 3 THEN 'batch' ELSE 'default' END AS queue, 's
                 jsonb_build_object('team', 'team-' || n % 7, 'run', 'run-' || n / 500) AS labels, 1 + (n % 200 = 9)::integer AS attempts,
                 CASE WHEN ending = 3 THEN 15000 ELSE 20 + 20000 / (size + 8) END AS run,
                 CASE WHEN ending = 4 THEN 256 ELSE 9 + size % 60 END AS memory, 2 + 900 / (luck % 256 + 4) AS wait,
-                $3::timestamptz - n * $4::interval AS finished) job,
+                $3::timestamptz - (n + 45 * sin(n / 90.0) + 4 * sin(n / 17.0)) * $4::interval AS finished) job,
 LATERAL (SELECT finished - run * interval '1 ms' AS started) start`
 
 // AddSampleHistory makes up the finished jobs sample-<first> to sample-<end - 1>, for the benchmark and
-// for tests. Job n finished n gaps before newest, so more jobs make history longer and no day busier.
+// for tests. Job n finished about n gaps before newest, so more jobs make history longer and no day busier.
 // It fails unless history then holds exactly end sample jobs.
 func (s *Store) AddSampleHistory(ctx context.Context, first, end int, newest time.Time, gap time.Duration) error {
 	if _, err := s.pool.Exec(ctx, sampleSQL, first, end, newest, gap); err != nil {

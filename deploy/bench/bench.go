@@ -61,6 +61,7 @@ var suites = []suite{
 	{"network", network},
 	{"http", overHTTP},
 	{"fleet", fleet},
+	{"history", history},
 }
 
 // DefaultSuites take about five minutes.

@@ -45,7 +45,8 @@ func openLab(ctx context.Context, config Config, suite string, report *Report) (
 		}
 	}()
 	data := filepath.Join(l.dir, "data")
-	dev, err := l.start(nil, "dev", "--no-worker", "--dir", data, "--listen", "127.0.0.1:0")
+	// The janitor must leave the months of history that one suite makes up.
+	dev, err := l.start([]string{"SANDPIT_HISTORY_RETENTION=365d"}, "dev", "--no-worker", "--dir", data, "--listen", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
 	}

@@ -116,7 +116,7 @@ func TestAnOperatorInChromium(t *testing.T) {
 	b.click("a.id")
 	b.await("#status", "queued")
 	testenv.Image(t, "bash")
-	s.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 2, Warm: []string{"bash"}})
+	s.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 2, Warm: []string{"bash"}, ID: "worker-1", Version: "test"})
 	b.await("#live", markup+"\ntick 1\ntick 2\n")
 	b.await("#status", "running")
 	b.inspect("job-running")

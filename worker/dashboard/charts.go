@@ -161,7 +161,7 @@ func outcomes(trend store.Trend) []outcome {
 		{"failed", "failed", "failed", trend.Failed},
 		{"timeout", "hit a limit", "timeout,out_of_memory", trend.Limited},
 		{"cancelled", "called off", "rejected,cancelled,expired", trend.Unrun},
-		{"error", "our errors", "error", trend.Errors},
+		{"error", "error", "error", trend.Errors},
 	}
 }
 

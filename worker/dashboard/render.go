@@ -6,6 +6,7 @@ import (
 	"html/template"
 	"math"
 	"net/url"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -13,6 +14,8 @@ import (
 	"golang.org/x/text/language"
 	"golang.org/x/text/message"
 )
+
+var imageTag = regexp.MustCompile(`[:@][^/]*$`)
 
 func parsePages() map[string]*template.Template {
 	formats := template.FuncMap{
@@ -22,7 +25,8 @@ func parsePages() map[string]*template.Template {
 		"ago": func(at time.Time) string {
 			return milliseconds(max(time.Since(at).Round(time.Second).Seconds(), 0) * 1000)
 		},
-		"join": strings.Join,
+		"untagged": func(image string) string { return imageTag.ReplaceAllString(image, "") },
+		"join":     strings.Join,
 	}
 	pages := map[string]*template.Template{}
 	for _, name := range []string{"login", "problem", "overview", "history", "queue", "job", "limits"} {

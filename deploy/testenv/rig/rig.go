@@ -33,7 +33,13 @@ type Rig struct {
 // New makes a rig with the queue "default" and any others named.
 func New(t testing.TB, queues ...string) *Rig {
 	t.Helper()
-	r := &Rig{NATSURL: testenv.NATS(t), DatabaseURL: testenv.Postgres(t)}
+	return Open(t, testenv.NATS(t), testenv.Postgres(t), queues...)
+}
+
+// Open is New on servers that may hold data already.
+func Open(t testing.TB, natsURL, databaseURL string, queues ...string) *Rig {
+	t.Helper()
+	r := &Rig{NATSURL: natsURL, DatabaseURL: databaseURL}
 	r.Log = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	var err error
 	r.Conn, err = broker.Dial(r.NATSURL)

@@ -17,7 +17,7 @@ async function refresh() {
     // A job that has finished has no such part.
     if (!next) return location.reload();
     const shown = document.getElementById("fresh");
-    const inUse = shown.contains(document.activeElement) || !getSelection().isCollapsed;
+    const inUse = shown.querySelector(":focus-visible") || !getSelection().isCollapsed;
     if (!inUse && !shown.isEqualNode(next)) shown.replaceWith(next);
   } catch {
     stale.hidden = false;

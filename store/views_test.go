@@ -1,0 +1,158 @@
+package store_test
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/store"
+)
+
+func manual(t *testing.T) string {
+	t.Helper()
+	text, err := os.ReadFile("../docs/sql.md")
+	must(t, err)
+	return string(text)
+}
+
+// ask gives the rows of a query, with bars between them.
+func ask(t *testing.T, s *store.Store, query string) string {
+	t.Helper()
+	rows, err := s.Answer(t.Context(), store.Recipe{SQL: query})
+	must(t, err)
+	return strings.Join(rows, " | ")
+}
+
+func ran(status jobs.Status, reason string, wallMS, memoryMB float64) jobs.Result {
+	return jobs.Result{
+		Status: status, Reason: reason, Language: "python", QueueMS: wallMS / 10, RunMS: wallMS, CPUMS: wallMS,
+		Steps: []jobs.StepResult{{
+			Kind: jobs.KindRun, Status: status, Reason: reason, WallMS: wallMS, PeakMemoryMB: memoryMB,
+			Limits: jobs.Limits{TimeoutS: 15, MemoryMB: 256, CPUs: 0.5, OutputBytes: 1024},
+		}},
+	}
+}
+
+// aDay records a few jobs as workers do, and a copy of each from two days ago that no answer may count.
+func aDay(t *testing.T) *store.Store {
+	t.Helper()
+	s, ctx := migrated(t), t.Context()
+	chatty := ran(jobs.StatusSucceeded, "", 3000, 40)
+	chatty.StdoutDropped = 9
+	denied := ran(jobs.StatusFailed, jobs.ReasonExit, 2000, 10)
+	denied.Egress = []jobs.Egress{{Host: "example.com", Port: 443, Reason: "not_in_job_list", Count: 3}, {Host: "example.org", Port: 443, Allowed: true, Count: 1}}
+	for _, prefix := range []string{"old-", ""} {
+		for id, result := range map[string]jobs.Result{
+			"quick": ran(jobs.StatusSucceeded, "", 1000, 20), "chatty": chatty, "denied": denied,
+			"slow": ran(jobs.StatusTimeout, jobs.ReasonTimeLimit, 15000, 10), "slower": ran(jobs.StatusTimeout, jobs.ReasonTimeLimit, 16000, 10),
+			"invalid": {Status: jobs.StatusRejected, Reason: jobs.ReasonInvalidJob, Language: "cobol"},
+		} {
+			asked := request(prefix+id, time.Hour)
+			if asked.Attempt = id != "invalid"; strings.HasPrefix(id, "slow") {
+				asked.Labels = map[string]string{"team": "search"}
+			}
+			claim, err := s.Claim(ctx, asked)
+			must(t, err)
+			if id == "quick" {
+				must(t, s.Release(ctx, claim, store.Fault{Reason: jobs.ReasonSandboxLost}, false))
+				asked.Worker, asked.Token = "w2", asked.Token+1
+				claim, err = s.Claim(ctx, asked)
+				must(t, err)
+			}
+			result.Attempts = claim.Attempts
+			must(t, s.Commit(ctx, claim, result, ""))
+		}
+	}
+	ask(t, s, `UPDATE sandpit_jobs SET submitted_at = now() - interval '2 days', finished_at = now() - interval '2 days' WHERE id LIKE 'old-%'`)
+	_, err := s.Claim(ctx, request("running", time.Hour))
+	must(t, err)
+	must(t, s.SaveBacklog(ctx, "q", 7, time.Time{}))
+	must(t, s.SaveSweep(ctx, store.JanitorSweep{Janitor: "j", Part: "sandboxes"}, []store.JanitorAction{
+		{At: time.Now(), Kind: "sandbox", Name: "a", Reason: "orphaned", Count: 1}, {At: time.Now(), Kind: "sandbox", Name: "b", Reason: "orphaned", Count: 1},
+		{At: time.Now().Add(-48 * time.Hour), Kind: "sandbox", Name: "c", Reason: "orphaned", Count: 1},
+	}))
+	for _, worker := range []store.Worker{{ID: "w", State: "ready"}, {ID: "w2", State: "waiting", Problem: "no Docker"}, {ID: "w3", State: "ready"}} {
+		worker.Host, worker.Queues, worker.Slots, worker.Offer, worker.Pools = "h", []string{"q"}, 4, json.RawMessage(`{}`), json.RawMessage(`[]`)
+		_, err = s.CheckIn(ctx, worker)
+		must(t, err)
+	}
+	// A time to come keeps a worker alive however slowly the test runs.
+	ask(t, s, `UPDATE sandpit_workers SET seen_at = now() + CASE id WHEN 'w3' THEN interval '-1 hour' ELSE interval '1 hour' END`)
+	return s
+}
+
+func TestTheCookbookAnswersItsQuestions(t *testing.T) {
+	s := aDay(t)
+	answers := map[string]string{
+		"How did the last day go?":                                 "q succeeded 2 | q timeout 2 | q failed 1 | q rejected 1",
+		"Why do jobs not succeed?":                                 "python timeout time_limit 2 slower | cobol rejected invalid_job 1 invalid | python failed exit 1 denied",
+		"Which limits are too low?":                                "q python run timeout_s 15 2 | q python run output_bytes 1024 1",
+		"How much time and memory do the steps that succeed need?": "python run 2 3000 40",
+		"Should I add workers?":                                    "q 1 4 1 7 0 1600",
+		"Which jobs ran longest?":                                  "q slower timeout 16000 | q slow timeout 15000 | q chatty succeeded 3000 | q denied failed 2000 | q quick succeeded 1000",
+		"Who uses the CPU, by the label `team`?":                   "search 2 31 | (none) 4 6",
+		"Which hosts were denied?":                                 "example.com 443 not_in_job_list 1 3",
+		"On which workers are tries lost?":                         "w sandbox_lost 1",
+		"Which workers take no jobs, and why?":                     "w2 h waiting no Docker | w3 h lost",
+		"What has the janitor removed?":                            "sandbox orphaned 2",
+	}
+	var documented []store.Recipe
+	for _, found := range regexp.MustCompile("(?s)### ([^\n]+)\n\n```sql\n(.*?)\n```").FindAllStringSubmatch(manual(t), -1) {
+		documented = append(documented, store.Recipe{Question: found[1], SQL: found[2]})
+		if got, want := ask(t, s, found[2]), answers[found[1]]; got != want || want == "" {
+			t.Errorf("%s\n got %s\nwant %s", found[1], got, want)
+		}
+	}
+	if len(documented) != len(answers) || !slices.Equal(documented, store.Cookbook()) {
+		t.Error("docs/sql.md, cookbook.sql and this test must hold the same recipes")
+	}
+}
+
+func TestWhatThePagesRead(t *testing.T) {
+	s, ctx, from := aDay(t), t.Context(), time.Now().Add(-90*time.Minute)
+	trends, err := s.Trends(ctx, from, time.Hour)
+	must(t, err)
+	slices.SortFunc(trends, func(a, b store.Trend) int { return a.Interval - b.Interval })
+	if got, want := fmt.Sprintf("%.5v", trends), fmt.Sprintf("%.5v", []store.Trend{
+		{Interval: store.WholeSpan, Succeeded: 2, Failed: 1, Limited: 2, Unrun: 1, RunMS: []float64{3000, 15800}, QueueMS: []float64{300, 1580}},
+		{Interval: 1, Succeeded: 2, Failed: 1, Limited: 2, Unrun: 1, RunMS: []float64{3000, 15800}, QueueMS: []float64{300, 1580}},
+	}); got != want {
+		t.Errorf("trends: %s, want %s", got, want)
+	}
+	hits, err := s.LimitsHit(ctx, from, 10)
+	must(t, err)
+	want := store.LimitHits{Queue: "q", Language: "python", Kind: jobs.KindRun, Limit: "output_bytes", Value: 1024, Jobs: 1, Of: 5, Latest: "chatty"}
+	if len(hits) != 2 || hits[0].Jobs != 2 || hits[1] != want {
+		t.Errorf("limits hit: %v", hits)
+	}
+	for id, want := range map[string]string{"quick": "1 w interrupted;2 w2 succeeded;", "running": "1 w running;", "invalid": ""} {
+		attempts, err := s.Attempts(ctx, "q", id)
+		must(t, err)
+		var got strings.Builder
+		for _, attempt := range attempts {
+			fmt.Fprintf(&got, "%d %s %s;", attempt.Number, attempt.Worker, attempt.Status)
+		}
+		if got.String() != want {
+			t.Errorf("attempts of %s: %s, want %s", id, &got, want)
+		}
+	}
+}
+
+func TestEveryColumnOfEveryViewIsDocumented(t *testing.T) {
+	columns := ask(t, migrated(t), `
+		SELECT table_name, column_name FROM information_schema.columns JOIN information_schema.views USING (table_schema, table_name)
+		WHERE table_schema = 'public'`)
+	for pair := range strings.SplitSeq(columns, " | ") {
+		view, column, _ := strings.Cut(pair, " ")
+		_, section, _ := strings.Cut(manual(t), "### `"+view+"`")
+		if section, _, _ = strings.Cut(section, "\n#"); !strings.Contains(section, "`"+column+"`") {
+			t.Errorf("docs/sql.md lacks %s.%s", view, column)
+		}
+	}
+}
