@@ -90,7 +90,7 @@ func Connect(ctx context.Context, stream io.ReadWriteCloser, config Config) (*Cl
 		setup.Ahead.Env = overlay(c.env, setup.Ahead.Env)
 	}
 	c.asked.Store(true)
-	c.reading.Go(func() { c.fail(c.read(wire.NewReader(stream, wire.MaxFromGuest))) })
+	c.reading.Go(func() { _ = c.fail(c.read(wire.NewReader(stream, wire.MaxFromGuest))) })
 	err := c.request(ctx, startPatience*c.patience, func(call *call) error {
 		reply, err := call.exchange(wire.Message(wire.KindSetup, setup))
 		c.OldGVisor = reply.OldGVisor

@@ -98,7 +98,11 @@ func (c *children) anyLeft() bool {
 	if _, anyChild := c.reap(0); c.server == 0 {
 		return anyChild
 	}
-	return slices.ContainsFunc(listProcesses(), func(pid int) bool { return pid != 1 && pid != c.server })
+	return slices.ContainsFunc(listProcesses(), func(pid int) bool {
+		// In a VM the kernel's threads are listed too. Unlike a job's processes, they have no session.
+		session, err := unix.Getsid(pid)
+		return pid != 1 && pid != c.server && err == nil && session != 0
+	})
 }
 
 // killAll returns once no process of a job is left.

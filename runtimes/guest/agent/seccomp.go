@@ -48,6 +48,9 @@ func installFilter() error {
 	for _, call := range deniedCalls {
 		calls = append(calls, when(unix.BPF_JEQ, call, deny)...)
 	}
+	if !listsMessageQueues() { // A scrub could not find them.
+		calls = append(calls, when(unix.BPF_JEQ, unix.SYS_MQ_OPEN, absent)...)
+	}
 	filter := slices.Concat(load(architectureOffset), when(unix.BPF_JEQ, architecture, calls, allow), absent)
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 	thread, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
@@ -55,6 +58,12 @@ func installFilter() error {
 		return fmt.Errorf("install the system call filter on thread %d: %w", thread, errno)
 	}
 	return nil
+}
+
+func listsMessageQueues() bool {
+	const mqueueMagic = 0x19800202
+	var stat unix.Statfs_t
+	return unix.Statfs("/dev/mqueue", &stat) == nil && stat.Type == mqueueMagic
 }
 
 func load(offset uint32) []unix.SockFilter {
