@@ -81,7 +81,7 @@ func TestAJobThatWouldNoticeStartsPlainly(t *testing.T) {
 	})
 }
 
-func TestNodeStartsAheadUnlessItsOptionsChange(t *testing.T) {
+func TestNodeStartsAheadUnlessItWouldNotice(t *testing.T) {
 	t.Parallel()
 	spec, ahead := specFor(t, "node"), aheads["node"]
 	spec.Ahead = &ahead
@@ -91,6 +91,10 @@ func TestNodeStartsAheadUnlessItsOptionsChange(t *testing.T) {
 		if got := runScript(t, sandbox, ahead, code, []string{entry}); got != want {
 			t.Errorf("%s: %s", entry, got)
 		}
+	}
+	manifest := runtimes.File{Path: "package.json", Content: []byte(`{"type": "module"}`)}
+	if got := runScript(t, sandbox, ahead, "console.log(typeof require)", nil, manifest); got != "0 \nundefined\n" {
+		t.Errorf("package.json was ignored: %s", got)
 	}
 }
 

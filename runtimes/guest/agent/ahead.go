@@ -27,6 +27,7 @@ var readAtStart = []string{
 type interpreter struct {
 	process *process
 	env     []string
+	hook    hook
 	gate    *os.File
 	// startCPU is what it used before any job.
 	startCPU time.Duration
@@ -89,7 +90,7 @@ func (a *agent) launchAhead() (pid int, err error) {
 	if err := errors.Join(err, ready.SetReadDeadline(time.Now().Add(a.setup.AheadWait))); err != nil {
 		return 0, err
 	}
-	a.waiting = &interpreter{process: started, env: ahead.Env, gate: gate}
+	a.waiting = &interpreter{process: started, env: ahead.Env, hook: hook, gate: gate}
 	if report, err := io.ReadAll(ready); err == nil {
 		pid, _ = strconv.Atoi(string(report))
 	}
@@ -155,7 +156,7 @@ func (i *interpreter) missedFiles(workspace string) bool {
 			}
 		}
 	}
-	return false
+	return slices.ContainsFunc(i.hook.looksFor, func(name string) bool { return exists(filepath.Join(workspace, name)) })
 }
 
 // release lets the interpreter go on to its script.

@@ -121,10 +121,11 @@ func (a *agent) awaitEnd(ctx context.Context, e *execution, output *output) (wir
 			killed.Limit = runtimes.LimitTime
 			return killed, nil
 		}
-		if err := e.watch.sample(); err != nil || e.watch.exceeded != "" {
+		err := e.watch.sample()
+		e.watch.eachPressure(output.reportPressure)
+		if err != nil || e.watch.exceeded != "" {
 			return killed, err
 		}
-		e.watch.eachPressure(output.reportPressure)
 		tick.Reset(min(e.watch.interval(), time.Until(deadline)))
 	}
 }

@@ -27,11 +27,13 @@ type hook struct {
 	file                       string
 	source                     []byte
 	variable, value, separator string
+	// looksFor are files of the workspace whose absence the interpreter remembers from its start.
+	looksFor []string
 }
 
 var hooks = map[string]hook{
-	"python": {"sitecustomize.py", pythonHook, "PYTHONPATH", hooksDir, ":"},
-	"node":   {"hold.cjs", nodeHook, "NODE_OPTIONS", "--require=" + hooksDir + "/hold.cjs", " "},
+	"python": {"sitecustomize.py", pythonHook, "PYTHONPATH", hooksDir, ":", nil},
+	"node":   {"hold.cjs", nodeHook, "NODE_OPTIONS", "--require=" + hooksDir + "/hold.cjs", " ", []string{"package.json"}},
 }
 
 func (h hook) install() error {

@@ -89,13 +89,14 @@ func streamFrame(kind wire.Kind, stream int, data []byte) wire.Frame {
 	return wire.Frame{Kind: kind, Payload: slices.Concat([]byte{byte(stream)}, data)}
 }
 
-// reportPressure tells the worker, once.
+// reportPressure tells the worker once, and without delay: the sandbox may be about to die.
 func (o *output) reportPressure(limit runtimes.Limit) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
 	if !slices.Contains(o.reported, limit) {
 		o.reported = append(o.reported, limit)
 		o.queue(wire.Frame{Kind: wire.KindPressure, Payload: []byte(limit)})
+		o.flush.Reset(0)
 	}
 }
 
