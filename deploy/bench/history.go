@@ -13,7 +13,7 @@ import (
 var historyPages = []string{
 	"/", "/?span=24h", "/limits", "/queues/default", "/jobs/default/sample-9", "/jobs", "/jobs?id=sample-9",
 	"/jobs?status=failed", "/jobs?status=error", "/jobs?status=running", "/jobs?label=team=team-3", "/jobs?label=run=run-1",
-	"/jobs?queue=default&language=node", "/jobs?language=rust&since=1d",
+	"/jobs?label=run=none", "/jobs?queue=default&language=node", "/jobs?language=rust&since=1d",
 }
 
 type reading struct {
@@ -53,7 +53,7 @@ func history(ctx context.Context, l *lab) error {
 	}
 	for i, reading := range readings {
 		l.record(fmt.Sprintf("%s at %d jobs", reading.name, sizes[2]), medians[i][1], "ms")
-		l.record(fmt.Sprintf("%s / at %d", reading.name, sizes[1]), medians[i][1]/medians[i][0], "x", atMost(3))
+		l.record(fmt.Sprintf("%s, against %d", reading.name, sizes[1]), medians[i][1]/medians[i][0], "x", atMost(3))
 	}
 	return nil
 }

@@ -136,6 +136,17 @@ func TestAnOperatorInChromium(t *testing.T) {
 		t.Fatalf("the job ended as %s", result.Status)
 	}
 
+	// A page that is left alone turns into the result by itself. No worker serves this queue.
+	s.Start(t, jobs.Job{Queue: "batch", ID: "watched", Language: "bash", Code: ":"})
+	b.do(chromedp.Navigate(s.url + "/jobs/batch/watched"))
+	b.await("#status", "queued")
+	must(t, s.Broker.Cancel(t.Context(), "batch", "watched"))
+	testenv.Eventually(t, "the cancel is settled", func() bool {
+		settled, err := s.Ledger.SettleCancels(t.Context(), "batch")
+		return err == nil && len(settled) == 1
+	})
+	b.await("#output", "No output.")
+
 	s.Run(t, jobs.Job{
 		ID: "markup", Language: "bash", Labels: map[string]string{"note": markup}, Env: map[string]string{"API_KEY": "hunter2"},
 		Files: []jobs.File{{Path: markup, Content: "</pre>" + markup}}, Artifacts: []string{"*"},
