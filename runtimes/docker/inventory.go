@@ -90,10 +90,12 @@ func (e *Engine) imageResources(ctx context.Context, used map[string]bool) ([]ru
 		if len(found.RepoTags) > 0 && found.RepoTags[0] != "<none>:<none>" {
 			name = found.RepoTags[0]
 		}
+		// With no name to go by, ours are told by being imported: they have neither a parent nor a registry's digest.
+		// A tag must decide alone, as the containerd store gives every tagged image a digest.
+		foreign := name == found.ID && (found.ParentID != "" || slices.ContainsFunc(found.RepoDigests, isPulled))
 		resources = append(resources, runtimes.Resource{
 			Kind: runtimes.KindImage, ID: found.ID, Name: name, Created: time.Unix(found.Created, 0),
-			// Ours are imported, so have neither a parent nor a registry's digest.
-			InUse: used[found.ID] || found.ParentID != "" || slices.ContainsFunc(found.RepoDigests, isPulled) || !e.superseded(name, found.RepoTags),
+			InUse: used[found.ID] || foreign || !e.superseded(name, found.RepoTags),
 		})
 	}
 	return resources, nil

@@ -86,6 +86,33 @@ func TestOnlyOlderTagsOfACurrentImageAreSuperseded(t *testing.T) {
 	}
 }
 
+func TestADigestOrAParentKeepsOnlyAnUntaggedImage(t *testing.T) {
+	t.Parallel()
+	daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		answer := "null"
+		if strings.HasSuffix(request.URL.Path, "/images/json") {
+			answer = `[{"Id":"sha256:old", "RepoTags":["ours:old"], "RepoDigests":["ours@sha256:1"]},
+				{"Id":"sha256:current", "RepoTags":["ours:new"], "RepoDigests":["ours@sha256:2"]},
+				{"Id":"sha256:derived", "RepoTags":["theirs:old"], "ParentId":"sha256:current"},
+				{"Id":"sha256:pulled", "RepoDigests":["theirs@sha256:3"]},
+				{"Id":"sha256:layer", "ParentId":"sha256:current"},
+				{"Id":"sha256:nameless", "RepoTags":["<none>:<none>"], "RepoDigests":["<none>@<none>"]}]`
+		}
+		_, _ = io.WriteString(w, answer)
+	}))
+	defer daemon.Close()
+	engine := newEngine(t, docker.Config{Host: "tcp://" + daemon.Listener.Addr().String(), CurrentImages: []string{"ours:new"}})
+	var removable []string
+	for _, image := range resourcesOf(t, engine, runtimes.KindImage) {
+		if !image.InUse {
+			removable = append(removable, image.ID)
+		}
+	}
+	if !slices.Equal(removable, []string{"sha256:old", "sha256:nameless"}) {
+		t.Errorf("removable: %v", removable)
+	}
+}
+
 // relay leads from a socket to the machine's daemon until cut is called.
 func relay(t *testing.T, socket string) (cut func()) {
 	daemon, err := client.NewClientWithOpts(client.FromEnv)
