@@ -31,7 +31,7 @@ func Decode(data []byte) (Job, error) {
 	if len(bytes.TrimSpace(text)) == 0 {
 		return job, invalid("", `the job is empty; the smallest is {"language":"python","code":"print(1)"}`)
 	}
-	r := reader{text: text, tokens: json.NewDecoder(bytes.NewReader(text))}
+	r := reader{text: text, tokens: json.NewDecoder(bytes.NewReader(text)), values: new(int)}
 	r.tokens.UseNumber()
 	if err := r.required("", reflect.ValueOf(&job).Elem()); err != nil {
 		return job, err

@@ -11,6 +11,8 @@ import (
 const (
 	maxPathBytes    = 1024
 	maxSegmentBytes = 255
+	// maxAlternatives bounds matching, which tries each in turn. Stars only backtrack to the latest one, so do not multiply.
+	maxAlternatives = 256
 )
 
 // checkRelative is what paths and globs have in common.
@@ -51,7 +53,27 @@ func checkGlob(field, glob string) error {
 	if !doublestar.ValidatePattern(glob) {
 		return invalid(field, "%.200q is not a valid glob", glob)
 	}
+	if hasTooManyAlternatives(glob) {
+		return invalid(field, "%.200q has braces that multiply to more than %d alternatives; split it into several globs", glob, maxAlternatives)
+	}
 	return nil
+}
+
+// hasTooManyAlternatives gives each comma to the last opening brace. That can count too many but,
+// whatever the nesting and the character classes, never too few.
+func hasTooManyAlternatives(glob string) bool {
+	before, choices := 1, 0
+	for i := 0; i < len(glob) && before*choices <= maxAlternatives; i++ {
+		switch {
+		case glob[i] == '\\':
+			i++
+		case glob[i] == '{':
+			before, choices = before*max(choices, 1), 1
+		case glob[i] == ',' && choices > 0:
+			choices++
+		}
+	}
+	return before*choices > maxAlternatives
 }
 
 func checkFile(field string, file File) error {

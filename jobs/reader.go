@@ -16,7 +16,12 @@ import (
 type reader struct {
 	text   []byte
 	tokens *json.Decoder
+	// values counts those read so far.
+	values *int
 }
+
+// maxValues is for the whole job, as lists within lists multiply the limit of each.
+const maxValues = 250_000
 
 func (r reader) token(field string) (json.Token, error) {
 	start := r.tokens.InputOffset()
@@ -59,6 +64,9 @@ func (r reader) required(field string, into reflect.Value) error {
 }
 
 func (r reader) value(field string, token json.Token, into reflect.Value) error {
+	if *r.values++; *r.values > maxValues {
+		return invalid("", "the job has more than %d JSON values", maxValues)
+	}
 	text, isString := token.(string)
 	number, isNumber := token.(json.Number)
 	truth, isBool := token.(bool)
