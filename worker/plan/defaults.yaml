@@ -44,7 +44,9 @@ build_rules:
   - {name: make test, command: make|gmake ... test*|check*|run*|bench*, also_runs: true}
   - {name: make, command: make|gmake}
   - {name: configure, command: configure}
+  - {name: cmake test, command: cmake ... test|check|run|bench, also_runs: true}
   - {name: cmake, command: cmake}
+  - {name: meson test, command: meson test, also_runs: true}
   - {name: meson, command: meson setup|compile}
   - {name: ninja test, command: ninja ... test*|check*|run*|bench*, also_runs: true}
   - {name: ninja, command: ninja}
@@ -53,9 +55,9 @@ build_rules:
   - {name: clang, command: "clang|clang++|clang-[0-9]*|clang++-[0-9]*"}
 
   - {name: javac, command: javac}
-  - {name: mvn test, command: "mvn|mvnw ... test|verify|exec:*|*:run", also_runs: true}
+  - {name: mvn test, command: "mvn|mvnw ... test|*-test|*:test|package|verify|install|deploy|exec:*|*:run", also_runs: true}
   - {name: mvn, command: mvn|mvnw}
-  - {name: gradle test, command: "gradle|gradlew ... test|check|run|*:test|*:run|*Run", also_runs: true}
+  - {name: gradle test, command: "gradle|gradlew ... test|check|build|run|*:test|*:check|*:build|*:run|*Test|*Run", also_runs: true}
   - {name: gradle, command: gradle|gradlew}
 
 # Beside a build, these commands do not count as running something else.

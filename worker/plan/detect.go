@@ -13,13 +13,27 @@ import (
 const (
 	// maxScriptBytes bounds the parser's time and stack. A longer script is a run step.
 	maxScriptBytes = 128 << 10
+	// maxSearchedBytes bounds the time for a whole job. A script within a script counts again.
+	maxSearchedBytes = 2 * maxScriptBytes
 	// maxShellDepth bounds `bash -c "bash -c ..."`.
 	maxShellDepth = 4
 )
 
+// searchBudget is how many more bytes of a job's commands may be read.
+type searchBudget int
+
+func (b *searchBudget) spend(size int) bool {
+	if size > int(*b) {
+		return false
+	}
+	*b -= searchBudget(size)
+	return true
+}
+
 // detector sums up the commands of one step.
 type detector struct {
 	policy *Policy
+	budget *searchBudget
 	// rule is the first that matched.
 	rule string
 	// runs is set once something is neither a build nor a chore.
@@ -27,18 +41,18 @@ type detector struct {
 }
 
 // detect names the rule that makes the command a build, if one does, and says whether it also runs something.
-func (p *Policy) detect(command jobs.Command) (rule string, alsoRuns bool) {
-	d := detector{policy: p}
-	if command.Argv != nil {
-		d.command(command.Argv, 0)
-	} else {
+func (p *Policy) detect(command jobs.Command, budget *searchBudget) (rule string, alsoRuns bool) {
+	d := detector{policy: p, budget: budget}
+	if command.Argv == nil {
 		d.script(command.Shell, 0)
+	} else if budget.spend(len(strings.Join(command.Argv, " "))) {
+		d.command(command.Argv, 0)
 	}
 	return d.rule, d.rule != "" && d.runs
 }
 
 func (d *detector) script(text string, depth int) {
-	if len(text) > maxScriptBytes || depth > maxShellDepth {
+	if len(text) > maxScriptBytes || depth > maxShellDepth || !d.budget.spend(len(text)) {
 		d.runs = true
 		return
 	}
@@ -76,7 +90,7 @@ func (d *detector) command(argv []string, depth int) {
 		if !rule.Command.matches(argv) {
 			continue
 		}
-		if !slices.Contains(argv, "--version") && !slices.Contains(argv, "--help") {
+		if !asksAboutTool(argv[1:], rule.AlsoRuns) {
 			d.rule = cmp.Or(d.rule, rule.Name, string(rule.Command))
 			d.runs = d.runs || rule.AlsoRuns
 		}
@@ -84,6 +98,23 @@ func (d *detector) command(argv []string, depth int) {
 	}
 	isChore := slices.ContainsFunc(d.policy.Chores, func(chore Pattern) bool { return chore.matches(argv) })
 	d.runs = d.runs || !isChore || !isInstalled(argv[0])
+}
+
+// asksAboutTool reports a --help or --version that is the tool's own. One after -- is passed on,
+// and so is one after what a tool is to run, as in `go run . --help`.
+func asksAboutTool(args []string, runs bool) bool {
+	operands := 0
+	for _, arg := range args {
+		switch {
+		case arg == "--" || runs && operands > 1:
+			return false
+		case arg == "--help" || arg == "--version":
+			return true
+		case !isOption(arg):
+			operands++
+		}
+	}
+	return false
 }
 
 // unknown stands for text that only running the script would give. It parses as such again.

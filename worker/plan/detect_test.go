@@ -25,7 +25,7 @@ var pureBuilds = map[string]string{
 	"make": "make", "/usr/bin/make -j$(nproc) all": "make", `\make`: "make", `m"ak"'e'`: "make",
 	"cmake --build .": "cmake", "ninja -C out": "ninja", "gcc a.c": "gcc", "${CC:-cc} a.c": "gcc",
 	"x86_64-linux-gnu-gcc-14 a.c": "gcc", "g++ a.cpp": "g++", "clang++-19 a.cpp": "clang",
-	"javac A.java": "javac", "mvn -q package": "mvn", "./gradlew assemble": "gradle",
+	"javac A.java": "javac", "mvn -q compile": "mvn", "./gradlew assemble": "gradle",
 }
 
 func detect(t rapid.TB, command jobs.Command) plan.Step {
@@ -59,6 +59,8 @@ func TestBuildsThatAlsoRun(t *testing.T) {
 		"g++ a.cpp && ./a.out", "go test ./...", "go run .", "cargo run --release", "cargo test", "make -C a all test",
 		"mvn clean verify", "pip install x; python a.py", "sleep 9; make", "make; while :; do :; done", "make; $PROGRAM",
 		"make && echo $(./a.out)", "make; timeout 5 ./a.out", "make; bash run.sh", "make; bash -c './a.out'",
+		"cargo run -- --help", "go run . --version", "go test ./... --help", "mvn package", "mvn -q clean install", "gradle build",
+		"./gradlew :app:build", "cmake --build b --target test", "meson test -C b",
 		"gcc a.c -o test && ./test", "gcc a.c -o time && ./time <input",
 	} {
 		if step := detect(t, jobs.Command{Shell: line}); step.Kind != jobs.KindBuild || !step.AlsoRuns {
@@ -71,6 +73,7 @@ func TestOtherCommandsAreRunSteps(t *testing.T) {
 	for _, line := range []string{
 		`echo "cargo build"`, "echo make", "# make", "cat <<END\nmake\nEND", "grep -r 'npm install' .", "./make.sh", "makefile",
 		"npm test", "npm run start", "npm run test build", "yarn --silent test", "pip list", "go version", "gcc --version",
+		"cargo run --help", "go run --help", "pip install x --help",
 		"which gcc", "command -v make", "env -u make ls", "python -c 'make' -m pip install", "python a.py -m pip install",
 		"bash make", "A=make", "env", "timeout", "make && (", "make 'open",
 		"make #" + strings.Repeat("x", 128<<10),
@@ -90,6 +93,20 @@ func TestArgvIsNotParsedAsShell(t *testing.T) {
 	} {
 		if step := detect(t, jobs.Command{Argv: argv}); step.Rule != want {
 			t.Errorf("%q: rule %q, want %q", argv, step.Rule, want)
+		}
+	}
+}
+
+func TestAJobHasOneBudgetForDetection(t *testing.T) {
+	long := "make #" + strings.Repeat("x", 100<<10)
+	job := jobs.Job{Language: "bash", Steps: []jobs.Step{
+		{Command: jobs.Command{Shell: long}}, {Command: jobs.Command{Shell: long}}, {Command: jobs.Command{Shell: long}},
+		{Command: jobs.Command{Argv: []string{"make", long}}}, {Command: jobs.Command{Shell: "make"}},
+	}}
+	steps := mustMake(t, job, offer()).Steps
+	for i, want := range []string{"make", "make", "", "", "make"} {
+		if steps[i].Rule != want {
+			t.Errorf("step %d: rule %q, want %q", i, steps[i].Rule, want)
 		}
 	}
 }

@@ -35,8 +35,9 @@ func (p planner) steps() ([]Step, error) {
 		return nil, err
 	}
 	steps := make([]Step, len(drafts))
+	budget := searchBudget(maxSearchedBytes)
 	for i, d := range drafts {
-		if steps[i], err = p.settle(d); err != nil {
+		if steps[i], err = p.settle(d, &budget); err != nil {
 			return nil, err
 		}
 	}
@@ -95,11 +96,11 @@ func (p planner) profileDrafts() ([]draft, error) {
 	return []draft{run}, nil
 }
 
-func (p planner) settle(d draft) (Step, error) {
+func (p planner) settle(d draft, budget *searchBudget) (Step, error) {
 	step := Step{Kind: d.Kind, Argv: p.profile.Argv(d.Command), ContinueOnFailure: d.ContinueOnFailure}
 	if step.Kind == "" {
 		step.Kind = jobs.KindRun
-		if step.Rule, step.AlsoRuns = p.offer.detect(d.searched); step.Rule != "" {
+		if step.Rule, step.AlsoRuns = p.offer.detect(d.searched, budget); step.Rule != "" {
 			step.Kind = jobs.KindBuild
 		}
 	}
