@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"encoding/json"
+	"math"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -20,19 +21,22 @@ type Record struct {
 	Submitted   time.Time
 	// WorkspaceObject names the kept workspace, until the janitor removes it.
 	WorkspaceObject string
+	// LeftOutBytes is the size of the whole result's JSON, if RecordWithin gave only its summary.
+	LeftOutBytes int64
 }
 
 // Record reads a job's row with its whole result, or returns ErrNotFound.
 func (s *Store) Record(ctx context.Context, queue, id string) (Record, error) {
-	return s.record(ctx, queue, id, true)
+	return s.RecordWithin(ctx, queue, id, math.MaxInt64)
 }
 
 // Summary is Record without output and artifacts.
 func (s *Store) Summary(ctx context.Context, queue, id string) (Record, error) {
-	return s.record(ctx, queue, id, false)
+	return s.RecordWithin(ctx, queue, id, 0)
 }
 
-func (s *Store) record(ctx context.Context, queue, id string, withOutput bool) (Record, error) {
+// RecordWithin is Record if the whole result takes at most maxBytes, and Summary otherwise.
+func (s *Store) RecordWithin(ctx context.Context, queue, id string, maxBytes int64) (Record, error) {
 	record := Record{Result: jobs.Result{
 		Queue: queue, ID: id,
 		Steps: []jobs.StepResult{}, Artifacts: []jobs.Artifact{}, Egress: []jobs.Egress{}, Caches: map[string]string{},
@@ -43,14 +47,17 @@ func (s *Store) record(ctx context.Context, queue, id string, withOutput bool) (
 	err := s.pool.QueryRow(ctx, `
 		SELECT fingerprint, epoch, message_seq, submitted_at, coalesce(workspace_object, ''), workspace_expires_at,
 		       status, labels, language, runtime, worker, attempts, summary,
-		       (SELECT result FROM sandpit_job_bodies WHERE $3 AND queue = $1 AND id = $2)
-		FROM sandpit_jobs WHERE queue = $1 AND id = $2`, cleanText(queue), cleanText(id), withOutput,
+		       CASE WHEN size <= $3::bigint THEN result END, CASE WHEN size > $3::bigint THEN size ELSE 0 END
+		FROM sandpit_jobs LEFT JOIN (
+			SELECT result, octet_length(result) AS size FROM sandpit_job_bodies WHERE $3::bigint > 0 AND queue = $1 AND id = $2
+		) body ON true
+		WHERE queue = $1 AND id = $2`, cleanText(queue), cleanText(id), maxBytes,
 	).Scan(&record.Fingerprint, &record.Epoch, &record.Seq, &record.Submitted, &record.WorkspaceObject, &workspaceExpires,
-		&result.Status, &result.Labels, &result.Language, &result.Runtime, &result.Worker, &result.Attempts, &summary, &whole)
+		&result.Status, &result.Labels, &result.Language, &result.Runtime, &result.Worker, &result.Attempts, &summary, &whole, &record.LeftOutBytes)
 	if err != nil || summary == nil {
 		return record, notFound(err)
 	}
-	*result = jobs.Result{OutputExpired: withOutput && whole == nil}
+	*result = jobs.Result{OutputExpired: maxBytes > 0 && whole == nil && record.LeftOutBytes == 0}
 	if whole == nil {
 		whole = summary
 	}

@@ -21,6 +21,7 @@ const (
 // serve is the way in of every request. It logs the route's pattern and never the URL, which may hold a token.
 func (g *Gateway) serve(writer http.ResponseWriter, request *http.Request) {
 	c := newCall(writer, request, g.config.Patience)
+	defer c.releaseAnswer()
 	c.secret = access.Bearer(request)
 	if secret, rest := splitPathToken(request.URL.Path); secret != "" {
 		c.secret, request.URL.Path, request.URL.RawPath = cmp.Or(c.secret, secret), rest, ""

@@ -33,9 +33,9 @@ type Config struct {
 	// Ledger is run beside the gateway, for every queue. Its Log is the gateway's.
 	Ledger  *ledger.Ledger
 	Version string
-	// BodiesMB bounds the large request bodies that are in memory at once.
+	// BodiesMB bounds, each by itself, the large bodies being decoded, the large MCP calls in progress, and the large answers.
 	BodiesMB int
-	// Patience is how long a client may stall while it sends or reads.
+	// Patience is how long a client may stall while it sends or reads, and how long it waits for that memory.
 	Patience time.Duration
 	// Grace is how long requests get to finish when the gateway stops.
 	Grace time.Duration
@@ -59,18 +59,23 @@ type Gateway struct {
 	tools    tools.Endpoint
 	mux      *http.ServeMux
 	stopping atomic.Bool
+
+	// These are held for as long as a job or a reader takes, so are apart from the dock and from each other.
+	toolCalls, answers *upload.Room
 }
 
 // New starts nothing.
 func New(config Config) (*Gateway, error) {
 	config.Patience = cmp.Or(config.Patience, DefaultPatience)
 	config.Grace = cmp.Or(config.Grace, DefaultGrace)
-	dock, err := upload.NewDock(int64(cmp.Or(config.BodiesMB, DefaultBodiesMB)) << 20)
+	memory := int64(cmp.Or(config.BodiesMB, DefaultBodiesMB)) << 20
+	dock, err := upload.NewDock(memory, config.Patience)
 	if err != nil {
 		return nil, err
 	}
 	g := &Gateway{
 		config: config, log: config.Ledger.Log, ledger: config.Ledger, dock: dock,
+		toolCalls: upload.NewRoom(memory, config.Patience), answers: upload.NewRoom(memory, config.Patience),
 		auth: access.NewAuthenticator(config.Ledger.Store),
 		desk: intake.Desk{Ledger: config.Ledger, Offers: &intake.Offers{Store: config.Ledger.Store}},
 	}

@@ -65,7 +65,10 @@ func (c *call) address() (queue, id string, err error) {
 	return queue, id, cmp.Or(err, jobs.CheckID(id))
 }
 
-func (c *call) replyResult(result jobs.Result) error {
+func (g *Gateway) replyResult(c *call, result jobs.Result) error {
+	if err := g.reserveAnswer(c.request.Context(), c, weigh(result)); err != nil {
+		return err
+	}
 	// Where an artifact is stored is no business of a caller's, who fetches it by path.
 	for i := range result.Artifacts {
 		result.Artifacts[i].Object = ""
@@ -77,7 +80,7 @@ func (g *Gateway) receive(c *call, limit int64) (upload.Body, error) {
 	if encoding := c.request.Header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
 		return upload.Body{}, refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send plain JSON", encoding)
 	}
-	return g.dock.Receive(c.request.Context(), c.body, c.request.ContentLength, limit)
+	return g.dock.Receive(c.request.Context(), c.caller.ID, c.body, c.request.ContentLength, limit)
 }
 
 // enqueue submits the job that decode finds in the body. Nothing of the body outlives it, so a waiting caller costs little.
@@ -119,20 +122,25 @@ func (g *Gateway) submit(c *call) error {
 	if wait == nil {
 		return c.reply(http.StatusAccepted, Receipt{ID: ticket.ID, Queue: ticket.Queue, Status: ticket.Status})
 	}
-	result, err := ticket.Result(wait)
-	if result, err = g.orState(c, wait, ticket.Queue, ticket.ID, result, err); err != nil {
+	result, err := ticket.Result(wait, g.lookupFor(c))
+	if result, err = g.orState(c, wait, ticket.Queue, ticket.ID, result, err); errors.Is(err, upload.ErrBusy) {
+		return c.reply(http.StatusAccepted, Receipt{ID: ticket.ID, Queue: ticket.Queue, Status: ticket.Status})
+	} else if err != nil {
 		return err
 	}
-	return c.replyResultOrReceipt(result)
+	return g.replyResultOrReceipt(c, result)
 }
 
 func locationOf(ticket *intake.Ticket) string {
 	return "/v1/jobs/" + ticket.ID + "?queue=" + ticket.Queue
 }
 
-func (c *call) replyResultOrReceipt(result jobs.Result) error {
+// replyResultOrReceipt gives a receipt too when there is no room for the result: a refusal would have the job sent again.
+func (g *Gateway) replyResultOrReceipt(c *call, result jobs.Result) error {
 	if result.Status.Finished() {
-		return c.replyResult(result)
+		if err := g.replyResult(c, result); !errors.Is(err, upload.ErrBusy) {
+			return err
+		}
 	}
 	return c.reply(http.StatusAccepted, Receipt{ID: result.ID, Queue: result.Queue, Status: result.Status})
 }
@@ -146,9 +154,7 @@ func (g *Gateway) orState(c *call, wait context.Context, queue, id string, resul
 }
 
 func (g *Gateway) lookUp(c *call, queue, id string) (jobs.Result, error) {
-	ctx, cancel := context.WithTimeout(c.request.Context(), lookupTimeout)
-	defer cancel()
-	return g.ledger.Get(ctx, queue, id)
+	return g.lookupFor(c)(c.request.Context(), queue, id)
 }
 
 // find gives the state or result of the job in the URL.
@@ -174,7 +180,7 @@ func (g *Gateway) await(c *call, first func(queue, id string) error) (jobs.Resul
 	if err := first(state.Queue, state.ID); err != nil || wait == nil {
 		return state, err
 	}
-	result, err := g.ledger.Wait(wait, state.Queue, state.ID)
+	result, err := g.ledger.Broker.Wait(wait, state.Queue, state.ID, g.lookupFor(c))
 	return g.orState(c, wait, state.Queue, state.ID, result, err)
 }
 
@@ -183,7 +189,7 @@ func (g *Gateway) get(c *call) error {
 	if err != nil {
 		return err
 	}
-	return c.replyResult(result)
+	return g.replyResult(c, result)
 }
 
 func (g *Gateway) cancel(c *call) error {
@@ -191,7 +197,7 @@ func (g *Gateway) cancel(c *call) error {
 	if err != nil {
 		return err
 	}
-	return c.replyResultOrReceipt(result)
+	return g.replyResultOrReceipt(c, result)
 }
 
 func (g *Gateway) release(c *call) error {
@@ -201,12 +207,15 @@ func (g *Gateway) release(c *call) error {
 	}
 	ctx, cancel := context.WithTimeout(c.request.Context(), lookupTimeout)
 	defer cancel()
-	result, err := g.ledger.ReleaseWorkspace(ctx, queue, id)
+	if err := g.ledger.Store.ExpireWorkspace(ctx, queue, id, time.Now()); err != nil {
+		return err
+	}
+	result, err := g.lookUp(c, queue, id)
 	if err != nil {
 		return err
 	}
 	if !result.Status.Finished() {
 		return refuse(http.StatusConflict, "", "the job is %s, and has kept no workspace yet", result.Status)
 	}
-	return c.replyResult(result)
+	return g.replyResult(c, result)
 }

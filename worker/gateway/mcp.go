@@ -17,8 +17,12 @@ func (g *Gateway) mcp(c *call) error {
 	if err != nil {
 		return err
 	}
-	defer body.Close()
-	body.Yield()
+	release, err := g.toolCalls.Reserve(c.request.Context(), c.caller.ID, int64(len(body.Data)))
+	body.Close()
+	if err != nil {
+		return err
+	}
+	defer release()
 	request := c.request.Clone(c.request.Context())
 	request.Body = io.NopCloser(bytes.NewReader(body.Data))
 	g.tools.Serve(c, request, tools.Client{Queue: queue, Reuse: c.caller.ReuseKey(), TraceParent: c.traceParent()})

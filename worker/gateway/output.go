@@ -24,11 +24,15 @@ func (g *Gateway) output(c *call) error {
 	if err != nil {
 		return refuse(http.StatusBadRequest, "after", "it, or Last-Event-ID, must be the id of an event, not %.32q", lastSeen)
 	}
-	state, err := g.find(c)
+	queue, id, err := c.address()
 	if err != nil {
 		return err
 	}
-	queue, id := state.Queue, state.ID
+	brief, cancel := context.WithTimeout(c.request.Context(), lookupTimeout)
+	defer cancel()
+	if _, _, err := g.ledger.GetWithin(brief, queue, id, 0); err != nil {
+		return err
+	}
 	c.Header().Set("Content-Type", eventStreamType)
 	c.Header().Set("X-Accel-Buffering", "no")
 	c.WriteHeader(http.StatusOK)
@@ -45,7 +49,7 @@ func (g *Gateway) output(c *call) error {
 		defer stop()
 		g.keepAlive(ctx, events)
 	})
-	return g.ledger.Follow(ctx, queue, id, after, events.send)
+	return g.ledger.Broker.Follow(ctx, queue, id, after, g.lookupFor(c), events.send)
 }
 
 // keepAlive stops proxies from closing a quiet stream. It returns once the caller, or the caller's token, is gone.

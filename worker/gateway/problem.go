@@ -55,6 +55,7 @@ var knownErrors = []struct {
 	{intake.ErrConflict, http.StatusConflict, "id"},
 	{upload.ErrTooLarge, http.StatusRequestEntityTooLarge, ""},
 	{upload.ErrTooDeep, http.StatusBadRequest, ""},
+	{upload.ErrTooMany, http.StatusBadRequest, ""},
 	{upload.ErrBusy, http.StatusTooManyRequests, ""},
 	{upload.ErrBroken, http.StatusBadRequest, ""},
 	{errStopping, http.StatusServiceUnavailable, ""},

@@ -14,8 +14,11 @@ import (
 // runCode serves SandboxFusion's API. Its callers know no ids, so a job that they cannot wait for is dropped.
 func (g *Gateway) runCode(c *call) error {
 	var asked fusion.Call
+	shed := refuse(http.StatusGatewayTimeout, "", "no worker was free in time, so the job was dropped; send it again")
 	ticket, err := g.enqueue(c, true, func(data []byte) (job jobs.Job, err error) {
-		job, asked, err = fusion.Read(data)
+		if job, asked, err = fusion.Read(data); err == nil && time.Since(c.began) > asked.Patience {
+			err = shed
+		}
 		return job, err
 	})
 	if err != nil {
@@ -23,10 +26,9 @@ func (g *Gateway) runCode(c *call) error {
 	}
 	defer ticket.Close()
 	c.Header().Set("Location", locationOf(ticket))
-	shed := refuse(http.StatusGatewayTimeout, "", "no worker was free in time, so the job was dropped; send it again")
 	ctx, cancel := context.WithDeadlineCause(c.request.Context(), c.began.Add(asked.Patience), shed)
 	defer cancel()
-	result, err := ticket.Result(ctx)
+	result, err := ticket.Result(ctx, g.lookupFor(c))
 	if err != nil {
 		g.drop(ctx, ticket.Queue, ticket.ID)
 		return err
@@ -35,11 +37,9 @@ func (g *Gateway) runCode(c *call) error {
 		return shed
 	}
 	response := fusion.Respond(result)
-	release, err := g.fetch(c, result, asked.Fetched(result), response.Files)
-	if err != nil {
+	if err := g.fetch(c, result, asked.Fetched(result), response.Files); err != nil {
 		return err
 	}
-	defer release()
 	return c.reply(http.StatusOK, response)
 }
 
@@ -60,15 +60,15 @@ func (g *Gateway) drop(ctx context.Context, queue, id string) {
 	}
 }
 
-// fetch reads artifacts into files. They count against the memory for bodies until release.
-func (g *Gateway) fetch(c *call, result jobs.Result, wanted map[string]jobs.Artifact, files map[string][]byte) (release func(), err error) {
-	var total int64
+// fetch reads artifacts into files. With the output, they count against the memory for answers.
+func (g *Gateway) fetch(c *call, result jobs.Result, wanted map[string]jobs.Artifact, files map[string][]byte) error {
+	total := weigh(result)
 	for _, artifact := range wanted {
 		total += artifact.Size
 	}
 	ctx := c.request.Context()
-	if release, err = g.dock.Reserve(ctx, total); err != nil {
-		return nil, err
+	if err := g.reserveAnswer(ctx, c, total); err != nil {
+		return err
 	}
 	for name, artifact := range wanted {
 		content, _, err := g.ledger.Broker.OpenArtifact(ctx, result, artifact.Path)
@@ -77,9 +77,8 @@ func (g *Gateway) fetch(c *call, result jobs.Result, wanted map[string]jobs.Arti
 			_ = content.Close() // It has been read.
 		}
 		if err != nil {
-			release()
-			return nil, err
+			return err
 		}
 	}
-	return release, nil
+	return nil
 }

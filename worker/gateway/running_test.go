@@ -40,6 +40,7 @@ func TestWithAWorker(t *testing.T) {
 		"artifacts are downloads":                 testArtifacts,
 		"a workspace stays in its queue":          testWorkspace,
 		"run_code":                                testRunCode,
+		"large answers":                           testLargeAnswers,
 		"MCP tools":                               testTools,
 		"MCP workspaces":                          testToolWorkspaces,
 		"MCP on a stream":                         testToolsOnAStream,

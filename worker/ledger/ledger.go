@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"math"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
@@ -30,23 +31,30 @@ type Ledger struct {
 
 // Get returns a job's recorded result, or its state. An unknown job gives broker.ErrNotFound.
 func (l *Ledger) Get(ctx context.Context, queue, id string) (jobs.Result, error) {
-	record, err := l.Store.Record(ctx, queue, id)
+	result, _, err := l.GetWithin(ctx, queue, id, math.MaxInt64)
+	return result, err
+}
+
+// GetWithin is Get, but of a result above maxBytes it leaves out the output and artifacts, and gives
+// the whole one's size. A maxBytes of 0 asks for the state alone.
+func (l *Ledger) GetWithin(ctx context.Context, queue, id string, maxBytes int64) (result jobs.Result, leftOutBytes int64, err error) {
+	record, err := l.Store.RecordWithin(ctx, queue, id, maxBytes)
 	if !errors.Is(err, store.ErrNotFound) {
-		return record.Result, err
+		return record.Result, record.LeftOutBytes, err
 	}
 	message, err := l.Broker.Queued(ctx, queue, id)
 	if err == nil {
-		return broker.NewResult(queue, id, jobs.StatusQueued, Glance(message.Body).Labels), nil
+		return broker.NewResult(queue, id, jobs.StatusQueued, Glance(message.Body).Labels), 0, nil
 	}
 	if !errors.Is(err, broker.ErrNotFound) {
-		return jobs.Result{}, err
+		return jobs.Result{}, 0, err
 	}
 	// It may have finished between the two looks.
-	record, err = l.Store.Record(ctx, queue, id)
+	record, err = l.Store.RecordWithin(ctx, queue, id, maxBytes)
 	if errors.Is(err, store.ErrNotFound) {
-		return jobs.Result{}, broker.JobNotFound(queue, id)
+		return jobs.Result{}, 0, broker.JobNotFound(queue, id)
 	}
-	return record.Result, err
+	return record.Result, record.LeftOutBytes, err
 }
 
 // Wait returns a job's recorded result, once there is one.

@@ -70,19 +70,25 @@ func decode(message broker.Message, body []byte) (jobs.Job, error) {
 // Glance takes the labels and language from a job that may be invalid, so that its row can still be found.
 func Glance(body []byte) jobs.Job {
 	var seen struct {
-		Labels   map[string]string
+		Labels   json.RawMessage
 		Language string
 	}
 	// Whatever could be read is enough.
 	_ = json.Unmarshal(bytes.TrimPrefix(body, []byte("\ufeff")), &seen)
-	if (jobs.Job{Language: "bash", Code: ":", Labels: seen.Labels}).Validate() != nil {
-		seen.Labels = nil
+	// Valid labels fit, even with every letter escaped. Millions of them must not become a map.
+	const longestLabels = 512 << 10
+	var labels map[string]string
+	if len(seen.Labels) <= longestLabels {
+		_ = json.Unmarshal(seen.Labels, &labels)
+	}
+	if (jobs.Job{Language: "bash", Code: ":", Labels: labels}).Validate() != nil {
+		labels = nil
 	}
 	const longestLanguage = 64
 	if len(seen.Language) > longestLanguage {
 		seen.Language = ""
 	}
-	return jobs.Job{Labels: seen.Labels, Language: seen.Language}
+	return jobs.Job{Labels: labels, Language: seen.Language}
 }
 
 func isInvalid(err error) bool {

@@ -80,7 +80,8 @@ func Read(data []byte) (jobs.Job, Call, error) {
 		}
 		job.Files = append(job.Files, jobs.File{Path: intake.Relative(name), Base64: content})
 	}
-	call := Call{Patience: time.Duration((request.CompileTimeout + request.RunTimeout + slackS) * float64(time.Second))}
+	// The cap keeps an absurd timeout, which is refused later, from overflowing.
+	call := Call{Patience: time.Duration(min(request.CompileTimeout+request.RunTimeout+slackS, math.MaxInt32) * float64(time.Second))}
 	for _, name := range request.FetchFiles {
 		// Any other path is missing from the workspace, and so is left out.
 		if relative := intake.Relative(name); fs.ValidPath(relative) && relative != "." {

@@ -109,10 +109,10 @@ func (d Desk) recognise(ctx context.Context, message broker.Message, ticket *Tic
 
 func (t *Ticket) conflict() error { return fmt.Errorf("id: %q: %w", t.ID, ErrConflict) }
 
-// Result waits for the job's result.
-func (t *Ticket) Result(ctx context.Context) (jobs.Result, error) {
+// Result waits for the job's result. A job that was known already may have one, which lookup finds.
+func (t *Ticket) Result(ctx context.Context, lookup broker.Lookup) (jobs.Result, error) {
 	if t.pending == nil {
-		return t.ledger.Wait(ctx, t.Queue, t.ID)
+		return t.ledger.Broker.Wait(ctx, t.Queue, t.ID, lookup)
 	}
 	result, err := t.pending.Result(ctx)
 	if err == nil && result.Reason == jobs.ReasonIDConflict {

@@ -13,6 +13,7 @@ import (
 	"io"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 )
@@ -21,7 +22,8 @@ import (
 var (
 	ErrTooLarge = errors.New("the body is too large")
 	ErrTooDeep  = fmt.Errorf("the body nests deeper than %d levels", MaxDepth)
-	ErrBusy     = errors.New("the gateway has no room for another large body just now")
+	ErrTooMany  = fmt.Errorf("the body has more than %d JSON values", MaxValues)
+	ErrBusy     = errors.New("the gateway has no room for another large body or answer just now")
 	// ErrBroken wraps the error of a body that could not be read to its end.
 	ErrBroken = errors.New("the body did not arrive whole")
 )
@@ -38,21 +40,21 @@ const (
 
 // Dock is safe for concurrent use.
 type Dock struct {
-	memoryBytes         int64
-	memory, disk, turns *semaphore.Weighted
+	memory      *Room
+	disk, turns *semaphore.Weighted
 }
 
 // NewDock lets memoryBytes of large bodies be in memory at once. A larger one is taken alone.
-func NewDock(memoryBytes int64) (*Dock, error) {
+// A body that finds no room within patience gets ErrBusy.
+func NewDock(memoryBytes int64, patience time.Duration) (*Dock, error) {
 	file, err := namelessFile()
 	if err != nil {
 		return nil, fmt.Errorf("large request bodies need a directory to wait in; set TMPDIR to a writable one: %w", err)
 	}
 	return &Dock{
-		memoryBytes: memoryBytes,
-		memory:      semaphore.NewWeighted(memoryBytes),
-		turns:       semaphore.NewWeighted(turns),
-		disk:        semaphore.NewWeighted(max(diskFactor*memoryBytes, leastDiskBytes)),
+		memory: newRoom(memoryBytes, memoryBytes, patience),
+		turns:  semaphore.NewWeighted(turns),
+		disk:   semaphore.NewWeighted(max(diskFactor*memoryBytes, leastDiskBytes)),
 	}, file.Close()
 }
 
@@ -67,22 +69,19 @@ func namelessFile() (*os.File, error) {
 	return file, nil
 }
 
-// Body is a whole body, with a turn to work on it. Close it when Data, and all that was decoded from it, is no longer needed.
+// Body is a whole body, with a turn to work on it. Close it before any long wait: what is kept through one belongs in a Room.
 type Body struct {
-	Data []byte
-	// Yield ends the turn early, for a caller who keeps the body through a long wait.
-	Yield   func()
+	Data    []byte
 	release func()
 }
 
 // Close gives back the turn and the memory.
 func (b *Body) Close() {
-	b.Yield()
 	b.release()
 }
 
 // Receive reads a body whose declared length is -1 if unknown.
-func (d *Dock) Receive(ctx context.Context, body io.Reader, declared, limit int64) (Body, error) {
+func (d *Dock) Receive(ctx context.Context, holder string, body io.Reader, declared, limit int64) (Body, error) {
 	if declared > limit {
 		return Body{}, tooLarge(limit)
 	}
@@ -92,14 +91,14 @@ func (d *Dock) Receive(ctx context.Context, body io.Reader, declared, limit int6
 		return Body{}, err
 	}
 	if head.Len() > smallBytes {
-		return d.receiveLarge(ctx, io.MultiReader(head, checked))
+		return d.receiveLarge(ctx, holder, io.MultiReader(head, checked))
 	}
-	received, err := d.admit(ctx, int64(head.Len()))
+	received, err := d.admit(ctx, holder, int64(head.Len()))
 	received.Data = head.Bytes()
 	return received, err
 }
 
-func (d *Dock) receiveLarge(ctx context.Context, body io.Reader) (Body, error) {
+func (d *Dock) receiveLarge(ctx context.Context, holder string, body io.Reader) (Body, error) {
 	file, err := namelessFile()
 	if err != nil {
 		return Body{}, err
@@ -110,7 +109,7 @@ func (d *Dock) receiveLarge(ctx context.Context, body io.Reader) (Body, error) {
 	if _, err := io.Copy(spool, body); err != nil {
 		return Body{}, err
 	}
-	received, err := d.admit(ctx, spool.taken)
+	received, err := d.admit(ctx, holder, spool.taken)
 	if err != nil {
 		return Body{}, err
 	}
@@ -123,8 +122,8 @@ func (d *Dock) receiveLarge(ctx context.Context, body io.Reader) (Body, error) {
 }
 
 // admit takes the memory first, so that large bodies which wait for it hold up no small one.
-func (d *Dock) admit(ctx context.Context, size int64) (Body, error) {
-	release, err := d.Reserve(ctx, size)
+func (d *Dock) admit(ctx context.Context, holder string, size int64) (Body, error) {
+	release, err := d.memory.Reserve(ctx, holder, size)
 	if err != nil {
 		return Body{}, err
 	}
@@ -132,19 +131,10 @@ func (d *Dock) admit(ctx context.Context, size int64) (Body, error) {
 		release()
 		return Body{}, context.Cause(ctx)
 	}
-	return Body{Yield: sync.OnceFunc(func() { d.turns.Release(1) }), release: release}, nil
-}
-
-// Reserve waits in line for the memory of a body.
-func (d *Dock) Reserve(ctx context.Context, size int64) (release func(), err error) {
-	if size <= smallBytes {
-		return func() {}, nil
-	}
-	share := min(size, d.memoryBytes)
-	if err := d.memory.Acquire(ctx, share); err != nil {
-		return nil, context.Cause(ctx)
-	}
-	return func() { d.memory.Release(share) }, nil
+	return Body{release: sync.OnceFunc(func() {
+		d.turns.Release(1)
+		release()
+	})}, nil
 }
 
 func tooLarge(limit int64) error {
@@ -181,6 +171,8 @@ func (r *checkedReader) Read(p []byte) (int, error) {
 		return 0, tooLarge(r.limit)
 	case r.nesting.tooDeep(p[:n]):
 		return 0, ErrTooDeep
+	case r.nesting.commas >= MaxValues:
+		return 0, ErrTooMany
 	case err != nil && !errors.Is(err, io.EOF):
 		return n, fmt.Errorf("%w: %w", ErrBroken, err)
 	}

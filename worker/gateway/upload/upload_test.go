@@ -10,13 +10,14 @@ import (
 	"testing"
 	"testing/iotest"
 	"testing/synctest"
+	"time"
 
 	"pgregory.net/rapid"
 )
 
 func newDock(t *testing.T, memoryBytes int64) *Dock {
 	t.Helper()
-	dock, err := NewDock(memoryBytes)
+	dock, err := NewDock(memoryBytes, time.Minute)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -33,7 +34,7 @@ func TestOnlyRealBracketsCountAsNesting(t *testing.T) {
 			value = map[string]any{text.Draw(t, "key"): value}
 		}
 		body, _ := json.Marshal(value)
-		received, err := dock.Receive(context.Background(), iotest.OneByteReader(strings.NewReader(string(body))), -1, 1<<20)
+		received, err := dock.Receive(context.Background(), "a", iotest.OneByteReader(strings.NewReader(string(body))), -1, 1<<20)
 		if errors.Is(err, ErrTooDeep) != (depth > MaxDepth) || err == nil && string(received.Data) != string(body) {
 			t.Fatalf("depth %d gave %v", depth, err)
 		}
@@ -45,7 +46,7 @@ func TestOnlyRealBracketsCountAsNesting(t *testing.T) {
 
 func TestHalvesOfUTF16LettersAreNoBrackets(t *testing.T) {
 	body := "\xff\xfe\"\x00" + "\x22\x4e" + strings.Repeat("\x5b\x5b", MaxDepth) + "\"\x00"
-	if _, err := newDock(t, 1<<20).Receive(t.Context(), strings.NewReader(body), -1, 1<<20); err != nil {
+	if _, err := newDock(t, 1<<20).Receive(t.Context(), "a", strings.NewReader(body), -1, 1<<20); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -61,7 +62,7 @@ func TestAnEndlessBodyIsNotHeldInMemory(t *testing.T) {
 	dock := newDock(t, limit)
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
-	_, err := dock.Receive(t.Context(), spaces{}, -1, limit)
+	_, err := dock.Receive(t.Context(), "a", spaces{}, -1, limit)
 	runtime.ReadMemStats(&after)
 	if taken := after.TotalAlloc - before.TotalAlloc; !errors.Is(err, ErrTooLarge) || taken > limit/8 {
 		t.Fatalf("got %v, with %d bytes allocated", err, taken)
@@ -73,7 +74,7 @@ func TestLargeBodiesTakeTurnsAndSmallOnesPass(t *testing.T) {
 		const memory = 1 << 20
 		dock := newDock(t, memory)
 		receive := func(size int64) (release func()) {
-			body, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, size), size, 2*memory)
+			body, err := dock.Receive(t.Context(), "a", io.LimitReader(spaces{}, size), size, 2*memory)
 			if err != nil || int64(len(body.Data)) != size {
 				t.Errorf("got %d of %d bytes: %v", len(body.Data), size, err)
 			}
@@ -96,10 +97,10 @@ func TestDiskIsBoundedAndGivenBack(t *testing.T) {
 	const left = 1 << 20
 	dock := newDock(t, 1)
 	dock.disk.TryAcquire(leastDiskBytes - left)
-	if _, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, left+1), -1, 2*left); !errors.Is(err, ErrBusy) {
+	if _, err := dock.Receive(t.Context(), "a", io.LimitReader(spaces{}, left+1), -1, 2*left); !errors.Is(err, ErrBusy) {
 		t.Fatalf("got %v", err)
 	}
-	if _, err := dock.Receive(t.Context(), io.LimitReader(spaces{}, left), -1, left); err != nil {
+	if _, err := dock.Receive(t.Context(), "a", io.LimitReader(spaces{}, left), -1, left); err != nil {
 		t.Fatal(err)
 	}
 }
@@ -109,7 +110,7 @@ func TestABurstOfSmallBodiesTakesTurns(t *testing.T) {
 		dock, bodies := newDock(t, 1<<20), make(chan Body, turns+1)
 		for range turns + 1 {
 			go func() {
-				body, _ := dock.Receive(t.Context(), strings.NewReader("{}"), 2, 2)
+				body, _ := dock.Receive(t.Context(), "a", strings.NewReader("{}"), 2, 2)
 				bodies <- body
 			}()
 		}
@@ -117,10 +118,44 @@ func TestABurstOfSmallBodiesTakesTurns(t *testing.T) {
 		if len(bodies) != turns {
 			t.Fatalf("%d bodies have a turn", len(bodies))
 		}
-		(<-bodies).Yield()
+		first := <-bodies
+		first.Close()
 		synctest.Wait()
 		if len(bodies) != turns {
 			t.Fatal("a turn that was given up went to nobody")
+		}
+	})
+}
+
+func TestOnlyRealCommasCountAsValues(t *testing.T) {
+	commas := strings.Repeat("0,", MaxValues)
+	for body, want := range map[string]error{"[" + commas + "0]": ErrTooMany, "[" + commas[2:] + "0]": nil, `"` + commas + `"`: nil} {
+		if _, err := newDock(t, 1<<20).Receive(t.Context(), "a", strings.NewReader(body), -1, 1<<20); !errors.Is(err, want) {
+			t.Errorf("%.9s of %d bytes: got %v, want %v", body, len(body), err, want)
+		}
+	}
+}
+
+func TestOneHolderCannotFillARoomAndNobodyWaitsForEver(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const size = 1 << 20
+		room := NewRoom(size, time.Minute)
+		reserve := func(holder string, want error) (release func()) {
+			release, err := room.Reserve(t.Context(), holder, 2*size)
+			if !errors.Is(err, want) {
+				t.Fatalf("%s got %v, want %v", holder, err, want)
+			}
+			return release
+		}
+		first := reserve("a", nil)
+		reserve("a", ErrBusy)
+		second := reserve("b", nil)
+		reserve("c", ErrBusy)
+		first()
+		reserve("c", nil)()
+		second()
+		if len(room.holders) > 0 {
+			t.Errorf("%d holders are remembered", len(room.holders))
 		}
 	})
 }
