@@ -6,10 +6,8 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
-	"math"
 	"net"
 	"net/http"
-	"regexp"
 	"sync"
 )
 
@@ -21,10 +19,7 @@ const (
 	accessDeniedAlert = "\x15\x03\x03\x00\x02\x02\x31"
 )
 
-var (
-	httpRequestStart = regexp.MustCompile(`^[A-Z]+ \S+ HTTP/1\.`)
-	errRefused       = errors.New("the tunnel's content is refused")
-)
+var errRefused = errors.New("the tunnel's content is refused")
 
 // tunnel answers a CONNECT, and relays both ways until both are done or one fails.
 func (a *attempt) tunnel(w http.ResponseWriter, origin *originConn) {
@@ -44,23 +39,24 @@ func (a *attempt) tunnel(w http.ResponseWriter, origin *originConn) {
 	}
 	// The host's side flows from the start, as in some protocols the server speaks first.
 	var download sync.WaitGroup
-	download.Go(func() { finish(a.client, relay(a.client, origin)) })
-	finish(origin.Conn, a.upload(origin, buffered.Reader))
+	talk := newConversation()
+	download.Go(func() { finish(a.client, talk.download(a.client, origin)) })
+	finish(origin.Conn, a.upload(origin, buffered.Reader, talk))
 	download.Wait()
 }
 
 // upload passes nothing on before it has seen which host the client names inside the tunnel.
 // On a shared front end, that name and not the address decides who gets the traffic.
-func (a *attempt) upload(origin io.Writer, client *bufio.Reader) error {
-	if _, err := client.Peek(1); err != nil {
+func (a *attempt) upload(origin io.Writer, client *bufio.Reader, talk *conversation) error {
+	start, err := client.Peek(1)
+	if err != nil {
 		return ignoreEOF(err)
 	}
-	start, _ := client.Peek(client.Buffered())
 	switch {
 	case start[0] >= firstTLSRecordType && start[0] <= lastTLSRecordType:
 		return a.uploadTLS(origin, client)
-	case a.to.port == httpPort || a.to.port == httpsPort || httpRequestStart.Match(start):
-		return a.uploadHTTP(origin, client)
+	case a.to.port == httpPort || a.to.port == httpsPort || startsRequest(client):
+		return a.uploadHTTP(origin, client, talk)
 	default:
 		return relay(origin, client)
 	}
@@ -76,39 +72,6 @@ func (a *attempt) uploadTLS(origin io.Writer, client io.Reader) error {
 	a.settle(&verdict{reason: ReasonNameMismatch})
 	_, _ = io.WriteString(a.client, accessDeniedAlert)
 	return errRefused
-}
-
-// uploadHTTP checks each plain request in a tunnel, which is how Node's fetch and WebSocket clients send them.
-func (a *attempt) uploadHTTP(origin io.Writer, client io.Reader) error {
-	limited := &io.LimitedReader{R: client}
-	requests := bufio.NewReader(limited)
-	for {
-		limited.N = maxHeaderBytes
-		if _, err := requests.Peek(1); err != nil {
-			return ignoreEOF(err)
-		}
-		request, err := http.ReadRequest(requests)
-		if err != nil {
-			a.settle(&verdict{reason: ReasonBadRequest})
-			return errRefused
-		}
-		if named, err := parseTarget(request.Host, 0); err != nil || named.host != a.to.host {
-			refusal := denied(ReasonNameMismatch, "the Host header does not name %s, where the tunnel leads", a.to.host)
-			a.settle(refusal)
-			_, _ = io.WriteString(a.client, refusal.response())
-			return errRefused
-		}
-		limited.N = math.MaxInt64
-		if _, ok := request.Header["User-Agent"]; !ok {
-			request.Header.Set("User-Agent", "") // Or Write would add Go's.
-		}
-		if err := request.Write(origin); err != nil {
-			return err
-		}
-		if request.Header.Get("Upgrade") != "" {
-			return relay(origin, requests)
-		}
-	}
 }
 
 func (a *attempt) isTargetHost(name string) bool {

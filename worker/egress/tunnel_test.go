@@ -31,7 +31,7 @@ func TestATunnelCarriesOnlyWhatNamesItsHost(t *testing.T) {
 		"an address":             {"127.0.0.1:443", string(clientHello("")), ReasonAllowed},
 		"another protocol":       {"example.com:2222", "SSH-2.0-test\r\n", ReasonAllowed},
 		"plain HTTP":             {"example.com:80", "GET / HTTP/1.1\r\nHost: example.com\r\n\r\n", ReasonAllowed},
-		"an upgrade":             {"example.com:80", "GET / HTTP/1.1\r\nHost: example.com\r\nUpgrade: websocket\r\n\r\n\x81\x00", ReasonAllowed},
+		"an upgrade":             {"example.com:80", "GET / HTTP/1.1\r\nHost: example.com\r\nUpgrade: websocket\r\n\r\n", ReasonAllowed},
 		"another name":           {"example.com:443", string(clientHello("a.example.com")), ReasonNameMismatch},
 		"another name, split":    {"example.com:443", string(splitRecords(clientHello("other.test"))), ReasonNameMismatch},
 		"another name and port":  {"example.com:2222", string(clientHello("other.test")), ReasonNameMismatch},
