@@ -1,6 +1,8 @@
 #!/bin/sh
 set -eu
-export GOCACHE=/var/cache/go-build GOTOOLCHAIN=local
+# go finds its root through /proc, which a worker in a container cannot mount here.
+GOROOT=$(readlink -f /usr/lib/go)
+export GOROOT GOCACHE=/var/cache/go-build GOTOOLCHAIN=local
 mkdir -p /usr/local/libexec
 
 echo "stage: compiling the standard library"
