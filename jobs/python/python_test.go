@@ -70,7 +70,7 @@ func serve(t *testing.T) (address *url.URL, token string) {
 	must(t, err)
 	ctx, stop := context.WithCancel(context.Background())
 	ended := make(chan error)
-	go func() { ended <- door.Run(ctx, listener) }()
+	go func() { ended <- door.Run(ctx, listener, func() {}) }()
 	t.Cleanup(func() {
 		stop()
 		must(t, <-ended)
