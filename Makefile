@@ -35,7 +35,7 @@ run: ## Set up, run an example job through NATS, a sandbox and Postgres, and pri
 test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS)
 	@$(setup) test
 	@$(MAKE) --no-print-directory test-images
-	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' go test -race -vet=off -count=1 -p 4 -parallel 6 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
+	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' go test -race -vet=off -count=1 -p 2 -parallel 6 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
 
 # The programs that end-to-end tests start, linked once for all packages.
 test-programs:

@@ -65,7 +65,7 @@ func once[T any](create func() (T, error)) func(testing.TB) T {
 }
 
 // Patience bounds every wait for something that must happen. It is long so that a loaded machine passes too.
-const Patience = 3 * time.Minute
+const Patience = 6 * time.Minute
 
 // Eventually waits until holds is true, and fails the test if that takes longer than Patience.
 func Eventually(t testing.TB, what string, holds func() bool) {

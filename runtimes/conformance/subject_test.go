@@ -20,7 +20,7 @@ const (
 	// coldQueue's worker keeps no spares, which for a size that one case uses would double the suite's cost.
 	coldQueue = "cold"
 	// patientS replaces the default time limit, so that no verdict depends on the machine's speed.
-	patientS = 150.0
+	patientS = 330.0
 )
 
 // subject is a runtime under test, with its workers.

@@ -3,7 +3,8 @@
   job:
     language: python
     limits: &small {memory_mb: 96, disk_mb: 200}
-    code: print(len(b"x" * (70 << 20)) >> 20)
+    # The peak is exact only if it lasts until the guest's next look.
+    code: import time; held = b"x" * (70 << 20); time.sleep(0.3); print(len(held) >> 20)
   expect: {status: succeeded, stdout: "70\n", peak_memory_mb_above: 69, peak_memory_mb_below: 97}
 
 - name: files do not use up memory
@@ -148,7 +149,7 @@
     limits: {memory_mb: 64}
     build_limits: {memory_mb: 256}
     files:
-      - {path: hog.py, content: 'print(len(b"x" * (120 << 20)) >> 20)'}
+      - {path: hog.py, content: 'import time; held = b"x" * (120 << 20); time.sleep(0.3); print(len(held) >> 20)'}
       - {path: Makefile, content: "built:\n\tpython3 hog.py > built\n\tchmod 755 built\n\tln -s built link\n"}
     steps:
       - command: make -s
