@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/bench"
 	"github.com/sandpit-run/sandpit/jobs"
@@ -22,6 +23,7 @@ type benchCommand struct {
 	JSON     bool            `help:"Print the figures as JSON."`
 	Quick    bool            `help:"Measure a tenth as much, and judge no target."`
 	Samples  int             `min:"1" max:"1000000" placeholder:"N" help:"How many programs latency is taken over; 500."`
+	Interval time.Duration   `min:"1ms" placeholder:"TIME" help:"The time between arrivals for latency; 250ms on docker, and 500ms elsewhere."`
 	Loops    int             `min:"1" max:"1000000" placeholder:"N" help:"How often the suite runtimes starts each one; 20."`
 	Jobs     string          `placeholder:"FILE" help:"JSON Lines of up to 10000 jobs that succeed, to take latency and rate on instead of Python's print."`
 	GoJudge  string          `placeholder:"URL" help:"A go-judge server to measure too."`
@@ -71,7 +73,7 @@ func (c *benchCommand) Run(ctx context.Context, console *console) error {
 
 func (c *benchCommand) config(console *console) (config bench.Config, err error) {
 	config = bench.Config{
-		Runtime: string(c.Runtime.Runtime), Samples: c.Samples, Loops: c.Loops, GoJudge: c.GoJudge,
+		Runtime: string(c.Runtime.Runtime), Samples: c.Samples, Loops: c.Loops, Interval: c.Interval, GoJudge: c.GoJudge,
 		TrustJobs: c.Runtime.UnsafeNative, Progress: func(line string) { console.note("%s", line) },
 	}
 	if c.Quick {

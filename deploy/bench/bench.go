@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 )
@@ -30,6 +31,8 @@ type Config struct {
 	Scale float64
 	// Samples, if set, is how many programs latency is taken over, and Loops how often each runtime is started.
 	Samples, Loops int
+	// Interval, if set, is the time between arrivals. The latency targets are then not judged.
+	Interval time.Duration
 	// Jobs, if set, replace the built-in workloads.
 	Jobs []Program
 	// TrustJobs lets those run with no sandbox too, as the baseline.

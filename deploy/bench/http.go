@@ -34,13 +34,15 @@ func overHTTP(ctx context.Context, l *lab) error {
 	if err != nil {
 		return err
 	}
-	worker, err := l.warmWorker(ctx, pythonPrint, fourSlots)
+	// With fresh sandboxes, their refill would drown the difference.
+	work := pythonPrint.reusing()
+	worker, err := l.warmWorker(ctx, work, fourSlots)
 	if err != nil {
 		return err
 	}
 	// The two take turns, so that both meet the same machine.
-	doors := []trial{l.sandpit(pythonPrint, nil), l.viaGateway(gateway, pythonPrint)}
-	times, err := paced(ctx, 2*l.count(100), l.interval(), func(ctx context.Context, number int) (float64, error) {
+	doors := []trial{l.sandpit(work, nil), l.viaGateway(gateway, work)}
+	times, err := paced(ctx, 2*l.count(150), l.interval()/3, func(ctx context.Context, number int) (float64, error) {
 		return doors[number%2](ctx, number)
 	})
 	if err != nil {
@@ -54,7 +56,7 @@ func overHTTP(ctx context.Context, l *lab) error {
 	l.record("p50 over HTTP", byDoor[1].median(), "ms")
 	l.record("HTTP / NATS", byDoor[1].median()/byDoor[0].median(), "x", atMost(1.15))
 
-	reusing, callers := l.viaGateway(gateway, pythonPrint.reusing()), l.count(256)
+	reusing, callers := l.viaGateway(gateway, work), l.count(256)
 	seconds, err := elapsed(ctx, 4*callers, callers, reusing)
 	if err != nil {
 		return err

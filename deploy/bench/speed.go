@@ -21,9 +21,9 @@ func (f figures) of(name string) float64 {
 	return math.NaN()
 }
 
-// on gives the target only for Python's print on the named runtime, which is what it was set for.
+// on gives the target only for Python's print on the named runtime at the usual pace, which is what it was set for.
 func (l *lab) on(runtime string, bound target) []target {
-	if l.Runtime != runtime || len(l.Jobs) > 0 {
+	if l.Runtime != runtime || len(l.Jobs) > 0 || l.Interval > 0 {
 		return nil
 	}
 	return []target{bound}
@@ -39,8 +39,11 @@ func (l *lab) warmWorker(ctx context.Context, work workload, env ...string) (*pr
 	return worker, err
 }
 
-// interval spaces arrivals so that the pool's refill runs, but keeps up.
+// interval spaces arrivals so that the pool's refill runs beside them.
 func (l *lab) interval() time.Duration {
+	if l.Interval > 0 {
+		return l.Interval
+	}
 	if l.Runtime == runtimes.Docker {
 		return time.Second / 4
 	}
