@@ -39,7 +39,7 @@ func (t *task) answer(life lifetimes) error {
 			defer release()
 		}
 	}
-	if err == nil && t.submission.Overdue() {
+	if (err == nil || errors.Is(err, errElsewhere)) && t.submission.Overdue() {
 		if err := t.settle(life, t.submission.Expired()); !errors.Is(err, ledger.ErrTried) {
 			return err
 		}
@@ -51,11 +51,6 @@ func (t *task) answer(life lifetimes) error {
 		return t.settle(life, ledger.Cancelled)
 	case errors.As(err, &invalid), errors.As(err, &notOffered):
 		return t.settle(life, ledger.Rejected(err))
-	case errors.Is(err, errNotNow) && t.submission.Overdue() && t.ownsID:
-		if err := t.settle(life, t.submission.Expired()); !errors.Is(err, ledger.ErrTried) {
-			return err
-		}
-		return errElsewhere
 	case err != nil:
 		return err
 	}
@@ -82,7 +77,7 @@ func (t *task) admit(ctx context.Context) (order, error) {
 		settled, planErr = t.prepareOrder(ctx)
 	}
 	ownerErr, cancelErr := <-owner, <-cancelled
-	t.ownsID = ownerErr == nil
+	// In this order: a message that waits behind another with its id must not be cancelled, rejected or expired.
 	for _, err := range []error{readErr, ownerErr, cancelErr, planErr} {
 		if err != nil {
 			return order{}, err

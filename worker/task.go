@@ -33,8 +33,6 @@ type task struct {
 	delivery   pulled
 	log        *slog.Logger
 	submission ledger.Submission
-	// ownsID is unset while an earlier message with this id is unfinished.
-	ownsID bool
 	// stop ends the program, or the wait to start it.
 	stop  context.CancelCauseFunc
 	claim atomic.Pointer[store.Claim]

@@ -32,30 +32,22 @@ type trial func(ctx context.Context, number int) (ms float64, err error)
 
 // paced starts a trial at each interval, whether or not the one before has ended.
 func paced(ctx context.Context, count int, interval time.Duration, try trial) (sample, error) {
-	times := make(sample, count)
-	group, ctx := errgroup.WithContext(ctx)
-	began := time.Now()
-	for i := 0; i < count; i++ {
-		pause(ctx, time.Until(began.Add(time.Duration(i+1)*interval)))
-		group.Go(func() (err error) {
-			if err = ctx.Err(); err == nil {
-				times[i], err = try(ctx, i)
-			}
-			return err
-		})
-	}
-	if err := group.Wait(); err != nil {
-		return nil, err
-	}
-	return times, nil
+	const anyWidth = -1
+	return trials(ctx, count, anyWidth, interval, try)
 }
 
 // together runs count trials, width at a time, and gives their times.
 func together(ctx context.Context, count, width int, try trial) (sample, error) {
+	return trials(ctx, count, width, 0, try)
+}
+
+func trials(ctx context.Context, count, width int, interval time.Duration, try trial) (sample, error) {
 	times := make(sample, count)
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(width)
-	for i := 0; i < count; i++ {
+	began := time.Now()
+	for i := range count {
+		pause(ctx, time.Until(began.Add(time.Duration(i+1)*interval)))
 		group.Go(func() (err error) {
 			if err = ctx.Err(); err == nil {
 				times[i], err = try(ctx, i)
