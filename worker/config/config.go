@@ -16,7 +16,6 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/worker/egress"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
@@ -31,18 +30,10 @@ type File struct {
 
 // document is the file as it is written.
 type document struct {
-	// Languages are read later, each over the profile that it changes or extends.
-	Languages      yaml.Node         `json:"languages"`
-	Limits         jobs.Limits       `json:"limits"`
-	BuildLimits    jobs.Limits       `json:"build_limits"`
-	MaxLimits      jobs.Limits       `json:"max_limits"`
-	MaxBuildLimits jobs.Limits       `json:"max_build_limits"`
-	MaxJobS        float64           `json:"max_job_s"`
-	Env            map[string]string `json:"env"`
-	Mounts         []runtimes.Mount  `json:"mounts"`
-	BuildRules     []plan.Rule       `json:"build_rules"`
-	Chores         []plan.Pattern    `json:"chores"`
-	Queues         map[string]queue  `json:"queues"`
+	// Languages comes first, and so hides Policy.Profiles: each is read later, over the profile that it changes or extends.
+	Languages yaml.Node `json:"languages"`
+	plan.Policy
+	Queues map[string]queue `json:"queues"`
 }
 
 type queue struct {
@@ -76,19 +67,19 @@ func parse(text []byte) (File, error) {
 	if err != nil {
 		return File{}, err
 	}
-	policy := plan.DefaultPolicy()
-	doc := document{MaxLimits: policy.MaxLimits, MaxBuildLimits: policy.MaxBuildLimits, MaxJobS: policy.MaxJobS, Env: policy.Env}
+	builtIn := plan.DefaultPolicy()
+	doc := document{Policy: builtIn}
+	// These are checked as written, and only then joined with the built-in ones, which give way to a lower ceiling.
+	doc.Limits, doc.BuildLimits, doc.BuildRules, doc.Chores = jobs.Limits{}, jobs.Limits{}, nil, nil
 	if err := decode("", root, reflect.ValueOf(&doc).Elem()); err != nil {
 		return File{}, err
 	}
 	if err := doc.check(); err != nil {
 		return File{}, err
 	}
-	policy.Limits, policy.BuildLimits = plan.Overlay(policy.Limits, doc.Limits), plan.Overlay(policy.BuildLimits, doc.BuildLimits)
-	policy.MaxLimits, policy.MaxBuildLimits, policy.MaxJobS = doc.MaxLimits, doc.MaxBuildLimits, doc.MaxJobS
-	policy.Env = doc.Env
-	policy.BuildRules = slices.Concat(doc.BuildRules, policy.BuildRules)
-	policy.Chores = slices.Concat(doc.Chores, policy.Chores)
+	policy := doc.Policy
+	policy.Limits, policy.BuildLimits = plan.Overlay(builtIn.Limits, doc.Limits), plan.Overlay(builtIn.BuildLimits, doc.BuildLimits)
+	policy.BuildRules, policy.Chores = slices.Concat(doc.BuildRules, builtIn.BuildRules), slices.Concat(doc.Chores, builtIn.Chores)
 	if policy.Mounts, err = resolveMounts("mounts", doc.Mounts, nil); err != nil {
 		return File{}, err
 	}
