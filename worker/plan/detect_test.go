@@ -42,8 +42,10 @@ func TestBuildsAreDetected(t *testing.T) {
 		"gcc --version; cargo new a && cd a && cargo build":          "cargo build",
 		`bash -euo pipefail -c "cd \"$1\" && make"`:                  "make",
 		`sh -c $'cd a\nmake'`:                                        "make",
-		"log=$(make)":                                                "make",
-		"eval make all":                                              "make",
+		"cmake -DMODE=test . && cmake --build . --target=app":        "cmake",
+		"yarn --cwd=test": "yarn install",
+		"log=$(make)":     "make",
+		"eval make all":   "make",
 	}
 	for _, cases := range []map[string]string{pureBuilds, lines} {
 		for line, rule := range cases {
@@ -60,7 +62,7 @@ func TestBuildsThatAlsoRun(t *testing.T) {
 		"mvn clean verify", "pip install x; python a.py", "sleep 9; make", "make; while :; do :; done", "make; $PROGRAM",
 		"make && echo $(./a.out)", "make; timeout 5 ./a.out", "make; bash run.sh", "make; bash -c './a.out'",
 		"cargo run -- --help", "go run . --version", "go test ./... --help", "mvn package", "mvn -q clean install", "gradle build",
-		"./gradlew :app:build", "cmake --build b --target test", "meson test -C b",
+		"./gradlew :app:build", "cmake --build b --target test", "cmake --build . --target=test", "meson test -C b",
 		"gcc a.c -o test && ./test", "gcc a.c -o time && ./time <input",
 	} {
 		if step := detect(t, jobs.Command{Shell: line}); step.Kind != jobs.KindBuild || !step.AlsoRuns {

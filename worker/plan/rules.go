@@ -55,6 +55,10 @@ func matchesArguments(words, args []string) bool {
 		for len(words) > 0 && words[0] == "..." {
 			skipAny, words = true, words[1:]
 		}
+		// Among any arguments, `--target=test` counts as `--target test` does.
+		if _, value, joined := strings.Cut(arg, "="); skipAny && joined && strings.HasPrefix(arg, "--") {
+			arg = value
+		}
 		switch {
 		case len(words) == 0:
 			return true
