@@ -3,6 +3,8 @@ package janitor
 import (
 	"context"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"strings"
 	"testing"
@@ -12,6 +14,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/worker/metrics"
 )
 
 func startSandbox(t *testing.T, runtime runtimes.Runtime) runtimes.Sandbox {
@@ -69,12 +72,20 @@ func TestAnOverdueContainerIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {
 	s.admit(true)
 	testenv.Eventually(t, "the kill is recorded", func() bool {
 		_, _ = j.Sweep(t.Context()) // NATS is still away.
-		actions, _ := s.Store.JanitorActions(t.Context(), 10)
+		var reasons string
+		s.sql(`SELECT coalesce(string_agg(reason, ' '), '') FROM janitor_actions`, &reasons)
 		sweeps, _ := s.Store.JanitorSweeps(t.Context())
 		problems := map[string]string{}
 		for _, sweep := range sweeps {
 			problems[sweep.Part] = sweep.Problem
 		}
-		return len(actions) == 1 && actions[0].Reason == "overdue" && problems["sandboxes"] == "" && strings.Contains(problems["queues"], "NATS")
+		return reasons == "overdue" && problems["sandboxes"] == "" && strings.Contains(problems["queues"], "NATS")
+	})
+
+	watcher, page := metrics.New(""), httptest.NewRecorder()
+	watcher.WatchDeployment(s.Store)
+	testenv.Eventually(t, "the part that fails has a series for its alert", func() bool {
+		watcher.Handler().ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+		return strings.Contains(page.Body.String(), `sandpit_janitor_last_sweep_timestamp_seconds{part="queues"} 0`)
 	})
 }

@@ -85,12 +85,15 @@ func (m *Metrics) WatchDeployment(database *store.Store) {
 		sweeps, _ := database.JanitorSweeps(ctx)
 		latest := map[string]int64{}
 		for _, sweep := range sweeps {
+			// A failed sweep replaces its janitor's last good one. A part that fails everywhere must keep its series, or no alert sees it.
+			var finished int64
 			if sweep.Problem == "" {
-				latest[sweep.Part] = max(latest[sweep.Part], sweep.SweptAt.Unix())
+				finished = sweep.SweptAt.Unix()
 			}
+			latest[sweep.Part] = max(latest[sweep.Part], finished)
 		}
 		for part, at := range latest {
-			s.gauge("janitor_last_sweep_timestamp_seconds", "When any janitor last finished this part.", float64(at), "part", part)
+			s.gauge("janitor_last_sweep_timestamp_seconds", "When any janitor last finished this part; 0 if the last sweep of each failed.", float64(at), "part", part)
 		}
 	}))
 }
