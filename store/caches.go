@@ -36,22 +36,13 @@ func (s *Store) AddCache(ctx context.Context, cache Cache) (Cache, error) {
 
 // Cache finds a version, or with none given the current one. It fails with ErrNotFound.
 func (s *Store) Cache(ctx context.Context, name, version string) (Cache, error) {
-	rows, err := s.pool.Query(ctx, `SELECT `+cacheColumns+` FROM sandpit_caches
+	return oneRow[Cache](ctx, s, `SELECT `+cacheColumns+` FROM sandpit_caches
 		WHERE name = $1 AND $2 IN ('', version) ORDER BY filled_at DESC LIMIT 1`, name, version)
-	if err != nil {
-		return Cache{}, err
-	}
-	cache, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[Cache])
-	return cache, notFound(err)
 }
 
 // Caches lists every version, by name, the current one first.
 func (s *Store) Caches(ctx context.Context) ([]Cache, error) {
-	rows, err := s.pool.Query(ctx, `SELECT `+cacheColumns+` FROM sandpit_caches ORDER BY name, filled_at DESC`)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[Cache])
+	return allRows[Cache](ctx, s, `SELECT `+cacheColumns+` FROM sandpit_caches ORDER BY name, filled_at DESC`)
 }
 
 // RemoveCache deletes a version, or with none given all of the name's, and returns those that there were.

@@ -113,11 +113,3 @@ func (f Filter) conditions() (conditions []string, arguments []any, err error) {
 	}
 	return conditions, arguments, nil
 }
-
-func cleanAll[T ~string](texts []T) []string {
-	clean := make([]string, len(texts))
-	for i, text := range texts {
-		clean[i] = cleanText(string(text))
-	}
-	return clean
-}

@@ -54,22 +54,9 @@ func (s *Store) SaveSweep(ctx context.Context, sweep JanitorSweep, actions []Jan
 	return s.pool.SendBatch(ctx, &batch).Close()
 }
 
-// JanitorActions lists the latest actions, newest first.
-func (s *Store) JanitorActions(ctx context.Context, limit int) ([]JanitorAction, error) {
-	rows, err := s.pool.Query(ctx, `SELECT at, janitor, kind, name, reason, detail, count FROM janitor_actions ORDER BY at DESC LIMIT $1`, limit)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[JanitorAction])
-}
-
 // JanitorSweeps lists each janitor's last sweep of each part, newest first.
 func (s *Store) JanitorSweeps(ctx context.Context) ([]JanitorSweep, error) {
-	rows, err := s.pool.Query(ctx, `SELECT janitor, part, swept_at, problem FROM janitor_sweeps ORDER BY swept_at DESC`)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[JanitorSweep])
+	return allRows[JanitorSweep](ctx, s, `SELECT janitor, part, swept_at, problem FROM janitor_sweeps ORDER BY swept_at DESC`)
 }
 
 // TakeTurn reports true to one caller in each interval.

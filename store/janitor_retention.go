@@ -3,8 +3,6 @@ package store
 import (
 	"context"
 	"time"
-
-	"github.com/jackc/pgx/v5"
 )
 
 // Aging is a set of rows that are deleted once they are old.
@@ -47,13 +45,9 @@ type KeptWorkspace struct {
 
 // ExpiredWorkspaces lists those past their lifetime that are still stored, oldest first.
 func (s *Store) ExpiredWorkspaces(ctx context.Context, limit int) ([]KeptWorkspace, error) {
-	rows, err := s.pool.Query(ctx, `
+	return allRows[KeptWorkspace](ctx, s, `
 		SELECT queue, id, workspace_object, workspace_expires_at FROM sandpit_jobs
 		WHERE workspace_object IS NOT NULL AND workspace_expires_at < now() ORDER BY workspace_expires_at LIMIT $1`, limit)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[KeptWorkspace])
 }
 
 // ForgetWorkspace records that a workspace is no longer stored.
@@ -72,12 +66,8 @@ type ObjectOwner struct {
 
 // ObjectOwners looks jobs up by id. One with no row is left out.
 func (s *Store) ObjectOwners(ctx context.Context, queue string, ids []string) (map[string]ObjectOwner, error) {
-	cleaned := make([]string, len(ids))
-	for i, id := range ids {
-		cleaned[i] = cleanText(id)
-	}
 	rows, err := s.pool.Query(ctx, `
-		SELECT id, finished_at, coalesce(workspace_object, '') FROM sandpit_jobs WHERE queue = $1 AND id = ANY ($2)`, queue, cleaned)
+		SELECT id, finished_at, coalesce(workspace_object, '') FROM sandpit_jobs WHERE queue = $1 AND id = ANY ($2)`, queue, cleanAll(ids))
 	if err != nil {
 		return nil, err
 	}

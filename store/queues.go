@@ -21,11 +21,7 @@ type QueueStatus struct {
 
 // Queues reads the state of every queue.
 func (s *Store) Queues(ctx context.Context) ([]QueueStatus, error) {
-	rows, err := s.pool.Query(ctx, `SELECT queue, backlog, backlog_age_s, running, workers, slots, observed_at FROM queue_status ORDER BY queue`)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[QueueStatus])
+	return allRows[QueueStatus](ctx, s, `SELECT queue, backlog, backlog_age_s, running, workers, slots, observed_at FROM queue_status ORDER BY queue`)
 }
 
 // Running counts a queue's running jobs.
@@ -82,12 +78,8 @@ func (s *Store) SaveDeadlines(ctx context.Context, queue string, stream time.Tim
 
 // DueDeadlines lists deadlines that have passed, oldest first.
 func (s *Store) DueDeadlines(ctx context.Context, queue string, limit int) ([]Deadline, error) {
-	rows, err := s.pool.Query(ctx, `
+	return allRows[Deadline](ctx, s, `
 		SELECT id, start_by FROM sandpit_deadlines WHERE queue = $1 AND start_by < now() ORDER BY start_by LIMIT $2`, queue, limit)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[Deadline])
 }
 
 // ForgetDeadline removes a deadline that has been dealt with.

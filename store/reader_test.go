@@ -5,7 +5,6 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -50,11 +49,9 @@ func TestTheReadOnlyRole(t *testing.T) {
 		_, err := racing.Migrate(ctx)
 		migrated <- err
 	}()
-	for end := time.Now().Add(testenv.Patience); ask(t, admin, `SELECT count(*) FROM pg_locks WHERE NOT granted`) == "0"; time.Sleep(20 * time.Millisecond) {
-		if time.Now().After(end) {
-			t.Fatal("the migration never waited for the role")
-		}
-	}
+	testenv.Eventually(t, "the migration waits for the role", func() bool {
+		return ask(t, admin, `SELECT count(*) FROM pg_locks WHERE NOT granted`) != "0"
+	})
 	_, err = other.Exec(ctx, `COMMIT`)
 	must(t, err)
 	must(t, <-migrated)

@@ -11,6 +11,14 @@ func cleanText(text string) string {
 	return strings.ReplaceAll(strings.ToValidUTF8(text, "\ufffd"), "\x00", "\ufffd")
 }
 
+func cleanAll[T ~string](texts []T) []string {
+	clean := make([]string, len(texts))
+	for i, text := range texts {
+		clean[i] = cleanText(string(text))
+	}
+	return clean
+}
+
 // cleanJSON encodes a value for a jsonb column, which refuses the escape of NUL.
 func cleanJSON(value any) ([]byte, error) {
 	data, err := json.Marshal(value)

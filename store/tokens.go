@@ -3,8 +3,6 @@ package store
 import (
 	"context"
 	"time"
-
-	"github.com/jackc/pgx/v5"
 )
 
 // Token is what is known of a gateway token. Its secret is not stored.
@@ -22,35 +20,16 @@ type Token struct {
 
 const tokenColumns = `id, name, operator, queues, reuse, created_at, revoked_at`
 
-func (s *Store) tokens(ctx context.Context, query string, arguments ...any) ([]Token, error) {
-	rows, err := s.pool.Query(ctx, query, arguments...)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[Token])
-}
-
-func (s *Store) token(ctx context.Context, query string, arguments ...any) (Token, error) {
-	found, err := s.tokens(ctx, query, arguments...)
-	if err != nil {
-		return Token{}, err
-	}
-	if len(found) == 0 {
-		return Token{}, ErrNotFound
-	}
-	return found[0], nil
-}
-
 // CreateToken stores a token under the hash of its secret, and returns it as stored.
 func (s *Store) CreateToken(ctx context.Context, token Token, hash []byte) (Token, error) {
-	return s.token(ctx, `
+	return oneRow[Token](ctx, s, `
 		INSERT INTO sandpit_tokens (id, name, hash, operator, queues, reuse) VALUES ($1, $2, $3, $4, $5, $6)
 		RETURNING `+tokenColumns, token.ID, cleanText(token.Name), hash, token.Operator, cleanAll(token.Queues), token.Reuse)
 }
 
 // LiveToken finds a token that has not been revoked, or returns ErrNotFound.
 func (s *Store) LiveToken(ctx context.Context, hash []byte) (Token, error) {
-	return s.token(ctx, `SELECT `+tokenColumns+` FROM sandpit_tokens WHERE hash = $1 AND revoked_at IS NULL`, hash)
+	return oneRow[Token](ctx, s, `SELECT `+tokenColumns+` FROM sandpit_tokens WHERE hash = $1 AND revoked_at IS NULL`, hash)
 }
 
 // OperatorHash returns the stored hash of a live operator's token, or ErrNotFound.
@@ -61,10 +40,10 @@ func (s *Store) OperatorHash(ctx context.Context, id string) (hash []byte, err e
 
 // Tokens lists every token, oldest first.
 func (s *Store) Tokens(ctx context.Context) ([]Token, error) {
-	return s.tokens(ctx, `SELECT `+tokenColumns+` FROM sandpit_tokens ORDER BY created_at, id`)
+	return allRows[Token](ctx, s, `SELECT `+tokenColumns+` FROM sandpit_tokens ORDER BY created_at, id`)
 }
 
 // RevokeToken revokes a token, if it is not revoked yet. An unknown id gives ErrNotFound.
 func (s *Store) RevokeToken(ctx context.Context, id string) (Token, error) {
-	return s.token(ctx, `UPDATE sandpit_tokens SET revoked_at = coalesce(revoked_at, now()) WHERE id = $1 RETURNING `+tokenColumns, cleanText(id))
+	return oneRow[Token](ctx, s, `UPDATE sandpit_tokens SET revoked_at = coalesce(revoked_at, now()) WHERE id = $1 RETURNING `+tokenColumns, cleanText(id))
 }

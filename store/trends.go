@@ -4,19 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/sandpit-run/sandpit/jobs"
 )
-
-// report runs a query that is planned for its values each time, as a generic plan is ruinous for a rare status or a short span.
-func report[Row any](ctx context.Context, s *Store, query string, arguments ...any) ([]Row, error) {
-	rows, err := s.pool.Query(ctx, query, append([]any{pgx.QueryExecModeCacheDescribe}, arguments...)...)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[Row])
-}
 
 // WholeSpan is the Interval of the Trend that sums up the others.
 const WholeSpan = -1

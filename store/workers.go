@@ -6,7 +6,6 @@ import (
 	"errors"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
@@ -18,7 +17,7 @@ const (
 	WorkerStopped  = "stopped"
 )
 
-// WorkerPresence is how long a silent replica still counts.
+// WorkerPresence is how long a silent replica still counts. The views have the same figure.
 const WorkerPresence = 30 * time.Second
 
 // Worker is what a replica says of itself.
@@ -55,9 +54,9 @@ func (s *Store) CheckIn(ctx context.Context, worker Worker) (neighbours Neighbou
 		        borrowed_mb = least(sandpit_workers.borrowed_mb, $12)
 		)
 		SELECT count(*), coalesce(sum(borrowed_mb), 0) FROM sandpit_workers
-		WHERE host = $2 AND id <> $1 AND state <> 'stopped' AND seen_at > now() - interval '30 seconds'`,
+		WHERE host = $2 AND id <> $1 AND state <> 'stopped' AND seen_at > now() - $13::interval`,
 		worker.ID, worker.Host, worker.Version, worker.Queues, worker.Slots, worker.Busy, worker.State,
-		cleanText(worker.Problem), worker.MemoryMB, worker.Offer, worker.Pools, worker.BorrowedMB,
+		cleanText(worker.Problem), worker.MemoryMB, worker.Offer, worker.Pools, worker.BorrowedMB, WorkerPresence,
 	).Scan(&neighbours.Count, &neighbours.BorrowedMB)
 	return neighbours, err
 }
@@ -67,7 +66,7 @@ func (s *Store) CheckIn(ctx context.Context, worker Worker) (neighbours Neighbou
 func (s *Store) Borrow(ctx context.Context, worker, host string, memoryMB int) (bool, error) {
 	_, err := s.pool.Exec(ctx, `
 		UPDATE sandpit_workers SET borrowed_mb = 0
-		WHERE host = $1 AND borrowed_mb > 0 AND seen_at < now() - interval '30 seconds'`, host)
+		WHERE host = $1 AND borrowed_mb > 0 AND seen_at < now() - $2::interval`, host, WorkerPresence)
 	if err != nil {
 		return false, err
 	}
@@ -87,11 +86,7 @@ func (s *Store) Workers(ctx context.Context) ([]Worker, error) {
 
 // WorkersSeen lists the replicas seen within the given time.
 func (s *Store) WorkersSeen(ctx context.Context, within time.Duration) ([]Worker, error) {
-	rows, err := s.pool.Query(ctx, `
+	return allRows[Worker](ctx, s, `
 		SELECT id, host, version, queues, slots, busy, state, problem, memory_mb, borrowed_mb, offer, pools, started_at, seen_at
 		FROM sandpit_workers WHERE seen_at > now() - $1::interval ORDER BY id`, within)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, pgx.RowToStructByPos[Worker])
 }
