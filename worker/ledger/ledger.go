@@ -5,6 +5,7 @@
 package ledger
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -85,8 +86,8 @@ func (l *Ledger) Job(ctx context.Context, queue, id string) ([]byte, error) {
 	return body, err
 }
 
-// ReleaseWorkspace ends the lifetime of a job's kept workspace, if it has one, and returns the job's result.
-func (l *Ledger) ReleaseWorkspace(ctx context.Context, queue, id string) (jobs.Result, error) {
+// releaseWorkspace ends the lifetime of a job's kept workspace, if it has one, and returns the job's result.
+func (l *Ledger) releaseWorkspace(ctx context.Context, queue, id string) (jobs.Result, error) {
 	if err := l.Store.ExpireWorkspace(ctx, queue, id, time.Now()); err != nil {
 		return jobs.Result{}, err
 	}
@@ -122,9 +123,4 @@ func (l *Ledger) fingerprintOf(ctx context.Context, queue, id string) ([]byte, e
 	return submission.Fingerprint, err
 }
 
-func (l *Ledger) lease() time.Duration {
-	if l.Lease == 0 {
-		return broker.DefaultLease
-	}
-	return l.Lease
-}
+func (l *Ledger) lease() time.Duration { return cmp.Or(l.Lease, broker.DefaultLease) }

@@ -54,7 +54,7 @@ func (l *Ledger) Settle(ctx context.Context, submission Submission, verdict Verd
 	if err != nil {
 		return err
 	}
-	return l.Announce(ctx, result, claim.Epoch, submission.Seq)
+	return l.announce(ctx, result, claim.Epoch, submission.Seq)
 }
 
 func (l *Ledger) record(ctx context.Context, claim store.Claim, submission Submission, verdict Verdict) (jobs.Result, error) {
@@ -100,22 +100,22 @@ func (l *Ledger) AnswerRefusal(ctx context.Context, submission Submission, refus
 		return err
 	}
 	if errors.Is(refusal, store.ErrFinished) {
-		return l.Announce(ctx, record.Result, record.Epoch, submission.Seq)
+		return l.announce(ctx, record.Result, record.Epoch, submission.Seq)
 	}
-	if err := l.Broker.PublishResult(ctx, submission.Result(Conflict(submission.ID)), submission.Seq); err != nil {
+	if err := l.Broker.PublishResult(ctx, submission.Result(conflict(submission.ID)), submission.Seq); err != nil {
 		return err
 	}
 	// A late reader takes the subject's last message, which must be the result that stands.
 	return l.Broker.PublishResult(ctx, record.Result, 0)
 }
 
-// Conflict is the unrecorded verdict on another job under a known id.
-func Conflict(id string) Verdict {
+// conflict is the unrecorded verdict on another job under a known id.
+func conflict(id string) Verdict {
 	return Verdict{jobs.StatusRejected, jobs.ReasonIDConflict, fmt.Sprintf("id: %q belongs to another job, whose result stands", id)}
 }
 
-// Announce publishes a committed result in answer to the message seq, and ends the job's live output.
-func (l *Ledger) Announce(ctx context.Context, result jobs.Result, epoch int64, seq uint64) error {
+// announce publishes a committed result in answer to the message seq, and ends the job's live output.
+func (l *Ledger) announce(ctx context.Context, result jobs.Result, epoch int64, seq uint64) error {
 	if err := l.Broker.PublishResult(ctx, result, seq); err != nil {
 		return err
 	}
