@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/sandpit-run/sandpit/deploy/poll"
 )
 
 // maxStore is far above any disk in use. Streams reserve their caps up front, so a bound taken from the free space
@@ -58,7 +60,7 @@ func (n *NATS) serve(ctx context.Context, log *slog.Logger, options *server.Opti
 	defer fail(nil)
 	n.server.SetLogger(natsLog{log: log.With("component", "nats"), fail: fail}, false, false)
 	n.server.Start()
-	err = poll(ctx, func() (bool, error) { return n.server.ReadyForConnections(time.Millisecond), nil })
+	err = poll.Until(ctx, func() (bool, error) { return n.server.ReadyForConnections(time.Millisecond), nil })
 	if err != nil {
 		n.Close()
 	}

@@ -8,9 +8,12 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/sandpit-run/sandpit/deploy/poll"
 )
 
 const (
@@ -76,7 +79,7 @@ func (p *Postgres) start(ctx context.Context, cfg Config) error {
 		if err != nil {
 			return err
 		}
-		if err = poll(ctx, func() (bool, error) { return p.ready(ctx) }); err != nil {
+		if err = poll.Until(ctx, func() (bool, error) { return p.ready(ctx) }); err != nil {
 			_ = p.process.stop() // err says more
 		}
 		return err
@@ -93,7 +96,7 @@ func awaitLastServer(ctx context.Context, dir stateDir) (*os.File, error) {
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, stopTimeout, fmt.Errorf("an earlier server still runs in %s", dir))
 	defer cancel()
-	if err = poll(ctx, func() (bool, error) { return tryLock(handle) }); err == nil {
+	if err = poll.Lock(ctx, handle, syscall.LOCK_EX); err == nil {
 		err = os.RemoveAll(dir.path("data/postmaster.pid"))
 	}
 	if err != nil {

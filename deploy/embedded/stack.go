@@ -12,8 +12,11 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/sandpit-run/sandpit/deploy/poll"
 )
 
 // ErrInUse means that another process has the data directory open.
@@ -95,7 +98,7 @@ func lockDataDir(dir string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	held, err := tryLock(lock)
+	held, err := poll.TryLock(lock, syscall.LOCK_EX)
 	if err == nil && !held {
 		err = fmt.Errorf("%w; stop that one, or choose another directory", ErrInUse)
 	}

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"syscall"
 	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/poll"
 )
 
 // downloadLifetime covers building every image; after that the downloads only take up room.
@@ -44,26 +46,15 @@ func (c cache) lock(ctx context.Context, name string, onWait func()) (unlock fun
 	if err != nil {
 		return nil, err
 	}
-	unlock = func() { _ = file.Close() }
-	for first := true; ; first = false {
-		err := syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB)
-		if err == nil {
-			return unlock, nil
-		}
-		if !errors.Is(err, syscall.EWOULDBLOCK) {
-			unlock()
-			return nil, fmt.Errorf("lock %s: %w", file.Name(), err)
-		}
-		if first {
-			onWait()
-		}
-		select {
-		case <-ctx.Done():
-			unlock()
-			return nil, ctx.Err()
-		case <-time.After(100 * time.Millisecond):
-		}
+	held, err := poll.TryLock(file, syscall.LOCK_EX)
+	if err == nil && !held {
+		onWait()
+		err = poll.Lock(ctx, file, syscall.LOCK_EX)
 	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("lock %s: %w", file.Name(), err), file.Close())
+	}
+	return func() { _ = file.Close() }, nil
 }
 
 // lend gives the holder of an image's lock a folder of its own, with links to the downloads so far.

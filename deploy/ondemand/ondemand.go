@@ -9,8 +9,8 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"syscall"
-	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/poll"
 )
 
 // Service is the path that one service's files start with.
@@ -27,21 +27,11 @@ const (
 	logFile   = ".log"
 )
 
-const pollInterval = 5 * time.Millisecond
-
 func (s Service) open(ending string, flags int) (*os.File, error) {
 	if err := os.MkdirAll(filepath.Dir(string(s)), 0o700); err != nil {
 		return nil, err
 	}
 	return os.OpenFile(string(s)+ending, os.O_CREATE|os.O_RDWR|flags, 0o600)
-}
-
-func tryLock(file *os.File, how int) (held bool, err error) {
-	err = syscall.Flock(int(file.Fd()), how|syscall.LOCK_NB)
-	if errors.Is(err, syscall.EWOULDBLOCK) {
-		return false, nil
-	}
-	return err == nil, err
 }
 
 // lock waits for a lock on one of the service's files. Closing the file frees it.
@@ -50,21 +40,8 @@ func (s Service) lock(ctx context.Context, ending string, how int) (*os.File, er
 	if err != nil {
 		return nil, err
 	}
-	if err := until(ctx, func() (bool, error) { return tryLock(file, how) }); err != nil {
+	if err := poll.Lock(ctx, file, how); err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
 	return file, nil
-}
-
-func until(ctx context.Context, check func() (done bool, err error)) error {
-	for {
-		if done, err := check(); done || err != nil {
-			return err
-		}
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(pollInterval):
-		}
-	}
 }

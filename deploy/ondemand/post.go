@@ -8,6 +8,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/poll"
 )
 
 // ErrOccupied means that another process is the service.
@@ -79,7 +81,7 @@ func (p *Post) Context(ctx context.Context) context.Context {
 		}
 		defer users.Close()
 		for ticks := time.Tick(200 * time.Millisecond); ctx.Err() == nil; <-ticks {
-			if alone, _ := tryLock(users, syscall.LOCK_EX); alone {
+			if alone, _ := poll.TryLock(users, syscall.LOCK_EX); alone {
 				_, _ = keep(users) // without it a new user meets a service that is stopping, and says so
 				return
 			}
@@ -102,7 +104,7 @@ func (s Service) occupant() (occupant, error) {
 		return occupant{}, err
 	}
 	defer file.Close()
-	if free, err := tryLock(file, syscall.LOCK_SH); free || err != nil {
+	if free, err := poll.TryLock(file, syscall.LOCK_SH); free || err != nil {
 		// The next occupant must not be seen with this one's line.
 		return occupant{}, errors.Join(err, file.Truncate(0))
 	}

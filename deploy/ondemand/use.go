@@ -10,6 +10,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/poll"
 )
 
 // ErrRefused means that the service's process gave up before it was ready. Its log says why.
@@ -56,7 +58,7 @@ func (u *Use) join(ctx context.Context, command *exec.Cmd) (err error) {
 	}
 	defer starting.Close()
 	var exited <-chan struct{}
-	return until(ctx, func() (bool, error) {
+	return poll.Until(ctx, func() (bool, error) {
 		seen, err := u.service.occupant()
 		select {
 		case <-exited:
@@ -129,11 +131,11 @@ func (u *Use) Close() {
 	defer u.users.Close()
 	// Of two that leave together, the one that lets go later gets the lock.
 	_ = syscall.Flock(int(u.users.Fd()), syscall.LOCK_UN)
-	last, _ := tryLock(u.users, syscall.LOCK_EX)
+	last, _ := poll.TryLock(u.users, syscall.LOCK_EX)
 	seen, _ := u.service.occupant()
 	switch {
 	case last && seen.stay == WhileUsed && syscall.Kill(seen.pid, syscall.SIGTERM) == nil:
-		_ = until(context.Background(), func() (bool, error) {
+		_ = poll.Until(context.Background(), func() (bool, error) {
 			seen, err := u.service.occupant()
 			return !seen.present, err
 		})
