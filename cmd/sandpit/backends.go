@@ -6,10 +6,12 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/sandpit-run/sandpit/deploy/images"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/docker"
+	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/config"
@@ -30,6 +32,15 @@ func (f configFlag) load() (config.File, error) {
 
 func (f configFlag) workerEnv() []string { return []string{"SANDPIT_CONFIG=" + f.Config} }
 
+// findLanguage gives a profile's own name.
+func findLanguage(profiles languages.Profiles, language string) (name string, err error) {
+	name, known := profiles.Find(language)
+	if !known {
+		return "", fmt.Errorf("there is no language %q; there are %s", language, strings.Join(profiles.Names(), ", "))
+	}
+	return name, nil
+}
+
 // imageSettings are enough to build or pull the images.
 type imageSettings struct {
 	configFlag
@@ -40,8 +51,7 @@ type imageSettings struct {
 // backendSettings are what the runtimes need.
 type backendSettings struct {
 	imageSettings
-	Deployment string `env:"SANDPIT_DEPLOYMENT" placeholder:"NAME" help:"The value of the label sandpit.deployment; by default an id that is kept in the database."`
-	Guest      string `env:"SANDPIT_GUEST" placeholder:"FILE" help:"The sandpit-guest program; by default the one beside sandpit."`
+	Guest string `env:"SANDPIT_GUEST" placeholder:"FILE" help:"The sandpit-guest program; by default the one beside sandpit."`
 
 	MicroVMMonitor       string `name:"microvm-monitor" env:"SANDPIT_MICROVM_MONITOR" enum:"auto,firecracker,qemu,emulation" default:"auto" help:"What runs microVMs: firecracker, qemu, auto (the first of those that works), or emulation, which is for tests and no security boundary."`
 	MicroVMDir           string `name:"microvm-dir" env:"SANDPIT_MICROVM_DIR" default:"/var/lib/sandpit-microvm" help:"Where microVM kernels, disks and machines are kept."`
@@ -49,12 +59,26 @@ type backendSettings struct {
 	MicroVMKernelModules string `name:"microvm-kernel-modules" env:"SANDPIT_MICROVM_KERNEL_MODULES" placeholder:"FOLDER" help:"The modules of that kernel image, unless its drivers are built in."`
 }
 
+// deploymentSettings are those of a command whose sandboxes belong to a deployment.
+type deploymentSettings struct {
+	Deployment string `env:"SANDPIT_DEPLOYMENT" placeholder:"NAME" help:"The value of the label sandpit.deployment; by default an id that is kept in the database."`
+	backendSettings
+}
+
 // deployment is the setting, or else the id that was made with the database.
-func (s backendSettings) deployment(ctx context.Context, database *store.Store) (string, error) {
+func (s deploymentSettings) deployment(ctx context.Context, database *store.Store) (string, error) {
 	if s.Deployment != "" {
 		return s.Deployment, nil
 	}
 	return database.Deployment(ctx)
+}
+
+func (s deploymentSettings) openDeployment(ctx context.Context, database *store.Store, console *console) (*backends, error) {
+	deployment, err := s.deployment(ctx, database)
+	if err != nil {
+		return nil, err
+	}
+	return s.open(deployment, console)
 }
 
 // backends is one deployment's use of this host's ways to make a sandbox.

@@ -49,7 +49,11 @@ func (c *batchCommand) Run(ctx context.Context, console *console) error {
 		return err
 	}
 	defer file.Close()
-	total, err := countJobs(ctx, file)
+	var input io.Reader = file
+	if c.File == "-" {
+		input = console.stdin // it may be a file
+	}
+	total, err := countJobs(ctx, input)
 	if err != nil {
 		return fmt.Errorf("%s: %w", c.File, err)
 	}
@@ -93,9 +97,12 @@ func countJobs(ctx context.Context, input io.Reader) (count int, err error) {
 	if !isFile {
 		return -1, nil
 	}
+	if info, err := file.Stat(); err != nil || (!info.Mode().IsRegular() && !info.IsDir()) {
+		return -1, err
+	}
 	start, err := file.Seek(0, io.SeekCurrent)
-	if info, _ := file.Stat(); err != nil || (!info.Mode().IsRegular() && !info.IsDir()) {
-		return -1, nil
+	if err != nil {
+		return 0, err
 	}
 	for reader := jobfile.NewReader(file); ctx.Err() == nil; count++ {
 		if _, err := reader.Next(); errors.Is(err, io.EOF) {

@@ -2,13 +2,11 @@ package main
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/bench"
@@ -47,8 +45,7 @@ func (c *benchCommand) Run(ctx context.Context, console *console) error {
 	if err != nil {
 		return err
 	}
-	// In a deployment of its own, all that is left at the end is its to remove.
-	backends, err := c.Backends.open("bench-"+strings.ToLower(rand.Text()[:12]), console)
+	backends, err := c.Backends.openScratch("bench", console)
 	if err != nil {
 		return err
 	}

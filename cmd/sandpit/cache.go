@@ -20,6 +20,8 @@ type cacheCommand struct {
 	Remove cacheRemoveCommand `cmd:"" aliases:"rm" help:"Remove a cache, or one version of it."`
 }
 
+var cacheNeeds = needs{nats: true, database: true, migrated: true}
+
 func (*cacheCommand) Help() string {
 	return `A job that names a cache in "caches" can install its packages with npm, pip, cargo or Go, and needs no network.
 
@@ -41,10 +43,10 @@ type cacheFillCommand struct {
 	Timeout time.Duration `min:"1s" max:"30m" default:"15m" help:"How long the download may take."`
 	JSON    bool          `name:"json" help:"Print the new version as JSON."`
 
-	Servers  clientSettings  `embed:"" group:"Servers"`
-	Egress   egressSettings  `embed:"" group:"Network"`
-	Runtimes runtimeSettings `embed:"" group:"Sandboxes"`
-	Backends backendSettings `embed:"" group:"Sandboxes"`
+	Servers  clientSettings     `embed:"" group:"Servers"`
+	Egress   egressSettings     `embed:"" group:"Network"`
+	Offered  offerSettings      `embed:"" group:"Sandboxes"`
+	Backends deploymentSettings `embed:"" group:"Sandboxes"`
 }
 
 func (*cacheFillCommand) Help() string {
@@ -65,34 +67,32 @@ func (c *cacheFillCommand) Run(ctx context.Context, console *console) error {
 	if err != nil {
 		return err
 	}
-	ctx, servers, err := openCaches(ctx, console, c.Servers)
+	ctx, servers, err := c.Servers.open(ctx, console, cacheNeeds)
 	if err != nil {
 		return err
 	}
 	defer servers.Close()
-	deployment, err := c.Backends.deployment(ctx, servers.store)
-	if err != nil {
-		return err
-	}
-	backends, err := c.Backends.open(deployment, console)
+	backends, err := c.Backends.openDeployment(ctx, servers.store, console)
 	if err != nil {
 		return err
 	}
 	defer backends.Close()
 	profiles := backends.config.Offer().Profiles
-	asked := cmp.Or(c.Language, fill.Manifest.Language())
-	language, known := profiles.Find(asked)
-	if !known {
-		return fmt.Errorf("there is no language %q; there are %s", asked, strings.Join(profiles.Names(), ", "))
-	}
-	fill.Image = profiles[language].Image
-	chosen, err := c.Runtimes.choose(ctx, backends, nil)
+	language, err := findLanguage(profiles, cmp.Or(c.Language, fill.Manifest.Language()))
 	if err != nil {
 		return err
 	}
+	fill.Image = profiles[language].Image
+	runtime, err := c.Offered.one(ctx, backends)
+	if err != nil {
+		return err
+	}
+	if runtime.Name() == runtimes.Native {
+		return errors.New("a cache is filled in a sandbox, as packages can run code: choose another runtime than native")
+	}
 	output := terminal.Guard(console.stderr)
 	filler := caches.Filler{
-		Catalog: servers.caches(), Runtime: chosen[0], Proxy: proxy, Allow: c.Egress.Allow,
+		Catalog: servers.caches(), Runtime: runtime, Proxy: proxy, Allow: c.Egress.Allow,
 		OnOutput: func(data []byte) { _, _ = output.Write(data) },
 	}
 	cache, err := filler.Fill(ctx, fill)
@@ -107,9 +107,6 @@ func (c *cacheFillCommand) Run(ctx context.Context, console *console) error {
 
 // request finds what is wrong with the arguments before any server is started.
 func (c *cacheFillCommand) request() (fill caches.Fill, err error) {
-	if c.Runtimes.Runtime == runtimes.Native {
-		return fill, errors.New("a cache is filled in a sandbox, as packages can run code: choose another runtime than native")
-	}
 	fill = caches.Fill{Name: c.Name, Registry: c.Registry, Timeout: c.Timeout}
 	if fill.Manifest, err = caches.ReadManifest(c.Files[0], c.Files[1:]...); err != nil {
 		return fill, err
@@ -137,7 +134,7 @@ Examples:
 }
 
 func (c *cacheListCommand) Run(ctx context.Context, console *console) error {
-	ctx, servers, err := openCaches(ctx, console, c.Servers)
+	ctx, servers, err := c.Servers.open(ctx, console, cacheNeeds)
 	if err != nil {
 		return err
 	}
@@ -185,7 +182,7 @@ Examples:
 }
 
 func (c *cacheRemoveCommand) Run(ctx context.Context, console *console) error {
-	ctx, servers, err := openCaches(ctx, console, c.Servers)
+	ctx, servers, err := c.Servers.open(ctx, console, cacheNeeds)
 	if err != nil {
 		return err
 	}
@@ -199,19 +196,6 @@ func (c *cacheRemoveCommand) Run(ctx context.Context, console *console) error {
 		console.note("removed %s@%s", name, version)
 	}
 	return nil
-}
-
-// openCaches migrates, so that a cache can be filled before the first worker starts.
-func openCaches(ctx context.Context, console *console, settings clientSettings) (context.Context, *servers, error) {
-	ctx, servers, err := settings.open(ctx, console, needs{nats: true, database: true})
-	if err != nil {
-		return nil, nil, err
-	}
-	if _, err := servers.store.Migrate(ctx); err != nil {
-		servers.Close()
-		return nil, nil, err
-	}
-	return ctx, servers, nil
 }
 
 func (s *servers) caches() *caches.Catalog { return caches.New(s.store, s.broker.JetStream()) }

@@ -49,6 +49,17 @@ func (d dataDir) path(name string) string { return filepath.Join(string(d), name
 func (d dataDir) servers() ondemand.Service { return ondemand.Service(d.path("run/servers")) }
 func (d dataDir) worker() ondemand.Service  { return ondemand.Service(d.path("run/worker")) }
 
+// noteWorkerRuntime comes before the worker lets its users in.
+func (d dataDir) noteWorkerRuntime(name string) error {
+	return os.WriteFile(d.path("run/worker.runtime"), []byte(name), 0o600)
+}
+
+// workerRuntime is the default runtime of the worker that is running.
+func (d dataDir) workerRuntime() (string, error) {
+	name, err := os.ReadFile(d.path("run/worker.runtime"))
+	return string(name), err
+}
+
 // writeEnv makes the file appear whole, as others wait for it.
 func (d dataDir) writeEnv(lines []string) error {
 	file, err := os.CreateTemp(string(d), ".env-")

@@ -178,6 +178,9 @@ func (d *dev) startWorker(ctx context.Context, group *errgroup.Group) error {
 	if err := launch(ctx, group, func(ready func()) error { return replica.Run(ctx, ready) }); err != nil {
 		return err
 	}
+	if err := d.dir.noteWorkerRuntime(replica.runtime); err != nil {
+		return err
+	}
 	// The first job should find a warm sandbox. If none comes it starts its own.
 	cold := func(stat pool.Stat) bool { return stat.Target > 0 && stat.Idle == 0 }
 	for end := time.Now().Add(10 * time.Second); ctx.Err() == nil && time.Now().Before(end); time.Sleep(10 * time.Millisecond) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/sandpit-run/sandpit/deploy/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
@@ -84,36 +83,4 @@ func printJob(ctx context.Context, console *console, servers *servers, of jobs.R
 	// Under its old id it would only get its old result.
 	job.ID, job.Queue = "", of.Queue
 	return console.printJSON(job)
-}
-
-func (f queueFlag) name() string {
-	if f.Queue == "" {
-		return jobs.DefaultQueue
-	}
-	return string(f.Queue)
-}
-
-// find gives a job's state. With no queue named, an id that the default queue lacks may be in exactly one other.
-func (f queueFlag) find(ctx context.Context, servers *servers, id string) (jobs.Result, error) {
-	result, missing := servers.get(ctx, f.name(), id)
-	if f.Queue != "" || (!errors.Is(missing, broker.ErrNotFound) && !errors.Is(missing, broker.ErrUnknownQueue)) {
-		return result, missing
-	}
-	queues, err := servers.broker.Queues(ctx)
-	if err != nil {
-		return result, missing
-	}
-	var holders []string
-	for _, queue := range queues {
-		if state, err := servers.get(ctx, queue, id); err == nil {
-			result, holders = state, append(holders, queue)
-		}
-	}
-	switch len(holders) {
-	case 0:
-		return result, fmt.Errorf("job %q: %w in any queue", id, broker.ErrNotFound)
-	case 1:
-		return result, nil
-	}
-	return result, fmt.Errorf("the queues %s each have a job %q: give --queue", strings.Join(holders, " and "), id)
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"strings"
 )
 
 type imagesCommand struct {
@@ -35,9 +34,8 @@ func (c *imagesCommand) Run(ctx context.Context, console *console) error {
 		c.Languages = profiles.Names()
 	}
 	for i, language := range c.Languages {
-		var known bool
-		if c.Languages[i], known = profiles.Find(language); !known {
-			return fmt.Errorf("there is no language %q; there are %s", language, strings.Join(profiles.Names(), ", "))
+		if c.Languages[i], err = findLanguage(profiles, language); err != nil {
+			return err
 		}
 	}
 	var rows [][]string

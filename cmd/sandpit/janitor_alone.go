@@ -15,12 +15,12 @@ import (
 )
 
 type janitorCommand struct {
-	DryRun   bool            `help:"Say what would be removed, and change nothing."`
-	JSON     bool            `help:"Print one sweep's actions as a JSON array."`
-	Listen   string          `env:"SANDPIT_LISTEN" placeholder:"HOST:PORT" help:"Where to serve /healthz, /readyz and /metrics while on a schedule; by default nowhere."`
-	Janitor  janitorSettings `embed:"" group:"Janitor"`
-	Servers  clientSettings  `embed:"" group:"Servers"`
-	Backends backendSettings `embed:"" group:"Runtimes"`
+	DryRun   bool               `help:"Say what would be removed, and change nothing."`
+	JSON     bool               `help:"Print one sweep's actions as a JSON array."`
+	Listen   string             `env:"SANDPIT_LISTEN" placeholder:"HOST:PORT" help:"Where to serve /healthz, /readyz and /metrics while on a schedule; by default nowhere."`
+	Janitor  janitorSettings    `embed:"" group:"Janitor"`
+	Servers  clientSettings     `embed:"" group:"Servers"`
+	Backends deploymentSettings `embed:"" group:"Runtimes"`
 }
 
 func (*janitorCommand) Help() string {
@@ -45,11 +45,10 @@ func (c *janitorCommand) Run(ctx context.Context, console *console) (err error) 
 		return err
 	}
 	defer servers.Close()
-	deployment, err := c.deployment(ctx, servers.store)
-	if err != nil {
+	if err := c.migrate(ctx, servers.store); err != nil {
 		return err
 	}
-	backends, err := c.Backends.open(deployment, console)
+	backends, err := c.Backends.openDeployment(ctx, servers.store, console)
 	if err != nil {
 		return err
 	}
@@ -100,22 +99,21 @@ func (c *janitorCommand) connect(ctx context.Context, console *console) (_ conte
 	return ctx, opened, err
 }
 
-// deployment also brings the database up to date, if it is there.
-func (c *janitorCommand) deployment(ctx context.Context, database *store.Store) (string, error) {
+// migrate brings the database up to date if it is there. It may be away only if the deployment is named.
+func (c *janitorCommand) migrate(ctx context.Context, database *store.Store) error {
 	if database == nil {
-		return c.Backends.Deployment, nil
+		return nil
 	}
 	checkCtx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
 	switch away := database.Check(checkCtx); {
 	case away != nil && c.Backends.Deployment == "":
-		return "", fmt.Errorf("cannot reach Postgres, which knows the deployment's id: %w; start it, or set SANDPIT_DEPLOYMENT", away)
+		return fmt.Errorf("cannot reach Postgres, which knows the deployment's id: %w; start it, or set SANDPIT_DEPLOYMENT", away)
 	case away == nil && !c.DryRun:
-		if _, err := database.Migrate(ctx); err != nil {
-			return "", err
-		}
+		_, err := database.Migrate(ctx)
+		return err
 	}
-	return c.Backends.deployment(ctx, database)
+	return nil
 }
 
 func (c *janitorCommand) serve(ctx context.Context, console *console, config janitor.Config, schedule janitor.Schedule) error {

@@ -14,19 +14,6 @@ import (
 	"github.com/sandpit-run/sandpit/worker/gateway/search"
 )
 
-// queueFlag names the queue that a command is about.
-type queueFlag struct {
-	Queue queueName `short:"q" env:"SANDPIT_QUEUE" placeholder:"NAME" help:"The queue that client commands use."`
-}
-
-type queueName string
-
-// UnmarshalText checks the name.
-func (n *queueName) UnmarshalText(text []byte) error {
-	*n = queueName(text)
-	return jobs.CheckQueue(string(text))
-}
-
 // jobFlags set a job's fields, over what a job file says.
 type jobFlags struct {
 	queueFlag

@@ -5,14 +5,13 @@ import (
 	"errors"
 	"os"
 
-	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 	"github.com/sandpit-run/sandpit/worker/gateway/tools"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
 type mcpCommand struct {
-	Queue   string         `env:"SANDPIT_QUEUE" default:"default" help:"The queue to use."`
+	queueFlag
 	Servers clientSettings `embed:"" group:"Servers"`
 }
 
@@ -26,14 +25,11 @@ Examples:
 }
 
 func (c *mcpCommand) Run(ctx context.Context, console *console) error {
-	if err := jobs.CheckQueue(c.Queue); err != nil {
-		return err
-	}
 	if c.Servers.embedded() && os.Getenv("SANDPIT_URL") != "" {
 		return errors.New("SANDPIT_URL is set, but this command needs SANDPIT_NATS_URL; to use the gateway, give the MCP client its URL with /mcp at the end")
 	}
 	database := c.Servers.embedded() || c.Servers.DatabaseURL != ""
-	serving, servers, err := c.Servers.open(ctx, console, needs{nats: true, database: database, worker: true, workerEnv: []string{"SANDPIT_QUEUES=" + c.Queue}})
+	serving, servers, err := c.Servers.open(ctx, console, needs{nats: true, database: database, worker: true, workerEnv: []string{"SANDPIT_QUEUES=" + c.name()}})
 	if err != nil {
 		return stoppedCleanly(ctx, err)
 	}
@@ -42,7 +38,7 @@ func (c *mcpCommand) Run(ctx context.Context, console *console) error {
 	if database {
 		toolbox.Languages = (&intake.Offers{Store: servers.store}).Languages
 	}
-	err = toolbox.ServeStream(serving, tools.Client{Queue: c.Queue}, console.stdin, console.stdout)
+	err = toolbox.ServeStream(serving, tools.Client{Queue: c.name()}, console.stdin, console.stdout)
 	return stoppedCleanly(ctx, errors.Join(err, context.Cause(serving)))
 }
 

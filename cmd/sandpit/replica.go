@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -21,6 +20,8 @@ type replica struct {
 	worker   *worker.Worker
 	janitor  func(context.Context) error
 	backends *backends
+	// runtime is the default one.
+	runtime string
 	// started is called once the worker pulls jobs.
 	started     func()
 	stopTracing func()
@@ -28,12 +29,8 @@ type replica struct {
 
 // build checks the settings, the host and the sandboxes' walls. It takes no job yet.
 func (s *replicaSettings) build(ctx context.Context, console *console, servers *servers) (_ *replica, err error) {
-	deployment, err := s.Backends.deployment(ctx, servers.store)
-	if err != nil {
-		return nil, err
-	}
 	r := &replica{stopTracing: func() {}}
-	if r.backends, err = s.Backends.open(deployment, console); err != nil {
+	if r.backends, err = s.Backends.openDeployment(ctx, servers.store, console); err != nil {
 		return nil, err
 	}
 	defer func() {
@@ -45,6 +42,7 @@ func (s *replicaSettings) build(ctx context.Context, console *console, servers *
 	if err != nil {
 		return nil, err
 	}
+	r.runtime = config.Runtimes[0].Name()
 	if r.janitor, err = s.Janitor.service(console, r.backends, servers.ledger(config.ID, console)); err != nil {
 		return nil, err
 	}
@@ -81,7 +79,7 @@ func (s *replicaSettings) workerConfig(ctx context.Context, console *console, ba
 	if config.Warm, err = warmLanguages(s.Work.Warm, config.Offer.Profiles); err != nil {
 		return config, err
 	}
-	config.Runtimes, err = s.Runtime.choose(ctx, backends, s.Runtimes)
+	config.Runtimes, err = s.Offered.choose(ctx, backends)
 	return config, err
 }
 
@@ -93,9 +91,9 @@ func warmLanguages(asked []string, profiles languages.Profiles) (names []string,
 		return nil, nil
 	}
 	for _, language := range asked {
-		name, known := profiles.Find(language)
-		if !known {
-			return nil, fmt.Errorf("SANDPIT_WARM: there is no language %q; there are %s, or none", language, strings.Join(profiles.Names(), ", "))
+		name, err := findLanguage(profiles, language)
+		if err != nil {
+			return nil, fmt.Errorf("SANDPIT_WARM: %w, or none", err)
 		}
 		names = append(names, name)
 	}

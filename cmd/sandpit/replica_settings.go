@@ -10,14 +10,13 @@ import (
 
 // replicaSettings are those of a worker, alone or in dev.
 type replicaSettings struct {
-	Queues   queueSettings   `embed:"" group:"Queues"`
-	Work     workSettings    `embed:"" group:"Worker"`
-	Runtime  runtimeSettings `embed:"" group:"Sandboxes"`
-	Runtimes list            `env:"SANDPIT_RUNTIMES" group:"Sandboxes" placeholder:"NAMES" help:"The only runtimes that jobs may ask for. If it is not set: the default runtime, docker, and gvisor where Docker has it."`
-	Backends backendSettings `embed:"" group:"Sandboxes"`
-	Egress   egressSettings  `embed:"" group:"Network"`
-	Janitor  janitorSettings `embed:"" group:"Janitor"`
-	Tracing  tracingSettings `embed:"" group:"Traces"`
+	Queues   queueSettings      `embed:"" group:"Queues"`
+	Work     workSettings       `embed:"" group:"Worker"`
+	Offered  offerSettings      `embed:"" group:"Sandboxes"`
+	Backends deploymentSettings `embed:"" group:"Sandboxes"`
+	Egress   egressSettings     `embed:"" group:"Network"`
+	Janitor  janitorSettings    `embed:"" group:"Janitor"`
+	Tracing  tracingSettings    `embed:"" group:"Traces"`
 }
 
 type workSettings struct {

@@ -29,14 +29,18 @@ func TestWithoutGVisorTheDefaultWarnsOnceAndANamedOneFails(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer backends.Close()
-	if chosen, err := (runtimeSettings{}).choose(t.Context(), backends, nil); err != nil || len(chosen) != 1 || chosen[0].Name() != "docker" {
+	if chosen, err := (offerSettings{}).choose(t.Context(), backends); err != nil || len(chosen) != 1 || chosen[0].Name() != "docker" {
 		t.Errorf("by default: %v, %v", chosen, err)
 	}
-	if _, err := (runtimeSettings{Runtime: "docker"}).choose(t.Context(), backends, nil); err != nil || strings.Count(log.String(), "no gVisor") != 1 {
+	if _, err := (offerSettings{runtimeSettings: runtimeSettings{Runtime: "docker"}}).choose(t.Context(), backends); err != nil || strings.Count(log.String(), "no gVisor") != 1 {
 		t.Errorf("with docker named: %v, and the log is %s", err, &log)
 	}
-	if chosen, err := (runtimeSettings{Runtime: "gvisor"}).choose(t.Context(), backends, nil); err == nil || !strings.Contains(err.Error(), "no runsc") {
+	if chosen, err := (offerSettings{runtimeSettings: runtimeSettings{Runtime: "gvisor"}}).choose(t.Context(), backends); err == nil || !strings.Contains(err.Error(), "no runsc") {
 		t.Errorf("with gvisor named: %v, %v", chosen, err)
+	}
+	// This is the choice of verify and of a cache's fill.
+	if chosen, err := (offerSettings{Runtimes: list{"gvisor"}}).one(t.Context(), backends); err == nil || !strings.Contains(err.Error(), "no runsc") {
+		t.Errorf("with only gvisor listed: %v, %v", chosen, err)
 	}
 }
 
@@ -76,7 +80,7 @@ func TestTheRuntimesOffered(t *testing.T) {
 		{runtimeSettings{Runtime: "docker"}, "gvisor", true, ""},
 		{runtimeSettings{}, "runc", true, ""},
 	} {
-		got, err := c.settings.offered(strings.Fields(c.only), c.hasGVisor)
+		got, err := offerSettings{c.settings, strings.Fields(c.only)}.offered(c.hasGVisor)
 		if !slices.Equal(got, strings.Fields(c.want)) || (err != nil) != (c.want == "") {
 			t.Errorf("%+v: got %v, %v", c, got, err)
 		}

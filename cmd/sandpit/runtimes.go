@@ -22,6 +22,12 @@ type runtimeSettings struct {
 	UnsafeNative bool        `env:"SANDPIT_UNSAFE_NATIVE" help:"Allow the native runtime, which is no sandbox: jobs run as plain processes on this host."`
 }
 
+// offerSettings also say which runtimes a worker has besides its default.
+type offerSettings struct {
+	runtimeSettings
+	Runtimes list `env:"SANDPIT_RUNTIMES" placeholder:"NAMES" help:"The only runtimes that jobs may ask for. If it is not set: the default runtime, docker, and gvisor where Docker has it."`
+}
+
 type runtimeName string
 
 // UnmarshalText takes a runtime's name in any letter case.
@@ -33,10 +39,10 @@ func (n *runtimeName) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// offered lists the runtimes to offer, the default first. only is the operator's list, if there is one.
-func (s runtimeSettings) offered(only []string, hasGVisor bool) ([]string, error) {
+// offered lists the runtimes to offer, the default first.
+func (s offerSettings) offered(hasGVisor bool) ([]string, error) {
 	var names []string
-	for _, entry := range only {
+	for _, entry := range s.Runtimes {
 		var name runtimeName
 		if err := name.UnmarshalText([]byte(entry)); err != nil {
 			return nil, fmt.Errorf("SANDPIT_RUNTIMES: %w", err)
@@ -44,7 +50,7 @@ func (s runtimeSettings) offered(only []string, hasGVisor bool) ([]string, error
 		names = append(names, string(name))
 	}
 	chosen := string(s.Runtime)
-	if len(only) == 0 {
+	if len(s.Runtimes) == 0 {
 		names = []string{runtimes.Docker, cmp.Or(chosen, runtimes.Docker)}
 		if hasGVisor {
 			names = append(names, runtimes.GVisor)
@@ -64,12 +70,12 @@ func (s runtimeSettings) offered(only []string, hasGVisor bool) ([]string, error
 }
 
 // choose opens the runtimes to offer, the default first. One that was named and is missing is an error.
-func (s runtimeSettings) choose(ctx context.Context, b *backends, only []string) ([]runtimes.Runtime, error) {
+func (s offerSettings) choose(ctx context.Context, b *backends) ([]runtimes.Runtime, error) {
 	hasGVisor, err := b.engine.HasGVisor(ctx)
 	if err != nil {
 		return nil, err
 	}
-	names, err := s.offered(only, hasGVisor)
+	names, err := s.offered(hasGVisor)
 	if err != nil {
 		return nil, err
 	}
@@ -79,7 +85,7 @@ func (s runtimeSettings) choose(ctx context.Context, b *backends, only []string)
 			return nil, err
 		}
 	}
-	if !hasGVisor && s.Runtime == "" && len(only) == 0 {
+	if !hasGVisor && s.Runtime == "" && len(s.Runtimes) == 0 {
 		b.log.Warn("Docker has no gVisor (runsc), so jobs run under the docker runtime and share this host's kernel; " +
 			"install it with deploy/setup.sh gvisor, or set SANDPIT_RUNTIME=docker to accept that")
 	}
@@ -87,6 +93,18 @@ func (s runtimeSettings) choose(ctx context.Context, b *backends, only []string)
 		b.log.Warn("the native runtime is on: it is no sandbox, and its jobs can do all that this user can")
 	}
 	return chosen, nil
+}
+
+// one opens the runtime that is named, or else the one that a worker with these settings has as its default.
+func (s offerSettings) one(ctx context.Context, b *backends) (runtimes.Runtime, error) {
+	if s.Runtime != "" {
+		return s.open(ctx, b, string(s.Runtime))
+	}
+	offered, err := s.choose(ctx, b)
+	if err != nil {
+		return nil, err
+	}
+	return offered[0], nil
 }
 
 // open gives the named runtime, and never another in its place.

@@ -30,16 +30,12 @@ Examples:
 	sandpit token revoke agents`
 }
 
-// withStore migrates first, as a token may be wanted before any worker has started.
 func (c *tokenCommand) withStore(ctx context.Context, console *console, use func(context.Context, *store.Store) error) error {
-	ctx, servers, err := c.Servers.open(ctx, console, needs{database: true})
+	ctx, servers, err := c.Servers.open(ctx, console, needs{database: true, migrated: true})
 	if err != nil {
 		return err
 	}
 	defer servers.Close()
-	if _, err := servers.store.Migrate(ctx); err != nil {
-		return err
-	}
 	return use(ctx, servers.store)
 }
 

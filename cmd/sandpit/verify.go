@@ -2,21 +2,17 @@ package main
 
 import (
 	"context"
-	"crypto/rand"
 	"fmt"
-	"slices"
 	"strings"
-	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
-	"github.com/sandpit-run/sandpit/worker/janitor"
 )
 
 type verifyCommand struct {
 	JSON     bool            `help:"Print the report as JSON."`
 	Image    string          `placeholder:"REF" help:"The image to probe in; by default a language's that is already there."`
-	Runtime  runtimeSettings `embed:"" group:"Runtimes"`
+	Offered  offerSettings   `embed:"" group:"Runtimes"`
 	Backends backendSettings `embed:"" group:"Runtimes"`
 }
 
@@ -39,8 +35,7 @@ type verifyReport struct {
 }
 
 func (c *verifyCommand) Run(ctx context.Context, console *console) error {
-	// In a deployment of its own, all that is left at the end is its to remove.
-	backends, err := c.Backends.open("verify-"+strings.ToLower(rand.Text()[:12]), console)
+	backends, err := c.Backends.openScratch("verify", console)
 	if err != nil {
 		return err
 	}
@@ -62,7 +57,7 @@ func (c *verifyCommand) Run(ctx context.Context, console *console) error {
 
 func (c *verifyCommand) probe(ctx context.Context, console *console, backends *backends) (report verifyReport, err error) {
 	config := verify.Config{Image: c.Image, GuestPath: backends.guestPath, Mounts: backends.config.Offer().Mounts}
-	if config.Runtime, err = c.runtime(ctx, backends); err != nil {
+	if config.Runtime, err = c.Offered.one(ctx, backends); err != nil {
 		return report, err
 	}
 	if config.Runtime.Name() != runtimes.Native {
@@ -82,35 +77,6 @@ func (c *verifyCommand) probe(ctx context.Context, console *console, backends *b
 	}
 	report.Report, err = verify.Full(ctx, config)
 	return report, err
-}
-
-// runtime is the one named, or else the one that a worker would use by default.
-func (c *verifyCommand) runtime(ctx context.Context, backends *backends) (runtimes.Runtime, error) {
-	if c.Runtime.Runtime != "" {
-		return c.Runtime.open(ctx, backends, string(c.Runtime.Runtime))
-	}
-	offered, err := c.Runtime.choose(ctx, backends, nil)
-	if err != nil {
-		return nil, err
-	}
-	return offered[0], nil
-}
-
-// ownInventory leaves out images, which deployments share.
-type ownInventory struct{ runtimes.Inventory }
-
-func (i ownInventory) Resources(ctx context.Context) ([]runtimes.Resource, error) {
-	all, err := i.Inventory.Resources(ctx)
-	return slices.DeleteFunc(all, func(r runtimes.Resource) bool { return r.Kind == runtimes.KindImage }), err
-}
-
-func removeLeftovers(ctx context.Context, console *console, backends *backends) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
-	defer cancel()
-	sweeper := janitor.New(janitor.Config{Inventories: []runtimes.Inventory{ownInventory{backends.engine}}, Grace: time.Nanosecond})
-	if _, err := sweeper.Sweep(ctx); err != nil {
-		console.note("%v; to clean up, run: sandpit janitor --deployment %s", err, backends.deployment)
-	}
 }
 
 func (r verifyReport) print(console *console) error {

@@ -64,6 +64,12 @@ func (c *workerCommand) work(ctx context.Context, console *console, built func(*
 	if err != nil {
 		return err
 	}
+	if c.ForCallers != "" {
+		if err := dataDir(c.ForCallers).noteWorkerRuntime(replica.runtime); err != nil {
+			replica.close()
+			return err
+		}
+	}
 	built(replica)
 	return replica.Run(ctx, ready)
 }
