@@ -78,7 +78,6 @@ func (p project) post(token, job string) (result jobs.Result) {
 func TestCompose(t *testing.T) {
 	t.Parallel()
 	testenv.Image(t, "bash")
-	testenv.Image(t, "python")
 	deployment, standIns := testenv.Deployment(t), testenv.StandIns(t)
 	p := newProject(t, deployment)
 	if said, err := p.command(p.compose[0], append(p.compose[1:], "config")...).CombinedOutput(); err == nil || !strings.Contains(string(said), "make-env.sh") {

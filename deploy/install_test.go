@@ -4,7 +4,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 
@@ -24,8 +23,7 @@ type shell struct {
 
 func (s shell) command(program string, args ...string) *exec.Cmd {
 	cmd := exec.Command(program, args...)
-	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SANDPIT_") })
-	cmd.Dir, cmd.Env = s.dir, append(inherited, s.env...)
+	cmd.Dir, cmd.Env = s.dir, testenv.Environ(s.env...)
 	return cmd
 }
 
@@ -62,6 +60,8 @@ func newcomer(t *testing.T) shell {
 func wantHello(t *testing.T, sandpit string) {
 	t.Helper()
 	user := newcomer(t)
+	// The test of the first job covers the default runtimes, which take longer to start.
+	user.env = append(user.env, "SANDPIT_RUNTIMES=docker")
 	write(t, filepath.Join(user.dir, "hello.py"), "import os\nprint('hello from', os.getuid())\n")
 	if got := user.run(sandpit, "run", "hello.py"); got != "hello from 1000" {
 		t.Errorf("it printed %q", got)
@@ -109,7 +109,7 @@ func TestTheFirstJobShowsItsResultAndHistory(t *testing.T) {
 	t.Parallel()
 	got := newcomer(t).run(filepath.Join(testenv.Root(t), "deploy/examples/first-job.sh"), testenv.Sandpit(t))
 	result, history, _ := strings.Cut(got, "in the history")
-	if !strings.Contains(result, "Hello from a sandbox.") || !strings.Contains(history, "succeeded") {
+	if !strings.Contains(result, "Hello from a sandbox.") || !strings.Contains(result, `"runtime":"gvisor"`) || !strings.Contains(history, "succeeded") {
 		t.Errorf("it printed:\n%s", got)
 	}
 }

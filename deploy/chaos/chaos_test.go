@@ -3,7 +3,9 @@ package chaos
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -13,9 +15,15 @@ import (
 )
 
 var (
-	jobCount = flag.Int("jobs", 204, "how many jobs TestChaos sends; it has a fault for every 75, and at least one of each kind")
+	jobCount = flag.Int("jobs", 0, "how many jobs TestChaos sends, with a fault for every 75 and at least one of each kind; 0 is the short form")
 	seed     = flag.Uint64("seed", 1, "decides the jobs and the faults")
 )
+
+// shortForm has a fault of each part. Package faults has the others, one at a time.
+var shortForm = []string{
+	"kill a worker", "drain a worker", "freeze a worker", "die after a claim", "stall NATS",
+	"restart Docker", "crash Postgres", "kill a NATS node", "freeze a NATS node",
+}
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
@@ -23,13 +31,17 @@ func TestChaos(t *testing.T) {
 	t.Parallel()
 	const slots, jobsPerFault = 2, 75
 	random := rand.New(rand.NewPCG(*seed, 0))
-	strikes := plan(random, max(len(faults), *jobCount/jobsPerFault))
+	kinds, total := slices.Sorted(maps.Keys(faults)), *jobCount
+	if total == 0 {
+		kinds, total = shortForm, 12*len(shortForm)
+	}
+	strikes := plan(random, kinds, max(len(kinds), total/jobsPerFault))
 	s := newStorm(t, fleet.Config{NATSNodes: 3, OwnPostgres: true, Env: []string{fmt.Sprint("SANDPIT_SLOTS=", slots)}}, 3)
 	began := time.Now()
 	for round, k := range strikes {
 		// The first jobs of a round fill every slot, and the rest arrive during the fault.
 		var tasks []task
-		for n := round * *jobCount / len(strikes); n < (round+1)**jobCount/len(strikes); n++ {
+		for n := round * total / len(strikes); n < (round+1)*total/len(strikes); n++ {
 			tasks = append(tasks, randomTask(random, fmt.Sprint("job-", n), len(tasks) < slots*len(s.workers)))
 		}
 		s.submit(tasks[:len(tasks)/2]...)
@@ -44,6 +56,7 @@ func TestChaos(t *testing.T) {
 	}
 
 	v := s.check()
+	v.found[leftBehind] = s.Sweep()
 	t.Logf("seed %d: %d jobs and %d faults in %.0f s; %v; %d were run again, and %d results were published again",
 		*seed, len(s.tasks), len(strikes), time.Since(began).Seconds(), v.statuses, v.retried, v.republished)
 	for _, breach := range breaches {
@@ -59,10 +72,10 @@ func TestChaos(t *testing.T) {
 }
 
 // breakOnPurpose has a worker with that defect start a job, and lets harm come to it.
-func breakOnPurpose(t *testing.T, defect string, harm func(*storm, *fleet.Worker)) verdict {
+func breakOnPurpose(t *testing.T, defect, program string, harm func(*storm, *fleet.Worker)) verdict {
 	t.Parallel()
 	s := newStorm(t, fleet.Config{Env: []string{"SANDPIT_FAULT=break:" + defect}}, 1)
-	s.submit(newTask("job", 6, 7, "sleep 5"))
+	s.submit(newTask("job", 6, 7, program))
 	testenv.Eventually(t, "the job runs", func() bool { return s.Row("job").Status == jobs.StatusRunning })
 	time.Sleep(time.Second)
 	harm(s, s.workers[0])
@@ -70,7 +83,7 @@ func breakOnPurpose(t *testing.T, defect string, harm func(*storm, *fleet.Worker
 }
 
 func TestTheCheckerSeesBrokenFencing(t *testing.T) {
-	v := breakOnPurpose(t, "fencing", func(s *storm, w *fleet.Worker) {
+	v := breakOnPurpose(t, "fencing", "sleep 5", func(s *storm, w *fleet.Worker) {
 		w.Freeze()
 		s.workers = append(s.workers, s.StartWorker())
 		s.settle(0)
@@ -82,7 +95,7 @@ func TestTheCheckerSeesBrokenFencing(t *testing.T) {
 }
 
 func TestTheCheckerSeesABrokenAckOrder(t *testing.T) {
-	v := breakOnPurpose(t, "ack-order", func(s *storm, w *fleet.Worker) {
+	v := breakOnPurpose(t, "ack-order", "sleep infinity", func(s *storm, w *fleet.Worker) {
 		s.settle(0)
 		w.Kill()
 		s.workers[0] = s.StartWorker().AwaitReady()

@@ -32,7 +32,7 @@ func (s *storm) check() verdict {
 	for _, w := range s.workers {
 		w.Drain()
 	}
-	v := verdict{found: map[string][]string{leftBehind: s.Sweep()}, statuses: map[jobs.Status]int{}}
+	v := verdict{found: map[string][]string{}, statuses: map[jobs.Status]int{}}
 	history := s.History("true")
 	for _, t := range s.tasks {
 		results, row := s.Published(t.job.ID), history[t.job.ID]

@@ -2,9 +2,7 @@ package chaos
 
 import (
 	"fmt"
-	"maps"
 	"math/rand/v2"
-	"slices"
 	"testing"
 	"time"
 
@@ -119,10 +117,9 @@ func dieWhen(window string) func(*storm, strike) func() {
 	}
 }
 
-// plan deals every kind of fault in a random order, and again, until there are that many.
-func plan(random *rand.Rand, count int) (strikes []strike) {
+// plan deals the named faults in a random order, and again, until there are that many.
+func plan(random *rand.Rand, names []string, count int) (strikes []strike) {
 	for len(strikes) < count {
-		names := slices.Sorted(maps.Keys(faults))
 		for _, i := range random.Perm(len(names)) {
 			// Some end within a lease, and most outlast it.
 			lasts := time.Duration((0.25 + 2*random.Float64()) * float64(fleet.Lease))

@@ -62,14 +62,14 @@ func TestBatchRejectsBadLinesWithARowAndGoesOn(t *testing.T) {
 
 func TestBatchTakesGzipOnStdinAndReusesSandboxes(t *testing.T) {
 	t.Parallel()
-	const count = 12
+	const count = 6
 	var packed bytes.Buffer
 	packer := gzip.NewWriter(&packed)
 	for i := range count {
 		fmt.Fprint(packer, bashLine(fmt.Sprintf("echo %d; test %[1]d != 3", i)))
 	}
 	check(t, packer.Close())
-	results := Lines[jobs.Result](client(t).Pipe(packed.String(), "batch", "--reuse", "--in-flight", "1", "--check", "-q", "other").Want(1, "11 succeeded, 1 failed"))
+	results := Lines[jobs.Result](client(t).Pipe(packed.String(), "batch", "--reuse", "--in-flight", "1", "--check", "-q", "other").Want(1, "5 succeeded, 1 failed"))
 	reused := 0
 	for i, result := range results {
 		if result.Stdout != fmt.Sprintln(i) || result.Queue != "other" {

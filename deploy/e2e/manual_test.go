@@ -1,4 +1,4 @@
-package e2e_test
+package e2e
 
 import (
 	"os"
@@ -8,7 +8,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sandpit-run/sandpit/deploy/e2e"
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 )
 
@@ -32,7 +31,7 @@ func TestTheREADMEsPublisherWorks(t *testing.T) {
 	}
 	// Built as the programs are, whose packages are then already compiled.
 	publisher := exec.CommandContext(t.Context(), "go", "run", "-trimpath", "./deploy/examples/publisher")
-	publisher.Dir, publisher.Env = root, append(os.Environ(), "CGO_ENABLED=0", "SANDPIT_NATS_URL="+e2e.SharedDev(t).Env["SANDPIT_NATS_URL"])
+	publisher.Dir, publisher.Env = root, append(os.Environ(), "CGO_ENABLED=0", "SANDPIT_NATS_URL="+SharedDev(t).Env["SANDPIT_NATS_URL"])
 	if output, err := publisher.CombinedOutput(); err != nil || !strings.Contains(string(output), `"stdout":"42\n"`) {
 		t.Fatalf("%v\n%s", err, output)
 	}

@@ -1,4 +1,4 @@
-package e2e_test
+package e2e
 
 import (
 	"bytes"
@@ -14,7 +14,6 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/sandpit-run/sandpit/deploy/e2e"
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 )
 
@@ -45,7 +44,7 @@ func TestJobsShowInMetricsAndTraces(t *testing.T) {
 	spans := &collector{}
 	server := httptest.NewServer(spans)
 	t.Cleanup(server.Close)
-	dev := e2e.StartDev(t, "OTEL_EXPORTER_OTLP_ENDPOINT="+server.URL, "SANDPIT_EGRESS_ALLOW=allowed.test")
+	dev := StartDev(t, "OTEL_EXPORTER_OTLP_ENDPOINT="+server.URL, "SANDPIT_EGRESS_ALLOW=allowed.test")
 	call := func(method, path, body string) string {
 		request, _ := http.NewRequestWithContext(t.Context(), method, dev.Env["SANDPIT_URL"]+path, strings.NewReader(body))
 		request.Header = http.Header{"Authorization": {"Bearer " + dev.Env["SANDPIT_TOKEN"]}, "Traceparent": {"00-" + traceID + "-" + parentID + "-01"}}

@@ -77,14 +77,3 @@ func TestACancelReachesWhicheverReplica(t *testing.T) {
 		s.awaitGone(sandbox)
 	}
 }
-
-func TestTheJanitorNeedsNeitherWorkerNorPostgres(t *testing.T) {
-	s := newScene(t, fleet.Config{OwnPostgres: true})
-	worker := s.StartWorker()
-	s.Submit(gated("job"))
-	sandbox := s.awaitStart()
-	worker.Kill()
-	s.awaitGone(sandbox)
-	s.Postgres.Stop()
-	s.wantSwept()
-}

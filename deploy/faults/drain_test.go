@@ -10,7 +10,7 @@ import (
 )
 
 func TestDrainLetsJobsFinishAndTakesNoMore(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{patientLease}})
+	s := newScene(t, fleet.Config{Env: []string{patientLease, pooled}})
 	worker := s.StartWorker("SANDPIT_DRAIN=1h")
 	s.Submit(gated("running"))
 	sandbox := s.awaitStart()
@@ -55,7 +55,9 @@ func TestASecondSignalStopsAtOnce(t *testing.T) {
 	worker.Signal(syscall.SIGTERM)
 	worker.AwaitNotReady()
 	worker.Signal(syscall.SIGINT)
-	worker.Wait()
+	if code := worker.Wait(); code != 130 {
+		t.Errorf("it exited with %d", code)
+	}
 	s.awaitGone(sandbox)
 	s.StartWorker()
 	s.finish(s.awaitStart(), "second")
@@ -63,7 +65,7 @@ func TestASecondSignalStopsAtOnce(t *testing.T) {
 }
 
 func TestDrainEndsThoughEveryServerIsAway(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScene(t, fleet.Config{Env: []string{pooled}})
 	worker := s.StartWorker("SANDPIT_DRAIN=200ms")
 	s.Submit(gated("job"))
 	sandbox := s.awaitStart()

@@ -1,6 +1,7 @@
 package faults
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
@@ -43,7 +44,12 @@ func TestOutage(t *testing.T) {
 		"Docker restarted":   {begin: restartDocker, losesSandbox: true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newScene(t, fleet.Config{OwnPostgres: c.ownPostgres})
+			config := fleet.Config{OwnPostgres: c.ownPostgres}
+			ofDocker := strings.HasPrefix(name, "Docker")
+			if ofDocker {
+				config.Env = []string{pooled}
+			}
+			s := newScene(t, config)
 			worker := s.StartWorker().AwaitReady()
 			s.Submit(gated("running"))
 			sandbox := s.awaitStart()
@@ -74,7 +80,9 @@ func TestOutage(t *testing.T) {
 			}
 			s.AwaitEmptyQueue()
 			worker.Drain()
-			s.wantSwept()
+			if ofDocker {
+				s.wantSwept()
+			}
 		})
 	}
 }

@@ -1,11 +1,15 @@
 package faults
 
 import (
+	"bytes"
 	"os/exec"
 	"reflect"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/nats-io/nats.go"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
@@ -17,17 +21,30 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 // patientLease is for tests in which no takeover is due: on a loaded machine a healthy worker can miss a short one.
 const patientLease = "SANDPIT_LEASE=10s"
 
+// pooled is for tests in which warm sandboxes matter. The others are spared starting them.
+const pooled = "SANDPIT_POOL_MEMORY_MB="
+
 // scene is a fleet, with programs that run for exactly as long as the test wants.
 type scene struct {
 	*fleet.Fleet
 	t *testing.T
 	// starts holds each sandbox in which a gated program has been seen.
 	starts []string
+	// announced counts the gated programs that have said that they wait.
+	announced atomic.Int64
 }
 
 func newScene(t *testing.T, config fleet.Config) *scene {
 	t.Parallel()
-	return &scene{Fleet: fleet.New(t, config), t: t}
+	config.Env = append([]string{"SANDPIT_POOL_MEMORY_MB=1"}, config.Env...)
+	s := &scene{Fleet: fleet.New(t, config), t: t}
+	_, err := s.JS.Conn().Subscribe("sandpit.output.default.*", func(frame *nats.Msg) {
+		if bytes.Contains(frame.Data, []byte("at the gate")) {
+			s.announced.Add(1)
+		}
+	})
+	check(t, err)
+	return s
 }
 
 func echo(id string) jobs.Job {
@@ -37,7 +54,7 @@ func echo(id string) jobs.Job {
 // gated is a job that waits for a word from the test, and prints it. The word tells its runs apart.
 func gated(id string) jobs.Job {
 	job := echo(id)
-	job.Code = `mkfifo gate; read -r word <gate; echo "$word"`
+	job.Code = `mkfifo gate; echo at the gate >&2; read -r word <gate; echo "$word"`
 	return job
 }
 
@@ -49,7 +66,13 @@ func withAttempts(attempts int, job jobs.Job) jobs.Job {
 // awaitStart returns the sandbox of the next run of a gated job.
 func (s *scene) awaitStart() (sandbox string) {
 	s.t.Helper()
+	looked := time.Now()
 	testenv.Eventually(s.t, "a gated program starts", func() bool {
+		// Looking inside is costly, so it waits for the program's word, unless a fault may have lost that.
+		if int(s.announced.Load()) <= len(s.starts) && time.Since(looked) < 10*time.Second {
+			return false
+		}
+		looked = time.Now()
 		for _, sandbox = range s.Sandboxes() {
 			if !slices.Contains(s.starts, sandbox) && inside(sandbox, "test -p /workspace/gate").Run() == nil {
 				return true

@@ -49,7 +49,7 @@ func TestCredentialsAndTLS(t *testing.T) {
 	env := []string{
 		"SANDPIT_NATS_URL=tls://" + node.Address, "SANDPIT_NATS_CREDS=" + creds, "SANDPIT_NATS_CA=" + cert,
 		"SANDPIT_NATS_CERT=" + cert, "SANDPIT_NATS_KEY=" + key, databaseURL(postgresCert),
-		"SANDPIT_DEPLOYMENT=" + testenv.Deployment(t), "SANDPIT_RUNTIME=docker",
+		"SANDPIT_DEPLOYMENT=" + testenv.Deployment(t), "SANDPIT_RUNTIMES=docker", "SANDPIT_WARM=none",
 	}
 	if fleet.StartSandpit(t, env, "migrate").Wait() != 0 {
 		t.Fatal("migrate failed")

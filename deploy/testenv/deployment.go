@@ -4,7 +4,8 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"os/exec"
+	"net/http"
+	"net/url"
 	"strings"
 	"testing"
 	"time"
@@ -24,10 +25,29 @@ func Deployment(t testing.TB) string {
 
 // Leftovers lists the containers and volumes that a deployment has on the machine's Docker daemon.
 func Leftovers(deployment string) (containers, volumes []string, err error) {
-	filter := "--filter=label=sandpit.deployment=" + deployment
-	containers, containersErr := dockerWords("ps", "--all", "--quiet", filter)
-	volumes, volumesErr := dockerWords("volume", "ls", "--quiet", filter)
+	containers, containersErr := containersOf(deployment, true)
+	var listed struct{ Volumes []struct{ Name string } }
+	volumesErr := askDocker(http.MethodGet, "/volumes?"+labelled(deployment), &listed)
+	for _, volume := range listed.Volumes {
+		volumes = append(volumes, volume.Name)
+	}
 	return containers, volumes, errors.Join(containersErr, volumesErr)
+}
+
+// Running lists a deployment's running containers.
+func Running(deployment string) (ids []string, err error) { return containersOf(deployment, false) }
+
+func containersOf(deployment string, all bool) (ids []string, err error) {
+	var listed []struct{ ID string }
+	err = askDocker(http.MethodGet, fmt.Sprintf("/containers/json?all=%t&%s", all, labelled(deployment)), &listed)
+	for _, container := range listed {
+		ids = append(ids, container.ID)
+	}
+	return ids, err
+}
+
+func labelled(deployment string) (query string) {
+	return "filters=" + url.QueryEscape(fmt.Sprintf(`{"label":[%q]}`, "sandpit.deployment="+deployment))
 }
 
 func removeDeployment(name string) error {
@@ -37,25 +57,14 @@ func removeDeployment(name string) error {
 		if err != nil || len(containers)+len(volumes) == 0 {
 			return err
 		}
-		if len(containers) > 0 {
-			_, err = dockerWords(append([]string{"rm", "--force", "--volumes"}, containers...)...)
+		for _, id := range containers {
+			err = errors.Join(err, askDocker(http.MethodDelete, "/containers/"+id+"?force=true&v=true", nil))
 		}
-		if len(volumes) > 0 {
-			_, err = dockerWords(append([]string{"volume", "rm"}, volumes...)...)
+		for _, name := range volumes {
+			err = errors.Join(err, askDocker(http.MethodDelete, "/volumes/"+name, nil))
 		}
 		if err != nil && time.Now().After(deadline) {
 			return err
 		}
 	}
-}
-
-func dockerWords(args ...string) ([]string, error) {
-	var stderr strings.Builder
-	cmd := exec.Command("docker", args...)
-	cmd.Stderr = &stderr
-	output, err := cmd.Output()
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w: %s", cmd, err, &stderr)
-	}
-	return strings.Fields(string(output)), nil
 }

@@ -5,6 +5,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 )
 
@@ -47,6 +49,11 @@ func Root(t testing.TB) (dir string) {
 		t.Fatalf("testenv: find go.mod: %v", err)
 	}
 	return filepath.Dir(string(goMod))
+}
+
+// Environ is the environment for a program: ours without Sandpit's settings, which could name real servers, and then env.
+func Environ(env ...string) []string {
+	return append(slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SANDPIT_") }), env...)
 }
 
 func build(program, pkg string) (string, error) {

@@ -78,3 +78,13 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 		time.Sleep(pause)
 	}
 }
+
+// Await is Eventually for a channel that is closed.
+func Await(t testing.TB, what string, done <-chan struct{}) {
+	t.Helper()
+	select {
+	case <-done:
+	case <-time.After(Patience):
+		t.Fatalf("waited %s in vain until %s", Patience, what)
+	}
+}

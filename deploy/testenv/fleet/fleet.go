@@ -124,9 +124,9 @@ func (f *Fleet) linkToDatabase(target func() string) (link *Link, url string) {
 // Sandboxes lists the deployment's running containers.
 func (f *Fleet) Sandboxes() []string {
 	f.t.Helper()
-	ids, err := exec.Command("docker", "ps", "--quiet", "--filter=label=sandpit.deployment="+f.Deployment).Output()
+	ids, err := testenv.Running(f.Deployment)
 	check(f.t, err)
-	return strings.Fields(string(ids))
+	return ids
 }
 
 // Sweep starts a janitor, and gives the containers and volumes that it has not removed in good time. That can be a

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -29,8 +28,7 @@ func startProcess(t testing.TB, name string, env []string, path string, args ...
 	log, err := os.Create(p.log)
 	check(t, err)
 	defer log.Close()
-	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SANDPIT_") })
-	p.cmd.Env, p.cmd.Stdout, p.cmd.Stderr = append(inherited, env...), log, log
+	p.cmd.Env, p.cmd.Stdout, p.cmd.Stderr = testenv.Environ(env...), log, log
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	check(t, p.cmd.Start())
 	go func() {
@@ -75,7 +73,7 @@ func (p *Process) Exited() bool {
 // Wait gives the exit code, which is -1 after a signal.
 func (p *Process) Wait() int {
 	p.t.Helper()
-	testenv.Eventually(p.t, p.name+" exits", p.Exited)
+	testenv.Await(p.t, p.name+" exits", p.exited)
 	return p.cmd.ProcessState.ExitCode()
 }
 

@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"cmp"
 	"fmt"
 	"net/http"
 	"os"
@@ -65,8 +64,7 @@ func (f *Fleet) StartWorker(env ...string) *Worker {
 	dir, err := os.MkdirTemp("", "link")
 	check(f.t, err)
 	f.t.Cleanup(func() { check(f.t, os.RemoveAll(dir)) })
-	daemon := strings.TrimPrefix(cmp.Or(os.Getenv("DOCKER_HOST"), "/var/run/docker.sock"), "unix://")
-	w.Docker = newLink(f.t, "unix", filepath.Join(dir, "docker"), func() string { return daemon })
+	w.Docker = newLink(f.t, "unix", filepath.Join(dir, "docker"), testenv.DockerSocket)
 
 	w.Process = f.Start(append([]string{
 		"SANDPIT_WORKER_ID=" + w.ID, "SANDPIT_LISTEN=" + w.listen, "SANDPIT_NATS_URL=" + strings.Join(natsURLs, ","),

@@ -1,6 +1,3 @@
-// Package e2e tests the sandpit program as its users run it. Tests in other packages may use its harness.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package e2e
 
 import (
@@ -48,8 +45,7 @@ func (s *Shell) Write(name, content string) string {
 // Command is a command that has not been started, for a test that must set its streams.
 func (s *Shell) Command(args ...string) *exec.Cmd {
 	cmd := exec.Command(testenv.Sandpit(s.t), args...)
-	inherited := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SANDPIT_") })
-	cmd.Dir, cmd.Env, cmd.SysProcAttr = s.Dir, append(inherited, s.Env...), &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd.Dir, cmd.Env, cmd.SysProcAttr = s.Dir, testenv.Environ(s.Env...), &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	return cmd
 }
 
@@ -86,9 +82,6 @@ type Call struct {
 	stdout, stderr transcript
 	exited         chan struct{}
 }
-
-// Pid is the process's id.
-func (c *Call) Pid() int { return c.cmd.Process.Pid }
 
 // Signal does nothing to a command that has exited.
 func (c *Call) Signal(signal os.Signal) { _ = c.cmd.Process.Signal(signal) }
@@ -127,7 +120,7 @@ func (c *Call) await(t testing.TB, what string, holds func() bool) {
 // Wait waits for the command's end.
 func (c *Call) Wait() Outcome {
 	c.t.Helper()
-	testenv.Eventually(c.t, strings.Join(c.cmd.Args, " ")+" exits", c.Exited)
+	testenv.Await(c.t, strings.Join(c.cmd.Args, " ")+" exits", c.exited)
 	return Outcome{t: c.t, args: c.cmd.Args[1:], Code: c.cmd.ProcessState.ExitCode(), Stdout: c.stdout.String(), Stderr: c.stderr.String()}
 }
 
