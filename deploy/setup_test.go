@@ -71,7 +71,8 @@ func TestSetupAsksAtATerminalAndOnlyThere(t *testing.T) {
 
 func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	m := newMachine(t)
-	daemon := m.command("sh", "-c", `trap 'jq -r .runtimes.runsc.path daemon.json >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
+	// Under nohup the signal is ignored, and a shell cannot trap such a one.
+	daemon := m.command("env", "--default-signal=HUP", "sh", "-c", `trap 'jq -r .runtimes.runsc.path daemon.json >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
 	if err := daemon.Start(); err != nil {
 		t.Fatal(err)
 	}
