@@ -7,9 +7,9 @@ import (
 	"strconv"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/verify/probe"
 )
 
@@ -98,7 +98,7 @@ func (s session) findings(ctx context.Context, action string, args ...any) (map[
 	results := map[string]Result{}
 	for line := range strings.Lines(output) {
 		if fields := strings.SplitN(strings.TrimSpace(line), "\t", 3); len(fields) == 3 {
-			results[fields[0]] = Result{Passed: fields[1] == probe.Held, Seen: printable(fields[2])}
+			results[fields[0]] = Result{Passed: fields[1] == probe.Held, Seen: guest.Printable(fields[2])}
 		}
 	}
 	return results, err
@@ -123,23 +123,13 @@ func succeeded(outcome runtimes.Outcome) bool {
 func ending(outcome runtimes.Outcome) string {
 	how := fmt.Sprint("exited with code ", outcome.ExitCode)
 	if outcome.Signal != "" {
-		how = "ended on " + printable(outcome.Signal)
+		how = "ended on " + outcome.Signal
 	}
 	if outcome.Limit != "" {
-		how += " at its " + printable(string(outcome.Limit)) + " limit"
+		how += " at its " + string(outcome.Limit) + " limit"
 	}
 	if firstLine, _, _ := strings.Cut(string(outcome.Stderr.Data), "\n"); firstLine != "" {
-		how += ": " + printable(firstLine)
+		how += ": " + guest.Printable(firstLine)
 	}
 	return how
-}
-
-// printable makes text from a sandbox safe for a terminal.
-func printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsPrint(r) {
-			return r
-		}
-		return '?'
-	}, text)
 }

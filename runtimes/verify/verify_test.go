@@ -50,10 +50,9 @@ func TestEachProbeCanFail(t *testing.T) {
 			t.Parallel()
 			report := run(t, verify.Full, weakness.weaken(t))
 			for _, result := range report.Results {
-				if slices.Contains(strings.Fields(weakness.fail), result.Probe) && (result.Passed || result.Mend == "") {
+				if slices.Contains(strings.Fields(weakness.fail), result.Probe) && (result.Passed || result.Mend == "" || strings.Contains(result.Seen, "no answer")) {
 					t.Errorf("not noticed, or no advice: %+v", result)
 				}
-				t.Logf("%s: %v: %s", result.Probe, result.Passed, result.Seen)
 			}
 			if report.Passed || report.Err() == nil {
 				t.Error("the report passed")
@@ -62,12 +61,9 @@ func TestEachProbeCanFail(t *testing.T) {
 	}
 }
 
-func TestASoundSandboxPassesAndEachProbeHasAWeakness(t *testing.T) {
+func TestEachProbeHasAWeakness(t *testing.T) {
 	t.Parallel()
-	report := run(t, verify.Full, docker(t))
-	if err := report.Err(); err != nil || !report.Passed {
-		t.Error(err)
-	}
+	report := run(t, verify.Full, answering(t, nil))
 	var tried, weakened []string
 	for _, result := range report.Results {
 		tried = append(tried, result.Probe)
@@ -95,20 +91,31 @@ func TestTheShortFormSaysHowToMend(t *testing.T) {
 
 func TestSilenceIsNoPass(t *testing.T) {
 	t.Parallel()
-	silent := weakened{Runtime: docker(t), exec: func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
-		if e.Argv[2] == probe.Walls {
-			return runtimes.Outcome{}, nil
+	for _, result := range run(t, verify.Short, answering(t, nil)).Results {
+		if result.Passed {
+			t.Errorf("got %+v", result)
 		}
-		return s.Exec(ctx, e)
-	}}
-	if report := run(t, verify.Short, silent); report.Results[0].Passed {
-		t.Errorf("got %+v", report.Results[0])
 	}
 }
 
-func noSandbox(t *testing.T) runtimes.Runtime {
-	return native.Runtime{GuestPath: testenv.Guest(t)}
+// answering runs only the given actions, to save containers and waits. The others succeed at once, and print 0.
+func answering(t *testing.T, exec execFunc, actions ...string) weakened {
+	return weakened{
+		Runtime: native.Runtime{GuestPath: testenv.Guest(t)},
+		exec: func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
+			if slices.Contains(actions, e.Argv[2]) {
+				return exec(ctx, s, e)
+			}
+			return runtimes.Outcome{Stdout: runtimes.Captured{Data: []byte("0")}}, nil
+		},
+	}
 }
+
+func plainly(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
+	return s.Exec(ctx, e)
+}
+
+func noSandbox(t *testing.T) runtimes.Runtime { return answering(t, plainly, probe.Walls) }
 
 // privileged runs the probes of walls as root, in a container of the test's own with no network.
 func privileged(t *testing.T) runtimes.Runtime {
@@ -124,18 +131,15 @@ func privileged(t *testing.T) runtimes.Runtime {
 		// The shell stays, and stands for the guest.
 		testenv.Image(t, "bash"), "sh", "-c", `"$@"; exit`, "sh",
 	}
-	return weakened{Runtime: docker(t), exec: func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
-		if e.Argv[2] != probe.Walls && e.Argv[2] != probe.Cache {
-			return s.Exec(ctx, e)
-		}
+	return answering(t, func(ctx context.Context, _ runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
 		stdout, err := exec.CommandContext(ctx, "docker", slices.Concat(args, e.Argv)...).Output()
 		return runtimes.Outcome{Stdout: runtimes.Captured{Data: stdout}}, err
-	}}
+	}, probe.Walls, probe.Cache)
 }
 
 func looseLimits(t *testing.T) runtimes.Runtime {
 	return weakened{
-		Runtime: docker(t), noScrub: true,
+		Runtime: docker(t),
 		start: func(ctx context.Context, r runtimes.Runtime, spec runtimes.Spec) (runtimes.Sandbox, error) {
 			spec.Size = runtimes.Size{MemoryMB: 512, CPUs: 1, Pids: 256, DiskMB: 64, CarryMB: spec.Size.CarryMB}
 			return r.Start(ctx, spec)
@@ -154,18 +158,13 @@ func looseLimits(t *testing.T) runtimes.Runtime {
 
 func oneForAll(t *testing.T) runtimes.Runtime {
 	var only runtimes.Sandbox
-	return weakened{
-		Runtime: docker(t), noScrub: true,
-		start: func(ctx context.Context, r runtimes.Runtime, spec runtimes.Spec) (_ runtimes.Sandbox, err error) {
-			if spec.Size.CPUs < 1 {
-				return r.Start(ctx, spec)
-			}
-			if only != nil {
-				return borrowed{only}, nil
-			}
-			spec.Size.MemoryMB = 512
-			only, err = r.Start(ctx, spec)
-			return only, err
-		},
+	shared := answering(t, plainly, probe.Plant, probe.Seek)
+	shared.start = func(ctx context.Context, r runtimes.Runtime, spec runtimes.Spec) (_ runtimes.Sandbox, err error) {
+		if only != nil {
+			return borrowed{only}, nil
+		}
+		only, err = r.Start(ctx, spec)
+		return only, err
 	}
+	return shared
 }

@@ -6,12 +6,13 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
-// weakened is a real runtime with some of its calls replaced.
+type execFunc = func(context.Context, runtimes.Sandbox, runtimes.Exec) (runtimes.Outcome, error)
+
+// weakened is a real runtime that never scrubs, with some of its calls replaced.
 type weakened struct {
 	runtimes.Runtime
-	start   func(context.Context, runtimes.Runtime, runtimes.Spec) (runtimes.Sandbox, error)
-	exec    func(context.Context, runtimes.Sandbox, runtimes.Exec) (runtimes.Outcome, error)
-	noScrub bool
+	start func(context.Context, runtimes.Runtime, runtimes.Spec) (runtimes.Sandbox, error)
+	exec  execFunc
 }
 
 func (w weakened) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
@@ -39,19 +40,10 @@ func (s *weakSandbox) Load(ctx context.Context, load runtimes.Load) error {
 }
 
 func (s *weakSandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
-	if s.how.exec != nil {
-		return s.how.exec(ctx, s.Sandbox, exec)
-	}
-	return s.Sandbox.Exec(ctx, exec)
+	return s.how.exec(ctx, s.Sandbox, exec)
 }
 
-func (s *weakSandbox) Scrub(ctx context.Context) error {
-	if s.how.noScrub {
-		return nil
-	}
-	s.loaded = false
-	return s.Sandbox.Scrub(ctx)
-}
+func (s *weakSandbox) Scrub(context.Context) error { return nil }
 
 // borrowed is a sandbox that is already loaded, and that its first holder will destroy.
 type borrowed struct{ runtimes.Sandbox }
