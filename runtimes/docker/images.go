@@ -57,23 +57,28 @@ func (e *Engine) ImportImage(ctx context.Context, ref string, rootfs io.Reader, 
 // Image gives the image's digest and environment. It builds or pulls the image if it is missing.
 func (e *Engine) Image(ctx context.Context, ref string) (digest string, env []string, err error) {
 	info, err := e.image(ctx, ref)
+	if err != nil {
+		return "", nil, err
+	}
+	// An operator may have removed it since. While Docker is away, what is remembered stands.
+	if present, err := e.HasImage(ctx, info.id); present || err != nil {
+		return info.id, info.env, nil
+	}
+	e.images.forget(ref)
+	info, err = e.image(ctx, ref)
 	return info.id, info.env, err
 }
 
-// ExportImage writes the image's root file system as a tar stream.
-func (e *Engine) ExportImage(ctx context.Context, ref string, rootfsTar io.Writer) error {
-	info, err := e.image(ctx, ref)
-	if err != nil {
-		return err
-	}
-	return e.withHelper(ctx, info.id, nil, func(id string) error {
+// ExportImage writes the root file system of an image that Image has named, as a tar stream.
+func (e *Engine) ExportImage(ctx context.Context, digest string, rootfsTar io.Writer) error {
+	return e.withHelper(ctx, digest, nil, func(id string) error {
 		rootfs, err := e.client.ContainerExport(ctx, id)
 		if err == nil {
 			_, err = io.Copy(rootfsTar, rootfs)
 			err = errors.Join(err, rootfs.Close())
 		}
 		if err != nil {
-			return e.failed("export the image "+ref, err)
+			return e.failed("export the image "+digest, err)
 		}
 		return nil
 	})

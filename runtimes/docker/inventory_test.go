@@ -86,6 +86,22 @@ func TestOnlyOlderTagsOfACurrentImageAreSuperseded(t *testing.T) {
 	}
 }
 
+func TestAnImageThatWasRemovedIsObtainedAgain(t *testing.T) {
+	t.Parallel()
+	ref, builder, builds := "sandpit-test/"+testenv.Deployment(t), testenv.Engine(t), 0
+	engine := newEngine(t, docker.Config{BuildImage: func(ctx context.Context, _ string) (bool, error) {
+		builds++
+		return true, builder.ImportImage(ctx, ref, bytes.NewReader(archiveOf(t, map[string]string{"name": ref})), nil)
+	}})
+	for want := range 2 {
+		digest, _, err := engine.Image(t.Context(), ref)
+		if err != nil || builds != want+1 {
+			t.Fatalf("%d builds, want %d; %v", builds, want+1, err)
+		}
+		must(t, engine.Remove(t.Context(), runtimes.Resource{Kind: runtimes.KindImage, ID: digest}))
+	}
+}
+
 func TestADigestOrAParentKeepsOnlyAnUntaggedImage(t *testing.T) {
 	t.Parallel()
 	daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {

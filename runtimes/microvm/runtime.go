@@ -26,7 +26,7 @@ const DefaultDir = "/var/lib/sandpit-microvm"
 // Images is where root disks come from.
 type Images interface {
 	Image(ctx context.Context, ref string) (digest string, env []string, err error)
-	ExportImage(ctx context.Context, ref string, rootfsTar io.Writer) error
+	ExportImage(ctx context.Context, digest string, rootfsTar io.Writer) error
 }
 
 // Config is a Runtime's settings. As an Inventory it needs only Deployment and Dir.

@@ -94,7 +94,7 @@ func (r *Runtime) design(spec runtimes.Spec, digest string) (hardware, vminit.Pl
 
 	export := func(ctx context.Context, to io.Writer) error {
 		r.config.Log.Info("making a microVM root disk", "image", spec.Image)
-		return r.config.Images.ExportImage(ctx, spec.Image, to)
+		return r.config.Images.ExportImage(ctx, digest, to)
 	}
 	root := disk.Root(spec.Image, digest, export, mountPoints)
 	machine.disks, plan.RootLabel = append(machine.disks, root), root.Label
