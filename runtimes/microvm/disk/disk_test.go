@@ -72,12 +72,13 @@ func TestRootHasTheImageAndItsMountPoints(t *testing.T) {
 		tar.Header{Name: "usr/bin/su", Mode: 0o4755}, tar.Header{Name: "usr/bin/twin", Typeflag: tar.TypeLink, Linkname: "usr/bin/su"},
 		tar.Header{Name: "lib", Typeflag: tar.TypeSymlink, Linkname: "usr/lib"},
 		tar.Header{Name: "tmp", Typeflag: tar.TypeSymlink, Linkname: "/usr"},
-		tar.Header{Name: "workspace/old"}, tar.Header{Name: "workspaces/kept"}, tar.Header{Name: "./etc/passwd"},
+		tar.Header{Name: "caches/wheel"}, tar.Header{Name: "usr/installed", Typeflag: tar.TypeLink, Linkname: "caches/wheel"},
+		tar.Header{Name: "./etc/passwd"},
 		tar.Header{Name: "device", Typeflag: tar.TypeBlock, Devmajor: 254})
 	expect(t, imageOf(image, "/lib/shared"), map[string]string{
 		"cat /usr/bin/twin": "usr/bin/su", "stat /usr/bin/su": "Mode:  0755", "cat /etc/passwd": "./etc/passwd\nsandpit:x:1000:",
 		"stat /tmp": "Type: directory", "stat /dev": "Type: directory", "stat /usr/lib/shared": "Type: directory",
-		"stat /workspace/old": "not found", "cat /workspaces/kept": "workspaces/kept", "stat /device": "not found",
+		"cat /usr/installed": "caches/wheel", "stat /device": "not found",
 	})
 }
 
@@ -136,8 +137,9 @@ func TestFolderIsCopiedAnewWhenItChanges(t *testing.T) {
 		}
 		return disk
 	}
-	first := snapshot(os.WriteFile(filepath.Join(dir, "data"), []byte("one"), 0o600), os.Symlink("/etc/passwd", filepath.Join(dir, "link")))
-	expect(t, first, map[string]string{"cat /data": "one", "stat /data": "Mode:  0600", "stat /link": "Type: symlink"})
+	first := snapshot(os.WriteFile(filepath.Join(dir, "data"), []byte("one"), 0o600), os.Symlink("/etc/passwd", filepath.Join(dir, "link")),
+		os.MkdirAll(filepath.Join(dir, "caf\xe9/in"), 0o755))
+	expect(t, first, map[string]string{"cat /data": "one", "stat /data": "Mode:  0600", "stat /link": "Type: symlink", "stat /caf\xe9/in": "Type: directory"})
 	if snapshot().Label != first.Label {
 		t.Error("an unchanged folder got a new disk")
 	}

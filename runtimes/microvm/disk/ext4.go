@@ -21,7 +21,7 @@ import (
 
 const (
 	// layout is part of every version. Raise it when the same input gives another disk.
-	layout = "2"
+	layout = "3"
 
 	maxBytes   = 32 << 30
 	maxEntries = 2_000_000

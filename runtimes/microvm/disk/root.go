@@ -13,7 +13,8 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 )
 
-// systemMountPoints are emptied, whatever the image has there.
+// systemMountPoints become folders, whatever the image has there. Files in them stay, hidden by the
+// mounts, because others may be hard links to them.
 var systemMountPoints = []string{"/proc", "/sys", "/dev", "/tmp", runtimes.WorkspaceDir, runtimes.CachesDir}
 
 // edits give the files that every sandbox needs, from the image's own.
@@ -58,7 +59,7 @@ func (r rootTree) addFromImage(header *tar.Header, content io.Reader) error {
 		original, err := io.ReadAll(content)
 		r.originals[name] = string(original)
 		return err
-	case slices.ContainsFunc(systemMountPoints, func(dir string) bool { return strings.HasPrefix(name+"/", dir+"/") }):
+	case slices.Contains(systemMountPoints, name):
 		return nil
 	case header.Typeflag == tar.TypeSymlink:
 		r.links[name] = header.Linkname

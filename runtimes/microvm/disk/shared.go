@@ -8,6 +8,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"syscall"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -54,7 +55,12 @@ func walk(dir string, visit func(root *os.Root, name string, file fs.FileInfo) e
 		return err
 	}
 	defer func() { _ = root.Close() }()
-	return fs.WalkDir(root.FS(), ".", func(name string, _ fs.DirEntry, err error) error {
+	// Not through root.FS, which refuses names that are not UTF-8.
+	return filepath.WalkDir(dir+"/", func(full string, _ fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		name, err := filepath.Rel(dir, full)
 		if err != nil {
 			return err
 		}
