@@ -58,9 +58,8 @@ func cgroupsOf(id string) []string {
 	return append(v1, v2...)
 }
 
-func TestAJanitorSeesDeadlinesAndKillsOnlyItsOwn(t *testing.T) {
-	config := emulated(t)
-	sandbox := start(t, newRuntime(t, config), runtimes.Spec{Image: testenv.Image(t, "bash"), Size: size})
+// janitorSeesDeadlinesAndKillsOnlyItsOwn ends the sandbox.
+func janitorSeesDeadlinesAndKillsOnlyItsOwn(t *testing.T, config microvm.Config, sandbox runtimes.Sandbox) {
 	janitor := newRuntime(t, microvm.Config{Deployment: config.Deployment})
 	found := machines(t, janitor)
 	if len(found) != 1 || found[0].ID != sandbox.ID() || !found[0].InUse || time.Until(found[0].Deadline) < config.LongestJob {

@@ -81,7 +81,8 @@ func TestInsideAMachine(t *testing.T) {
 	for i := range 15 { // With the folder, as many disks as a machine takes.
 		spec.Caches = append(spec.Caches, cache(fmt.Sprint("test", i)))
 	}
-	sandbox := start(t, newRuntime(t, emulated(t)), spec)
+	config := emulated(t)
+	sandbox := start(t, newRuntime(t, config), spec)
 
 	for script, want := range map[string]string{
 		`echo $(</caches/test0/deep/name) $(</caches/test14/deep/name) $(</lib/shared/data)`:                                                 "test0 test14 shared\n",
@@ -142,6 +143,8 @@ func TestInsideAMachine(t *testing.T) {
 			t.Errorf("the workspace holds %q", got)
 		}
 	})
+
+	t.Run("a janitor sees deadlines, and kills only its own", func(t *testing.T) { janitorSeesDeadlinesAndKillsOnlyItsOwn(t, config, sandbox) })
 }
 
 func TestBadSpecsAreRefusedAndLeaveNothing(t *testing.T) {
