@@ -13,12 +13,16 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/microvm/jail"
 )
 
-// TranslationCacheMB is the memory in which an emulator keeps translated code.
-const TranslationCacheMB = 96
+// TranslationCacheMB is the memory in which an emulator keeps translated code. A boot alone would fill 70 MB,
+// mostly with code that never runs again. A full cache is emptied, so it must hold what a job runs.
+const TranslationCacheMB = 48
 
-// emulationBootArgs skip what costs an emulator most at boot, and what only defends real processors.
-const emulationBootArgs = "mitigations=off lsm=yama init_on_alloc=0 no_timer_check tsc=reliable initcall_blacklist=" +
-	"cubictcp_register,crypto_kdf108_init,trace_eval_init,tracer_init_tracefs,init_kprobe_trace,slab_sysfs_init,ftrace_check_for_weak_functions"
+// emulationBootArgs skip what costs an emulator most, and what only defends real processors.
+// Without random addresses, a program that starts again finds more of its code translated.
+const emulationBootArgs = "mitigations=off norandmaps lsm=yama init_on_alloc=0 no_timer_check tsc=reliable nowatchdog" +
+	" slub_max_order=0 trace_buf_size=4k dhash_entries=16384 ihash_entries=8192 initcall_blacklist=" +
+	"cubictcp_register,crypto_kdf108_init,trace_eval_init,tracer_init_tracefs,init_kprobe_trace,slab_sysfs_init," +
+	"ftrace_check_for_weak_functions,btf_module_init,bpf_rstat_kfunc_init"
 
 // QEMU is QEMU's microvm machine. The stream is a virtio serial port.
 type QEMU struct {
