@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 
@@ -52,6 +53,47 @@ func TestDeletingAnObjectNeverReachesAnotherQueue(t *testing.T) {
 		if data, err := io.ReadAll(content); string(data) != "kept" {
 			t.Errorf("%s has %q, %v", queue, data, err)
 		}
+	}
+}
+
+func TestMetadataThatDoesNotParseStopsNeitherCleanUpNorStoring(t *testing.T) {
+	b, conn := connect(t, "q")
+	ctx, raw := t.Context(), rawClient(t, conn)
+	const whole = 40
+	for i := range whole {
+		must(t, b.PutObject(ctx, "q", fmt.Sprint("whole", i), strings.NewReader("kept")))
+	}
+	meta := func(name string) string { return "M." + base64.URLEncoding.EncodeToString([]byte(name)) }
+	const sound, broken = "NATS/1.0\r\n\r\n", "NATS/1.0\r\nno colon\r\n\r\n"
+	for _, m := range [][3]string{
+		{"C.>", sound, "x"}, {"C.stray", broken, "x"}, {"M.!", sound, "{}"},
+		{meta("misnamed"), sound, `{"name":"whole0"}`}, {meta("headers"), broken, "{}"}, {meta("body"), sound, "{"}, {meta("last"), sound, "{"},
+	} {
+		_, err := fmt.Fprintf(raw, "HPUB $O.sandpit-q.%s %d %d\r\n%s%s\r\n", m[0], len(m[1]), len(m[1])+len(m[2]), m[1], m[2])
+		must(t, err)
+	}
+	testenv.Eventually(t, "the last is stored", func() bool {
+		_, _, err := b.OpenObject(ctx, "q", "last")
+		return errors.Is(err, broker.ErrObjectDamaged)
+	})
+	objects, err := b.Objects(ctx, "q")
+	if err != nil || len(objects) != whole+4 || objects[whole].Name != "misnamed" || objects[whole+3].Stored.IsZero() {
+		t.Fatalf("listed %+v, %v", objects, err)
+	}
+	if uploads, err := b.BrokenUploads(ctx, "q", time.Now().Add(time.Hour)); err != nil || fmt.Sprint(uploads) != "[stray]" {
+		t.Errorf("broken uploads: %q, %v", uploads, err)
+	}
+	for _, name := range []string{"headers", "body"} {
+		must(t, b.PutObject(ctx, "q", name, strings.NewReader("new")))
+		if body, err := b.JobBody(ctx, "q", []byte(`{"object":"`+name+`"}`)); string(body) != "new" {
+			t.Errorf("%s reads %q, %v", name, body, err)
+		}
+	}
+	for _, object := range objects {
+		must(t, b.DeleteObject(ctx, "q", object.Name))
+	}
+	if left, err := b.Objects(ctx, "q"); err != nil || len(left) > 0 {
+		t.Errorf("left %+v, %v", left, err)
 	}
 }
 

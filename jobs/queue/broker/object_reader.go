@@ -17,8 +17,11 @@ import (
 
 var plainToken = regexp.MustCompile(`^[\w-]{1,64}$`)
 
+func metaPrefix(queue string) string   { return "$O." + bucketName(queue) + ".M." }
+func chunksPrefix(queue string) string { return "$O." + bucketName(queue) + ".C." }
+
 func metaSubject(queue, name string) string {
-	return "$O." + bucketName(queue) + ".M." + base64.URLEncoding.EncodeToString([]byte(name))
+	return metaPrefix(queue) + base64.URLEncoding.EncodeToString([]byte(name))
 }
 
 // describe reads an object's metadata, which is a publisher's word.

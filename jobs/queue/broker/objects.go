@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 )
 
@@ -36,16 +37,6 @@ const (
 
 // Name names one of a job's objects of this kind.
 func (k ObjectKind) Name(id, part string) string { return string(k) + "/" + id + "/" + part }
-
-// Object describes a stored object.
-type Object struct {
-	Name string
-	// Kind and JobID are read from the name. A name of a client's own counts as ObjectJob, with no JobID.
-	Kind   ObjectKind
-	JobID  string
-	Size   int64
-	Stored time.Time
-}
 
 func bucketName(queue string) string   { return "sandpit-" + queue }
 func bucketStream(queue string) string { return "OBJ_" + bucketName(queue) }
@@ -75,7 +66,14 @@ func (b *Broker) PutObject(ctx context.Context, queue, name string, content io.R
 	}
 	// Each chunk costs the server a sync.
 	chunk := min(512<<10, b.room())
-	_, err = bucket.Put(ctx, jetstream.ObjectMeta{Name: name, Opts: &jetstream.ObjectMetaOptions{ChunkSize: uint32(chunk)}}, content)
+	meta := jetstream.ObjectMeta{Name: name, Opts: &jetstream.ObjectMetaOptions{ChunkSize: uint32(chunk)}}
+	_, err = bucket.Put(ctx, meta, content)
+	// Before it reads any content, the library gives up on a name whose present metadata does not parse.
+	if errors.Is(err, jetstream.ErrBadObjectMeta) || errors.Is(err, nats.ErrBadHeaderMsg) {
+		if err = b.DeleteObject(ctx, queue, name); err == nil {
+			_, err = bucket.Put(ctx, meta, content)
+		}
+	}
 	if isFull(err) {
 		return fmt.Errorf("%w: %w", ErrBucketFull, err)
 	}
@@ -88,7 +86,13 @@ func (b *Broker) putByContent(ctx context.Context, kind ObjectKind, queue, id st
 	// The hour in the name keeps a repeat from leaning on an object that is about to expire.
 	name := kind.Name(id, time.Now().UTC().Format("2006010215-")+hex.EncodeToString(hash[:12]))
 	// A refused upload can leave its name without its content.
-	if _, err := b.readObject(ctx, queue, name, int64(len(data))); !isLost(err) {
+	present, size, err := b.OpenObject(ctx, queue, name)
+	if err == nil && size != int64(len(data)) {
+		err = ErrObjectDamaged
+	} else if err == nil {
+		_, err = io.Copy(io.Discard, present)
+	}
+	if !isLost(err) {
 		return name, err
 	}
 	return name, b.PutObject(ctx, queue, name, bytes.NewReader(data))
@@ -97,34 +101,6 @@ func (b *Broker) putByContent(ctx context.Context, kind ObjectKind, queue, id st
 // isLost reports an object that no further try will bring back.
 func isLost(err error) bool {
 	return errors.Is(err, ErrNotFound) || errors.Is(err, ErrObjectDamaged) || errors.Is(err, ErrObjectTooLarge)
-}
-
-// listTimeout is needed because the library waits for ever after metadata that does not parse.
-const listTimeout = time.Minute
-
-// Objects lists a queue's bucket.
-func (b *Broker) Objects(ctx context.Context, queue string) ([]Object, error) {
-	bucket, err := b.bucket(ctx, queue)
-	if err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, listTimeout)
-	defer cancel()
-	infos, err := bucket.List(ctx)
-	if err != nil && !errors.Is(err, jetstream.ErrNoObjectsFound) {
-		return nil, err
-	}
-	objects := make([]Object, len(infos))
-	for i, info := range infos {
-		objects[i] = Object{Name: info.Name, Kind: ObjectJob, Size: int64(info.Size), Stored: info.ModTime}
-		if parts := strings.SplitN(info.Name, "/", 3); len(parts) == 3 {
-			switch kind := ObjectKind(parts[0]); kind {
-			case ObjectJob, ObjectResult, ObjectArtifact, ObjectWorkspace:
-				objects[i].Kind, objects[i].JobID = kind, parts[1]
-			}
-		}
-	}
-	return objects, nil
 }
 
 // DeleteObject succeeds if the object is already gone. The library's Delete would leave a tombstone,

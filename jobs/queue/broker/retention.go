@@ -2,13 +2,16 @@ package broker
 
 import (
 	"context"
+	"encoding/base64"
+	"encoding/json"
 	"errors"
-	"maps"
 	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
 )
+
+const listTimeout = time.Minute
 
 // ResultRetention is how long the queue's stream keeps a result; 0 is for ever.
 func (b *Broker) ResultRetention(ctx context.Context, queue string) (time.Duration, error) {
@@ -19,7 +22,82 @@ func (b *Broker) ResultRetention(ctx context.Context, queue string) (time.Durati
 	return stream.CachedInfo().Config.MaxAge, nil
 }
 
-func chunksPrefix(queue string) string { return "$O." + bucketName(queue) + ".C." }
+// Object describes a stored object.
+type Object struct {
+	Name string
+	// Kind and JobID are read from the name. A name of a client's own counts as ObjectJob, with no JobID.
+	Kind   ObjectKind
+	JobID  string
+	Stored time.Time
+}
+
+// Objects lists a queue's bucket, damaged objects too.
+func (b *Broker) Objects(ctx context.Context, queue string) (objects []Object, err error) {
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
+	err = b.eachMetadata(ctx, queue, func(msg jetstream.Msg, stored time.Time) {
+		// The subject is what finds an object again, whatever its metadata says.
+		name, _ := base64.URLEncoding.DecodeString(strings.TrimPrefix(msg.Subject(), metaPrefix(queue)))
+		object := Object{Name: string(name), Kind: ObjectJob, Stored: stored}
+		if parts := strings.SplitN(object.Name, "/", 3); len(parts) == 3 {
+			switch kind := ObjectKind(parts[0]); kind {
+			case ObjectJob, ObjectResult, ObjectArtifact, ObjectWorkspace:
+				object.Kind, object.JobID = kind, parts[1]
+			}
+		}
+		if metaSubject(queue, object.Name) == msg.Subject() {
+			objects = append(objects, object)
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	return objects, nil
+}
+
+// eachMetadata visits every object's metadata, or fails. The library's List waits for ever
+// after metadata that does not parse, and can be cut short without an error.
+func (b *Broker) eachMetadata(ctx context.Context, queue string, visit func(msg jetstream.Msg, stored time.Time)) error {
+	stream, err := b.streamNamed(ctx, bucketStream(queue), queue)
+	if err != nil {
+		return err
+	}
+	consumer, err := stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
+		FilterSubject: metaPrefix(queue) + ">", DeliverPolicy: jetstream.DeliverLastPerSubjectPolicy,
+		AckPolicy: jetstream.AckNonePolicy, InactiveThreshold: listTimeout, MemoryStorage: true, Replicas: 1,
+	})
+	if err != nil {
+		return err
+	}
+	info := consumer.CachedInfo()
+	defer func() { _ = stream.DeleteConsumer(ctx, info.Name) }() // it expires anyway
+	var visited uint64
+	for info.NumPending > 0 {
+		// Each could be as large as a message.
+		const batchSize = 32
+		batch, err := consumer.FetchNoWait(batchSize)
+		if err != nil {
+			return err
+		}
+		var pending uint64
+		for msg := range batch.Messages() {
+			if meta, err := msg.Metadata(); err == nil {
+				visit(msg, meta.Timestamp)
+				visited, pending = visited+1, meta.NumPending
+			}
+		}
+		if err = errors.Join(batch.Error(), ctx.Err()); err == nil && pending == 0 {
+			info, err = consumer.Info(ctx)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if visited != info.Delivered.Consumer {
+		return errors.New("part of the list of stored objects was lost on its way")
+	}
+	return nil
+}
 
 // BrokenUploads lists the uploads that stopped before they became objects, and have had no chunk
 // since the given time. Their chunks take room, and no listing of objects shows them.
@@ -31,34 +109,30 @@ func (b *Broker) BrokenUploads(ctx context.Context, queue string, before time.Ti
 	if err != nil {
 		return nil, err
 	}
-	info, err := stream.Info(ctx, jetstream.WithSubjectFilter(">"))
+	info, err := stream.Info(ctx, jetstream.WithSubjectFilter(chunksPrefix(queue)+">"))
 	if err != nil || len(info.State.Subjects) == 0 {
 		return nil, err
 	}
-	bucket, err := b.bucket(ctx, queue)
+	err = b.eachMetadata(ctx, queue, func(msg jetstream.Msg, _ time.Time) {
+		var object struct{ NUID string }
+		_ = json.Unmarshal(msg.Data(), &object) // an object whose metadata does not parse has no chunks to its name
+		delete(info.State.Subjects, chunksPrefix(queue)+object.NUID)
+	})
 	if err != nil {
 		return nil, err
 	}
-	objects, err := bucket.List(ctx, jetstream.ListObjectsShowDeleted())
-	if err != nil && !errors.Is(err, jetstream.ErrNoObjectsFound) {
-		return nil, err
-	}
-	subjects := len(info.State.Subjects)
-	maps.DeleteFunc(info.State.Subjects, func(subject string, _ uint64) bool { return !strings.HasPrefix(subject, chunksPrefix(queue)) })
-	// A listing that is cut short gives no error, and would make whole objects look broken.
-	if described := subjects - len(info.State.Subjects); len(objects) < described {
-		return nil, nil
-	}
-	for _, object := range objects {
-		delete(info.State.Subjects, chunksPrefix(queue)+object.NUID)
-	}
 	for subject := range info.State.Subjects {
-		last, err := stream.GetLastMsgForSubject(ctx, subject)
-		if err != nil && !errors.Is(err, jetstream.ErrMsgNotFound) {
+		// A publisher can put a wildcard in a subject, and deleting by that would take other chunks too.
+		upload := strings.TrimPrefix(subject, chunksPrefix(queue))
+		if !plainToken.MatchString(upload) {
+			continue
+		}
+		last, err := b.stored(ctx, bucketStream(queue), queue, selector{Last: subject})
+		if err != nil && !errors.Is(err, ErrNotFound) {
 			return nil, err
 		}
 		if err == nil && last.Time.Before(before) {
-			uploads = append(uploads, subject[len(chunksPrefix(queue)):])
+			uploads = append(uploads, upload)
 		}
 	}
 	return uploads, nil
