@@ -147,7 +147,7 @@ type Frame struct {
 	Seq uint64 `json:"seq,omitempty"`
 	// Type is "start" (a try begins: what came before is void), "stdout", "stderr" or "end".
 	Type string `json:"type"`
-	// Epoch rises with each try. Ignore a frame whose epoch is below one already seen.
+	// Epoch rises with each try. The client leaves out a frame whose epoch is below one already seen.
 	Epoch   int64 `json:"epoch"`
 	Attempt int   `json:"attempt"`
 	// Step counts from 0.

@@ -44,6 +44,9 @@ func (b *Broker) Follow(ctx context.Context, queue, id string, after uint64, loo
 	}
 	defer listener.Close()
 	follower := follower{broker: b, queue: queue, id: id, after: after, each: each}
+	if err := follower.recallEpoch(ctx); err != nil {
+		return err
+	}
 	// An end frame can be lost, or be behind after; the record then says that no more will come.
 	const recheck = 5 * time.Second
 	ticker := time.NewTicker(recheck)
@@ -116,6 +119,22 @@ type follower struct {
 	ended     bool
 	// err is the error from each, which is final; a broker's error is tried again.
 	err error
+}
+
+// recallEpoch keeps the frames of a lost try from a reader who resumes.
+func (f *follower) recallEpoch(ctx context.Context) error {
+	if f.after == 0 {
+		return nil
+	}
+	stored, err := f.broker.next(ctx, outputChannel, f.queue, f.id, f.after)
+	if errors.Is(err, ErrNotFound) {
+		return nil
+	}
+	var seen jobs.Frame
+	if err == nil && stored.Sequence == f.after && json.Unmarshal(stored.Data, &seen) == nil {
+		f.epoch = seen.Epoch
+	}
+	return err
 }
 
 func (f *follower) catchUp(ctx context.Context) error {

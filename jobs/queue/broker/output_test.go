@@ -43,7 +43,7 @@ func TestOutputIsFollowedLiveAndResumed(t *testing.T) {
 		t.Fatalf("got %q, want %q", live, want)
 	}
 	failed := jobs.Result{Status: jobs.StatusFailed}
-	if got, _ := follow(t, b, seqs[2]+1, failed, func(jobs.Frame) {}); got != "stderr:second end:failed" {
+	if got, _ := follow(t, b, seqs[2], failed, func(jobs.Frame) {}); got != "stderr:second end:failed" {
 		t.Fatalf("resumed: %q", got)
 	}
 	if got, _ := follow(t, b, seqs[4]+1, failed, func(jobs.Frame) {}); got != "end:failed" {

@@ -52,7 +52,7 @@ function textOf(frame) {
 }
 
 async function follow(live) {
-  let after = 0, epoch = 0, characters = 0, atEnd = true;
+  let after = 0, characters = 0, atEnd = true;
   live.addEventListener("scroll", () => { atEnd = live.scrollHeight - live.scrollTop - live.clientHeight < 40; });
   const append = (frame) => {
     const piece = document.createElement("span");
@@ -68,8 +68,6 @@ async function follow(live) {
     try {
       for await (const frame of frames(`${live.dataset.source}?after=${after}`)) {
         after = frame.seq ?? after;
-        if (frame.epoch < epoch) continue;
-        epoch = frame.epoch;
         if (frame.type === "end") return refresh();
         if (frame.type === "start") {
           live.replaceChildren();
