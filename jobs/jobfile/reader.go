@@ -35,6 +35,7 @@ type Reader struct {
 	// values is set for JSON that spans lines, and budget bounds what it reads for one job.
 	values  *json.Decoder
 	budget  io.LimitedReader
+	inArray bool
 	number  int
 	longest int
 	// afterCR keeps the two halves of a Windows line end from counting as two.
@@ -94,6 +95,7 @@ func (r *Reader) open() error {
 	if spans, isArray := r.spansLines(); spans {
 		r.budget = io.LimitedReader{R: r.text, N: jobs.MaxJSONBytes}
 		if r.values = json.NewDecoder(&r.budget); isArray {
+			r.inArray = true
 			_, err := r.values.Token()
 			return err
 		}
@@ -151,14 +153,21 @@ func (r *Reader) peekLine() []byte {
 func (r *Reader) nextValue() (Entry, error) {
 	r.number++
 	r.budget.N = jobs.MaxJSONBytes
-	if !r.values.More() {
-		if _, err := r.values.Token(); err != nil {
-			return Entry{}, err
-		}
+	var value json.RawMessage
+	var err error
+	if r.values.More() {
+		err = r.values.Decode(&value)
+	} else if _, err = r.values.Token(); err == nil {
+		r.inArray = false
 		return r.nextValue()
 	}
-	var value json.RawMessage
-	if err := r.values.Decode(&value); err != nil {
+	if errors.Is(err, io.EOF) {
+		if !r.inArray {
+			return Entry{}, io.EOF
+		}
+		err = io.ErrUnexpectedEOF
+	}
+	if err != nil {
 		return Entry{}, fmt.Errorf("job %d is not valid JSON of at most %d MiB, and as the file is not JSON Lines, no more of it can be read: %w",
 			r.number, jobs.MaxJSONBytes>>20, err)
 	}

@@ -90,9 +90,10 @@ func TestEveryLayoutReadsTheSameHoweverItIsSaved(t *testing.T) {
 
 func TestAFileThatCannotBeReadToItsEndSaysSo(t *testing.T) {
 	packed := gzipped(strings.Repeat(second+"\n", 100))
-	for _, text := range []string{packed[:len(packed)-4], packed[:12], indented + "\n{\n\"code\" 1}\n" + indented} {
+	open := "[" + second + strings.Repeat(" ", sniffBytes)
+	for _, text := range []string{packed[:len(packed)-4], packed[:12], open, open + ",", indented + "\n{\n\"code\" 1}\n" + indented} {
 		if got, err := readAll(strings.NewReader(text)); err == nil {
-			t.Errorf("%q gave %d jobs and no error", text, len(got))
+			t.Errorf("%.99q gave %d jobs and no error", text, len(got))
 		}
 	}
 }
