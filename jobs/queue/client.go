@@ -4,6 +4,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"io"
 
@@ -21,6 +22,7 @@ var (
 )
 
 // Client submits jobs and reads their results. It is safe for concurrent use.
+// As in a job, an empty queue name means jobs.DefaultQueue.
 type Client struct {
 	conn   *nats.Conn
 	broker *broker.Broker
@@ -66,23 +68,23 @@ func (c *Client) Submit(ctx context.Context, job jobs.Job) (id string, err error
 
 // Get returns a job's result, or its state if it is queued or running.
 func (c *Client) Get(ctx context.Context, queue, id string) (jobs.Result, error) {
-	return c.broker.Get(ctx, queue, id)
+	return c.broker.Get(ctx, orDefault(queue), id)
 }
 
 // Wait returns a submitted job's result, once there is one.
 func (c *Client) Wait(ctx context.Context, queue, id string) (jobs.Result, error) {
-	return c.broker.Wait(ctx, queue, id, c.broker.Get)
+	return c.broker.Wait(ctx, orDefault(queue), id, c.broker.Get)
 }
 
 // Cancel stops a queued or running job. A finished job stays as it is.
 func (c *Client) Cancel(ctx context.Context, queue, id string) error {
-	return c.broker.Cancel(ctx, queue, id)
+	return c.broker.Cancel(ctx, orDefault(queue), id)
 }
 
 // Output calls each with a job's output as it is written, until the "end" frame or an error from each.
 // To resume, pass the last Seq seen as after; 0 starts at the beginning.
 func (c *Client) Output(ctx context.Context, queue, id string, after uint64, each func(jobs.Frame) error) error {
-	return c.broker.Follow(ctx, queue, id, after, c.broker.Get, each)
+	return c.broker.Follow(ctx, orDefault(queue), id, after, c.broker.Get, each)
 }
 
 // Artifact opens one of a result's artifacts, large or small.
@@ -93,6 +95,8 @@ func (c *Client) Artifact(ctx context.Context, result jobs.Result, path string) 
 
 // Release gives up the workspace that a job kept. Jobs already submitted can still start from it.
 func (c *Client) Release(ctx context.Context, queue, id string) error {
-	_, err := c.broker.Release(ctx, queue, id)
+	_, err := c.broker.Release(ctx, orDefault(queue), id)
 	return err
 }
+
+func orDefault(queue string) string { return cmp.Or(queue, jobs.DefaultQueue) }

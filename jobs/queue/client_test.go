@@ -43,7 +43,7 @@ func TestTheClientFollowsAJobsWholeLife(t *testing.T) {
 		live += frame.Type + " " + frame.Data
 		return nil
 	}))
-	result, err := client.Wait(ctx, jobs.DefaultQueue, id)
+	result, err := client.Wait(ctx, "", id)
 	must(err)
 	artifact, err := client.Artifact(ctx, result, "out")
 	must(err)
