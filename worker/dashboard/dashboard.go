@@ -12,6 +12,8 @@ import (
 	"net/http"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/worker/gateway/access"
@@ -27,6 +29,7 @@ const (
 	// pageTimeout also ends the page's queries, so a wide search cannot hold a connection for long.
 	pageTimeout  = 20 * time.Second
 	maxFormBytes = 8 << 10
+	maxLoads     = 2
 )
 
 type dashboard struct {
@@ -34,11 +37,16 @@ type dashboard struct {
 	tokens   *access.Authenticator
 	sessions *sessions
 	pages    map[string]*template.Template
+	// loads is held while a whole job or result is in memory, as either can take hundreds of megabytes.
+	loads *semaphore.Weighted
 }
 
 // New returns the handler of every page. It checks its callers itself.
 func New(ledger *ledger.Ledger) http.Handler {
-	d := &dashboard{ledger: ledger, tokens: access.NewAuthenticator(ledger.Store), sessions: newSessions(ledger.Store), pages: parsePages()}
+	d := &dashboard{
+		ledger: ledger, tokens: access.NewAuthenticator(ledger.Store), sessions: newSessions(ledger.Store), pages: parsePages(),
+		loads: semaphore.NewWeighted(maxLoads),
+	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /assets/{name}", http.FileServerFS(files))
 	mux.Handle("GET /login", d.public(d.loginPage))

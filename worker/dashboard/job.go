@@ -44,16 +44,27 @@ type inputFile struct {
 	Size       int64
 }
 
-func (d *dashboard) find(v *visit) (jobs.Result, error) {
+// state is a broker.Lookup that leaves out output and artifacts.
+func (d *dashboard) state(ctx context.Context, queue, id string) (jobs.Result, error) {
+	result, _, err := d.ledger.GetWithin(ctx, queue, id, 0)
+	return result, err
+}
+
+// find looks up the job in the URL.
+func (v *visit) find(lookup broker.Lookup) (jobs.Result, error) {
 	queue := v.request.PathValue("queue")
 	if err := jobs.CheckQueue(queue); err != nil {
 		return jobs.Result{}, err
 	}
-	return d.ledger.Get(v.ctx, queue, v.request.PathValue("id"))
+	return lookup(v.ctx, queue, v.request.PathValue("id"))
 }
 
 func (d *dashboard) job(v *visit) error {
-	result, err := d.find(v)
+	if err := d.loads.Acquire(v.ctx, 1); err != nil {
+		return err
+	}
+	defer d.loads.Release(1)
+	result, err := v.find(d.ledger.Get)
 	if err != nil {
 		return err
 	}

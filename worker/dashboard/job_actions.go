@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"io"
 	"net/http"
 	"strconv"
 	"time"
@@ -13,7 +14,7 @@ import (
 )
 
 func (d *dashboard) cancel(v *visit) error {
-	result, err := d.find(v)
+	result, err := v.find(d.state)
 	if err != nil {
 		return err
 	}
@@ -24,7 +25,7 @@ func (d *dashboard) cancel(v *visit) error {
 		// Most cancels take effect at once. If this one does not, the page says that it is under way.
 		ctx, stop := context.WithTimeout(v.ctx, time.Second)
 		defer stop()
-		_, _ = d.ledger.Wait(ctx, result.Queue, result.ID)
+		_, _ = d.ledger.Broker.Wait(ctx, result.Queue, result.ID, d.state)
 	}
 	return v.redirect(jobPath(result.Queue, result.ID))
 }
@@ -35,14 +36,15 @@ func (d *dashboard) output(v *visit) error {
 	if err != nil {
 		return &refusal{http.StatusBadRequest, "after: must be the seq of a frame"}
 	}
-	result, err := d.find(v)
+	result, err := v.find(d.state)
 	if err != nil {
 		return err
 	}
 	v.writer.Header().Set("Content-Type", "application/jsonl")
 	v.writer.Header().Set("X-Accel-Buffering", "no")
 	encoder, control := json.NewEncoder(v.writer), http.NewResponseController(v.writer)
-	err = d.ledger.Follow(v.ctx, result.Queue, result.ID, after, func(frame jobs.Frame) error {
+	// After the end frame the page is loaded again, so needs none of the result's output here.
+	err = d.ledger.Broker.Follow(v.ctx, result.Queue, result.ID, after, d.state, func(frame jobs.Frame) error {
 		return cmp.Or(encoder.Encode(frame), control.Flush())
 	})
 	if err != nil && v.ctx.Err() == nil {
@@ -53,16 +55,8 @@ func (d *dashboard) output(v *visit) error {
 
 // artifact takes its path from the query, where no browser or router tidies it.
 func (d *dashboard) artifact(v *visit) error {
-	result, err := d.find(v)
-	if err != nil {
-		return err
-	}
-	if result.OutputExpired {
-		return &refusal{http.StatusGone, "The job's artifacts have passed their retention."}
-	}
 	name := v.request.URL.Query().Get("path")
-	// A download may take longer than a page.
-	content, size, err := d.ledger.Broker.OpenArtifact(v.request.Context(), result, name)
+	content, size, err := d.openArtifact(v, name)
 	if err != nil {
 		return err
 	}
@@ -71,4 +65,20 @@ func (d *dashboard) artifact(v *visit) error {
 		d.ledger.Log.Debug("a download was cut short", "error", err)
 	}
 	return nil
+}
+
+func (d *dashboard) openArtifact(v *visit, name string) (content io.ReadCloser, size int64, err error) {
+	if err := d.loads.Acquire(v.ctx, 1); err != nil {
+		return nil, 0, err
+	}
+	defer d.loads.Release(1)
+	result, err := v.find(d.ledger.Get)
+	if err != nil {
+		return nil, 0, err
+	}
+	if result.OutputExpired {
+		return nil, 0, &refusal{http.StatusGone, "The job's artifacts have passed their retention."}
+	}
+	// A download may take longer than a page.
+	return d.ledger.Broker.OpenArtifact(v.request.Context(), result, name)
 }

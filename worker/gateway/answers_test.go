@@ -22,4 +22,7 @@ func testLargeAnswers(t *testing.T, d door) {
 	for _, line := range []string{"GET /v1/jobs/large-answer", "POST /v1/jobs/large-answer/cancel", "GET /v1/jobs/large-answer?wait=true"} {
 		equal(t, line, read[jobs.Result](t, tight.send(t, line, ""), http.StatusOK).Stdout, strings.Repeat(" ", size))
 	}
+	m, image := tight.model(t), `<image/gif "GIF89a `
+	contains(t, m.call(t.Context(), "run_command", arguments{"command": "printf GIF89a%300000s >a.gif"}), image)
+	contains(t, m.call(t.Context(), "run_command", arguments{"command": "printf 1 >>a.gif"}), image)
 }

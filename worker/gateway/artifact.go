@@ -25,7 +25,7 @@ func (g *Gateway) artifact(c *call) error {
 		return err
 	}
 	defer content.Close()
-	c.releaseAnswer() // The download needs nothing more of the result.
+	c.answer.release() // The download needs nothing more of the result.
 	return Download(c, c.request, name, size, content)
 }
 

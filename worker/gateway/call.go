@@ -33,8 +33,7 @@ type call struct {
 	caller access.Caller
 	query  url.Values
 	status int
-	// held gives back the memory reserved for a large answer. It is nil if there is none.
-	held func()
+	answer hold
 }
 
 func newCall(writer http.ResponseWriter, request *http.Request, patience time.Duration) *call {

@@ -21,7 +21,7 @@ const (
 // serve is the way in of every request. It logs the route's pattern and never the URL, which may hold a token.
 func (g *Gateway) serve(writer http.ResponseWriter, request *http.Request) {
 	c := newCall(writer, request, g.config.Patience)
-	defer c.releaseAnswer()
+	defer c.answer.release()
 	c.secret = access.Bearer(request)
 	if secret, rest := splitPathToken(request.URL.Path); secret != "" {
 		c.secret, request.URL.Path, request.URL.RawPath = cmp.Or(c.secret, secret), rest, ""
@@ -100,6 +100,7 @@ func (g *Gateway) admit(c *call, route route) (err error) {
 	if c.caller, err = g.auth.Authenticate(c.request.Context(), c.secret); err != nil {
 		return err
 	}
+	c.answer = hold{gateway: g, token: c.caller.ID}
 	if route.audience == operators && !c.caller.Operator {
 		return fmt.Errorf("%w: this route needs an operator's token", access.ErrForbidden)
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 	"github.com/sandpit-run/sandpit/worker/gateway/upload"
 )
@@ -66,7 +67,7 @@ func (c *call) address() (queue, id string, err error) {
 }
 
 func (g *Gateway) replyResult(c *call, result jobs.Result) error {
-	if err := g.reserveAnswer(c.request.Context(), c, weigh(result)); err != nil {
+	if err := c.answer.reserve(c.request.Context(), broker.Weigh(result)); err != nil {
 		return err
 	}
 	// Where an artifact is stored is no business of a caller's, who fetches it by path.
@@ -122,7 +123,7 @@ func (g *Gateway) submit(c *call) error {
 	if wait == nil {
 		return c.reply(http.StatusAccepted, Receipt{ID: ticket.ID, Queue: ticket.Queue, Status: ticket.Status})
 	}
-	result, err := ticket.Result(wait, g.lookupFor(c))
+	result, err := ticket.Result(wait, c.answer.load)
 	if result, err = g.orState(c, wait, ticket.Queue, ticket.ID, result, err); errors.Is(err, upload.ErrBusy) {
 		return c.reply(http.StatusAccepted, Receipt{ID: ticket.ID, Queue: ticket.Queue, Status: ticket.Status})
 	} else if err != nil {
@@ -154,7 +155,7 @@ func (g *Gateway) orState(c *call, wait context.Context, queue, id string, resul
 }
 
 func (g *Gateway) lookUp(c *call, queue, id string) (jobs.Result, error) {
-	return g.lookupFor(c)(c.request.Context(), queue, id)
+	return c.answer.load(c.request.Context(), queue, id)
 }
 
 // find gives the state or result of the job in the URL.
@@ -180,7 +181,7 @@ func (g *Gateway) await(c *call, first func(queue, id string) error) (jobs.Resul
 	if err := first(state.Queue, state.ID); err != nil || wait == nil {
 		return state, err
 	}
-	result, err := g.ledger.Broker.Wait(wait, state.Queue, state.ID, g.lookupFor(c))
+	result, err := g.ledger.Broker.Wait(wait, state.Queue, state.ID, c.answer.load)
 	return g.orState(c, wait, state.Queue, state.ID, result, err)
 }
 

@@ -2,8 +2,10 @@ package gateway
 
 import (
 	"bytes"
+	"context"
 	"io"
 
+	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/worker/gateway/tools"
 )
 
@@ -25,6 +27,33 @@ func (g *Gateway) mcp(c *call) error {
 	defer release()
 	request := c.request.Clone(c.request.Context())
 	request.Body = io.NopCloser(bytes.NewReader(body.Data))
-	g.tools.Serve(c, request, tools.Client{Queue: queue, Reuse: c.caller.ReuseKey(), TraceParent: c.traceParent()})
+	g.tools.Serve(c, request, tools.Client{Queue: queue, Reuse: c.caller.ReuseKey(), TraceParent: c.traceParent(), Results: toolResults{g, c}})
 	return nil
+}
+
+// toolResults counts what tools load against the memory for answers. One request can hold several calls, which run at once.
+type toolResults struct {
+	gateway *Gateway
+	call    *call
+}
+
+func (r toolResults) State(ctx context.Context, queue, id string) (jobs.Result, error) {
+	return r.gateway.state(ctx, queue, id)
+}
+
+func (r toolResults) Use(ctx context.Context, queue, id string, use func(jobs.Result)) error {
+	held := hold{gateway: r.gateway, token: r.call.caller.ID}
+	defer held.release()
+	result, err := held.load(ctx, queue, id)
+	if err == nil {
+		use(result)
+	}
+	return err
+}
+
+func (r toolResults) Reserve(ctx context.Context, size int64) error {
+	held := &hold{gateway: r.gateway, token: r.call.caller.ID}
+	err := held.reserve(ctx, size)
+	context.AfterFunc(r.call.request.Context(), held.release)
+	return err
 }

@@ -28,9 +28,7 @@ func (g *Gateway) output(c *call) error {
 	if err != nil {
 		return err
 	}
-	brief, cancel := context.WithTimeout(c.request.Context(), lookupTimeout)
-	defer cancel()
-	if _, _, err := g.ledger.GetWithin(brief, queue, id, 0); err != nil {
+	if _, err := g.state(c.request.Context(), queue, id); err != nil {
 		return err
 	}
 	c.Header().Set("Content-Type", eventStreamType)
@@ -49,7 +47,7 @@ func (g *Gateway) output(c *call) error {
 		defer stop()
 		g.keepAlive(ctx, events)
 	})
-	return g.ledger.Broker.Follow(ctx, queue, id, after, g.lookupFor(c), events.send)
+	return g.ledger.Broker.Follow(ctx, queue, id, after, c.answer.load, events.send)
 }
 
 // keepAlive stops proxies from closing a quiet stream. It returns once the caller, or the caller's token, is gone.

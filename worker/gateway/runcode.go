@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/worker/gateway/fusion"
 )
 
@@ -28,7 +29,7 @@ func (g *Gateway) runCode(c *call) error {
 	c.Header().Set("Location", locationOf(ticket))
 	ctx, cancel := context.WithDeadlineCause(c.request.Context(), c.began.Add(asked.Patience), shed)
 	defer cancel()
-	result, err := ticket.Result(ctx, g.lookupFor(c))
+	result, err := ticket.Result(ctx, c.answer.load)
 	if err != nil {
 		g.drop(ctx, ticket.Queue, ticket.ID)
 		return err
@@ -36,11 +37,24 @@ func (g *Gateway) runCode(c *call) error {
 	if result.Status == jobs.StatusExpired {
 		return shed
 	}
-	response := fusion.Respond(result)
-	if err := g.fetch(c, result, asked.Fetched(result), response.Files); err != nil {
+	if err := c.answer.reserve(c.request.Context(), broker.Weigh(result)); err != nil {
 		return err
 	}
-	return c.reply(http.StatusOK, response)
+	response, wanted := fusion.Respond(result), asked.Fetched(result)
+	if len(wanted) == 0 {
+		return c.reply(http.StatusOK, response)
+	}
+	files := map[string]io.Reader{}
+	for name, artifact := range wanted {
+		content, _, err := g.ledger.Broker.OpenArtifact(c.request.Context(), result, artifact.Path)
+		if err != nil {
+			return err
+		}
+		defer content.Close()
+		files[name] = content
+	}
+	c.Header().Set("Content-Type", "application/json")
+	return response.Stream(c, files)
 }
 
 func inFusionTerms(err error) error {
@@ -58,27 +72,4 @@ func (g *Gateway) drop(ctx context.Context, queue, id string) {
 	if err := g.ledger.Broker.Cancel(ctx, queue, id); err != nil {
 		g.log.Warn("cannot drop a job whose caller was turned away", "queue", queue, "job", id, "error", err)
 	}
-}
-
-// fetch reads artifacts into files. With the output, they count against the memory for answers.
-func (g *Gateway) fetch(c *call, result jobs.Result, wanted map[string]jobs.Artifact, files map[string][]byte) error {
-	total := weigh(result)
-	for _, artifact := range wanted {
-		total += artifact.Size
-	}
-	ctx := c.request.Context()
-	if err := g.reserveAnswer(ctx, c, total); err != nil {
-		return err
-	}
-	for name, artifact := range wanted {
-		content, _, err := g.ledger.Broker.OpenArtifact(ctx, result, artifact.Path)
-		if err == nil {
-			files[name], err = io.ReadAll(content)
-			_ = content.Close() // It has been read.
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/nats-io/nats.go"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/sandpit-run/sandpit/jobs"
 )
@@ -108,6 +109,7 @@ func (b *Broker) Serve(ctx context.Context, get, release Lookup, subscribed func
 		defer func() { _ = subscription.Unsubscribe() }()
 	}
 	subscribed()
+	large := semaphore.NewWeighted(1)
 	var group sync.WaitGroup
 	for range responders {
 		group.Go(func() {
@@ -117,9 +119,9 @@ func (b *Broker) Serve(ctx context.Context, get, release Lookup, subscribed func
 					return
 				case msg := <-requests:
 					if strings.HasPrefix(msg.Subject, "sandpit."+string(releaseChannel)+".") {
-						b.respond(ctx, msg, release)
+						b.respond(ctx, msg, release, large)
 					} else {
-						b.respond(ctx, msg, get)
+						b.respond(ctx, msg, get, large)
 					}
 				}
 			}
@@ -129,7 +131,7 @@ func (b *Broker) Serve(ctx context.Context, get, release Lookup, subscribed func
 	return nil
 }
 
-func (b *Broker) respond(ctx context.Context, msg *nats.Msg, lookup Lookup) {
+func (b *Broker) respond(ctx context.Context, msg *nats.Msg, lookup Lookup, large *semaphore.Weighted) {
 	// The reply goes out with our permissions, so it must not land in another queue or in the server's API.
 	if strings.HasPrefix(msg.Reply, "sandpit.") || strings.HasPrefix(msg.Reply, "$") {
 		return
@@ -139,6 +141,13 @@ func (b *Broker) respond(ctx context.Context, msg *nats.Msg, lookup Lookup) {
 	queue, id := address(msg.Subject)
 	var data []byte
 	result, err := lookup(ctx, queue, id)
+	// Encoding and storing a result takes several times its size, so large ones take turns.
+	const smallBytes = 1 << 20
+	if err == nil && Weigh(result) > smallBytes {
+		if err = large.Acquire(ctx, 1); err == nil {
+			defer large.Release(1)
+		}
+	}
 	if err == nil {
 		data, err = b.envelope(ctx, result)
 	}

@@ -1,7 +1,12 @@
 package fusion
 
 import (
+	"bytes"
+	"encoding/json"
+	"io"
+	"strings"
 	"testing"
+	"testing/iotest"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
@@ -28,5 +33,20 @@ func TestOutOfMemoryIsNeverCodeZero(t *testing.T) {
 	response := Respond(jobs.Result{Status: jobs.StatusOutOfMemory, Steps: []jobs.StepResult{{Kind: jobs.KindRun, Status: jobs.StatusOutOfMemory, ExitCode: new(0)}}})
 	if step := response.RunResult; response.Status != "Failed" || step.Status != "Finished" || *step.ReturnCode != 137 {
 		t.Errorf("got %+v, %+v", response, step)
+	}
+}
+
+func TestFilesAreStreamedAndABrokenOneSpoilsTheAnswer(t *testing.T) {
+	var out bytes.Buffer
+	var got RunCodeResponse
+	response := Respond(jobs.Result{Status: jobs.StatusSucceeded})
+	err := response.Stream(&out, map[string]io.Reader{`"}}`: strings.NewReader("\xff"), "empty": strings.NewReader("")})
+	if err != nil || json.Unmarshal(out.Bytes(), &got) != nil || len(got.Files) != 2 || string(got.Files[`"}}`]) != "\xff" {
+		t.Errorf("got %s, %v", &out, err)
+	}
+	out.Reset()
+	broken := io.MultiReader(bytes.NewReader(make([]byte, 100<<10)), iotest.ErrReader(io.ErrUnexpectedEOF))
+	if err := response.Stream(&out, map[string]io.Reader{"a": broken}); err == nil || out.Len() == 0 || json.Valid(out.Bytes()) {
+		t.Errorf("got %d bytes, %v", out.Len(), err)
 	}
 }

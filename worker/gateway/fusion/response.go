@@ -1,6 +1,13 @@
 package fusion
 
 import (
+	"bufio"
+	"bytes"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -28,7 +35,7 @@ type RunCodeStep struct {
 	Stderr        string  `json:"stderr"`
 }
 
-// Respond translates a result. Files is left for the caller to fill from Fetched.
+// Respond translates a result. Files is left empty, for Stream to fill.
 func Respond(result jobs.Result) RunCodeResponse {
 	response := RunCodeResponse{Message: result.Message, ExecutorPodName: result.Worker, Files: map[string][]byte{}}
 	switch result.Status {
@@ -78,4 +85,28 @@ func (c Call) Fetched(result jobs.Result) map[string]jobs.Artifact {
 		}
 	}
 	return found
+}
+
+// Stream writes the response with these files, none of which is held in memory. After an error the JSON is unfinished.
+func (r RunCodeResponse) Stream(to io.Writer, files map[string]io.Reader) error {
+	head, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	// The buffer keeps its first error for Flush.
+	out := bufio.NewWriterSize(to, 64<<10)
+	_, _ = out.Write(bytes.TrimSuffix(head, []byte("}}"))) // Files is the last field
+	separator := ""
+	for name, content := range files {
+		key, _ := json.Marshal(name) // any string can be
+		fmt.Fprintf(out, `%s%s:"`, separator, key)
+		encoder := base64.NewEncoder(base64.StdEncoding, out)
+		_, err := io.Copy(encoder, content)
+		if err := errors.Join(err, encoder.Close(), out.WriteByte('"')); err != nil {
+			return err
+		}
+		separator = ","
+	}
+	_, _ = out.WriteString("}}\n")
+	return out.Flush()
 }

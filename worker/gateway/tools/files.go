@@ -77,6 +77,9 @@ func (t *Toolbox) readFile(ctx context.Context, input readFileInput) (*mcp.CallT
 	}
 	file := ended.Artifacts[0]
 	if input.Offset == 0 {
+		if err := reserveImages(ctx, file); err != nil {
+			return nil, err
+		}
 		if image, err := t.image(ctx, ended.Result, file); image != nil || err != nil {
 			return &mcp.CallToolResult{Content: []mcp.Content{image}}, err
 		}

@@ -27,7 +27,7 @@ var (
 )
 
 // report tells a model how a program ended, what it wrote, and the images that are new.
-func (t *Toolbox) report(ctx context.Context, ended outcome) (*mcp.CallToolResult, error) {
+func (t *Toolbox) report(ctx context.Context, ended outcome) *mcp.CallToolResult {
 	var text strings.Builder
 	if ended.Status == jobs.StatusSucceeded {
 		text.WriteString("succeeded: exit code 0\n")
@@ -44,13 +44,31 @@ func (t *Toolbox) report(ctx context.Context, ended outcome) (*mcp.CallToolResul
 	}
 	text.WriteString(ended.notes())
 
-	var images []mcp.Content
+	images, note, err := t.newImages(ctx, ended)
+	if err != nil {
+		// The program has run, so the model must not be told to try again.
+		t.Log.Warn("cannot show a job's images", "queue", ended.Queue, "job", ended.ID, "error", err)
+		images, note = nil, "[Images cannot be shown just now.]\n"
+	}
+	result := answer(ended.Status != jobs.StatusSucceeded, text.String()+note)
+	result.Content = append(result.Content, images...)
+	return result
+}
+
+func (t *Toolbox) newImages(ctx context.Context, ended outcome) (images []mcp.Content, note string, err error) {
+	files, err := ended.newFiles(ctx)
+	if err == nil {
+		err = reserveImages(ctx, files...)
+	}
+	if err != nil {
+		return nil, "", err
+	}
 	var shown, others []string
-	for _, file := range ended.newFiles() {
+	for _, file := range files {
 		if len(images) < maxImages {
 			image, err := t.image(ctx, ended.Result, file)
 			if err != nil {
-				return nil, err
+				return nil, "", err
 			}
 			if image != nil {
 				images, shown = append(images, image), append(shown, file.Path)
@@ -60,14 +78,23 @@ func (t *Toolbox) report(ctx context.Context, ended outcome) (*mcp.CallToolResul
 		others = append(others, file.Path)
 	}
 	if len(shown) > 0 {
-		fmt.Fprintf(&text, "[Images, in order: %q]\n", shown)
+		note = fmt.Sprintf("[Images, in order: %q]\n", shown)
 	}
 	if len(others) > 0 {
-		fmt.Fprintf(&text, "[%d more are not shown, such as %q.]\n", len(others), others[0])
+		note += fmt.Sprintf("[%d more are not shown, such as %q.]\n", len(others), others[0])
 	}
-	result := answer(ended.Status != jobs.StatusSucceeded, text.String())
-	result.Content = append(result.Content, images...)
-	return result, nil
+	return images, note, nil
+}
+
+// reserveImages takes the most memory that showing these files can need.
+func reserveImages(ctx context.Context, files ...jobs.Artifact) error {
+	var size int64
+	for _, file := range files {
+		if file.Size <= maxImageBytes {
+			size += file.Size
+		}
+	}
+	return clientOf(ctx).Results.Reserve(ctx, min(size, maxImages*maxImageBytes))
 }
 
 // notes says what became of the workspace, if that is not what a model would assume.
@@ -82,12 +109,19 @@ func (o outcome) notes() (text string) {
 }
 
 // newFiles leaves out the artifacts that the step before had too. Large ones are compared by size alone.
-func (o outcome) newFiles() []jobs.Artifact {
-	return slices.DeleteFunc(slices.Clone(o.Artifacts), func(file jobs.Artifact) bool {
-		return slices.ContainsFunc(o.before.base.Artifacts, func(old jobs.Artifact) bool {
-			return old.Path == file.Path && old.Size == file.Size && (old.Object != "" || file.Object != "" || bytes.Equal(old.Base64, file.Base64))
+func (o outcome) newFiles(ctx context.Context) ([]jobs.Artifact, error) {
+	files := slices.Clone(o.Artifacts)
+	if len(files) == 0 || o.before.base.ID == "" {
+		return files, nil
+	}
+	err := clientOf(ctx).Results.Use(ctx, o.Queue, o.before.base.ID, func(base jobs.Result) {
+		files = slices.DeleteFunc(files, func(file jobs.Artifact) bool {
+			return slices.ContainsFunc(base.Artifacts, func(old jobs.Artifact) bool {
+				return old.Path == file.Path && old.Size == file.Size && (old.Object != "" || file.Object != "" || bytes.Equal(old.Base64, file.Base64))
+			})
 		})
 	})
+	return files, err
 }
 
 // image is nil for a file that a model could not be shown. Its content decides, not its name.

@@ -38,6 +38,8 @@ type Toolbox struct {
 // Client says on whose behalf tools are called.
 type Client struct {
 	Queue, Reuse, TraceParent string
+	// Results is required by Endpoint.Serve. ServeStream sets its own.
+	Results Results
 
 	// workspace is the one for calls that name none.
 	workspace string
@@ -66,6 +68,7 @@ func (t *Toolbox) newServer(versions []string) *mcp.Server {
 
 // ServeStream serves one client, which gets a workspace of its own, until its input or ctx ends.
 func (t *Toolbox) ServeStream(ctx context.Context, client Client, in io.Reader, out io.Writer) error {
+	client.Results = unshared{t.Broker}
 	transport := &mcp.IOTransport{Reader: io.NopCloser(in), Writer: unclosed{out}, MaxLineLength: MaxMessageBytes}
 	err := t.newServer(nil).Run(client.inSession(ctx, rand.Text()), transport)
 	if errors.Is(err, io.EOF) || ctx.Err() != nil {

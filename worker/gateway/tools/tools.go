@@ -112,7 +112,7 @@ func (t *Toolbox) execute(ctx context.Context, place Place, how func(workspace, 
 	if err != nil {
 		return nil, err
 	}
-	return t.report(ctx, ended)
+	return t.report(ctx, ended), nil
 }
 
 type runCommandInput struct {

@@ -46,7 +46,7 @@ func (w workspace) id(step int) string { return "mcp-" + w.name + "-" + strconv.
 // state is a workspace at one moment.
 type state struct {
 	steps int
-	// base is the last job that kept its files, or zero.
+	// base is the last job that kept its files, or zero. It holds only its id and labels.
 	base jobs.Result
 	// expired is set if there were files, and they are gone.
 	expired bool
@@ -60,7 +60,7 @@ func (w workspace) count(ctx context.Context, known int) (int, error) {
 		if missing != 0 {
 			probe = (known + missing) / 2
 		}
-		switch _, err := w.broker.Get(ctx, w.Queue, w.id(probe)); {
+		switch _, err := w.Results.State(ctx, w.Queue, w.id(probe)); {
 		case err == nil:
 			known = probe
 		case errors.Is(err, broker.ErrNotFound):
@@ -78,17 +78,17 @@ func (w workspace) settle(ctx context.Context, known int) (state, error) {
 	if err != nil || steps == 0 {
 		return state{}, err
 	}
-	base, err := w.broker.Wait(ctx, w.Queue, w.id(steps), w.broker.Get)
+	base, err := w.broker.Wait(ctx, w.Queue, w.id(steps), w.Results.State)
 	if err == nil && !kept(base) {
 		if base.Labels[fromLabel] == "" {
 			return state{steps: steps}, nil
 		}
-		base, err = w.broker.Get(ctx, w.Queue, base.Labels[fromLabel])
+		base, err = w.Results.State(ctx, w.Queue, base.Labels[fromLabel])
 	}
 	if errors.Is(err, broker.ErrNotFound) || err == nil && (!kept(base) || base.Workspace.ExpiresAt.Before(time.Now())) {
 		return state{steps: steps, expired: true}, nil
 	}
-	return state{steps: steps, base: base}, err
+	return state{steps: steps, base: jobs.Result{ID: base.ID, Labels: base.Labels}}, err
 }
 
 func kept(result jobs.Result) bool { return result.Workspace != nil && result.Workspace.Kept }
@@ -153,7 +153,7 @@ func (w workspace) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
 func (w workspace) cancelOwn(ctx context.Context, id, call string) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
 	defer cancel()
-	if owner, err := w.broker.Get(ctx, w.Queue, id); err == nil && owner.Labels[callLabel] == call {
+	if owner, err := w.Results.State(ctx, w.Queue, id); err == nil && owner.Labels[callLabel] == call {
 		_ = w.broker.Cancel(ctx, w.Queue, id)
 	}
 }
