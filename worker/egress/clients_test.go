@@ -128,25 +128,39 @@ func (b *bench) checkClient(client string) {
 	}
 }
 
-func onContainers(t *testing.T, language string, test func(b *bench)) {
+// onContainers runs the checks one after another, in one sandbox of each runtime.
+func onContainers(t *testing.T, language string, checks map[string]func(*bench)) {
 	t.Parallel()
-	for _, name := range []string{runtimes.Docker, runtimes.GVisor} {
-		t.Run(name, func(t *testing.T) {
+	engine := testenv.Engine(t)
+	for _, runtime := range []string{runtimes.Docker, runtimes.GVisor} {
+		t.Run(runtime, func(t *testing.T) {
 			t.Parallel()
-			test(newBench(t, testenv.Engine(t).Runtime(name), language))
+			b := newBench(t, engine.Runtime(runtime), language)
+			for name, check := range checks {
+				t.Run(name, func(t *testing.T) {
+					own := *b
+					own.t = t
+					check(&own)
+				})
+			}
 		})
 	}
 }
 
-func TestCurlUrllibAndPip(t *testing.T) {
-	onContainers(t, "python", func(b *bench) {
-		for _, client := range []string{"curl", "urllib", "pip"} {
-			b.checkClient(client)
-		}
+func TestInThePythonImage(t *testing.T) {
+	onContainers(t, "python", map[string]func(*bench){
+		"curl":                                  func(b *bench) { b.checkClient("curl") },
+		"urllib":                                func(b *bench) { b.checkClient("urllib") },
+		"pip":                                   func(b *bench) { b.checkClient("pip") },
+		"the proxy is the only way out":         (*bench).checkOnlyWayOut,
+		"the sandbox's own localhost works":     (*bench).checkOwnLocalhost,
+		"a stalled download holds up no output": (*bench).checkStalledDownload,
 	})
 }
 
-func TestNPM(t *testing.T) { onContainers(t, "node", func(b *bench) { b.checkClient("npm") }) }
+func TestInTheNodeImage(t *testing.T) {
+	onContainers(t, "node", map[string]func(*bench){"npm": func(b *bench) { b.checkClient("npm") }})
+}
 
 func TestCurlInAMicroVM(t *testing.T) {
 	t.Parallel()
@@ -159,76 +173,70 @@ func TestCurlInAMicroVM(t *testing.T) {
 	newBench(t, vms, "bash").checkClient("curl")
 }
 
-func TestTheProxyIsTheOnlyWayOut(t *testing.T) {
-	onContainers(t, "bash", func(b *bench) {
-		const noConnection, noName = 7, 6
-		site := fmt.Sprint("127.0.0.1:", b.plain)
-		allow := append(b.allowed(), site)
-		if output, _, _ := b.run("curl -fsS http://"+site+"/hello", allow, nil); output != "hello" {
-			b.t.Errorf("a listed loopback address gave %q", output)
+func (b *bench) checkOnlyWayOut() {
+	const noConnection, noName = 7, 6
+	site := fmt.Sprint("127.0.0.1:", b.plain)
+	allow := append(b.allowed(), site)
+	if output, _, _ := b.run("curl -fsS http://"+site+"/hello", allow, nil); output != "hello" {
+		b.t.Errorf("a listed loopback address gave %q", output)
+	}
+	for _, c := range []struct {
+		script   string
+		allow    []string
+		exitCode int
+	}{
+		{"curl --noproxy '*' http://" + site + "/hello", allow, noConnection},
+		{"curl --noproxy '*' http://site.invalid/hello", allow, noName},
+		{"curl --proxy " + runtimes.ProxyAddress + " http://" + site + "/hello", nil, noConnection},
+	} {
+		if output, exitCode, records := b.run(c.script, c.allow, nil); exitCode != c.exitCode || len(records) > 0 {
+			b.t.Errorf("%s exited with %d, and left %+v: %s", c.script, exitCode, records, output)
 		}
-		for _, c := range []struct {
-			script   string
-			allow    []string
-			exitCode int
-		}{
-			{"curl --noproxy '*' http://" + site + "/hello", allow, noConnection},
-			{"curl --noproxy '*' http://site.invalid/hello", allow, noName},
-			{"curl --proxy " + runtimes.ProxyAddress + " http://" + site + "/hello", nil, noConnection},
-		} {
-			if output, exitCode, records := b.run(c.script, c.allow, nil); exitCode != c.exitCode || len(records) > 0 {
-				b.t.Errorf("%s exited with %d, and left %+v: %s", c.script, exitCode, records, output)
-			}
-		}
-		script := fmt.Sprintf("curl -sS --cacert ca.pem --connect-to ::example.com: https://other.example.com:%d/hello", b.secure)
-		if output, exitCode, records := b.run(script, allow, nil); exitCode == 0 || len(records) != 1 || records[0].Reason != egress.ReasonNameMismatch {
-			b.t.Errorf("another server name exited with %d, and left %+v: %s", exitCode, records, output)
-		}
-	})
+	}
+	script := fmt.Sprintf("curl -sS --cacert ca.pem --connect-to ::example.com: https://other.example.com:%d/hello", b.secure)
+	if output, exitCode, records := b.run(script, allow, nil); exitCode == 0 || len(records) != 1 || records[0].Reason != egress.ReasonNameMismatch {
+		b.t.Errorf("another server name exited with %d, and left %+v: %s", exitCode, records, output)
+	}
 }
 
-func TestTheSandboxsOwnLocalhostKeepsWorking(t *testing.T) {
-	onContainers(t, "python", func(b *bench) {
-		const script = `python3 - <<'END'
+func (b *bench) checkOwnLocalhost() {
+	const script = `python3 - <<'END'
 import http.server, threading, urllib.request
 server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
 threading.Thread(target=server.serve_forever, daemon=True).start()
 for host in "localhost", "127.0.0.1":
     assert b"CERTIFICATE" in urllib.request.urlopen(f"http://{host}:{server.server_port}/ca.pem").read()
 END`
-		if output, exitCode, records := b.run(script, b.allowed(), nil); exitCode != 0 || len(records) > 0 {
-			b.t.Errorf("exited with %d, and left %+v: %s", exitCode, records, output)
-		}
-	})
+	if output, exitCode, records := b.run(script, b.allowed(), nil); exitCode != 0 || len(records) > 0 {
+		b.t.Errorf("exited with %d, and left %+v: %s", exitCode, records, output)
+	}
 }
 
 // The download cannot end before the output has arrived, and the step ends with another tunnel still open.
-func TestAStalledDownloadHoldsUpNeitherOutputNorTheStepsEnd(t *testing.T) {
-	onContainers(t, "bash", func(b *bench) {
-		printed, closed := make(chan struct{}), make(chan struct{})
-		b.site.HandleFunc("/endless", func(w http.ResponseWriter, _ *http.Request) {
-			defer close(closed)
-			for err := error(nil); err == nil; {
-				_, err = w.Write(make([]byte, 64<<10))
-			}
-		})
-		b.site.HandleFunc("/slow", func(w http.ResponseWriter, request *http.Request) {
-			select {
-			case <-printed:
-				_, _ = io.WriteString(w, "late")
-			case <-request.Context().Done():
-			}
-		})
-		script := fmt.Sprintf(`mkfifo started
+func (b *bench) checkStalledDownload() {
+	printed, closed := make(chan struct{}), make(chan struct{})
+	b.site.HandleFunc("/endless", func(w http.ResponseWriter, _ *http.Request) {
+		defer close(closed)
+		for err := error(nil); err == nil; {
+			_, err = w.Write(make([]byte, 64<<10))
+		}
+	})
+	b.site.HandleFunc("/slow", func(w http.ResponseWriter, request *http.Request) {
+		select {
+		case <-printed:
+			_, _ = io.WriteString(w, "late")
+		case <-request.Context().Done():
+		}
+	})
+	script := fmt.Sprintf(`mkfifo started
 			curl -s --cacert ca.pem https://example.com:%d/endless | { head -c 1000000 >/dev/null; echo >started; sleep 1000; } &
 			cat started >/dev/null
 			curl -s http://example.com:%d/slow >answer & slow=$!
 			echo early; wait $slow; cat answer`, b.secure, b.plain)
-		signal := sync.OnceFunc(func() { close(printed) })
-		output, _, records := b.run(script, b.allowed(), func(bool, []byte) { signal() })
-		<-closed
-		if output != "early\nlate" || !slices.ContainsFunc(records, func(e jobs.Egress) bool { return e.BytesReceived > 1000000 }) {
-			b.t.Errorf("got %q and %+v", output, records)
-		}
-	})
+	signal := sync.OnceFunc(func() { close(printed) })
+	output, _, records := b.run(script, b.allowed(), func(bool, []byte) { signal() })
+	<-closed
+	if output != "early\nlate" || !slices.ContainsFunc(records, func(e jobs.Egress) bool { return e.BytesReceived > 1000000 }) {
+		b.t.Errorf("got %q and %+v", output, records)
+	}
 }

@@ -13,7 +13,7 @@ FLAKY_URL = os.environ["FLAKY_URL"]
 
 
 def bash(code, **fields):
-    return {"language": "bash", "code": code, "reuse": "tests", **fields}
+    return {"language": "bash", "code": code, **fields}
 
 
 class Blocking:
@@ -47,16 +47,16 @@ class ClientTest(unittest.TestCase):
         return client
 
     def test_bytes_go_in_and_come_out(self):
-        client, data = self.connect(), b"\x00\xff" * (1 << 20)
+        client, data = self.connect(), b"\x00\xff" * (520 << 10)  # just too large to be inline
         job = bash("cat; cp in 'big #1'; echo s > small", stdin=b"\xfe", files=[{"path": "in", "content": data}])
         result = client.run(job, artifacts=["big*", "small"], keep_workspace=True)
         self.assertEqual((result.ok, result.exit_code, result.stdout_bytes), (True, 0, b"\xfe"))
         self.assertTrue(client.artifact(result, "big #1") == data)
         self.assertEqual(client.artifact(result, "small"), b"s\n")
         self.assertEqual(job["stdin"], b"\xfe")
-        self.assertEqual(client.run(language="bash", from_=result.id, command="cat small").stdout, "s\n")
+        self.assertEqual(client.run(bash("cat small"), from_=result.id).stdout, "s\n")
         client.release(result.id)
-        self.assertEqual(client.run(language="bash", from_=result.id, command=":").status, "rejected")
+        self.assertEqual(client.run(bash(":"), from_=result.id).status, "rejected")
 
     def test_a_running_job_streams_and_is_cancelled(self):
         client = self.connect()
