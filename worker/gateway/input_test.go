@@ -105,7 +105,10 @@ func TestSlowClientsTimeOutButWaitingOnesDoNot(t *testing.T) {
 	patient := newDoor(t, gateway.Config{})
 	gaveUp := make(chan error, 1)
 	d := patient.another(t, gateway.Config{Patience: 3 * time.Second, Dashboard: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		_, err := w.Write(make([]byte, 64<<20))
+		var err error
+		for piece := make([]byte, 64<<10); err == nil; {
+			_, err = w.Write(piece)
+		}
 		gaveUp <- err
 	})})
 	waiting := d.later(t, "POST /v1/jobs?wait=true", asJSON(t, shell("a", "true")))

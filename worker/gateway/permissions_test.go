@@ -61,7 +61,7 @@ func TestDocumentedNATSPermissionsAllowAllOfOneQueue(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 	defer cancel()
 
-	job := shell("large", "wc -c <in; head -c 9000000 /dev/zero >out")
+	job := shell("large", "wc -c <in; head -c 1100000 /dev/zero >out")
 	job.Queue, job.KeepWorkspace, job.Artifacts = "team", true, []string{"out"}
 	job.Files = []jobs.File{{Path: "in", Base64: make([]byte, 1<<20)}}
 	result, err := client.Run(ctx, job)
@@ -71,7 +71,7 @@ func TestDocumentedNATSPermissionsAllowAllOfOneQueue(t *testing.T) {
 	must(t, err)
 	size, err := io.Copy(io.Discard, artifact)
 	must(t, errors.Join(err, artifact.Close()))
-	equal(t, "the artifact's size", size, 9000000)
+	equal(t, "the artifact's size", size, 1100000)
 	output := ""
 	must(t, client.Output(ctx, "team", "large", 0, func(frame jobs.Frame) error { output += frame.Data; return nil }))
 	equal(t, "output", output, result.Stdout)

@@ -134,7 +134,7 @@ func testOutput(t *testing.T, d door) {
 func testArtifacts(t *testing.T, d door) {
 	names := []string{"page.html", "sub/a b.svg", `say "hi"; x=y`, "new\r\nSet-Cookie: a", "größe 100%?#.txt"}
 	job := shell("files", ": >empty")
-	large := bytes.Repeat([]byte("0123456789abcde\n"), 3<<16)
+	large := bytes.Repeat([]byte("0123456789abcde\n"), 65<<10) // just too large for a message
 	job.Artifacts, job.Files = []string{"**"}, []jobs.File{{Path: "large", Base64: large}}
 	for _, name := range names {
 		job.Files = append(job.Files, jobs.File{Path: name, Content: "<script>" + name})
