@@ -28,12 +28,13 @@ func TestTheJanitorCleansUpAfterAWorkerWithNoServerUp(t *testing.T) {
 	cutOff := shell.With("SANDPIT_NATS_URL=nats://"+away, "SANDPIT_DATABASE_URL=postgres://sandpit@"+away+"/sandpit")
 
 	// A worker with no warm sandbox loses its guest's volume, and makes it again.
-	worker := shell.With("SANDPIT_WARM=none", "SANDPIT_JANITOR_SCHEDULE=1s").Start(nil, "worker")
+	worker := shell.With("SANDPIT_WARM=none", "SANDPIT_POOL_MEMORY_MB=1", "SANDPIT_JANITOR_SCHEDULE=1s").Start(nil, "worker")
 	worker.Await("no sandbox mounts it")
 	if result := JSON[jobs.Result](shell.Run("run", "--json", shell.Write("job.sh", "echo hello"))); result.Stdout != "hello\n" || result.Attempts != 1 {
 		t.Errorf("got %+v", result)
 	}
-	testenv.Eventually(t, "the worker has a sandbox", func() bool { containers, _ := holdings(t, deployment); return containers > 0 })
+	// With no pool it dies with no sandbox half started, which a janitor would spare for a minute.
+	shell.Start(nil, "run", "-l", "bash", "-c", "echo began; sleep 280", "--timeout", "290").Await("began")
 	worker.Signal(syscall.SIGKILL)
 	worker.Wait()
 
