@@ -15,8 +15,8 @@ import (
 // These tests run on synctest's clock, so the times in them are exact, and cost nothing.
 // The conformance suite drives the pool over real sandboxes.
 const (
-	startTakes  = 120 * time.Millisecond
-	removeTakes = 60 * time.Millisecond
+	startTakes  = 200 * time.Millisecond
+	removeTakes = 70 * time.Millisecond
 	scrubTakes  = 2 * time.Millisecond
 	jobTakes    = 5 * time.Millisecond
 	buildTakes  = 5 * time.Minute

@@ -4,6 +4,7 @@ import "time"
 
 // A start or a removal takes far more CPU time than a short job, and would slow one that ran
 // beside it. So while the pool keeps up, these chores wait for a lull, and leave half the cores free.
+// Even on two cores a job's refill and removal run together, so as to be over before the next job.
 const (
 	// shortJob is the longest that chores wait for one job.
 	shortJob = 100 * time.Millisecond
@@ -31,7 +32,7 @@ func (p *Pool) newPace(now time.Time) *pace {
 	c := &pace{
 		now: now, next: now.Add(idleTick),
 		lull:  p.lastRelease.Add(settle),
-		spare: max(p.config.CPUs/2, 1) - p.removing,
+		spare: max(p.config.CPUs/2, 2) - p.removing,
 	}
 	for lease := range p.leases {
 		if end := lease.taken.Add(shortJob); end.After(c.lull) {
