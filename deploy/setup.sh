@@ -105,7 +105,7 @@ plan_gvisor() {
 	runsc_is_registered docker info --format && return
 	runsc_is_recent runsc || step install_runsc "copy runsc from Debian 13's package to $local_bin"
 	program jq
-	step register_runsc "set the runtime runsc in $daemon_json, and have the daemon reload it (containers keep running)"
+	step register_runsc "set the runtime runsc in $daemon_json, on the platform that suits this host, and have the daemon reload it (containers keep running)"
 }
 
 plan_lint() {
@@ -197,8 +197,8 @@ install_go() {
 }
 
 install_golangci_lint() {
-	# Debug information is a good part of the time that this takes.
-	GOBIN=$tools/bin CGO_ENABLED=0 go install -ldflags=-s -gcflags='all=-dwarf=false' \
+	# Debug information and inlining are a good part of the time that this takes.
+	GOBIN=$tools/bin CGO_ENABLED=0 go install -trimpath -ldflags=-s -gcflags='all=-dwarf=false -l' -gcflags=std=-dwarf=false \
 		"github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$lint_version"
 }
 
@@ -223,13 +223,29 @@ start_docker() {
 	fi
 }
 
+# runsc_trial PATH PLATFORM gives the milliseconds that a sandbox takes to start and run 30 small programs.
+runsc_trial() {
+	local began
+	began=$(date +%s%3N)
+	# shellcheck disable=SC2016 # the sandbox's shell expands it
+	as_root timeout 60 "$1" --network=none --platform="$2" 'do' sh -c 'for _ in $(seq 30); do env true & wait; done' &>/dev/null || return
+	echo $(($(date +%s%3N) - began))
+}
+
+# Under virtualization in software, gVisor's default platform starts processes at half the speed of its older one.
+ptrace_is_much_faster() {
+	local usual older
+	usual=$(runsc_trial "$1" systrap) && older=$(runsc_trial "$1" ptrace) && ((older * 4 < usual * 3))
+}
+
 register_runsc() {
 	runsc_is_registered docker_info && return
-	local config='{}' path=$local_bin/runsc pid
+	# Sandboxes have no network, and older releases of runsc fail to start unless they are told so.
+	local config='{}' path=$local_bin/runsc arguments=--network=none pid
 	! runsc_is_recent runsc || path=$(command -v runsc)
 	[[ ! -s $daemon_json ]] || config=$(as_root cat "$daemon_json")
-	# Sandboxes have no network, and older releases of runsc fail to start unless they are told so.
-	jq --arg path "$path" '.runtimes.runsc |= {runtimeArgs: ["--network=none"]} + . + {path: $path}' \
+	! ptrace_is_much_faster "$path" || arguments+=' --platform=ptrace'
+	jq --arg path "$path" --arg arguments "$arguments" '.runtimes.runsc |= {runtimeArgs: ($arguments / " ")} + . + {path: $path}' \
 		<<<"$config" >"$scratch/daemon.json" || die "$daemon_json is not a JSON object; mend it, then run this again"
 	pid=$(as_root cat "$docker_pid_file") || die "the Docker daemon is not on this host; register runsc where it runs"
 	as_root mkdir -p "$(dirname "$daemon_json")"

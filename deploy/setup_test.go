@@ -69,16 +69,45 @@ func TestSetupAsksAtATerminalAndOnlyThere(t *testing.T) {
 	m.want("deploy/setup.sh build", false, "no package ca-certificates")
 }
 
+// startDaemon stands in for dockerd, which reads its config again on SIGHUP.
+func (m machine) startDaemon() {
+	// A shell cannot trap a signal that is ignored when it starts, as under nohup.
+	daemon := m.command("env", "--default-signal=HUP", "sh", "-c",
+		`trap 'jq -r .runtimes.runsc.path daemon.json >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
+	if err := daemon.Start(); err != nil {
+		m.t.Fatal(err)
+	}
+	m.t.Cleanup(func() { _ = daemon.Process.Kill(); _ = daemon.Wait() })
+	testenv.Eventually(m.t, "the stub daemon is up", func() bool { return m.read("docker.pid") != "" })
+	// This clock moves only when a stub moves it.
+	write(m.t, m.path("clock"), "0")
+	m.stub("date", `cat "$HERE/clock"`)
+}
+
+func TestSetupTakesPtraceOnlyWhereItIsMuchFaster(t *testing.T) {
+	m := newMachine(t)
+	m.startDaemon()
+	const usual = `["--network=none"]`
+	for _, c := range []struct{ ptrace, before, want string }{
+		{"takes=500", "{}", `["--network=none","--platform=ptrace"]`},
+		{"takes=900", "{}", usual},
+		{"exit 1", "{}", usual},
+		{"takes=500", `{"runtimes": {"runsc": {"runtimeArgs": ["--platform=kvm"]}}}`, `["--platform=kvm"]`},
+	} {
+		m.stub("runsc", `case "$*" in --version) echo runsc version release-20260202.0; exit;; *=ptrace*) `+c.ptrace+`;; *) takes=1000;; esac
+			now=$(date); echo $((now + takes)) >"$HERE/clock"`)
+		write(t, m.path("daemon.json"), c.before)
+		write(t, m.path("runtimes"), "")
+		m.want("deploy/setup.sh gvisor", true, "set the runtime runsc")
+		if got := m.run("jq", "--compact-output", ".runtimes.runsc.runtimeArgs", "daemon.json"); got != c.want {
+			t.Errorf("%+v: got %s", c, got)
+		}
+	}
+}
+
 func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	m := newMachine(t)
-	// Under nohup the signal is ignored, and a shell cannot trap such a one.
-	daemon := m.command("env", "--default-signal=HUP", "sh", "-c", `trap 'jq -r .runtimes.runsc.path daemon.json >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
-	if err := daemon.Start(); err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = daemon.Process.Kill(); _ = daemon.Wait() })
-	testenv.Eventually(t, "the stub daemon is up", func() bool { return m.read("docker.pid") != "" })
-
+	m.startDaemon()
 	m.stub("runsc", "echo runsc version release-20260202.0")
 	const broken = `{"mtu": 1400,}`
 	write(t, m.path("daemon.json"), broken)
