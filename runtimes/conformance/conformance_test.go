@@ -32,7 +32,9 @@ func TestConformance(t *testing.T) {
 // each runs a few cases at a time, as several of them mostly wait.
 func (s subject) each(t *testing.T, file string, check func(*testing.T, testCase)) {
 	var group errgroup.Group
-	group.SetLimit(2)
+	if group.SetLimit(2); *exact {
+		group.SetLimit(1)
+	}
 	for _, c := range loadCases(t, file) {
 		// A compiler would take minutes under emulation.
 		if language := c.Job["language"]; s.emulated && language != "python" && language != "bash" {
@@ -59,7 +61,7 @@ func (s subject) verify(t *testing.T) {
 // ordinary stretches run_ms_below for a busy machine. It still tells a job that returned from one that hung.
 func (s subject) ordinary(t *testing.T, c testCase) {
 	const stretch = 15
-	if most, set := c.Expect["run_ms_below"]; set {
+	if most, set := c.Expect["run_ms_below"]; set && !*exact {
 		c.Expect["run_ms_below"] = as[float64](most) * stretch
 	}
 	s.run(t, c.Job, c.Expect)

@@ -3,6 +3,7 @@ package conformance_test
 import (
 	"cmp"
 	"encoding/json"
+	"flag"
 	"maps"
 	"testing"
 	"time"
@@ -22,6 +23,8 @@ const (
 	// patientS replaces the default time limit, so that no verdict depends on the machine's speed.
 	patientS = 330.0
 )
+
+var exact = flag.Bool("exact", false, "stretch no time limit, which needs a quiet machine")
 
 // subject is a runtime under test, with its workers.
 type subject struct {
@@ -73,9 +76,9 @@ func (s subject) run(t *testing.T, job, expect object) (result object) {
 		must(t, err)
 		result = convert[object](t, s.StartMessage(t, broker.Message{Queue: queue, ID: jobs.NewID(), Body: body})())
 		found = append(mismatches(result, expect), mismatches(result, object{"attempts": 1.0, "runtime": s.runtime.Name()})...)
-		// On a busy machine a short time limit can end a program before its first output. That one gets longer.
+		// On a busy machine a short time limit can end a program before it has written all. That one gets longer.
 		timeout := as[float64](limits["timeout_s"])
-		if len(found) == 0 || result["status"] != "timeout" || result["stdout"] != "" || timeout > 10 {
+		if len(found) == 0 || result["status"] != "timeout" || timeout > 10 || *exact {
 			break
 		}
 		limits["timeout_s"] = 3 * timeout
@@ -92,6 +95,9 @@ func (s subject) run(t *testing.T, job, expect object) (result object) {
 // fit adapts a copy of the job to this runtime, and picks its queue.
 func (s subject) fit(original object) (job, limits object, queue string) {
 	job, limits, queue = maps.Clone(original), object{"timeout_s": patientS}, jobs.DefaultQueue
+	if *exact {
+		delete(limits, "timeout_s")
+	}
 	if s.emulated {
 		limits["cpus"] = 1
 		// A boot costs seconds here, so cases follow each other in one machine where they can.
