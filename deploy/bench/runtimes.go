@@ -24,6 +24,11 @@ for i in range(1000):
 print((time.perf_counter() - began) * 1000)
 `
 
+// published are figures for each kind of sandbox on other hardware, which a warm one must stay below.
+var published = map[string]struct{ startMS, memoryMB float64 }{
+	runtimes.Native: {4, 12}, runtimes.Docker: {180, 45}, runtimes.GVisor: {450, 95}, runtimes.MicroVM: {820, 180},
+}
+
 // compareRuntimes drives each runtime directly, with no queue and no pool.
 func compareRuntimes(ctx context.Context, l *lab) error {
 	fileTimes := figures{}
@@ -37,7 +42,7 @@ func compareRuntimes(ctx context.Context, l *lab) error {
 		if err := bench.startAndStop(ctx); err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
-		if err := bench.memory(ctx); err != nil {
+		if err := bench.idle(ctx); err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
 		if fileTimes[name], err = bench.files(ctx); err != nil {
@@ -63,7 +68,13 @@ func (b runtimeBench) python(ctx context.Context, sandbox runtimes.Sandbox, code
 	if err := sandbox.Load(ctx, runtimes.Load{Files: []runtimes.File{{Path: "main.py", Content: []byte(code)}}}); err != nil {
 		return "", err
 	}
-	outcome, err := sandbox.Exec(ctx, runtimes.Exec{Argv: b.step.Argv, Env: b.step.Env, Timeout: 2 * time.Minute, OutputBytes: 4096})
+	return execute(ctx, sandbox, runtimes.Exec{Argv: b.step.Argv, Env: b.step.Env})
+}
+
+// execute gives the stdout of a command that must succeed.
+func execute(ctx context.Context, sandbox runtimes.Sandbox, exec runtimes.Exec) (string, error) {
+	exec.Timeout, exec.OutputBytes = 2*time.Minute, 4096
+	outcome, err := sandbox.Exec(ctx, exec)
 	if err == nil && (outcome.ExitCode != 0 || outcome.Signal != "") {
 		err = fmt.Errorf("the program failed: %s %s", outcome.Signal, lastLine(string(outcome.Stderr.Data)))
 	}
@@ -109,30 +120,38 @@ func (b runtimeBench) startAndStop(ctx context.Context) error {
 		teardown = append(teardown, millisecondsSince(began))
 	}
 	b.record(b.runtime.Name()+": cold start", cold[1:].median(), "ms")
-	b.record(b.runtime.Name()+": warm start, to the program's end", warm[1:].median(), "ms")
+	b.record(b.runtime.Name()+": Python's print, warm", warm[1:].median(), "ms")
 	b.record(b.runtime.Name()+": teardown, off the job's path", teardown[1:].median(), "ms")
 	return nil
 }
 
-func (b runtimeBench) memory(ctx context.Context) (err error) {
-	count, before := min(b.count(8), 8), processIDs()
+// idle measures sandboxes that wait as in a pool: their memory, and how soon each then runs a command.
+func (b runtimeBench) idle(ctx context.Context) (err error) {
+	name, before := b.runtime.Name(), processIDs()
+	sandboxes := make([]runtimes.Sandbox, min(b.count(8), 8))
 	var startMS float64
-	for range count {
+	for i := range sandboxes {
 		began := time.Now()
-		sandbox, startErr := b.runtime.Start(ctx, b.spec)
-		if startErr != nil {
-			return startErr
+		if sandboxes[i], err = b.runtime.Start(ctx, b.spec); err != nil {
+			return err
 		}
 		startMS = millisecondsSince(began)
-		defer func() { err = errors.Join(err, destroy(ctx, sandbox)) }()
+		defer func() { err = errors.Join(err, destroy(ctx, sandboxes[i])) }()
 	}
 	b.settle(ctx, 2*startMS)
-	var bound []target
-	if b.runtime.Name() == runtimes.Docker {
-		bound = []target{atMost(25)}
+	mostMB := published[name].memoryMB
+	if name == runtimes.Docker {
+		mostMB = 25
 	}
-	b.record(b.runtime.Name()+": idle sandbox", newProcessesMB(before)/float64(count), "MB", bound...)
-	return nil
+	b.record(name+": idle sandbox", newProcessesMB(before)/float64(len(sandboxes)), "MB", atMost(mostMB))
+
+	times, err := together(ctx, len(sandboxes), 1, func(ctx context.Context, i int) (float64, error) {
+		began := time.Now()
+		_, err := execute(ctx, sandboxes[i], runtimes.Exec{Argv: []string{"true"}})
+		return millisecondsSince(began), err
+	})
+	b.record(name+": warm start", times.median(), "ms", atMost(published[name].startMS))
+	return err
 }
 
 func (b runtimeBench) files(ctx context.Context) (float64, error) {
