@@ -86,12 +86,9 @@ func (l *Ledger) Job(ctx context.Context, queue, id string) ([]byte, error) {
 	return body, err
 }
 
-// releaseWorkspace ends the lifetime of a job's kept workspace, if it has one, and returns the job's result.
-func (l *Ledger) releaseWorkspace(ctx context.Context, queue, id string) (jobs.Result, error) {
-	if err := l.Store.ExpireWorkspace(ctx, queue, id, time.Now()); err != nil {
-		return jobs.Result{}, err
-	}
-	return l.Get(ctx, queue, id)
+// ReleaseWorkspace is part of broker.Records.
+func (l *Ledger) ReleaseWorkspace(ctx context.Context, queue, id string) error {
+	return l.Store.ExpireWorkspace(ctx, queue, id, time.Now())
 }
 
 // Conflicts reports whether another job already has the message's id. Two that race can both pass,

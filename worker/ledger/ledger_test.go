@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -18,13 +19,6 @@ import (
 const queue = jobs.DefaultQueue
 
 func TestMain(m *testing.M) { testenv.Main(m) }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func job(id string) jobs.Job { return jobs.Job{ID: id, Language: "bash", Code: "true"} }
 
@@ -39,13 +33,13 @@ func wantStatus(t *testing.T, r *rig.Rig, id string, want jobs.Status) {
 func hold(t *testing.T, r *rig.Rig, id string, lease time.Duration) (broker.Message, store.Claim) {
 	t.Helper()
 	message, err := r.Broker.Queued(t.Context(), queue, id)
-	must(t, err)
+	must.Succeed(t, err)
 	submission, err := r.Ledger.Read(t.Context(), message)
-	must(t, err)
+	must.Succeed(t, err)
 	request := r.Ledger.ClaimRequest(submission)
 	request.Attempt, request.Lease = true, lease
 	claim, err := r.Store.Claim(t.Context(), request)
-	must(t, err)
+	must.Succeed(t, err)
 	return message, claim
 }
 
@@ -59,12 +53,12 @@ func TestCancelsAndExpiryNeedNoWorker(t *testing.T) {
 		jobs.StatusCancelled: {r.Start(t, job("named")), r.Start(t, labelled)},
 	}
 	r.Start(t, job("left"))
-	must(t, r.Broker.Cancel(t.Context(), queue, "named"))
+	must.Succeed(t, r.Broker.Cancel(t.Context(), queue, "named"))
 	if ids, err := r.Ledger.CancelLabelled(t.Context(), queue, map[string]string{"batch": "7"}); err != nil || fmt.Sprint(ids) != "[labelled]" {
 		t.Fatalf("cancelled %v, %v", ids, err)
 	}
 	// A wildcard must cancel nothing.
-	must(t, r.Conn.Publish("sandpit.cancel.default.*", nil))
+	must.Succeed(t, r.Conn.Publish("sandpit.cancel.default.*", nil))
 
 	ctx, stop := context.WithCancel(t.Context())
 	ended := make(chan error)
@@ -87,7 +81,7 @@ func TestCancelsAndExpiryNeedNoWorker(t *testing.T) {
 		t.Errorf("get of an unknown job: %v", err)
 	}
 	stop()
-	must(t, <-ended)
+	must.Succeed(t, <-ended)
 }
 
 func TestACancelStaysWhileItsJobRuns(t *testing.T) {
@@ -95,11 +89,11 @@ func TestACancelStaysWhileItsJobRuns(t *testing.T) {
 	r, ctx := rig.New(t), t.Context()
 	r.Start(t, job("a"))
 	_, claim := hold(t, r, "a", time.Hour)
-	must(t, r.Broker.Cancel(ctx, queue, "a"))
+	must.Succeed(t, r.Broker.Cancel(ctx, queue, "a"))
 	if settled, err := r.Ledger.SettleCancels(ctx, queue); err != nil || len(settled) != 0 {
 		t.Fatalf("settled %v, %v", settled, err)
 	}
-	must(t, r.Store.Release(ctx, claim, store.Fault{Reason: "sandbox_lost"}, false))
+	must.Succeed(t, r.Store.Release(ctx, claim, store.Fault{Reason: "sandbox_lost"}, false))
 	testenv.Eventually(t, "the cancel is applied", func() bool {
 		settled, err := r.Ledger.SettleCancels(ctx, queue)
 		return err == nil && len(settled) == 1
@@ -116,7 +110,7 @@ func TestOnlyJobsThatNeverStartedExpire(t *testing.T) {
 		r.Start(t, timed)
 	}
 	_, claim := hold(t, r, "retried", time.Hour)
-	must(t, r.Store.Release(ctx, claim, store.Fault{Reason: "sandbox_lost"}, false))
+	must.Succeed(t, r.Store.Release(ctx, claim, store.Fault{Reason: "sandbox_lost"}, false))
 	// Its lease has lapsed, as after an outage.
 	r.Ledger.Lease = time.Microsecond
 	_, running := hold(t, r, "running", time.Microsecond)
@@ -129,7 +123,7 @@ func TestOnlyJobsThatNeverStartedExpire(t *testing.T) {
 	}
 	wantStatus(t, r, "overdue", jobs.StatusExpired)
 	wantStatus(t, r, "retried", jobs.StatusQueued)
-	must(t, r.Store.Renew(ctx, running, time.Hour))
+	must.Succeed(t, r.Store.Renew(ctx, running, time.Hour))
 }
 
 func TestARowWhoseMessageIsGoneEndsAsAnError(t *testing.T) {
@@ -142,7 +136,7 @@ func TestARowWhoseMessageIsGoneEndsAsAnError(t *testing.T) {
 	hold(t, r, "redelivered", time.Microsecond)
 	for id, lease := range map[string]time.Duration{"gone": time.Microsecond, "alive": time.Hour} {
 		message, _ := hold(t, r, id, lease)
-		must(t, r.Broker.Remove(ctx, message))
+		must.Succeed(t, r.Broker.Remove(ctx, message))
 	}
 	if lost, err := r.Ledger.SettleLost(ctx, queue, false); err != nil || fmt.Sprint(lost) != "[gone]" {
 		t.Fatalf("lost %v, %v", lost, err)
@@ -168,7 +162,7 @@ func TestTheSameJobIsKnownInAnyLayout(t *testing.T) {
 	}
 	// Fingerprints are stored: were this one to change, a repeat of an old job would become a conflict.
 	submission, err := r.Ledger.Read(ctx, first)
-	must(t, err)
+	must.Succeed(t, err)
 	if got := hex.EncodeToString(submission.Fingerprint); got != "2c794886a62bb367eca8443452e12bc4b3ef725632cbeac044cdde44d0d21781" {
 		t.Fatalf("the fingerprint is %s", got)
 	}

@@ -20,7 +20,7 @@ func (l *Ledger) Run(ctx context.Context, queues []string, ready func()) error {
 	defer group.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	return l.Broker.Serve(ctx, l.Get, l.releaseWorkspace, func() {
+	return l.Broker.Serve(ctx, l, func() {
 		if ready != nil {
 			ready()
 		}

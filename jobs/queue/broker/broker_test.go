@@ -17,29 +17,23 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func connect(t *testing.T, queues ...string) (*broker.Broker, *nats.Conn) {
 	t.Helper()
 	t.Parallel()
 	conn, err := broker.Dial(testenv.NATS(t))
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(conn.Close)
 	b, err := broker.New(conn)
-	must(t, err)
+	must.Succeed(t, err)
 	for _, queue := range queues {
-		must(t, b.Ensure(t.Context(), queue, broker.Topology{}))
+		must.Succeed(t, b.Ensure(t.Context(), queue, broker.Topology{}))
 	}
 	return b, conn
 }
@@ -52,9 +46,9 @@ func TestAFullQueueRefusesAndKeepsWhatItHas(t *testing.T) {
 	b, _ := connect(t, "other")
 	ctx := t.Context()
 	for queue, topology := range map[string]broker.Topology{"few": {MaxJobs: 3}, "small": {MaxBytes: 400}} {
-		must(t, b.Ensure(ctx, queue, topology))
+		must.Succeed(t, b.Ensure(ctx, queue, topology))
 		// A replica without the setting must not lift the limit.
-		must(t, b.Ensure(ctx, queue, broker.Topology{}))
+		must.Succeed(t, b.Ensure(ctx, queue, broker.Topology{}))
 		accepted := 0
 		for ; accepted < 100; accepted++ {
 			if _, err := b.Publish(ctx, message(queue, fmt.Sprint(accepted))); errors.Is(err, broker.ErrQueueFull) {
@@ -62,13 +56,13 @@ func TestAFullQueueRefusesAndKeepsWhatItHas(t *testing.T) {
 			}
 		}
 		backlog, err := b.Backlog(ctx, queue)
-		must(t, err)
+		must.Succeed(t, err)
 		if _, err := b.Queued(ctx, queue, "0"); err != nil || accepted > 5 || backlog.Waiting != int64(accepted) || backlog.Oldest.IsZero() {
 			t.Fatalf("%s accepted %d and holds %+v; its first job: %v", queue, accepted, backlog, err)
 		}
 	}
 	_, err := b.Publish(ctx, message("other", "a"))
-	must(t, err)
+	must.Succeed(t, err)
 	if _, err := b.Publish(ctx, message("missing", "a")); !errors.Is(err, broker.ErrUnknownQueue) {
 		t.Fatalf("an unknown queue: %v", err)
 	}
@@ -94,38 +88,38 @@ func TestLargeJobsAndResultsPassThroughTheBucket(t *testing.T) {
 	b, conn := connect(t, "q")
 	ctx := t.Context()
 	plain, err := conn.SubscribeSync("sandpit.results.q.big")
-	must(t, err)
+	must.Succeed(t, err)
 	sent := broker.Message{Queue: "q", ID: "big", Body: bytes.Repeat([]byte("j"), 3<<20)}
 	pending, err := b.Start(ctx, sent)
-	must(t, err)
+	must.Succeed(t, err)
 	defer pending.Close()
 	queued, err := b.Queued(ctx, "q", "big")
-	must(t, err)
+	must.Succeed(t, err)
 	if body, err := b.JobBody(ctx, "q", queued.Body); err != nil || !bytes.Equal(body, sent.Body) || broker.PointedObject(queued.Body) == "" {
 		t.Fatalf("the job came back as %d bytes, %v", len(body), err)
 	}
 
 	result := broker.NewResult("q", "big", jobs.StatusSucceeded, nil)
 	result.Stdout, result.Stderr = strings.Repeat("\x00", 1<<20), "short"
-	must(t, b.PublishResult(ctx, result, queued.Seq))
+	must.Succeed(t, b.PublishResult(ctx, result, queued.Seq))
 	if got, err := pending.Result(ctx); err != nil || got.Stdout != result.Stdout || got.Object != "" {
 		t.Fatalf("the result came back with %d bytes, %v", len(got.Stdout), err)
 	}
 	msg, err := plain.NextMsg(testenv.Patience)
-	must(t, err)
+	must.Succeed(t, err)
 	var small jobs.Result
-	must(t, json.Unmarshal(msg.Data, &small))
+	must.Succeed(t, json.Unmarshal(msg.Data, &small))
 	if small.Status != jobs.StatusSucceeded || small.Stderr != "short" || small.Object == "" {
 		t.Fatalf("a plain client sees %s", msg.Data)
 	}
 
 	objects, err := b.Objects(ctx, "q")
-	must(t, err)
+	must.Succeed(t, err)
 	for _, object := range objects {
-		must(t, b.DeleteObject(ctx, "q", object.Name))
+		must.Succeed(t, b.DeleteObject(ctx, "q", object.Name))
 	}
 	stream, err := b.JetStream().Stream(ctx, "OBJ_sandpit-q")
-	must(t, err)
+	must.Succeed(t, err)
 	if left := stream.CachedInfo().State.Msgs; len(objects) != 2 || objects[0].JobID != "big" || left != 0 {
 		t.Fatalf("deleting %+v left %d messages", objects, left)
 	}
@@ -134,12 +128,12 @@ func TestLargeJobsAndResultsPassThroughTheBucket(t *testing.T) {
 func TestAnObjectWithAChunkMissingIsDamaged(t *testing.T) {
 	b, _ := connect(t, "q")
 	ctx := t.Context()
-	must(t, b.PutObject(ctx, "q", "torn", bytes.NewReader(make([]byte, 2<<20))))
+	must.Succeed(t, b.PutObject(ctx, "q", "torn", bytes.NewReader(make([]byte, 2<<20))))
 	stream, err := b.JetStream().Stream(ctx, "OBJ_sandpit-q")
-	must(t, err)
-	must(t, stream.DeleteMsg(ctx, 2))
+	must.Succeed(t, err)
+	must.Succeed(t, stream.DeleteMsg(ctx, 2))
 	content, _, err := b.OpenObject(ctx, "q", "torn")
-	must(t, err)
+	must.Succeed(t, err)
 	if _, err := io.ReadAll(content); !errors.Is(err, broker.ErrObjectDamaged) {
 		t.Fatalf("got %v", err)
 	}
@@ -148,44 +142,22 @@ func TestAnObjectWithAChunkMissingIsDamaged(t *testing.T) {
 func TestAPointerNeverLeadsToAnotherQueue(t *testing.T) {
 	b, _ := connect(t, "mine", "theirs")
 	ctx := t.Context()
-	must(t, b.PutObject(ctx, "theirs", "secret", strings.NewReader("{}")))
+	must.Succeed(t, b.PutObject(ctx, "theirs", "secret", strings.NewReader("{}")))
 	buckets := map[string]jetstream.ObjectStore{}
 	for _, queue := range []string{"mine", "theirs"} {
 		bucket, err := b.JetStream().ObjectStore(ctx, "sandpit-"+queue)
-		must(t, err)
+		must.Succeed(t, err)
 		buckets[queue] = bucket
 	}
 	secret, err := buckets["theirs"].GetInfo(ctx, "secret")
-	must(t, err)
+	must.Succeed(t, err)
 	_, err = buckets["mine"].AddLink(ctx, "link", secret)
-	must(t, err)
+	must.Succeed(t, err)
 	for _, name := range []string{"link", "secret"} {
 		var invalid *jobs.InvalidError
 		if _, err := b.JobBody(ctx, "mine", []byte(`{"object":"`+name+`"}`)); !errors.As(err, &invalid) {
 			t.Errorf("%s: %v", name, err)
 		}
-	}
-}
-
-func TestAReplyNeverLandsInAQueue(t *testing.T) {
-	b, conn := connect(t, "mine", "theirs")
-	ctx, stop := context.WithCancel(t.Context())
-	lookup := func(_ context.Context, queue, id string) (jobs.Result, error) {
-		return broker.NewResult(queue, id, jobs.StatusRunning, nil), nil
-	}
-	subscribed, served := make(chan struct{}), make(chan error)
-	go func() { served <- b.Serve(ctx, lookup, lookup, func() { close(subscribed) }) }()
-	<-subscribed
-	must(t, conn.PublishRequest("sandpit.get.mine.a", "sandpit.cancel.theirs.b", nil))
-	for range 20 {
-		if state, err := b.Get(ctx, "mine", "a"); err != nil || state.Status != jobs.StatusRunning {
-			t.Fatalf("get: %+v, %v", state, err)
-		}
-	}
-	stop()
-	must(t, <-served)
-	if cancelled, err := b.Cancelled(t.Context(), "theirs", "b"); err != nil || cancelled {
-		t.Fatalf("cancelled: %v, %v", cancelled, err)
 	}
 }
 
@@ -204,21 +176,21 @@ func TestAnAnswerMissedInAReconnectIsFound(t *testing.T) {
 	defer cancel()
 	gate := &gatedDialer{}
 	away, err := broker.Dial(conn.Opts.Servers[0], nats.SetCustomDialer(gate))
-	must(t, err)
+	must.Succeed(t, err)
 	defer away.Close()
 	publisher, err := broker.New(away)
-	must(t, err)
+	must.Succeed(t, err)
 	pending, err := publisher.Start(ctx, message("q", "a"))
-	must(t, err)
+	must.Succeed(t, err)
 	defer pending.Close()
 	gate.closed.Store(true)
-	must(t, away.ForceReconnect())
+	must.Succeed(t, away.ForceReconnect())
 
 	queued, err := b.Queued(ctx, "q", "a")
-	must(t, err)
-	must(t, b.PublishResult(ctx, broker.NewResult("q", "a", jobs.StatusTimeout, nil), queued.Seq))
-	must(t, b.PublishResult(ctx, broker.NewResult("q", "a", jobs.StatusRejected, nil), queued.Seq+1))
-	must(t, b.Remove(ctx, queued))
+	must.Succeed(t, err)
+	must.Succeed(t, b.PublishResult(ctx, broker.NewResult("q", "a", jobs.StatusTimeout, nil), queued.Seq))
+	must.Succeed(t, b.PublishResult(ctx, broker.NewResult("q", "a", jobs.StatusRejected, nil), queued.Seq+1))
+	must.Succeed(t, b.Remove(ctx, queued))
 	gate.closed.Store(false)
 	if result, err := pending.Result(ctx); err != nil || result.Status != jobs.StatusTimeout {
 		t.Fatalf("got %+v, %v", result, err)

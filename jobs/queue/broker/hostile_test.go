@@ -15,6 +15,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
@@ -22,7 +23,7 @@ import (
 func TestAFullBucketRefusesJobsAndHoldsUpNoResult(t *testing.T) {
 	b, _ := connect(t)
 	ctx := t.Context()
-	must(t, b.Ensure(ctx, "q", broker.Topology{MaxObjectBytes: 100 << 10}))
+	must.Succeed(t, b.Ensure(ctx, "q", broker.Topology{MaxObjectBytes: 100 << 10}))
 	for range 3 {
 		if _, err := b.Publish(ctx, broker.Message{Queue: "q", ID: "big", Body: bytes.Repeat([]byte("j"), 1<<20)}); !errors.Is(err, broker.ErrQueueFull) {
 			t.Fatalf("a large job: %v", err)
@@ -31,7 +32,7 @@ func TestAFullBucketRefusesJobsAndHoldsUpNoResult(t *testing.T) {
 	result := broker.NewResult("q", "a", jobs.StatusSucceeded, nil)
 	result.Stdout, result.StdoutDropped, result.Stderr = strings.Repeat("o", 1<<20), 5, "short"
 	result.Artifacts = []jobs.Artifact{{Path: "inline", Size: 1, Base64: []byte("x")}}
-	must(t, b.PublishResult(ctx, result, 1))
+	must.Succeed(t, b.PublishResult(ctx, result, 1))
 	got, err := b.Get(ctx, "q", "a")
 	if err != nil || got.StdoutDropped != 5+1<<20 || got.Stderr != "short" || len(got.Artifacts) != 0 || got.ArtifactsOmitted == "" {
 		t.Fatalf("got %+v, %v", got, err)
@@ -41,15 +42,15 @@ func TestAFullBucketRefusesJobsAndHoldsUpNoResult(t *testing.T) {
 func TestDeletingAnObjectNeverReachesAnotherQueue(t *testing.T) {
 	b, _ := connect(t, "mine", "theirs")
 	ctx := t.Context()
-	must(t, b.PutObject(ctx, "theirs", "x", strings.NewReader("kept")))
-	must(t, b.PutObject(ctx, "mine", "other", strings.NewReader("kept")))
+	must.Succeed(t, b.PutObject(ctx, "theirs", "x", strings.NewReader("kept")))
+	must.Succeed(t, b.PutObject(ctx, "mine", "other", strings.NewReader("kept")))
 	_, err := b.JetStream().Publish(ctx, "$O.sandpit-mine.M."+base64.URLEncoding.EncodeToString([]byte("x")),
 		[]byte(`{"name":"x","bucket":"sandpit-theirs","nuid":">","size":1,"chunks":1}`))
-	must(t, err)
-	must(t, b.DeleteObject(ctx, "mine", "x"))
+	must.Succeed(t, err)
+	must.Succeed(t, b.DeleteObject(ctx, "mine", "x"))
 	for queue, name := range map[string]string{"theirs": "x", "mine": "other"} {
 		content, _, err := b.OpenObject(ctx, queue, name)
-		must(t, err)
+		must.Succeed(t, err)
 		if data, err := io.ReadAll(content); string(data) != "kept" {
 			t.Errorf("%s has %q, %v", queue, data, err)
 		}
@@ -61,7 +62,7 @@ func TestMetadataThatDoesNotParseStopsNeitherCleanUpNorStoring(t *testing.T) {
 	ctx, raw := t.Context(), rawClient(t, conn)
 	const whole = 40
 	for i := range whole {
-		must(t, b.PutObject(ctx, "q", fmt.Sprint("whole", i), strings.NewReader("kept")))
+		must.Succeed(t, b.PutObject(ctx, "q", fmt.Sprint("whole", i), strings.NewReader("kept")))
 	}
 	meta := func(name string) string { return "M." + base64.URLEncoding.EncodeToString([]byte(name)) }
 	const sound, broken = "NATS/1.0\r\n\r\n", "NATS/1.0\r\nno colon\r\n\r\n"
@@ -70,7 +71,7 @@ func TestMetadataThatDoesNotParseStopsNeitherCleanUpNorStoring(t *testing.T) {
 		{meta("misnamed"), sound, `{"name":"whole0"}`}, {meta("headers"), broken, "{}"}, {meta("body"), sound, "{"}, {meta("last"), sound, "{"},
 	} {
 		_, err := fmt.Fprintf(raw, "HPUB $O.sandpit-q.%s %d %d\r\n%s%s\r\n", m[0], len(m[1]), len(m[1])+len(m[2]), m[1], m[2])
-		must(t, err)
+		must.Succeed(t, err)
 	}
 	testenv.Eventually(t, "the last is stored", func() bool {
 		_, _, err := b.OpenObject(ctx, "q", "last")
@@ -84,13 +85,13 @@ func TestMetadataThatDoesNotParseStopsNeitherCleanUpNorStoring(t *testing.T) {
 		t.Errorf("broken uploads: %q, %v", uploads, err)
 	}
 	for _, name := range []string{"headers", "body"} {
-		must(t, b.PutObject(ctx, "q", name, strings.NewReader("new")))
+		must.Succeed(t, b.PutObject(ctx, "q", name, strings.NewReader("new")))
 		if body, err := b.JobBody(ctx, "q", []byte(`{"object":"`+name+`"}`)); string(body) != "new" {
 			t.Errorf("%s reads %q, %v", name, body, err)
 		}
 	}
 	for _, object := range objects {
-		must(t, b.DeleteObject(ctx, "q", object.Name))
+		must.Succeed(t, b.DeleteObject(ctx, "q", object.Name))
 	}
 	if left, err := b.Objects(ctx, "q"); err != nil || len(left) > 0 {
 		t.Errorf("left %+v, %v", left, err)
@@ -103,7 +104,7 @@ func TestAJobWithBrokenHeadersIsStillFound(t *testing.T) {
 	raw := rawClient(t, conn)
 	const header = "NATS/1.0\r\nno colon\r\n\r\n"
 	_, err := fmt.Fprintf(raw, "HPUB sandpit.jobs.q.a %d %d\r\n%s{}\r\n", len(header), len(header)+2, header)
-	must(t, err)
+	must.Succeed(t, err)
 	testenv.Eventually(t, "the job is found", func() bool {
 		found, err := b.Queued(t.Context(), "q", "a")
 		return err == nil && string(found.Body) == "{}"
@@ -112,12 +113,12 @@ func TestAJobWithBrokenHeadersIsStillFound(t *testing.T) {
 
 func rawClient(t *testing.T, like *nats.Conn) net.Conn {
 	address, err := url.Parse(like.Opts.Servers[0])
-	must(t, err)
+	must.Succeed(t, err)
 	raw, err := net.Dial("tcp", address.Host)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { _ = raw.Close() })
 	password, _ := address.User.Password()
 	_, err = fmt.Fprintf(raw, "CONNECT {\"headers\":true,\"user\":%q,\"pass\":%q}\r\n", address.User.Username(), password)
-	must(t, err)
+	must.Succeed(t, err)
 	return raw
 }

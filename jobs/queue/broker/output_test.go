@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
@@ -14,7 +15,7 @@ func follow(t *testing.T, b *broker.Broker, after uint64, state jobs.Result, eac
 	t.Helper()
 	var seen []string
 	lookup := func(context.Context, string, string) (jobs.Result, error) { return state, nil }
-	must(t, b.Follow(t.Context(), "q", "a", after, lookup, func(frame jobs.Frame) error {
+	must.Succeed(t, b.Follow(t.Context(), "q", "a", after, lookup, func(frame jobs.Frame) error {
 		seen, seqs = append(seen, frame.Type+":"+frame.Data+string(frame.Status)), append(seqs, frame.Seq)
 		each(frame)
 		return nil
@@ -29,14 +30,14 @@ func TestOutputIsFollowedLiveAndResumed(t *testing.T) {
 		{Type: jobs.FrameStart, Epoch: 2}, {Type: jobs.FrameStderr, Epoch: 2, Data: "second"},
 		{Type: jobs.FrameEnd, Epoch: 2, Status: jobs.StatusFailed},
 	}
-	must(t, b.PublishFrame("q", "a", script[0]))
+	must.Succeed(t, b.PublishFrame("q", "a", script[0]))
 	// Each frame is published only when the one before has been read.
 	live, seqs := follow(t, b, 0, jobs.Result{Status: jobs.StatusRunning}, func(frame jobs.Frame) {
 		if frame.Epoch == 2 {
-			must(t, b.PublishFrame("q", "a", jobs.Frame{Type: jobs.FrameEnd, Epoch: 1}))
+			must.Succeed(t, b.PublishFrame("q", "a", jobs.Frame{Type: jobs.FrameEnd, Epoch: 1}))
 		}
 		if script = script[1:]; len(script) > 0 {
-			must(t, b.PublishFrame("q", "a", script[0]))
+			must.Succeed(t, b.PublishFrame("q", "a", script[0]))
 		}
 	})
 	if want := "start: stdout:first start: stderr:second end:failed"; live != want {

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"sync"
 
@@ -96,9 +97,17 @@ func (b *Broker) request(ctx context.Context, c channel, queue, id string) (jobs
 	return jobs.Result{}, fmt.Errorf("%w: %s", errNobodyAnswers, refused.Message)
 }
 
+// Records is what Serve answers from.
+type Records interface {
+	// GetWithin is a Lookup, but of a result above maxBytes it leaves out the output and artifacts, and gives their size.
+	GetWithin(ctx context.Context, queue, id string, maxBytes int64) (result jobs.Result, leftOutBytes int64, err error)
+	// ReleaseWorkspace ends the lifetime of a job's kept workspace, if it has one.
+	ReleaseWorkspace(ctx context.Context, queue, id string) error
+}
+
 // Serve answers the get and release requests of every queue, as one of a group, until ctx ends.
 // It calls subscribed once requests can reach it.
-func (b *Broker) Serve(ctx context.Context, get, release Lookup, subscribed func()) error {
+func (b *Broker) Serve(ctx context.Context, records Records, subscribed func()) error {
 	const responders = 8
 	requests := make(chan *nats.Msg, 4096)
 	for _, c := range []channel{getChannel, releaseChannel} {
@@ -118,11 +127,7 @@ func (b *Broker) Serve(ctx context.Context, get, release Lookup, subscribed func
 				case <-ctx.Done():
 					return
 				case msg := <-requests:
-					if strings.HasPrefix(msg.Subject, "sandpit."+string(releaseChannel)+".") {
-						b.respond(ctx, msg, release, large)
-					} else {
-						b.respond(ctx, msg, get, large)
-					}
+					b.respond(ctx, msg, records, large)
 				}
 			}
 		})
@@ -131,7 +136,7 @@ func (b *Broker) Serve(ctx context.Context, get, release Lookup, subscribed func
 	return nil
 }
 
-func (b *Broker) respond(ctx context.Context, msg *nats.Msg, lookup Lookup, large *semaphore.Weighted) {
+func (b *Broker) respond(ctx context.Context, msg *nats.Msg, records Records, large *semaphore.Weighted) {
 	// The reply goes out with our permissions, so it must not land in another queue or in the server's API.
 	if strings.HasPrefix(msg.Reply, "sandpit.") || strings.HasPrefix(msg.Reply, "$") {
 		return
@@ -140,16 +145,12 @@ func (b *Broker) respond(ctx context.Context, msg *nats.Msg, lookup Lookup, larg
 	defer cancel()
 	queue, id := address(msg.Subject)
 	var data []byte
-	result, err := lookup(ctx, queue, id)
-	// Encoding and storing a result takes several times its size, so large ones take turns.
-	const smallBytes = 1 << 20
-	if err == nil && Weigh(result) > smallBytes {
-		if err = large.Acquire(ctx, 1); err == nil {
-			defer large.Release(1)
-		}
+	var err error
+	if strings.HasPrefix(msg.Subject, "sandpit."+string(releaseChannel)+".") {
+		err = records.ReleaseWorkspace(ctx, queue, id)
 	}
 	if err == nil {
-		data, err = b.envelope(ctx, result)
+		data, err = b.recordedResult(ctx, records, queue, id, large)
 	}
 	if errors.Is(err, ErrNotFound) || errors.Is(err, ErrUnknownQueue) {
 		data, _ = json.Marshal(problem{problemNotFound, JobNotFound(queue, id).Error()})
@@ -158,4 +159,21 @@ func (b *Broker) respond(ctx context.Context, msg *nats.Msg, lookup Lookup, larg
 	}
 	// The asker times out if this is lost.
 	_ = msg.Respond(data)
+}
+
+// recordedResult has large results take turns, as loading, encoding and storing one takes several times its size.
+func (b *Broker) recordedResult(ctx context.Context, records Records, queue, id string, large *semaphore.Weighted) ([]byte, error) {
+	const smallBytes = 1 << 20
+	result, leftOut, err := records.GetWithin(ctx, queue, id, smallBytes)
+	if err == nil && leftOut > 0 {
+		if err := large.Acquire(ctx, 1); err != nil {
+			return nil, err
+		}
+		defer large.Release(1)
+		result, _, err = records.GetWithin(ctx, queue, id, math.MaxInt64)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return b.envelope(ctx, result)
 }
