@@ -20,6 +20,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/embedded"
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 func TestMain(m *testing.M) {
@@ -46,24 +47,17 @@ type urls struct{ nats, postgres string }
 
 func urlsOf(stack *embedded.Stack) urls { return urls{stack.NATS.URL, stack.Postgres.URL} }
 
-func must[T any](value T, err error) func(*testing.T) T {
+func valueOf[T any](value T, err error) func(*testing.T) T {
 	return func(t *testing.T) T {
 		t.Helper()
-		check(t, err)
+		must.Succeed(t, err)
 		return value
-	}
-}
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }
 
 func start(t *testing.T, cfg embedded.Config) *embedded.Stack {
 	t.Helper()
-	stack := must(embedded.Start(t.Context(), cfg))(t)
+	stack := valueOf(embedded.Start(t.Context(), cfg))(t)
 	t.Cleanup(func() { _ = stack.Close() }) // the test may have closed it
 	return stack
 }
@@ -72,10 +66,10 @@ func start(t *testing.T, cfg embedded.Config) *embedded.Stack {
 func startOwner(t *testing.T, cmd *exec.Cmd, cfg embedded.Config) urls {
 	t.Helper()
 	cmd.Env = append(os.Environ(), "HOLD_DIR="+cfg.Dir, "HOLD_IMAGE="+cfg.PostgresImage)
-	stdin, stdout := must(cmd.StdinPipe())(t), must(cmd.StdoutPipe())(t)
-	check(t, cmd.Start())
+	stdin, stdout := valueOf(cmd.StdinPipe())(t), valueOf(cmd.StdoutPipe())(t)
+	must.Succeed(t, cmd.Start())
 	t.Cleanup(func() { _ = stdin.Close(); _ = cmd.Wait() })
-	line := must(bufio.NewReader(stdout).ReadString('\n'))(t)
+	line := valueOf(bufio.NewReader(stdout).ReadString('\n'))(t)
 	if !strings.HasPrefix(line, "nats://") {
 		t.Fatal(line)
 	}
@@ -85,31 +79,31 @@ func startOwner(t *testing.T, cmd *exec.Cmd, cfg embedded.Config) urls {
 
 func (u urls) jetStream(t *testing.T) jetstream.JetStream {
 	t.Helper()
-	conn := must(nats.Connect(u.nats, nats.NoReconnect(), nats.Timeout(testenv.Patience)))(t)
+	conn := valueOf(nats.Connect(u.nats, nats.NoReconnect(), nats.Timeout(testenv.Patience)))(t)
 	t.Cleanup(conn.Close)
-	return must(jetstream.New(conn, jetstream.WithDefaultTimeout(testenv.Patience)))(t)
+	return valueOf(jetstream.New(conn, jetstream.WithDefaultTimeout(testenv.Patience)))(t)
 }
 
 func (u urls) query(t *testing.T, sql string) (answer string) {
 	t.Helper()
-	db := must(pgx.Connect(t.Context(), u.postgres))(t)
+	db := valueOf(pgx.Connect(t.Context(), u.postgres))(t)
 	defer db.Close(t.Context())
-	rows := must(db.Query(t.Context(), sql))(t)
-	return strings.Join(must(pgx.CollectRows(rows, pgx.RowTo[string]))(t), " ")
+	rows := valueOf(db.Query(t.Context(), sql))(t)
+	return strings.Join(valueOf(pgx.CollectRows(rows, pgx.RowTo[string]))(t), " ")
 }
 
 func (u urls) store(t *testing.T, text string) {
 	t.Helper()
 	js := u.jetStream(t)
-	must(js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "kept"}))(t)
-	must(js.Publish(t.Context(), "kept", []byte(text)))(t)
+	valueOf(js.CreateStream(t.Context(), jetstream.StreamConfig{Name: "kept"}))(t)
+	valueOf(js.Publish(t.Context(), "kept", []byte(text)))(t)
 	u.query(t, "CREATE TABLE kept AS SELECT '"+text+"' AS text")
 }
 
 func (u urls) wantStored(t *testing.T, text string) {
 	t.Helper()
-	stream := must(u.jetStream(t).Stream(t.Context(), "kept"))(t)
-	if got := must(stream.GetMsg(t.Context(), 1))(t); string(got.Data) != text {
+	stream := valueOf(u.jetStream(t).Stream(t.Context(), "kept"))(t)
+	if got := valueOf(stream.GetMsg(t.Context(), 1))(t); string(got.Data) != text {
 		t.Errorf("NATS has %q, want %q", got.Data, text)
 	}
 	if got := u.query(t, "SELECT text FROM kept"); got != text {
@@ -117,7 +111,7 @@ func (u urls) wantStored(t *testing.T, text string) {
 	}
 }
 
-func addressOf(t *testing.T, rawURL string) string { return must(url.Parse(rawURL))(t).Host }
+func addressOf(t *testing.T, rawURL string) string { return valueOf(url.Parse(rawURL))(t).Host }
 
 func listens(address string) bool {
 	conn, err := net.Dial("tcp", address)
@@ -128,6 +122,6 @@ func pidFile(dir string) string { return filepath.Join(dir, "postgres/data/postm
 
 func postmaster(t *testing.T, dir string) *os.Process {
 	t.Helper()
-	pid, _, _ := strings.Cut(string(must(os.ReadFile(pidFile(dir)))(t)), "\n")
-	return must(os.FindProcess(must(strconv.Atoi(pid))(t)))(t)
+	pid, _, _ := strings.Cut(string(valueOf(os.ReadFile(pidFile(dir)))(t)), "\n")
+	return valueOf(os.FindProcess(valueOf(strconv.Atoi(pid))(t)))(t)
 }

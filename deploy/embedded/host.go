@@ -118,8 +118,11 @@ func serverAccount() (account, error) {
 // take gives dir to the account. The directory itself changes hands last, and so marks the work as done.
 func (a account) take(dir stateDir) error {
 	info, err := os.Stat(string(dir))
-	if err != nil || int(info.Sys().(*syscall.Stat_t).Uid) == a.uid {
+	if err != nil {
 		return err
+	}
+	if int(info.Sys().(*syscall.Stat_t).Uid) == a.uid {
+		return os.Lchown(dir.path("password"), a.uid, -1) // We may have just made it anew.
 	}
 	err = filepath.WalkDir(string(dir), func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || path == string(dir) {

@@ -87,6 +87,8 @@ func (s *Stack) Close() error {
 	if s.Postgres != nil {
 		err = s.Postgres.Close()
 	}
+	// Closing alone is not enough: a child that is just being started has the file open too.
+	_ = syscall.Flock(int(s.lock.Fd()), syscall.LOCK_UN)
 	return errors.Join(err, s.lock.Close())
 }
 

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -17,12 +18,13 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/embedded"
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // awkwardDir is too long for a Unix socket, needs quoting everywhere, and lies where only its owner may go.
 func awkwardDir(t *testing.T) string {
 	parent := t.TempDir()
-	check(t, os.Chmod(parent, 0o700))
+	must.Succeed(t, os.Chmod(parent, 0o700))
 	return filepath.Join(parent, strings.Repeat("long", 50), `a "b", 'c' $d é`)
 }
 
@@ -41,7 +43,7 @@ func TestDataOutlivesARestart(t *testing.T) {
 	if _, err := embedded.Start(t.Context(), cfg); !errors.Is(err, embedded.ErrInUse) || !strings.Contains(err.Error(), cfg.Dir) {
 		t.Errorf("a second start on the directory gave %v", err)
 	}
-	check(t, first.Close())
+	must.Succeed(t, first.Close())
 
 	// Something else has since taken the ports.
 	for _, old := range []string{first.NATS.URL, first.Postgres.URL} {
@@ -55,10 +57,10 @@ func TestDataOutlivesARestart(t *testing.T) {
 func TestClosedToOtherUsers(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	check(t, os.Mkdir(filepath.Join(dir, "nats"), 0o755))
+	must.Succeed(t, os.Mkdir(filepath.Join(dir, "nats"), 0o755))
 	own := urlsOf(start(t, embedded.Config{Dir: dir, NoSync: true}))
 	for _, user := range []*url.Userinfo{nil, url.User("sandpit"), url.UserPassword("sandpit", "wrong"), url.User("postgres")} {
-		natsURL, postgresURL := must(url.Parse(own.nats))(t), must(url.Parse(own.postgres))(t)
+		natsURL, postgresURL := valueOf(url.Parse(own.nats))(t), valueOf(url.Parse(own.postgres))(t)
 		natsURL.User, postgresURL.User = user, user
 		if _, err := nats.Connect(natsURL.String(), nats.Timeout(testenv.Patience)); !errors.Is(err, nats.ErrAuthorization) {
 			t.Errorf("NATS as %q: %v", user, err)
@@ -71,8 +73,8 @@ func TestClosedToOtherUsers(t *testing.T) {
 	if got := own.query(t, doors); got != "127.0.0.1 " {
 		t.Errorf("Postgres listens on %q", got)
 	}
-	for _, entry := range must(os.ReadDir(dir))(t) {
-		if mode := must(entry.Info())(t).Mode(); mode.Perm()&0o077 != 0 {
+	for _, entry := range valueOf(os.ReadDir(dir))(t) {
+		if mode := valueOf(entry.Info())(t).Mode(); mode.Perm()&0o077 != 0 {
 			t.Errorf("%s has mode %s", entry.Name(), mode)
 		}
 	}
@@ -87,12 +89,12 @@ func TestServersEndWithTheirOwnerAndRecover(t *testing.T) {
 			owner := exec.Command(os.Args[0])
 			killed := startOwner(t, owner, cfg)
 			killed.store(t, "acknowledged")
-			check(t, owner.Process.Kill())
+			must.Succeed(t, owner.Process.Kill())
 			testenv.Eventually(t, "Postgres stops", func() bool { return !listens(addressOf(t, killed.postgres)) })
 
 			next := start(t, cfg)
 			urlsOf(next).wantStored(t, "acknowledged")
-			check(t, next.Close())
+			must.Succeed(t, next.Close())
 			if listens(addressOf(t, next.Postgres.URL)) {
 				t.Error("Postgres outlived Close")
 			}
@@ -105,24 +107,24 @@ func TestRecoversFromAKilledPostgres(t *testing.T) {
 	cfg := embedded.Config{Dir: t.TempDir(), NoSync: true}
 	stack := start(t, cfg)
 	urlsOf(stack).store(t, "committed")
-	check(t, postmaster(t, cfg.Dir).Kill())
+	must.Succeed(t, postmaster(t, cfg.Dir).Kill())
 	if err := stack.Run(t.Context()); err == nil || !strings.Contains(err.Error(), "killed") {
 		t.Errorf("Run gave %v", err)
 	}
-	check(t, stack.Close())
+	must.Succeed(t, stack.Close())
 	// A power cut can leave the pid file empty, and Postgres then refuses to start.
-	check(t, os.Truncate(pidFile(cfg.Dir), 0))
+	must.Succeed(t, os.Truncate(pidFile(cfg.Dir), 0))
 	urlsOf(start(t, cfg)).wantStored(t, "committed")
 }
 
 func TestWorksForAnOrdinaryUser(t *testing.T) {
 	t.Parallel()
-	dir := must(os.MkdirTemp("", "sandpit-user-"))(t)
+	dir := valueOf(os.MkdirTemp("", "sandpit-user-"))(t)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	owner := exec.Command("/proc/self/exe")
 	if os.Geteuid() == 0 {
 		const nobody = 65534
-		check(t, os.Chown(dir, nobody, nobody))
+		must.Succeed(t, os.Chown(dir, nobody, nobody))
 		owner.Dir, owner.SysProcAttr = dir, &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
 	}
 	own := startOwner(t, owner, embedded.Config{Dir: dir})
@@ -142,13 +144,25 @@ func TestAFailedStartNamesItsCauseAndFreesTheDirectory(t *testing.T) {
 	interrupted, cancel := context.WithCancel(t.Context())
 	cancel()
 	wantFailure(interrupted, cfg, "canceled")
+	// Before there is a cluster, a lost password is simply made anew.
+	password := filepath.Join(cfg.Dir, "postgres/password")
+	must.Succeed(t, os.Remove(password))
 	wantFailure(t.Context(), embedded.Config{Dir: cfg.Dir, NoSync: true, PostgresSettings: []string{"no_such=1"}}, `parameter "no_such"`)
 	wantFailure(t.Context(), embedded.Config{Dir: filepath.Join(cfg.Dir, "lock")}, "not a directory")
 
-	password := filepath.Join(cfg.Dir, "postgres/password")
-	saved := must(os.ReadFile(password))(t)
-	check(t, os.Remove(password))
+	saved := valueOf(os.ReadFile(password))(t)
+	must.Succeed(t, os.Remove(password))
 	wantFailure(t.Context(), cfg, "postgres/password")
-	check(t, os.WriteFile(password, saved, 0o600))
+	must.Succeed(t, os.WriteFile(password, saved, 0o600))
+	stack := valueOf(embedded.Start(t.Context(), cfg))(t)
+
+	// A child has a copy of every descriptor until its exec.
+	for _, link := range valueOf(filepath.Glob("/proc/self/fd/*"))(t) {
+		if target, _ := os.Readlink(link); target == filepath.Join(cfg.Dir, "lock") {
+			copied := valueOf(syscall.Dup(valueOf(strconv.Atoi(filepath.Base(link)))(t)))(t)
+			defer syscall.Close(copied)
+		}
+	}
+	must.Succeed(t, stack.Close())
 	start(t, cfg)
 }

@@ -87,5 +87,7 @@ func isLocked(path string) bool {
 		return false
 	}
 	defer func() { _ = file.Close() }()
+	// Closing alone is not enough: a child that is just being started has the file open too.
+	defer func() { _ = syscall.Flock(int(file.Fd()), syscall.LOCK_UN) }()
 	return !tryLock(file)
 }

@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 func item(family, version string) Item {
@@ -20,17 +22,10 @@ func item(family, version string) Item {
 	}}
 }
 
-func must(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
-
 func needed(t *testing.T, cache Cache) map[string]bool {
 	t.Helper()
 	entries, err := cache.Entries()
-	must(t, err)
+	must.Succeed(t, err)
 	found := map[string]bool{}
 	for _, entry := range entries {
 		found[entry.Name] = entry.Needed
@@ -75,7 +70,7 @@ func TestFailedAndDeadBuildersLeaveNoHalfFile(t *testing.T) {
 	}
 
 	part := good.fileName() + partSuffix
-	must(t, os.WriteFile(filepath.Join(cache.Dir, part), []byte("what a dead builder wrote"), 0o600))
+	must.Succeed(t, os.WriteFile(filepath.Join(cache.Dir, part), []byte("what a dead builder wrote"), 0o600))
 	if got := needed(t, cache); !maps.Equal(got, map[string]bool{part: false}) {
 		t.Errorf("a dead builder's file shows as %v", got)
 	}
@@ -99,7 +94,7 @@ func TestABuildIsNotRemovedAndItsWaitersCanLeave(t *testing.T) {
 		}
 		return nil
 	}})
-	must(t, err)
+	must.Succeed(t, err)
 }
 
 func TestOnlySupersededAndForgottenFilesAreUnneeded(t *testing.T) {
@@ -107,16 +102,16 @@ func TestOnlySupersededAndForgottenFilesAreUnneeded(t *testing.T) {
 	superseded, linked, newest, forgotten := item("a", "1"), item("a", "2"), item("a", "3"), item("b", "1")
 	for i, item := range []Item{superseded, linked, newest, forgotten} {
 		path, err := cache.Path(t.Context(), item)
-		must(t, err, os.Chtimes(path, time.Now().Add(-maxUnused-time.Hour), time.Unix(int64(1000+i), 0)))
+		must.Succeed(t, err, os.Chtimes(path, time.Now().Add(-maxUnused-time.Hour), time.Unix(int64(1000+i), 0)))
 	}
 	_, err := cache.Path(t.Context(), newest)
-	must(t, err, cache.Link(t.Context(), linked, link))
+	must.Succeed(t, err, cache.Link(t.Context(), linked, link))
 	want := map[string]bool{superseded.fileName(): false, linked.fileName(): true, newest.fileName(): true, forgotten.fileName(): false}
 	if got := needed(t, cache); !maps.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 
-	must(t, cache.Remove(linked.fileName()), cache.Remove(linked.fileName()))
+	must.Succeed(t, cache.Remove(linked.fileName()), cache.Remove(linked.fileName()))
 	if content, err := os.ReadFile(link); string(content) != "2" || len(needed(t, cache)) != 3 {
 		t.Errorf("after the removal the link holds %q (%v), and the cache %v", content, err, needed(t, cache))
 	}
