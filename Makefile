@@ -35,7 +35,7 @@ run: ## Set up, run an example job through NATS, a sandbox and Postgres, and pri
 test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS)
 	@$(setup) test
 	@$(MAKE) --no-print-directory test-images
-	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' go test -race -vet=off -count=1 -p 2 -parallel 6 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
+	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' go test -race -vet=off -count=1 -p 3 -parallel 6 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
 
 # The programs that end-to-end tests start, linked once for all packages.
 test-programs:
@@ -60,11 +60,12 @@ bench: ## Measure latency, throughput and memory on this machine (BENCH_FLAGS)
 	@$(MAKE) --no-print-directory build
 	@$(setup) run -- bin/sandpit bench $(BENCH_FLAGS)
 
-dist: ## Pack both programs, the docs and the systemd units into dist/ (VERSION, ARCH)
+dist: ## Pack both programs, the docs and the files for deploying them into dist/ (VERSION, ARCH)
 	@$(setup) build
 	rm -rf '$(DIST)/$(archive)'
 	GOOS=linux GOARCH=$(ARCH) $(go_build) -o '$(DIST)/$(archive)/' $(programs)
 	cp -R README.md docs deploy/systemd deploy/Dockerfile '$(DIST)/$(archive)/'
+	cp -R --parents deploy/setup.sh deploy/images/keys deploy/alerts/rules.yml '$(DIST)/$(archive)/'
 	tar -C '$(DIST)' --owner=0 --group=0 --sort=name --remove-files -czf '$(DIST)/$(archive).tar.gz' '$(archive)'
 
 clean: ## Remove what was built

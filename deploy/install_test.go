@@ -74,6 +74,9 @@ func TestTheArchiveWorksOutsideTheCheckout(t *testing.T) {
 	elsewhere.run("make", "-C", testenv.Root(t), "dist", "DIST="+elsewhere.dir, "VERSION=v1.2.3")
 	name := "sandpit-v1.2.3-linux-" + elsewhere.run("go", "env", "GOARCH")
 	elsewhere.run("tar", "-xzf", name+".tar.gz")
+	if said := elsewhere.run("sh", "-c", name+"/deploy/setup.sh run gvisor 2>&1"); said != "" {
+		t.Errorf("its set-up found something missing: %s", said)
+	}
 	// People link the program into their PATH, and the guest must still be found.
 	elsewhere.run("ln", "-s", filepath.Join(name, "sandpit"), "sandpit")
 	sandpit := filepath.Join(elsewhere.dir, "sandpit")

@@ -71,6 +71,7 @@ runsc_is_registered() {
 }
 
 plan_build() {
+	[[ -e $root/go.mod ]] || return 0 # an archive has nothing to build
 	program git
 	program make
 	library ca-certificates
