@@ -91,11 +91,14 @@ type Stage struct {
 	Start, End time.Time
 }
 
+// NewID gives a name that tells this process from the others in the records.
+func NewID() string {
+	host, _ := os.Hostname()
+	return cmp.Or(host, "sandpit") + "-" + strings.ToLower(rand.Text()[:6])
+}
+
 func (c Config) withDefaults() Config {
-	if c.ID == "" {
-		host, _ := os.Hostname()
-		c.ID = cmp.Or(host, "worker") + "-" + strings.ToLower(rand.Text()[:6])
-	}
+	c.ID = cmp.Or(c.ID, NewID())
 	if len(c.Queues) == 0 {
 		c.Queues = []Queue{{Name: jobs.DefaultQueue, Weight: 1}}
 	}

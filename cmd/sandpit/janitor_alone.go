@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker"
 	"github.com/sandpit-run/sandpit/worker/janitor"
 )
 
@@ -57,7 +58,7 @@ func (c *janitorCommand) Run(ctx context.Context, console *console) (err error) 
 	config := c.Janitor.config(console, backends)
 	config.DryRun = c.DryRun
 	if servers.store != nil {
-		config.Ledger = servers.ledger(processName(), console)
+		config.Ledger = servers.ledger(worker.NewID(), console)
 		console.metrics.WatchDeployment(servers.store)
 	}
 	if schedule != nil {

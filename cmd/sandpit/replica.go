@@ -63,7 +63,7 @@ func (s *replicaSettings) build(ctx context.Context, console *console, servers *
 func (s *replicaSettings) workerConfig(ctx context.Context, console *console, backends *backends, servers *servers) (config worker.Config, err error) {
 	config = worker.Config{
 		Broker: servers.broker, Store: servers.store, Offer: backends.config.Offer(), Log: backends.log,
-		ID: cmp.Or(s.Work.WorkerID, processName()), Version: buildVersion(), Queues: s.Queues.Queues, Topology: s.Queues.topology(),
+		ID: cmp.Or(s.Work.WorkerID, worker.NewID()), Version: buildVersion(), Queues: s.Queues.Queues, Topology: s.Queues.topology(),
 		Caches: servers.caches(),
 		Slots:  s.Work.Slots, MemoryMB: s.Work.MemoryMB, PoolMemoryMB: s.Work.PoolMemoryMB,
 		// To the worker, zero means its default.

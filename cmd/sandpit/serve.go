@@ -10,6 +10,7 @@ import (
 	"runtime/debug"
 	"time"
 
+	"github.com/sandpit-run/sandpit/worker"
 	"github.com/sandpit-run/sandpit/worker/dashboard"
 	"github.com/sandpit-run/sandpit/worker/gateway"
 	"github.com/sandpit-run/sandpit/worker/ledger"
@@ -58,7 +59,7 @@ func (c *serveCommand) Run(ctx context.Context, console *console) error {
 		return stoppedCleanly(ctx, err)
 	}
 	defer servers.Close()
-	door, err := c.Gateway.build(console, servers.ledger(processName(), console))
+	door, err := c.Gateway.build(console, servers.ledger(worker.NewID(), console))
 	if err != nil {
 		return err
 	}

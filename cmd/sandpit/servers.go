@@ -1,14 +1,11 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net/url"
-	"os"
 	"strings"
 	"time"
 
@@ -50,12 +47,6 @@ func (s *servers) Close() {
 	if s.release != nil {
 		s.release()
 	}
-}
-
-// processName tells this process from the others in the records.
-func processName() string {
-	host, _ := os.Hostname()
-	return cmp.Or(host, "sandpit") + "-" + strings.ToLower(rand.Text()[:6])
 }
 
 // ledger settles jobs under the given name.
