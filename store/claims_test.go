@@ -10,23 +10,17 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func open(t *testing.T, url string) *store.Store {
 	t.Helper()
 	s, err := store.Open(t.Context(), url)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(s.Close)
 	return s
 }
@@ -35,7 +29,7 @@ func migrated(t *testing.T) *store.Store {
 	t.Helper()
 	s := open(t, testenv.Postgres(t))
 	_, err := s.Migrate(t.Context())
-	must(t, err)
+	must.Succeed(t, err)
 	return s
 }
 
@@ -72,7 +66,7 @@ func TestOneOfManyClaimsWins(t *testing.T) {
 func TestALostClaimCanWriteNothing(t *testing.T) {
 	s, ctx := migrated(t), t.Context()
 	old, err := s.Claim(ctx, request("a", time.Microsecond))
-	must(t, err)
+	must.Succeed(t, err)
 
 	sparing := request("a", time.Microsecond)
 	sparing.SpareHolders = true
@@ -83,12 +77,12 @@ func TestALostClaimCanWriteNothing(t *testing.T) {
 		t.Fatalf("a takeover within a lease of the database's start: %v", err)
 	}
 	newer, err := s.Claim(ctx, request("a", time.Microsecond))
-	must(t, err)
+	must.Succeed(t, err)
 	if newer.Epoch != 2 || newer.Attempts != 2 || !newer.Tried || newer.LastFault.Reason != jobs.ReasonWorkerLost {
 		t.Fatalf("takeover: %+v", newer)
 	}
 
-	must(t, s.Release(ctx, old, store.Fault{Reason: "late"}, true))
+	must.Succeed(t, s.Release(ctx, old, store.Fault{Reason: "late"}, true))
 	for _, err := range []error{s.Renew(ctx, old, time.Hour), s.Commit(ctx, old, finished("a", "old"), "")} {
 		if !errors.Is(err, store.ErrFenced) {
 			t.Fatalf("the old claim: %v", err)
@@ -98,8 +92,8 @@ func TestALostClaimCanWriteNothing(t *testing.T) {
 		t.Fatalf("the old claim changed the row: %+v", record.Result)
 	}
 	// Its lease has lapsed too, which does not matter while nobody has taken over.
-	must(t, s.Commit(ctx, newer, finished("a", "new"), ""))
-	must(t, s.Commit(ctx, newer, finished("a", "new"), ""))
+	must.Succeed(t, s.Commit(ctx, newer, finished("a", "new"), ""))
+	must.Succeed(t, s.Commit(ctx, newer, finished("a", "new"), ""))
 	if record, _ := s.Record(ctx, "q", "a"); record.Result.Stdout != "new" {
 		t.Fatalf("recorded %+v", record.Result)
 	}
@@ -108,7 +102,7 @@ func TestALostClaimCanWriteNothing(t *testing.T) {
 func TestARepeatedRequestIsTheSameClaim(t *testing.T) {
 	s, asked := migrated(t), request("a", time.Hour)
 	first, err := s.Claim(t.Context(), asked)
-	must(t, err)
+	must.Succeed(t, err)
 	again, err := s.Claim(t.Context(), asked)
 	if err != nil || again != first {
 		t.Fatalf("got %+v, %v; want %+v", again, err, first)
@@ -129,12 +123,12 @@ func TestOnlyFaultsCostAttempts(t *testing.T) {
 		{store.Fault{}, true, 2, true},
 	} {
 		claim, err := s.Claim(ctx, request("a", time.Hour))
-		must(t, err)
+		must.Succeed(t, err)
 		if claim.Attempts != step.wantAttempts || claim.Tried != step.wantTried {
 			t.Fatalf("before %+v: %+v", step, claim)
 		}
-		must(t, s.Release(ctx, claim, step.fault, step.refund))
-		must(t, s.Release(ctx, claim, step.fault, step.refund))
+		must.Succeed(t, s.Release(ctx, claim, step.fault, step.refund))
+		must.Succeed(t, s.Release(ctx, claim, step.fault, step.refund))
 	}
 }
 
@@ -143,14 +137,14 @@ func TestAFinishedIDTellsRepeatsFromConflicts(t *testing.T) {
 	first, other := request("a", time.Hour), request("a", time.Hour)
 	other.Fingerprint = []byte("two")
 	claim, err := s.Claim(ctx, first)
-	must(t, err)
-	must(t, s.Release(ctx, claim, store.Fault{}, true))
+	must.Succeed(t, err)
+	must.Succeed(t, s.Release(ctx, claim, store.Fault{}, true))
 	if _, err := s.Claim(ctx, other); !errors.Is(err, store.ErrHeld) {
 		t.Fatalf("another job took an unfinished id: %v", err)
 	}
 	claim, err = s.Claim(ctx, request("a", time.Hour))
-	must(t, err)
-	must(t, s.Commit(ctx, claim, finished("a", ""), ""))
+	must.Succeed(t, err)
+	must.Succeed(t, s.Commit(ctx, claim, finished("a", ""), ""))
 	if _, err := s.Claim(ctx, first); !errors.Is(err, store.ErrFinished) {
 		t.Fatalf("the same job: %v", err)
 	}
@@ -172,18 +166,18 @@ func TestAnyTextIsRecorded(t *testing.T) {
 		asked := request(id, time.Hour)
 		asked.Language, asked.Labels, asked.Body = odd, map[string]string{odd: odd}, []byte(odd)
 		claim, err := s.Claim(ctx, asked)
-		must(t, err)
+		must.Succeed(t, err)
 		result := finished(id, "a\x00b")
 		result.Message, result.Labels, result.StderrBase64 = odd, asked.Labels, []byte(odd)
 		result.Steps, result.Egress = []jobs.StepResult{{Name: odd}}, []jobs.Egress{{Host: odd}}
-		must(t, s.Commit(ctx, claim, result, ""))
+		must.Succeed(t, s.Commit(ctx, claim, result, ""))
 
 		record, err := s.Record(ctx, "q", id)
-		must(t, err)
+		must.Succeed(t, err)
 		body, err := s.JobBody(ctx, "q", id)
-		must(t, err)
+		must.Succeed(t, err)
 		found, err := s.History(ctx, store.Filter{Labels: asked.Labels})
-		must(t, err)
+		must.Succeed(t, err)
 		if record.Result.Stdout != "a\x00b" || string(record.Result.StderrBase64) != odd || string(body) != odd || len(found) == 0 {
 			t.Fatalf("%q came back as %+v and %q, found %d times", odd, record.Result, body, len(found))
 		}

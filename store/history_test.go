@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
@@ -18,9 +19,9 @@ func TestHistoryFiltersAndPages(t *testing.T) {
 		// Pairs share a time, so that paging must break ties.
 		asked.Submitted, asked.Labels = base.Add(time.Duration(i/2)*time.Second), map[string]string{"odd": fmt.Sprint(i%2 == 1)}
 		claim, err := s.Claim(ctx, asked)
-		must(t, err)
+		must.Succeed(t, err)
 		if i < 2 {
-			must(t, s.Commit(ctx, claim, jobs.Result{Status: jobs.StatusTimeout, Language: "go"}, ""))
+			must.Succeed(t, s.Commit(ctx, claim, jobs.Result{Status: jobs.StatusTimeout, Language: "go"}, ""))
 		}
 	}
 	for _, test := range []struct {
@@ -35,11 +36,11 @@ func TestHistoryFiltersAndPages(t *testing.T) {
 		{store.Filter{ID: "4"}, "4"},
 		{store.Filter{Since: base.Add(time.Second), Until: base.Add(2 * time.Second)}, "32"},
 	} {
-		must(t, s.SaveBacklog(ctx, "q", 0, time.Time{}))
+		must.Succeed(t, s.SaveBacklog(ctx, "q", 0, time.Time{}))
 		got, filter := "", test.filter
 		for filter.Limit = 1; ; {
 			page, err := s.History(ctx, filter)
-			must(t, err)
+			must.Succeed(t, err)
 			if len(page) == 0 {
 				break
 			}
@@ -58,12 +59,12 @@ func TestReplicasOfAHostSeeEachOther(t *testing.T) {
 			ID: id, Host: host, Queues: []string{"q"}, Slots: 4, State: store.WorkerReady, BorrowedMB: borrowedMB,
 			Offer: json.RawMessage("{}"), Pools: json.RawMessage("[]"),
 		})
-		must(t, err)
+		must.Succeed(t, err)
 		return neighbours
 	}
 	borrow := func(id, host string) bool {
 		granted, err := s.Borrow(ctx, id, host, 900)
-		must(t, err)
+		must.Succeed(t, err)
 		return granted
 	}
 	checkIn("a", "one", 0)
@@ -80,9 +81,9 @@ func TestReplicasOfAHostSeeEachOther(t *testing.T) {
 		t.Fatal("the loan did not end")
 	}
 
-	must(t, s.SaveBacklog(ctx, "q", 7, time.Now().Add(-time.Minute)))
+	must.Succeed(t, s.SaveBacklog(ctx, "q", 7, time.Now().Add(-time.Minute)))
 	queues, err := s.Queues(ctx)
-	must(t, err)
+	must.Succeed(t, err)
 	if q := queues[0]; q.Backlog != 7 || q.BacklogAgeS < 60 || q.Workers != 3 || q.Slots != 12 {
 		t.Fatalf("queue_status has %+v", q)
 	}

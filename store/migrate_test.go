@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -40,19 +41,19 @@ func TestAnOlderReplicaStartsUntilTheSchemaSaysNo(t *testing.T) {
 	url, ctx := testenv.Postgres(t), t.Context()
 	s := open(t, url)
 	_, err := s.Migrate(ctx)
-	must(t, err)
+	must.Succeed(t, err)
 	newer, err := pgx.Connect(ctx, url)
-	must(t, err)
+	must.Succeed(t, err)
 	defer newer.Close(ctx)
 
 	_, err = newer.Exec(ctx, `INSERT INTO sandpit_migrations (version_id, is_applied) VALUES (900, true);
 		ALTER TABLE sandpit_jobs ADD COLUMN later text`)
-	must(t, err)
+	must.Succeed(t, err)
 	if version, err := s.Migrate(ctx); err != nil || version != 900 {
 		t.Fatalf("beside a newer schema: version %d, %v", version, err)
 	}
 	_, err = newer.Exec(ctx, `UPDATE sandpit_compatibility SET oldest_version = 900`)
-	must(t, err)
+	must.Succeed(t, err)
 	if _, err := s.Migrate(ctx); !errors.Is(err, store.ErrTooOld) || !strings.Contains(err.Error(), "900") {
 		t.Fatalf("below the oldest version: %v", err)
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/embedded"
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -17,11 +18,11 @@ import (
 func TestTheReadOnlyRole(t *testing.T) {
 	ctx := t.Context()
 	cluster, err := embedded.StartPostgres(ctx, embedded.Config{Dir: t.TempDir(), NoSync: true})
-	must(t, err)
-	t.Cleanup(func() { must(t, cluster.Close()) })
+	must.Succeed(t, err)
+	t.Cleanup(func() { must.Succeed(t, cluster.Close()) })
 	connect := func(database, user string) *store.Store {
 		address, err := url.Parse(cluster.URL)
-		must(t, err)
+		must.Succeed(t, err)
 		if address.Path = database; user != "" {
 			address.User = url.UserPassword(user, "change me")
 		}
@@ -34,16 +35,16 @@ func TestTheReadOnlyRole(t *testing.T) {
 	ask(t, admin, `CREATE USER modest PASSWORD 'change me'`)
 	ask(t, admin, `CREATE DATABASE modest OWNER modest`)
 	_, err = connect("modest", "modest").Migrate(ctx)
-	must(t, err)
+	must.Succeed(t, err)
 	ask(t, connect("modest", ""), examples[1][1])
 	checkReader(t, connect("modest", "grafana"))
 
 	// Another database's migration is making the role, and commits while this one waits for it.
 	other, err := pgx.Connect(ctx, cluster.URL)
-	must(t, err)
+	must.Succeed(t, err)
 	defer other.Close(ctx)
 	_, err = other.Exec(ctx, `BEGIN; CREATE ROLE sandpit_reader`)
-	must(t, err)
+	must.Succeed(t, err)
 	migrated, racing := make(chan error, 1), connect("postgres", "")
 	go func() {
 		_, err := racing.Migrate(ctx)
@@ -53,8 +54,8 @@ func TestTheReadOnlyRole(t *testing.T) {
 		return ask(t, admin, `SELECT count(*) FROM pg_locks WHERE NOT granted`) != "0"
 	})
 	_, err = other.Exec(ctx, `COMMIT`)
-	must(t, err)
-	must(t, <-migrated)
+	must.Succeed(t, err)
+	must.Succeed(t, <-migrated)
 	ask(t, admin, examples[0][1])
 	checkReader(t, connect("postgres", "analyst"))
 }

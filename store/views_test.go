@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
@@ -17,7 +18,7 @@ import (
 func manual(t *testing.T) string {
 	t.Helper()
 	text, err := os.ReadFile("../docs/sql.md")
-	must(t, err)
+	must.Succeed(t, err)
 	return string(text)
 }
 
@@ -25,7 +26,7 @@ func manual(t *testing.T) string {
 func ask(t *testing.T, s *store.Store, query string) string {
 	t.Helper()
 	rows, err := s.Answer(t.Context(), store.Recipe{SQL: query})
-	must(t, err)
+	must.Succeed(t, err)
 	return strings.Join(rows, " | ")
 }
 
@@ -58,29 +59,29 @@ func aDay(t *testing.T) *store.Store {
 				asked.Labels = map[string]string{"team": "search"}
 			}
 			claim, err := s.Claim(ctx, asked)
-			must(t, err)
+			must.Succeed(t, err)
 			if id == "quick" {
-				must(t, s.Release(ctx, claim, store.Fault{Reason: jobs.ReasonSandboxLost}, false))
+				must.Succeed(t, s.Release(ctx, claim, store.Fault{Reason: jobs.ReasonSandboxLost}, false))
 				asked.Worker, asked.Token = "w2", asked.Token+1
 				claim, err = s.Claim(ctx, asked)
-				must(t, err)
+				must.Succeed(t, err)
 			}
 			result.Attempts = claim.Attempts
-			must(t, s.Commit(ctx, claim, result, ""))
+			must.Succeed(t, s.Commit(ctx, claim, result, ""))
 		}
 	}
 	ask(t, s, `UPDATE sandpit_jobs SET submitted_at = now() - interval '2 days', finished_at = now() - interval '2 days' WHERE id LIKE 'old-%'`)
 	_, err := s.Claim(ctx, request("running", time.Hour))
-	must(t, err)
-	must(t, s.SaveBacklog(ctx, "q", 7, time.Time{}))
-	must(t, s.SaveSweep(ctx, store.JanitorSweep{Janitor: "j", Part: "sandboxes"}, []store.JanitorAction{
+	must.Succeed(t, err)
+	must.Succeed(t, s.SaveBacklog(ctx, "q", 7, time.Time{}))
+	must.Succeed(t, s.SaveSweep(ctx, store.JanitorSweep{Janitor: "j", Part: "sandboxes"}, []store.JanitorAction{
 		{At: time.Now(), Kind: "sandbox", Name: "a", Reason: "orphaned", Count: 1}, {At: time.Now(), Kind: "sandbox", Name: "b", Reason: "orphaned", Count: 1},
 		{At: time.Now().Add(-48 * time.Hour), Kind: "sandbox", Name: "c", Reason: "orphaned", Count: 1},
 	}))
 	for _, worker := range []store.Worker{{ID: "w", State: "ready"}, {ID: "w2", State: "waiting", Problem: "no Docker"}, {ID: "w3", State: "ready"}} {
 		worker.Host, worker.Queues, worker.Slots, worker.Offer, worker.Pools = "h", []string{"q"}, 4, json.RawMessage(`{}`), json.RawMessage(`[]`)
 		_, err = s.CheckIn(ctx, worker)
-		must(t, err)
+		must.Succeed(t, err)
 	}
 	// A time to come keeps a worker alive however slowly the test runs.
 	ask(t, s, `UPDATE sandpit_workers SET seen_at = now() + CASE id WHEN 'w3' THEN interval '-1 hour' ELSE interval '1 hour' END`)
@@ -117,7 +118,7 @@ func TestTheCookbookAnswersItsQuestions(t *testing.T) {
 func TestWhatThePagesRead(t *testing.T) {
 	s, ctx, from := aDay(t), t.Context(), time.Now().Add(-90*time.Minute)
 	trends, err := s.Trends(ctx, from, time.Hour)
-	must(t, err)
+	must.Succeed(t, err)
 	slices.SortFunc(trends, func(a, b store.Trend) int { return a.Interval - b.Interval })
 	if got, want := fmt.Sprintf("%.5v", trends), fmt.Sprintf("%.5v", []store.Trend{
 		{Interval: store.WholeSpan, Succeeded: 2, Failed: 1, Limited: 2, Unrun: 1, RunMS: []float64{3000, 15800}, QueueMS: []float64{300, 1580}},
@@ -126,14 +127,14 @@ func TestWhatThePagesRead(t *testing.T) {
 		t.Errorf("trends: %s, want %s", got, want)
 	}
 	hits, err := s.LimitsHit(ctx, from, 10)
-	must(t, err)
+	must.Succeed(t, err)
 	want := store.LimitHits{Queue: "q", Language: "python", Kind: jobs.KindRun, Limit: "output_bytes", Value: 1024, Jobs: 1, Of: 5, Latest: "chatty"}
 	if len(hits) != 2 || hits[0].Jobs != 2 || hits[1] != want {
 		t.Errorf("limits hit: %v", hits)
 	}
 	for id, want := range map[string]string{"quick": "1 w interrupted;2 w2 succeeded;", "running": "1 w running;", "invalid": ""} {
 		attempts, err := s.Attempts(ctx, "q", id)
-		must(t, err)
+		must.Succeed(t, err)
 		var got strings.Builder
 		for _, attempt := range attempts {
 			fmt.Fprintf(&got, "%d %s %s;", attempt.Number, attempt.Worker, attempt.Status)

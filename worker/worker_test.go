@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -19,17 +20,11 @@ const queue = jobs.DefaultQueue
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
+// onDocker keeps no idle sandboxes, as starting those would double the cost of a test.
 func onDocker(t *testing.T) worker.Config {
 	t.Helper()
 	testenv.Image(t, "bash")
-	return worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}}
+	return worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, PoolMemoryMB: 1}
 }
 
 func working(t *testing.T) *rig.Rig {
@@ -80,7 +75,7 @@ func TestAJobRunsOnceAndItsFirstResultStands(t *testing.T) {
 	}
 	want(t, waitOther(), jobs.StatusRejected, jobs.ReasonIDConflict, `"a"`)
 	recorded, err := r.Broker.Get(t.Context(), queue, "a")
-	must(t, err)
+	must.Succeed(t, err)
 	for _, again := range []jobs.Result{waitRepeat(), r.Run(t, job), recorded} {
 		if again.Stdout != first.Stdout {
 			t.Fatalf("got %+v after %+v", again, first)
@@ -116,7 +111,7 @@ func TestBadInputIsRejectedAndRecorded(t *testing.T) {
 	}
 	for _, id := range []string{"a.b", "*", "é", strings.Repeat("x", 3500)} {
 		_, err := r.Broker.JetStream().Publish(t.Context(), "sandpit.jobs.default."+id, []byte(`{"language":"bash","code":":"}`))
-		must(t, err)
+		must.Succeed(t, err)
 	}
 	testenv.Eventually(t, "jobs with bad ids leave the queue", func() bool {
 		backlog, err := r.Broker.Backlog(t.Context(), queue)
@@ -156,11 +151,11 @@ func TestLargeInputOutputAndArtifactsArriveWhole(t *testing.T) {
 	}
 	for path, content := range map[string][]byte{"out.big": input, "out.txt": []byte("small\n"), "out.empty": {}} {
 		artifact, size, err := r.Broker.OpenArtifact(t.Context(), result, path)
-		must(t, err)
+		must.Succeed(t, err)
 		if got, err := io.ReadAll(artifact); err != nil || !bytes.Equal(got, content) || size != int64(len(content)) {
 			t.Errorf("%s: %d bytes, %v", path, len(got), err)
 		}
-		must(t, artifact.Close())
+		must.Succeed(t, artifact.Close())
 	}
 	if big, empty := result.Artifacts[0], result.Artifacts[1]; big.Base64 != nil || big.Object == "" || empty.Base64 == nil {
 		t.Fatalf("artifacts %.100v and %v", big, empty)
@@ -173,17 +168,38 @@ func TestARunningJobIsCancelledWithItsOutput(t *testing.T) {
 	job.Limits.TimeoutS = 300
 	wait := r.Start(t, job)
 	awaitOutput(t, r, "a")
-	must(t, r.Broker.Cancel(t.Context(), queue, "a"))
+	must.Succeed(t, r.Broker.Cancel(t.Context(), queue, "a"))
 	result := wait()
 	if want(t, result, jobs.StatusCancelled, jobs.ReasonCancelled, ""); result.Stdout != "so far\n" || result.Attempts != 1 {
 		t.Fatalf("got %+v", result)
 	}
 }
 
+func TestAWarmSandboxServesOnlyAJobWithItsLimits(t *testing.T) {
+	t.Parallel()
+	r, config := rig.New(t), onDocker(t)
+	config.Warm, config.PoolMemoryMB = []string{"bash"}, 100
+	w, _ := r.Worker(t, config)
+	testenv.Eventually(t, "the pool has a sandbox", func() bool {
+		stats := w.State().Pools
+		return len(stats) > 0 && stats[0].Idle > 0
+	})
+	usual := bash("usual", "cat /dev/zero >/tmp/full; wc -c </tmp/full")
+	usual.Limits.TimeoutS = testenv.Patience.Seconds() / 2
+	small := usual
+	small.ID, small.Limits.DiskMB = "small", 2
+	if got := r.Run(t, usual); !got.Warm || got.Stdout != "134217728\n" {
+		t.Errorf("got %+v", got)
+	}
+	if got := r.Run(t, small); got.Warm || got.Stdout != "2097152\n" {
+		t.Errorf("got %+v", got)
+	}
+}
+
 func TestReuseStaysWithinItsQueueAndKey(t *testing.T) {
 	t.Parallel()
 	r, config := rig.New(t, "other"), onDocker(t)
-	config.Queues = []worker.Queue{{Name: queue}, {Name: "other"}}
+	config.Queues, config.PoolMemoryMB = []worker.Queue{{Name: queue}, {Name: "other"}}, 200
 	r.Worker(t, config)
 	for _, test := range []struct {
 		queue, key, code string

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/worker"
@@ -42,7 +43,7 @@ func TestAnotherWorkerContinuesFromAKeptWorkspace(t *testing.T) {
 	}
 
 	_, err := r.Broker.Release(t.Context(), queue, "origin")
-	must(t, err)
+	must.Succeed(t, err)
 	want(t, r.Run(t, from("origin", ":")), jobs.StatusRejected, jobs.ReasonInvalidJob, "expired")
 }
 
@@ -66,7 +67,7 @@ func TestABadOriginIsNamed(t *testing.T) {
 	} {
 		want(t, r.Run(t, from(origin, ":")), jobs.StatusRejected, jobs.ReasonInvalidJob, cause)
 	}
-	must(t, r.Broker.Cancel(t.Context(), queue, "slow"))
+	must.Succeed(t, r.Broker.Cancel(t.Context(), queue, "slow"))
 	want(t, waitSlow(), jobs.StatusCancelled, jobs.ReasonCancelled, "")
 }
 

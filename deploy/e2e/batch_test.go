@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
@@ -68,7 +69,7 @@ func TestBatchTakesGzipOnStdinAndReusesSandboxes(t *testing.T) {
 	for i := range count {
 		fmt.Fprint(packer, bashLine(fmt.Sprintf("echo %d; test %[1]d != 3", i)))
 	}
-	check(t, packer.Close())
+	must.Succeed(t, packer.Close())
 	results := Lines[jobs.Result](client(t).Pipe(packed.String(), "batch", "--reuse", "--in-flight", "1", "--check", "-q", "other").Want(1, "5 succeeded, 1 failed"))
 	reused := 0
 	for i, result := range results {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // Frugal are settings that spare a test what it does not ask for: checking gVisor, and warming Python.
@@ -43,7 +44,7 @@ func (d *Dev) Start(flags ...string) {
 	t := d.shell.t
 	t.Helper()
 	// One that was killed has left its file.
-	check(t, os.RemoveAll(filepath.Join(d.Dir, "env")))
+	must.Succeed(t, os.RemoveAll(filepath.Join(d.Dir, "env")))
 	call := d.shell.Start(nil, append([]string{"dev", "--dir", d.Dir, "--listen", "127.0.0.1:0"}, flags...)...)
 	t.Cleanup(func() {
 		call.Signal(syscall.SIGTERM)

@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
@@ -96,7 +97,7 @@ func TestCallsShareAnEmbeddedStackThatEndsWithTheLast(t *testing.T) {
 	last.Wait().Want(130)
 
 	containers, _, err := testenv.Leftovers(deployment)
-	check(t, err)
+	must.Succeed(t, err)
 	if _, err := os.Stat(filepath.Join(dir, "env")); len(containers) > 0 || !errors.Is(err, fs.ErrNotExist) {
 		t.Errorf("after the last call there are the containers %v, and the file env gives %v", containers, err)
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // curl gives the body and then the status.
@@ -71,7 +72,7 @@ func TestATokensLifeAgainstServeWithTLS(t *testing.T) {
 func savePEM(t *testing.T, shell *Shell, pair tls.Certificate) (certificate, key string) {
 	t.Helper()
 	private, err := x509.MarshalPKCS8PrivateKey(pair.PrivateKey)
-	check(t, err)
+	must.Succeed(t, err)
 	save := func(name, kind string, data []byte) string {
 		return filepath.Join(shell.Dir, shell.Write(name, string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: data}))))
 	}
@@ -93,8 +94,8 @@ func TestMCPOnStdio(t *testing.T) {
 			command.Stderr = t.Output()
 			transport := &mcp.CommandTransport{Command: command, TerminateDuration: testenv.Patience}
 			session, err := mcp.NewClient(&mcp.Implementation{Name: "test", Version: "1"}, nil).Connect(t.Context(), transport, nil)
-			check(t, err)
-			defer func() { check(t, session.Close()) }()
+			must.Succeed(t, err)
+			defer func() { must.Succeed(t, session.Close()) }()
 			for _, call := range []struct {
 				tool      string
 				arguments map[string]any
@@ -105,7 +106,7 @@ func TestMCPOnStdio(t *testing.T) {
 				{"run_code", map[string]any{"language": "bash", "code": "echo $((2 * $(cat n)))"}, "\n42\n"},
 			} {
 				result, err := session.CallTool(t.Context(), &mcp.CallToolParams{Name: call.tool, Arguments: call.arguments})
-				check(t, err)
+				must.Succeed(t, err)
 				if text := result.Content[0].(*mcp.TextContent).Text; result.IsError || !strings.Contains(text, call.want) {
 					t.Errorf("%s gave %s", call.tool, text)
 				}

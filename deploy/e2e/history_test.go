@@ -11,6 +11,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
@@ -19,26 +20,26 @@ func TestAPlainNATSClientGetsAResultThatIsInPostgres(t *testing.T) {
 	t.Parallel()
 	dev := SharedDev(t)
 	conn, err := nats.Connect(dev.Env["SANDPIT_NATS_URL"], nats.Timeout(testenv.Patience))
-	check(t, err)
+	must.Succeed(t, err)
 	defer conn.Close()
 	database, err := pgx.Connect(t.Context(), dev.Env["SANDPIT_DATABASE_URL"])
-	check(t, err)
+	must.Succeed(t, err)
 	defer database.Close(context.Background())
 	for body, want := range map[string]string{bashLine("echo 42"): "succeeded", "not JSON": "rejected"} {
 		id := jobs.NewID()
 		results, err := conn.SubscribeSync("sandpit.results.default." + id)
-		check(t, err)
+		must.Succeed(t, err)
 		_, err = conn.Request("sandpit.jobs.default."+id, []byte(body), testenv.Patience)
-		check(t, err)
+		must.Succeed(t, err)
 		published, err := results.NextMsg(testenv.Patience)
-		check(t, err)
+		must.Succeed(t, err)
 		var recorded string
-		check(t, database.QueryRow(t.Context(), "SELECT status FROM job_history WHERE queue = 'default' AND id = $1", id).Scan(&recorded))
+		must.Succeed(t, database.QueryRow(t.Context(), "SELECT status FROM job_history WHERE queue = 'default' AND id = $1", id).Scan(&recorded))
 		asked, err := conn.Request("sandpit.get.default."+id, nil, testenv.Patience)
-		check(t, err)
+		must.Succeed(t, err)
 		for _, message := range []*nats.Msg{published, asked} {
 			var result map[string]any
-			check(t, json.Unmarshal(message.Data, &result))
+			must.Succeed(t, json.Unmarshal(message.Data, &result))
 			if result["status"] != want || recorded != want || (want == "succeeded") != (result["stdout"] == "42\n") {
 				t.Errorf("%q: the row says %s, and the result is %s", body, recorded, message.Data)
 			}

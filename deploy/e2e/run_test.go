@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
@@ -68,8 +69,8 @@ func TestRunCancelsWhenItsReaderHasGone(t *testing.T) {
 	t.Parallel()
 	shell, id := client(t), jobs.NewID()
 	reader, writer, err := os.Pipe()
-	check(t, err)
-	check(t, reader.Close())
+	must.Succeed(t, err)
+	must.Succeed(t, reader.Close())
 	defer writer.Close()
 	cmd := shell.Command("run", "--id", id, "-l", "bash", "-c", "echo unread; sleep 280", "--timeout", "290")
 	cmd.Stdout = writer
@@ -101,7 +102,7 @@ func TestRunTakesAProjectInAndArtifactsOut(t *testing.T) {
 	shell.Run("run", "--project", "app", "tools/go.sh", "--artifact", "out/**", "--out", "saved", "--timeout", "2m").
 		Want(4, "artifacts saved in saved: 1").Prints("./.gitignore\n./data/large\n./main.sh\n./tools/go.sh\n")
 	saved, err := os.ReadFile(filepath.Join(shell.Dir, "saved/out/large"))
-	check(t, err)
+	must.Succeed(t, err)
 	if sha256.Sum256(saved) != sha256.Sum256(large) {
 		t.Errorf("the artifact has changed, and has %d bytes", len(saved))
 	}

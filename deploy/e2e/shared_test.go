@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 var shared struct {
@@ -58,7 +59,7 @@ func (l lasting) Errorf(format string, args ...any) {
 
 func (l lasting) TempDir() string {
 	dir, err := os.MkdirTemp("", "sandpit-e2e-")
-	check(l, err)
+	must.Succeed(l, err)
 	l.Cleanup(func() { _ = os.RemoveAll(dir) }) // it is under the temporary folder
 	return dir
 }

@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // Shell runs sandpit commands in a folder of its own, with no SANDPIT_* variables but those in Env.
@@ -37,8 +38,8 @@ func (s *Shell) With(env ...string) *Shell {
 func (s *Shell) Write(name, content string) string {
 	s.t.Helper()
 	path := filepath.Join(s.Dir, name)
-	check(s.t, os.MkdirAll(filepath.Dir(path), 0o755))
-	check(s.t, os.WriteFile(path, []byte(content), 0o644))
+	must.Succeed(s.t, os.MkdirAll(filepath.Dir(path), 0o755))
+	must.Succeed(s.t, os.WriteFile(path, []byte(content), 0o644))
 	return name
 }
 
@@ -54,7 +55,7 @@ func (s *Shell) Start(stdin io.Reader, args ...string) *Call {
 	s.t.Helper()
 	c := &Call{t: s.t, cmd: s.Command(args...), exited: make(chan struct{})}
 	c.cmd.Stdin, c.cmd.Stdout, c.cmd.Stderr = stdin, &c.stdout, &c.stderr
-	check(s.t, c.cmd.Start())
+	must.Succeed(s.t, c.cmd.Start())
 	go func() {
 		defer close(c.exited)
 		_ = c.cmd.Wait() // Call.Wait gives the outcome
@@ -191,11 +192,4 @@ func (t *transcript) String() string {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
 	return t.text.String()
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

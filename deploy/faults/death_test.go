@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
@@ -83,7 +84,7 @@ func TestALostSandboxIsOurFault(t *testing.T) {
 	s.Submit(withAttempts(2, gated("lost")))
 	// The first is what the host's OOM killer does, the second what a daemon that shuts down does.
 	for _, end := range [][]string{{"kill"}, {"stop", "-t", "1"}} {
-		check(t, exec.Command("docker", append(end, s.awaitStart())...).Run())
+		must.Succeed(t, exec.Command("docker", append(end, s.awaitStart())...).Run())
 	}
 	if result := s.want("lost", outcome{jobs.StatusError, "", 2}); result.Reason != jobs.ReasonSandboxLost {
 		t.Errorf("the cause is %s: %s", result.Reason, result.Message)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
@@ -43,7 +44,7 @@ func newScene(t *testing.T, config fleet.Config) *scene {
 			s.announced.Add(1)
 		}
 	})
-	check(t, err)
+	must.Succeed(t, err)
 	return s
 }
 
@@ -133,13 +134,6 @@ func (s *scene) want(id string, want outcome) jobs.Result {
 	return result
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func (s *scene) awaitFirstClaim(id string) {
 	s.t.Helper()
 	testenv.Eventually(s.t, id+" is claimed", func() bool { return s.Row(id).Attempts > 0 })
@@ -148,7 +142,7 @@ func (s *scene) awaitFirstClaim(id string) {
 func (s *scene) wantNoContainers() {
 	s.t.Helper()
 	containers, _, err := testenv.Leftovers(s.Deployment)
-	check(s.t, err)
+	must.Succeed(s.t, err)
 	if len(containers) > 0 {
 		s.t.Errorf("containers are left: %s", containers)
 	}

@@ -21,6 +21,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 func TestCredentialsAndTLS(t *testing.T) {
@@ -39,7 +40,7 @@ func TestCredentialsAndTLS(t *testing.T) {
 	// What lies in the server's own directory passes to its user, who could not read it anywhere else.
 	postgresDir := t.TempDir()
 	serverFiles := filepath.Join(postgresDir, "postgres")
-	check(t, os.Mkdir(serverFiles, 0o700))
+	must.Succeed(t, os.Mkdir(serverFiles, 0o700))
 	postgresCert, _ := writeCertificate(t, serverFiles, localhost)
 	postgres := fleet.StartPostgres(t, postgresDir, "ssl=on", "ssl_cert_file=../cert.pem", "ssl_key_file=../key.pem")
 	databaseURL := func(root string) string {
@@ -77,22 +78,22 @@ func TestCredentialsAndTLS(t *testing.T) {
 func write(t *testing.T, dir, name string, content []byte) (path string) {
 	t.Helper()
 	path = filepath.Join(dir, name)
-	check(t, os.WriteFile(path, content, 0o600))
+	must.Succeed(t, os.WriteFile(path, content, 0o600))
 	return path
 }
 
 // writeCertificate makes a self-signed one, which serves as authority, server and client alike.
 func writeCertificate(t *testing.T, dir string, host net.IP) (certPath, keyPath string) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	check(t, err)
+	must.Succeed(t, err)
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: rand.Text()}, IPAddresses: []net.IP{host},
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true,
 	}
 	cert, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	check(t, err)
+	must.Succeed(t, err)
 	private, err := x509.MarshalPKCS8PrivateKey(key)
-	check(t, err)
+	must.Succeed(t, err)
 	return write(t, dir, "cert.pem", pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert})),
 		write(t, dir, "key.pem", pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}))
 }
@@ -101,14 +102,14 @@ func writeCertificate(t *testing.T, dir string, host net.IP) (certPath, keyPath 
 func writeAccounts(t *testing.T, dir string) (settings, credsPath string) {
 	identity := func(create func() (nkeys.KeyPair, error)) (nkeys.KeyPair, string) {
 		pair, err := create()
-		check(t, err)
+		must.Succeed(t, err)
 		public, err := pair.PublicKey()
-		check(t, err)
+		must.Succeed(t, err)
 		return pair, public
 	}
 	sign := func(claims jwt.Claims, signer nkeys.KeyPair) string {
 		token, err := claims.Encode(signer)
-		check(t, err)
+		must.Succeed(t, err)
 		return token
 	}
 	operator, operatorID := identity(nkeys.CreateOperator)
@@ -119,9 +120,9 @@ func writeAccounts(t *testing.T, dir string) (settings, credsPath string) {
 	claims.Limits.JetStreamLimits = jwt.JetStreamLimits{DiskStorage: jwt.NoLimit, Streams: jwt.NoLimit, Consumer: jwt.NoLimit}
 
 	seed, err := user.Seed()
-	check(t, err)
+	must.Succeed(t, err)
 	creds, err := jwt.FormatUserConfig(sign(jwt.NewUserClaims(userID), account), seed)
-	check(t, err)
+	must.Succeed(t, err)
 	return fmt.Sprintf("operator: %q\nsystem_account: %s\nresolver: MEMORY\nresolver_preload {%[2]s: %q, %s: %q}\n",
 			sign(jwt.NewOperatorClaims(operatorID), operator), systemID, sign(jwt.NewAccountClaims(systemID), operator),
 			accountID, sign(claims, operator)),

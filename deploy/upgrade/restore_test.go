@@ -13,22 +13,16 @@ import (
 	"github.com/pressly/goose/v3"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/migrations"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func frozen(t *testing.T, name string) []byte {
 	t.Helper()
 	data, err := os.ReadFile(filepath.Join("testdata", name))
-	must(t, err)
+	must.Succeed(t, err)
 	return data
 }
 
@@ -37,14 +31,14 @@ func restoreDatabase(t *testing.T, release string, schema int64) (url string) {
 	t.Helper()
 	url = testenv.Postgres(t)
 	db, err := sql.Open("pgx", url)
-	must(t, err)
+	must.Succeed(t, err)
 	defer db.Close()
 	provider, err := goose.NewProvider(goose.DialectPostgres, db, migrations.Files, goose.WithTableName("sandpit_migrations"))
-	must(t, err)
+	must.Succeed(t, err)
 	_, err = provider.UpTo(t.Context(), schema)
-	must(t, err)
+	must.Succeed(t, err)
 	_, err = db.ExecContext(t.Context(), string(frozen(t, release+"/rows.sql")))
-	must(t, err)
+	must.Succeed(t, err)
 	return url
 }
 
@@ -66,24 +60,24 @@ type frozenMessage struct {
 func restoreStreams(t *testing.T, release string) (url string) {
 	t.Helper()
 	var streams []frozenStream
-	must(t, json.Unmarshal(frozen(t, release+"/streams.json"), &streams))
+	must.Succeed(t, json.Unmarshal(frozen(t, release+"/streams.json"), &streams))
 	url = testenv.NATS(t)
 	conn, err := nats.Connect(url, nats.Timeout(testenv.Patience))
-	must(t, err)
+	must.Succeed(t, err)
 	defer conn.Close()
 	js, err := jetstream.New(conn, jetstream.WithDefaultTimeout(testenv.Patience))
-	must(t, err)
+	must.Succeed(t, err)
 	for _, stream := range streams {
 		stream.Config.FirstSeq = stream.Messages[0].Seq
 		created, err := js.CreateStream(t.Context(), stream.Config)
-		must(t, err)
+		must.Succeed(t, err)
 		for _, consumer := range stream.Consumers {
 			_, err := created.CreateConsumer(t.Context(), consumer)
-			must(t, err)
+			must.Succeed(t, err)
 		}
 		for _, message := range stream.Messages {
 			ack, err := js.PublishMsg(t.Context(), &nats.Msg{Subject: message.Subject, Header: message.Header, Data: append(message.Base64, message.Text...)})
-			must(t, err)
+			must.Succeed(t, err)
 			if ack.Sequence != message.Seq {
 				t.Fatalf("%s got sequence %d, and had %d", message.Subject, ack.Sequence, message.Seq)
 			}

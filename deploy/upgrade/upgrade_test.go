@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -32,15 +33,15 @@ func TestTheFirstReleasesDataIsFoundWhole(t *testing.T) {
 	}
 	brief := func(result jobs.Result, err error) string {
 		t.Helper()
-		must(t, err)
+		must.Succeed(t, err)
 		return fmt.Sprint(result.Status, " ", result.Attempts, " ", strings.TrimSpace(result.Stdout+result.Stderr))
 	}
 
 	caller, err := access.NewAuthenticator(r.Store).Authenticate(ctx, strings.TrimSpace(string(frozen(t, release+"/token.txt"))))
-	must(t, err)
+	must.Succeed(t, err)
 	equal("the token", []any{caller.Name, caller.Queues, caller.Operator}, "[agent [default] false]")
 	entries, err := r.Store.History(ctx, store.Filter{Labels: map[string]string{"release": "first"}})
-	must(t, err)
+	must.Succeed(t, err)
 	equal("rows in history", len(entries), 4)
 	for id, want := range map[string]string{
 		"kept": "succeeded 1 made", "failed": "failed 1 oops", "invalid": "rejected 0 ", "interrupted": "queued 0 ", "queued": "queued 0 ",
@@ -48,21 +49,21 @@ func TestTheFirstReleasesDataIsFoundWhole(t *testing.T) {
 		equal(id, brief(r.Ledger.Get(ctx, "default", id)), want)
 	}
 	kept, err := r.Ledger.Get(ctx, "default", "kept")
-	must(t, err)
+	must.Succeed(t, err)
 	artifact, _, err := r.Broker.OpenArtifact(ctx, kept, "note.txt")
-	must(t, err)
+	must.Succeed(t, err)
 	defer artifact.Close()
 	content, err := io.ReadAll(artifact)
-	must(t, err)
+	must.Succeed(t, err)
 	equal("the artifact", string(content), "from the first release\n")
 	var frames []string
-	must(t, r.Ledger.Follow(ctx, "default", "kept", 0, func(frame jobs.Frame) error {
+	must.Succeed(t, r.Ledger.Follow(ctx, "default", "kept", 0, func(frame jobs.Frame) error {
 		frames = append(frames, frame.Type+":"+frame.Data)
 		return nil
 	}))
 	equal("stored output", frames, "[start: stdout:made\n end:]")
 	results, err := r.Broker.JetStream().Stream(ctx, "SANDPIT_RESULTS_default")
-	must(t, err)
+	must.Succeed(t, err)
 	equal("results kept for late readers", results.CachedInfo().State.Msgs, 3)
 
 	r.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 2})
@@ -72,12 +73,12 @@ func TestTheFirstReleasesDataIsFoundWhole(t *testing.T) {
 		equal(id, brief(r.Ledger.Wait(ctx, "default", id)), want)
 	}
 	attempts, err := r.Store.Attempts(ctx, "default", "interrupted")
-	must(t, err)
+	must.Succeed(t, err)
 	equal("tries of the interrupted job", len(attempts), 2)
 
 	// The same job must still be known for the same, and another for another.
 	body, err := r.Ledger.Job(ctx, "default", "failed")
-	must(t, err)
+	must.Succeed(t, err)
 	again := r.StartMessage(t, broker.Message{Queue: "default", ID: "failed", Body: body})()
 	equal("a repeat", []any{again.Status, again.Worker}, "[failed first-release]")
 	equal("another job under its id", r.Run(t, jobs.Job{ID: "failed", Language: "bash", Code: ":"}).Reason, jobs.ReasonIDConflict)

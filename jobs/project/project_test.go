@@ -1,7 +1,6 @@
 package project
 
 import (
-	"errors"
 	"io"
 	"os"
 	"os/exec"
@@ -11,19 +10,13 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-func check(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
-
 func write(t *testing.T, path, content string) {
 	t.Helper()
-	check(t, os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644))
+	must.Succeed(t, os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte(content), 0o644))
 }
 
 func paths(in Input) (names []string) {
@@ -35,7 +28,7 @@ func paths(in Input) (names []string) {
 
 func TestAFolderLeavesOutWhatGitDoes(t *testing.T) {
 	t.Chdir(t.TempDir())
-	check(t, exec.Command("git", "init", "--quiet", "--template=").Run())
+	must.Succeed(t, exec.Command("git", "init", "--quiet", "--template=").Run())
 	write(t, ".git/info/exclude", "private\n")
 	write(t, ".gitignore", ".env\n/top\napp/from-above\n")
 	write(t, "app/.gitignore", "\ufeff*.log\r\n!keep.log\r\n# note\r\nbuild/\r\n!build/wanted\r\n/anchored\r\ndocs/**\r\n!docs/index\r\n"+
@@ -47,7 +40,7 @@ func TestAFolderLeavesOutWhatGitDoes(t *testing.T) {
 	}
 	listed, err := exec.Command("git", "-C", "app", "-c", "core.excludesFile="+os.DevNull, "ls-files", "--others", "--exclude-standard").Output()
 	var in Input
-	check(t, err, in.Add("app", "."))
+	must.Succeed(t, err, in.Add("app", "."))
 	if want := strings.Fields(string(listed)); len(want) < 10 || !slices.Equal(paths(in), want) {
 		t.Errorf("got  %q\nwant %q", paths(in), want)
 	}
@@ -58,11 +51,11 @@ func TestAFolderGivesOnlyItsOwnPlainFiles(t *testing.T) {
 	write(t, "outside", "secret")
 	write(t, "app/tool", "\xff")
 	write(t, "app/.git/config", "")
-	check(t, os.Chmod("app/tool", 0o755), os.Symlink("tool", "app/inner"), os.Symlink("../outside", "app/outer"), os.Symlink(".", "app/loop"),
+	must.Succeed(t, os.Chmod("app/tool", 0o755), os.Symlink("tool", "app/inner"), os.Symlink("../outside", "app/outer"), os.Symlink(".", "app/loop"),
 		syscall.Mkfifo("app/fifo", 0o644), os.Symlink("app", "link"))
 	var skipped []string
 	in := Input{Skipped: func(path, _ string) { skipped = append(skipped, filepath.Base(path)) }}
-	check(t, in.Add("link", "in"))
+	must.Succeed(t, in.Add("link", "in"))
 	if !slices.Equal(paths(in), []string{"in/inner", "in/tool"}) || !slices.Equal(skipped, []string{"fifo", "loop", "outer"}) {
 		t.Fatalf("took %q, and skipped %q", paths(in), skipped)
 	}
@@ -80,7 +73,7 @@ func TestInputStopsWhereAJobWouldBeInvalid(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	largest := jobs.Job{Language: "sh", Code: ":", StdinBase64: make([]byte, maxInputBytes-1)}
-	check(t, largest.Validate())
+	must.Succeed(t, largest.Validate())
 	if largest.Code += ":"; largest.Validate() == nil {
 		t.Error("a job may hold more than Input takes")
 	}
@@ -90,7 +83,7 @@ func TestArtifactsStayInTheirFolder(t *testing.T) {
 	t.Chdir(t.TempDir())
 	write(t, "outside/file", "mine")
 	write(t, "out/short", "old")
-	check(t, os.Symlink("../outside", "out/folder"), os.Symlink("../outside/file", "out/link"))
+	must.Succeed(t, os.Symlink("../outside", "out/folder"), os.Symlink("../outside/file", "out/link"))
 	artifacts := []jobs.Artifact{{Path: "short", Size: 9}}
 	for _, path := range []string{"../outside/file", "folder/file", ".git/hooks/pre-commit", "a/.GIT/config", "link", "deep/er/plot.png"} {
 		artifacts = append(artifacts, jobs.Artifact{Path: path, Size: 3})

@@ -16,6 +16,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
@@ -28,13 +29,6 @@ import (
 const systemPython = "/usr/bin/python3"
 
 func TestMain(m *testing.M) { testenv.Main(m) }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func python(t *testing.T, env []string, args ...string) string {
 	t.Helper()
@@ -50,11 +44,11 @@ func python(t *testing.T, env []string, args ...string) string {
 func installWheel(t *testing.T) (site string) {
 	source, wheels, site := t.TempDir(), t.TempDir(), t.TempDir()
 	// The build writes beside its source.
-	must(t, os.CopyFS(source, os.DirFS(".")))
+	must.Succeed(t, os.CopyFS(source, os.DirFS(".")))
 	python(t, nil, "-m", "pip", "wheel", "--no-index", "--no-deps", "--no-build-isolation", "--wheel-dir", wheels, source)
 	python(t, nil, "-m", "pip", "install", "--no-index", "--no-deps", "--find-links", wheels, "--target", site, "sandpit")
 	_, err := os.Stat(filepath.Join(site, "sandpit", "py.typed"))
-	must(t, err)
+	must.Succeed(t, err)
 	return site
 }
 
@@ -64,17 +58,17 @@ func serve(t *testing.T) (address *url.URL, token string) {
 	r.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}})
 	// Reuse saves starting a container for each job.
 	_, token, err := access.Create(t.Context(), r.Store, store.Token{Queues: []string{"default"}, Reuse: true})
-	must(t, err)
+	must.Succeed(t, err)
 	door, err := gateway.New(gateway.Config{Ledger: r.Ledger})
-	must(t, err)
+	must.Succeed(t, err)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
+	must.Succeed(t, err)
 	ctx, stop := context.WithCancel(context.Background())
 	ended := make(chan error)
 	go func() { ended <- door.Run(ctx, listener, func() {}) }()
 	t.Cleanup(func() {
 		stop()
-		must(t, <-ended)
+		must.Succeed(t, <-ended)
 	})
 	return &url.URL{Scheme: "http", Host: listener.Addr().String()}, token
 }
@@ -117,7 +111,7 @@ func TestTheInstalledWheel(t *testing.T) {
 	}
 
 	page, err := os.ReadFile(filepath.Join(testenv.Root(t), "docs", "python.md"))
-	must(t, err)
+	must.Succeed(t, err)
 	_, example, _ := strings.Cut(string(page), "```python\n")
 	example, _, _ = strings.Cut(example, "```")
 	if got := python(t, env, "-c", example); got != "succeeded 42\n\n1\n2\n3\n[True, False, True, False]\n" {

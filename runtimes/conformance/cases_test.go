@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // object is decoded JSON.
@@ -27,23 +29,16 @@ type testCase struct {
 func testdata(t *testing.T, name string) string {
 	t.Helper()
 	content, err := os.ReadFile(filepath.Join("testdata", name))
-	must(t, err)
+	must.Succeed(t, err)
 	return string(content)
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 // convert copies by way of JSON, so that numbers compare alike wherever they came from.
 func convert[T any](t *testing.T, from any) (to T) {
 	t.Helper()
 	data, err := json.Marshal(from)
-	must(t, err)
-	must(t, json.Unmarshal(data, &to))
+	must.Succeed(t, err)
+	must.Succeed(t, json.Unmarshal(data, &to))
 	return to
 }
 
@@ -51,9 +46,9 @@ func loadCases(t *testing.T, name string) []testCase {
 	t.Helper()
 	var raw []any
 	if text := testdata(t, name); strings.HasSuffix(name, ".jsonl") {
-		must(t, json.Unmarshal([]byte("["+strings.ReplaceAll(strings.TrimSpace(text), "\n", ",")+"]"), &raw))
+		must.Succeed(t, json.Unmarshal([]byte("["+strings.ReplaceAll(strings.TrimSpace(text), "\n", ",")+"]"), &raw))
 	} else {
-		must(t, yaml.Unmarshal([]byte(text), &raw))
+		must.Succeed(t, yaml.Unmarshal([]byte(text), &raw))
 	}
 	cases := convert[[]testCase](t, raw)
 	for _, c := range cases {

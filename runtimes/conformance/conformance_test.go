@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
 )
@@ -45,12 +46,12 @@ func (s subject) each(t *testing.T, file string, check func(*testing.T, testCase
 			return nil
 		})
 	}
-	must(t, group.Wait())
+	must.Succeed(t, group.Wait())
 }
 
 func (s subject) verify(t *testing.T) {
 	report, err := verify.Full(t.Context(), verify.Config{Runtime: s.runtime, Image: testenv.Image(t, "bash"), GuestPath: testenv.Guest(t)})
-	must(t, err)
+	must.Succeed(t, err)
 	for _, result := range report.Results {
 		if !result.Passed {
 			t.Errorf("%s: %s", result.Probe, result.Seen)

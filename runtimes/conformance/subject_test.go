@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -50,7 +51,7 @@ func newMachines(t *testing.T, monitor string) subject {
 	machines, err := microvm.New(microvm.Config{
 		Images: testenv.Engine(t), Deployment: testenv.Deployment(t), GuestPath: testenv.Guest(t), LongestJob: time.Hour, Monitor: monitor,
 	})
-	must(t, err)
+	must.Succeed(t, err)
 	return newSubject(t, machines, monitor == microvm.Emulation)
 }
 
@@ -73,7 +74,7 @@ func (s subject) run(t *testing.T, job, expect object) (result object) {
 	var found []string
 	for {
 		body, err := json.Marshal(job)
-		must(t, err)
+		must.Succeed(t, err)
 		result = convert[object](t, s.StartMessage(t, broker.Message{Queue: queue, ID: jobs.NewID(), Body: body})())
 		found = append(mismatches(result, expect), mismatches(result, object{"attempts": 1.0, "runtime": s.runtime.Name()})...)
 		// On a busy machine a short time limit can end a program before it has written all. That one gets longer.

@@ -10,6 +10,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
@@ -21,11 +22,11 @@ var aheads = map[string]runtimes.Ahead{
 // runScript runs one job and scrubs, and describes all that the job's caller would see.
 func runScript(t *testing.T, sandbox runtimes.Sandbox, ahead runtimes.Ahead, code string, env []string, files ...runtimes.File) string {
 	t.Helper()
-	must(t, sandbox.Load(t.Context(), runtimes.Load{Files: append(files, runtimes.File{Path: ahead.Argv[1], Content: []byte(code)})}))
+	must.Succeed(t, sandbox.Load(t.Context(), runtimes.Load{Files: append(files, runtimes.File{Path: ahead.Argv[1], Content: []byte(code)})}))
 	exec := command(ahead.Argv...)
 	exec.Env, exec.Stdin = slices.Concat(ahead.Env, env), []byte("first\nsecond")
 	got := run(t, sandbox, exec)
-	must(t, sandbox.Scrub(t.Context()))
+	must.Succeed(t, sandbox.Scrub(t.Context()))
 	return fmt.Sprintf("%d %s\n%s%s", got.ExitCode, got.Signal, got.Stdout.Data, got.Stderr.Data)
 }
 
@@ -33,14 +34,14 @@ func TestProgramsDoNotNoticeAStartAhead(t *testing.T) {
 	t.Parallel()
 	var programs map[string][]string
 	text, err := os.ReadFile("testdata/ahead.yaml")
-	must(t, err, yaml.Unmarshal(text, &programs))
+	must.Succeed(t, err, yaml.Unmarshal(text, &programs))
 	runtime := testenv.Engine(t).Runtime(runtimes.Docker)
 	for language, ahead := range aheads {
 		spec := specFor(t, language)
 		plain := start(t, runtime, spec)
 		spec.Ahead = &ahead
 		reused, env := start(t, runtime, spec), []string{"ADDED=a=b é"}
-		must(t, reused.Scrub(t.Context())) // From here on, Python is forked.
+		must.Succeed(t, reused.Scrub(t.Context())) // From here on, Python is forked.
 		for _, code := range programs[language] {
 			ways := map[string]runtimes.Sandbox{"reused": reused}
 			if language == "python" {
@@ -104,7 +105,7 @@ func TestTheForkServerIsOutOfEveryJobsReach(t *testing.T) {
 	ahead.Preload, spec.Ahead = []string{"numpy.random"}, &ahead
 	ahead.Env = append(slices.Clone(ahead.Env), "OPENBLAS_NUM_THREADS=1")
 	sandbox := start(t, testenv.Engine(t).Runtime(runtimes.Docker), spec)
-	must(t, sandbox.Scrub(t.Context()))
+	must.Succeed(t, sandbox.Scrub(t.Context()))
 	const code = `
 import os, random, resource, sys
 numpy = sys.modules["numpy"]
@@ -128,7 +129,7 @@ func TestWithoutAForkServerPythonStillStartsAhead(t *testing.T) {
 	spec, ahead := specFor(t, "python"), aheads["python"]
 	ahead.Preload, spec.Ahead = []string{"absent"}, &ahead
 	sandbox := start(t, testenv.Engine(t).Runtime(runtimes.Docker), spec)
-	must(t, sandbox.Scrub(t.Context()))
+	must.Succeed(t, sandbox.Scrub(t.Context()))
 	if got := runScript(t, sandbox, ahead, "env = open('/proc/self/environ').read()\nprint('.sandpit' in env, 'FORK' in env)", nil); got != "0 \nTrue False\n" {
 		t.Fatal(got)
 	}

@@ -10,13 +10,14 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 func TestCommandsEndAsInAShell(t *testing.T) {
 	onBoth(t, func(t *testing.T, runtime runtimes.Runtime) {
 		sandbox := start(t, runtime, specFor(t, "bash"))
-		must(t, sandbox.Load(t.Context(), runtimes.Load{Files: []runtimes.File{
+		must.Succeed(t, sandbox.Load(t.Context(), runtimes.Load{Files: []runtimes.File{
 			{Path: "data"}, {Path: "bare", Content: []byte("exit 7"), Executable: true},
 			{Path: ".local/bin/ls", Content: []byte("#!/bin/sh\nexit 8"), Executable: true},
 		}}))
@@ -69,12 +70,12 @@ func TestDiskIsExactWhateverWasCarriedIn(t *testing.T) {
 	spec.Size.CarryMB = 8
 	sandbox := start(t, testenv.Engine(t).Runtime(runtimes.Docker), spec)
 	for _, carried := range []int{0, 5 << 20, 1} {
-		must(t, sandbox.Load(t.Context(), runtimes.Load{Files: []runtimes.File{{Path: "carried", Content: bytes.Repeat([]byte("x"), carried)}}}))
+		must.Succeed(t, sandbox.Load(t.Context(), runtimes.Load{Files: []runtimes.File{{Path: "carried", Content: bytes.Repeat([]byte("x"), carried)}}}))
 		got := run(t, sandbox, command("sh", "-c", "cat /dev/zero >full; wc -c <full"))
 		if string(got.Stdout.Data) != "16777216\n" || got.Limit != runtimes.LimitDisk || got.WorkspaceBytes != 16<<20+runtimes.Footprint(int64(carried)) {
 			t.Errorf("with %d bytes carried: %q, limit %q, workspace %d", carried, got.Stdout.Data, got.Limit, got.WorkspaceBytes)
 		}
-		must(t, sandbox.Scrub(t.Context()))
+		must.Succeed(t, sandbox.Scrub(t.Context()))
 	}
 }
 
@@ -99,8 +100,8 @@ func TestAWorkspaceMovesBetweenRuntimes(t *testing.T) {
 	}
 	wantOutput(t, from, "rm huge", "")
 	var archive bytes.Buffer
-	must(t, from.Export(t.Context(), &archive, 1<<20))
-	must(t, to.Load(t.Context(), runtimes.Load{Archive: &archive, Remove: []string{"gone"}, Files: []runtimes.File{{Path: "l", Content: []byte("new\n")}}}))
+	must.Succeed(t, from.Export(t.Context(), &archive, 1<<20))
+	must.Succeed(t, to.Load(t.Context(), runtimes.Load{Archive: &archive, Remove: []string{"gone"}, Files: []runtimes.File{{Path: "l", Content: []byte("new\n")}}}))
 	wantOutput(t, to, "ls; cat l b; find d l -prune -printf '%U %m\\n'; date -r d/a +%s", "b\nd\nl\nnew\nold\n1000 500\n1000 644\n1000\n")
 
 	for name, load := range map[string]runtimes.Load{
@@ -152,7 +153,7 @@ print(len(live.makefile("rb").read()))`)
 		if string(got.Stdout.Data) != "stuck\n3000000\n" {
 			t.Fatalf("stdout %q, stderr %q", got.Stdout.Data, got.Stderr.Data)
 		}
-		must(t, <-closed)
+		must.Succeed(t, <-closed)
 		wantOutput(t, sandbox, "bash -c ': </dev/tcp/127.0.0.1/13128' || echo refused", "refused\n")
 	})
 }

@@ -2,13 +2,13 @@ package docker_test
 
 import (
 	"context"
-	"errors"
 	"os/exec"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/docker"
 )
@@ -19,17 +19,10 @@ const patient = 3 * time.Minute
 
 var small = runtimes.Size{MemoryMB: 128, CPUs: 1, Pids: 32, DiskMB: 16, CarryMB: 1}
 
-func must(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
-
 func newEngine(t *testing.T, config docker.Config) *docker.Engine {
 	config.GuestPath, config.LongestJob = testenv.Guest(t), time.Hour
 	engine, err := docker.New(config)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { _ = engine.Close() })
 	return engine
 }
@@ -41,8 +34,8 @@ func specFor(t *testing.T, language string) runtimes.Spec {
 func start(t *testing.T, runtime runtimes.Runtime, spec runtimes.Spec) runtimes.Sandbox {
 	t.Helper()
 	sandbox, err := runtime.Start(t.Context(), spec)
-	must(t, err)
-	t.Cleanup(func() { must(t, sandbox.Destroy(context.WithoutCancel(t.Context()))) })
+	must.Succeed(t, err)
+	t.Cleanup(func() { must.Succeed(t, sandbox.Destroy(context.WithoutCancel(t.Context()))) })
 	return sandbox
 }
 
@@ -65,7 +58,7 @@ func command(argv ...string) runtimes.Exec {
 func run(t *testing.T, sandbox runtimes.Sandbox, exec runtimes.Exec) runtimes.Outcome {
 	t.Helper()
 	outcome, err := sandbox.Exec(t.Context(), exec)
-	must(t, err)
+	must.Succeed(t, err)
 	return outcome
 }
 
@@ -85,13 +78,4 @@ func dockerCLI(t *testing.T, args ...string) string {
 		t.Fatalf("docker %s: %v: %s", args, err, output)
 	}
 	return strings.TrimSpace(string(output))
-}
-
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patient); !holds(); time.Sleep(100 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("never saw that %s", what)
-		}
-	}
 }

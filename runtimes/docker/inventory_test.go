@@ -19,6 +19,7 @@ import (
 	"github.com/docker/docker/client"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/docker"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
@@ -27,7 +28,7 @@ import (
 func resourcesOf(t *testing.T, engine *docker.Engine, kind runtimes.ResourceKind) []runtimes.Resource {
 	t.Helper()
 	all, err := engine.Resources(t.Context())
-	must(t, err)
+	must.Succeed(t, err)
 	return slices.DeleteFunc(all, func(resource runtimes.Resource) bool { return resource.Kind != kind })
 }
 
@@ -48,9 +49,9 @@ func TestAJanitorSeesDeadlinesAndItsKillIsAFaultOfOurs(t *testing.T) {
 	}
 	deadline := time.Now().Add(time.Minute)
 	sandbox.SetDeadline(deadline)
-	eventually(t, "the job's deadline shows", func() bool { return listed().Deadline.Unix() == deadline.Unix()+1 })
+	testenv.Eventually(t, "the job's deadline shows", func() bool { return listed().Deadline.Unix() == deadline.Unix()+1 })
 	sandbox.SetDeadline(time.Time{})
-	eventually(t, "it is taken back", func() bool { return listed().Deadline.Equal(idle.Deadline) })
+	testenv.Eventually(t, "it is taken back", func() bool { return listed().Deadline.Equal(idle.Deadline) })
 
 	exec, removed := command("sh", "-c", "echo started; sleep 600"), make(chan error, 1)
 	exec.OnOutput = func(bool, []byte) { go func() { removed <- janitor.Remove(t.Context(), idle) }() }
@@ -58,7 +59,7 @@ func TestAJanitorSeesDeadlinesAndItsKillIsAFaultOfOurs(t *testing.T) {
 		t.Fatalf("%+v, %v", outcome, err)
 	}
 	<-sandbox.Done()
-	must(t, <-removed, janitor.Remove(t.Context(), idle))
+	must.Succeed(t, <-removed, janitor.Remove(t.Context(), idle))
 }
 
 func TestOnlyOlderTagsOfACurrentImageAreSuperseded(t *testing.T) {
@@ -67,7 +68,7 @@ func TestOnlyOlderTagsOfACurrentImageAreSuperseded(t *testing.T) {
 	engine := newEngine(t, docker.Config{CurrentImages: []string{name + ":new"}})
 	inUse := map[string]bool{name + ":old": false, name + ":new": true, name + "-derived:old": true}
 	for ref := range inUse {
-		must(t, engine.ImportImage(t.Context(), ref, bytes.NewReader(archiveOf(t, map[string]string{"name": ref})), []string{`A=$B "c"`}))
+		must.Succeed(t, engine.ImportImage(t.Context(), ref, bytes.NewReader(archiveOf(t, map[string]string{"name": ref})), []string{`A=$B "c"`}))
 	}
 	if _, env, err := engine.Image(t.Context(), name+":new"); err != nil || !slices.Contains(env, `A=$B "c"`) {
 		t.Errorf("env %q, %v", env, err)
@@ -75,7 +76,7 @@ func TestOnlyOlderTagsOfACurrentImageAreSuperseded(t *testing.T) {
 	for _, image := range resourcesOf(t, engine, runtimes.KindImage) {
 		if want, ours := inUse[image.Name]; ours {
 			delete(inUse, image.Name)
-			must(t, engine.Remove(t.Context(), image))
+			must.Succeed(t, engine.Remove(t.Context(), image))
 			if image.InUse != want {
 				t.Errorf("%+v", image)
 			}
@@ -98,7 +99,7 @@ func TestAnImageThatWasRemovedIsObtainedAgain(t *testing.T) {
 		if err != nil || builds != want+1 {
 			t.Fatalf("%d builds, want %d; %v", builds, want+1, err)
 		}
-		must(t, engine.Remove(t.Context(), runtimes.Resource{Kind: runtimes.KindImage, ID: digest}))
+		must.Succeed(t, engine.Remove(t.Context(), runtimes.Resource{Kind: runtimes.KindImage, ID: digest}))
 	}
 }
 
@@ -132,9 +133,9 @@ func TestADigestOrAParentKeepsOnlyAnUntaggedImage(t *testing.T) {
 // relay leads from a socket to the machine's daemon until cut is called.
 func relay(t *testing.T, socket string) (cut func()) {
 	daemon, err := client.NewClientWithOpts(client.FromEnv)
-	must(t, err)
+	must.Succeed(t, err)
 	listener, err := net.Listen("unix", socket)
-	must(t, err)
+	must.Succeed(t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() {
 		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
@@ -158,20 +159,20 @@ func TestAnOutageStopsSandboxesAndPasses(t *testing.T) {
 	runtime := newEngine(t, docker.Config{Host: "unix://" + socket, Deployment: deployment}).Runtime(runtimes.Docker)
 	cut := relay(t, socket)
 	sandbox, err := runtime.Start(t.Context(), specFor(t, "bash"))
-	must(t, err)
+	must.Succeed(t, err)
 	exec := command("sh", "-c", "echo started; sleep 600")
 	exec.OnOutput = func(bool, []byte) { cut() }
 	if _, err := sandbox.Exec(t.Context(), exec); !errors.Is(err, guest.ErrLost) {
 		t.Fatalf("got %v", err)
 	}
-	eventually(t, "the container stops by itself", func() bool { return dockerCLI(t, "inspect", "-f", "{{.State.Running}}", sandbox.ID()) == "false" })
+	testenv.Eventually(t, "the container stops by itself", func() bool { return dockerCLI(t, "inspect", "-f", "{{.State.Running}}", sandbox.ID()) == "false" })
 	if _, err := runtime.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "cannot reach Docker") || sandbox.Destroy(t.Context()) == nil {
 		t.Fatalf("with Docker away: %v", err)
 	}
 
 	t.Cleanup(relay(t, socket))
 	_, err = runtime.Check(t.Context())
-	must(t, err, sandbox.Destroy(t.Context()))
+	must.Succeed(t, err, sandbox.Destroy(t.Context()))
 	if containers, _, err := testenv.Leftovers(deployment); err != nil || len(containers) > 0 {
 		t.Fatalf("left %v, %v", containers, err)
 	}

@@ -14,6 +14,7 @@ import (
 	"testing/iotest"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/docker"
 )
@@ -22,21 +23,21 @@ func archiveOf(t *testing.T, files map[string]string) []byte {
 	var archive bytes.Buffer
 	writer := tar.NewWriter(&archive)
 	for name, content := range files {
-		must(t, writer.WriteHeader(&tar.Header{Name: name, Mode: 0o777, Size: int64(len(content))}))
+		must.Succeed(t, writer.WriteHeader(&tar.Header{Name: name, Mode: 0o777, Size: int64(len(content))}))
 		_, err := io.WriteString(writer, content)
-		must(t, err)
+		must.Succeed(t, err)
 	}
-	must(t, writer.Close())
+	must.Succeed(t, writer.Close())
 	return archive.Bytes()
 }
 
 func TestAnImageWithOnlyBusyboxWorksUnmodified(t *testing.T) {
 	t.Parallel()
 	path, err := exec.LookPath("busybox")
-	must(t, err)
+	must.Succeed(t, err)
 	busybox, err := os.ReadFile(path)
 	rootfs, ref := filepath.Join(t.TempDir(), "rootfs.tar"), "sandpit-test/"+testenv.Deployment(t)
-	must(t, err, os.WriteFile(rootfs, archiveOf(t, map[string]string{"bin/sh": string(busybox), "bin/busybox": string(busybox), "data/seed": "seed\n"}), 0o644))
+	must.Succeed(t, err, os.WriteFile(rootfs, archiveOf(t, map[string]string{"bin/sh": string(busybox), "bin/busybox": string(busybox), "data/seed": "seed\n"}), 0o644))
 	dockerCLI(t, "import", "-c", "USER 7", "-c", `ENTRYPOINT ["absent"]`, "-c", "VOLUME /data", "-c", "ENV HOME=/root OWN=kept GOMAXPROCS=64", rootfs, ref)
 	t.Cleanup(func() { dockerCLI(t, "rmi", ref) })
 	engine := testenv.Engine(t)
@@ -50,7 +51,7 @@ func TestAnImageWithOnlyBusyboxWorksUnmodified(t *testing.T) {
 func TestReplicasShareACacheAndRestoreItWhenItIsRemoved(t *testing.T) {
 	t.Parallel()
 	config, spec, shared := docker.Config{Deployment: testenv.Deployment(t)}, specFor(t, "bash"), t.TempDir()
-	must(t, os.Chmod(shared, 0o777), os.WriteFile(shared+"/model", []byte("model\n"), 0o644))
+	must.Succeed(t, os.Chmod(shared, 0o777), os.WriteFile(shared+"/model", []byte("model\n"), 0o644))
 	opened, broken := 0, errors.New("the store went away")
 	spec.Mounts = []runtimes.Mount{{Source: shared, Target: "/shared"}}
 	spec.Caches = []runtimes.Cache{{Name: "wheels", Version: "1", Open: func(context.Context) (io.ReadCloser, error) {
@@ -64,7 +65,7 @@ func TestReplicasShareACacheAndRestoreItWhenItIsRemoved(t *testing.T) {
 		t.Helper()
 		sandbox := start(t, runtime, spec)
 		wantOutput(t, sandbox, "cat /caches/wheels/a/b.whl /shared/model; for f in /caches/wheels/a/b.whl /shared/new /usr/new; do touch $f 2>&1 | grep -cE 'Read-only|denied'; done", "wheel\nmodel\n1\n1\n1\n")
-		must(t, sandbox.Destroy(t.Context()))
+		must.Succeed(t, sandbox.Destroy(t.Context()))
 		if opened != wantOpened {
 			t.Fatalf("the cache was fetched %d times, want %d", opened, wantOpened)
 		}
@@ -79,7 +80,7 @@ func TestReplicasShareACacheAndRestoreItWhenItIsRemoved(t *testing.T) {
 	dockerCLI(t, "volume", "rm", dockerCLI(t, "volume", "ls", "-q", "-f", "label=sandpit.deployment="+config.Deployment, "-f", "label=sandpit.content=cache:wheels@1"))
 	use(first.Runtime(runtimes.Docker), 3)
 	for _, volume := range resourcesOf(t, first, runtimes.KindVolume) {
-		must(t, first.Remove(t.Context(), volume))
+		must.Succeed(t, first.Remove(t.Context(), volume))
 	}
 	use(second.Runtime(runtimes.Docker), 4)
 

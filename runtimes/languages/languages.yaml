@@ -78,7 +78,7 @@ cpp:
 go:
   aliases: [golang]
   extensions: [.go]
-  image: sandpit/go:9e7a45f6f0bb
+  image: sandpit/go:0bb549c02016
   shell: bash
   main: main.go
   build: if [ -f go.mod ]; then set -- .; else set -- *.go; fi; exec go build -ldflags='-s -w' -o main "$@"

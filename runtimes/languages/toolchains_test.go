@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/languages"
@@ -53,23 +54,17 @@ func TestToolchains(t *testing.T) {
 // runSteps gives each step a sandbox of its own, so only the workspace lasts, and returns the last outcome.
 func runSteps(t *testing.T, runtime runtimes.Runtime, made plan.Plan) (outcome runtimes.Outcome) {
 	t.Helper()
-	must := func(err error) {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
 	load := runtimes.Load{Files: made.Files}
 	for i, step := range made.Steps {
 		sandbox, err := runtime.Start(t.Context(), made.Spec(step, outcome.WorkspaceBytes))
-		must(err)
-		t.Cleanup(func() { must(sandbox.Destroy(context.Background())) })
-		must(sandbox.Load(t.Context(), load))
+		must.Succeed(t, err)
+		t.Cleanup(func() { must.Succeed(t, sandbox.Destroy(context.Background())) })
+		must.Succeed(t, sandbox.Load(t.Context(), load))
 		outcome, err = sandbox.Exec(t.Context(), runtimes.Exec{
 			Argv: step.Argv, Env: step.Env, Stdin: step.Stdin, OutputBytes: step.Limits.OutputBytes,
 			Timeout: time.Duration(step.Limits.TimeoutS * float64(time.Second)),
 		})
-		must(err)
+		must.Succeed(t, err)
 		if i == len(made.Steps)-1 {
 			break
 		}
@@ -77,7 +72,7 @@ func runSteps(t *testing.T, runtime runtimes.Runtime, made plan.Plan) (outcome r
 			t.Fatalf("%s failed: %s%s", step.Name, outcome.Stdout.Data, outcome.Stderr.Data)
 		}
 		var workspace bytes.Buffer
-		must(sandbox.Export(t.Context(), &workspace, 1<<30))
+		must.Succeed(t, sandbox.Export(t.Context(), &workspace, 1<<30))
 		load = runtimes.Load{Archive: &workspace}
 	}
 	return outcome

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/docker"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
@@ -48,7 +49,7 @@ func standInWorker(deployment, guestPath, image string) error {
 func machines(t *testing.T, inventory runtimes.Inventory) []runtimes.Resource {
 	t.Helper()
 	resources, err := inventory.Resources(t.Context())
-	must(t, err)
+	must.Succeed(t, err)
 	return slices.DeleteFunc(resources, func(r runtimes.Resource) bool { return r.Kind != runtimes.KindSandbox })
 }
 
@@ -76,7 +77,7 @@ func janitorSeesDeadlinesAndKillsOnlyItsOwn(t *testing.T, config microvm.Config,
 		t.Errorf("another deployment's janitor sees %v, or harmed the machine", seen)
 	}
 
-	must(t, janitor.Remove(t.Context(), found[0]), janitor.Remove(t.Context(), found[0]))
+	must.Succeed(t, janitor.Remove(t.Context(), found[0]), janitor.Remove(t.Context(), found[0]))
 	<-sandbox.Done()
 	if _, err := sandbox.Exec(t.Context(), shell("true")); err == nil {
 		t.Error("a killed machine gave a verdict")
@@ -92,7 +93,7 @@ func TestQEMUIsConfinedAndDiesWithItsWorker(t *testing.T) {
 	worker := exec.CommandContext(t.Context(), self, deployment, testenv.Guest(t), testenv.Image(t, "bash"))
 	worker.Args[0] = "worker"
 	output, pipeErr := worker.StdoutPipe()
-	must(t, err, pipeErr, worker.Start())
+	must.Succeed(t, err, pipeErr, worker.Start())
 	id, _ := bufio.NewReader(output).ReadString('\n')
 	id = strings.TrimSpace(id)
 	pids := jail.CgroupNamed(id).Pids()
@@ -102,7 +103,7 @@ func TestQEMUIsConfinedAndDiesWithItsWorker(t *testing.T) {
 	var statuses string
 	for _, pid := range pids {
 		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-		must(t, err)
+		must.Succeed(t, err)
 		statuses += string(status)
 	}
 	if strings.Contains(statuses, "Uid:\t0") || !strings.Contains(statuses, "Seccomp:\t2") {
@@ -116,7 +117,7 @@ func TestQEMUIsConfinedAndDiesWithItsWorker(t *testing.T) {
 	if len(left) != 1 || left[0].InUse || len(cgroupsOf(id)) == 0 {
 		t.Fatalf("the janitor sees %+v, with the cgroups %v", left, cgroupsOf(id))
 	}
-	must(t, janitor.Remove(t.Context(), left[0]))
+	must.Succeed(t, janitor.Remove(t.Context(), left[0]))
 	if left := machines(t, janitor); len(left)+len(cgroupsOf(id)) != 0 {
 		t.Errorf("%v and %v are left", left, cgroupsOf(id))
 	}
@@ -126,7 +127,7 @@ func TestRemoveTakesOnlyIDsThatWereListed(t *testing.T) {
 	dir := t.TempDir()
 	janitor := newRuntime(t, microvm.Config{Dir: dir})
 	stale := filepath.Join(dir, "cache", "disk@1")
-	must(t, os.Mkdir(filepath.Dir(stale), 0o700), os.WriteFile(stale, nil, 0o600), os.Chtimes(stale, time.Unix(1, 0), time.Unix(1, 0)))
+	must.Succeed(t, os.Mkdir(filepath.Dir(stale), 0o700), os.WriteFile(stale, nil, 0o600), os.Chtimes(stale, time.Unix(1, 0), time.Unix(1, 0)))
 	for _, kind := range []runtimes.ResourceKind{runtimes.KindSandbox, runtimes.KindImage, runtimes.KindVolume} {
 		for _, id := range []string{"", ".", "..", "../cache/disk@1"} {
 			if janitor.Remove(t.Context(), runtimes.Resource{Kind: kind, ID: id}) == nil {
@@ -138,7 +139,7 @@ func TestRemoveTakesOnlyIDsThatWereListed(t *testing.T) {
 	if err != nil || len(found) != 1 || found[0].Kind != runtimes.KindImage || found[0].InUse {
 		t.Fatalf("the janitor sees %+v, %v", found, err)
 	}
-	must(t, janitor.Remove(t.Context(), found[0]))
+	must.Succeed(t, janitor.Remove(t.Context(), found[0]))
 	if _, err := os.Stat(stale); err == nil {
 		t.Error("the stale disk is still there")
 	}

@@ -15,18 +15,12 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
 )
 
 var size = runtimes.Size{MemoryMB: 32, CPUs: 1, Pids: 16, DiskMB: 8, CarryMB: 1}
-
-func must(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
 
 func emulated(t *testing.T) microvm.Config {
 	return microvm.Config{
@@ -38,16 +32,16 @@ func emulated(t *testing.T) microvm.Config {
 func newRuntime(t *testing.T, config microvm.Config) *microvm.Runtime {
 	t.Helper()
 	runtime, err := microvm.New(config)
-	must(t, err)
+	must.Succeed(t, err)
 	return runtime
 }
 
 func start(t *testing.T, runtime *microvm.Runtime, spec runtimes.Spec) runtimes.Sandbox {
 	t.Helper()
 	sandbox, err := runtime.Start(t.Context(), spec)
-	must(t, err)
-	t.Cleanup(func() { must(t, sandbox.Destroy(context.Background())) })
-	must(t, sandbox.Load(t.Context(), runtimes.Load{}))
+	must.Succeed(t, err)
+	t.Cleanup(func() { must.Succeed(t, sandbox.Destroy(context.Background())) })
+	must.Succeed(t, sandbox.Load(t.Context(), runtimes.Load{}))
 	return sandbox
 }
 
@@ -58,7 +52,7 @@ func shell(script string) runtimes.Exec {
 func run(t *testing.T, sandbox runtimes.Sandbox, exec runtimes.Exec) runtimes.Outcome {
 	t.Helper()
 	outcome, err := sandbox.Exec(t.Context(), exec)
-	must(t, err)
+	must.Succeed(t, err)
 	return outcome
 }
 
@@ -75,7 +69,7 @@ func cache(name string) runtimes.Cache {
 // Boots are costly under emulation, so one machine serves all of these.
 func TestInsideAMachine(t *testing.T) {
 	shared := t.TempDir()
-	must(t, os.Chmod(shared, 0o777), os.WriteFile(filepath.Join(shared, "data"), []byte("shared\n"), 0o644))
+	must.Succeed(t, os.Chmod(shared, 0o777), os.WriteFile(filepath.Join(shared, "data"), []byte("shared\n"), 0o644))
 	spec := runtimes.Spec{Image: testenv.Image(t, "bash"), Size: size, Mounts: []runtimes.Mount{{Source: shared, Target: "/lib/shared"}}}
 	spec.Size.CPUs = 1.5
 	for i := range 15 { // With the folder, as many disks as a machine takes.
@@ -103,7 +97,7 @@ func TestInsideAMachine(t *testing.T) {
 		var id string
 		var seconds int64
 		_, scanErr := fmt.Sscan(string(run(t, sandbox, shell(`echo $(</proc/sys/kernel/random/boot_id) $EPOCHSECONDS`)).Stdout.Data), &id, &seconds)
-		must(t, err, scanErr)
+		must.Succeed(t, err, scanErr)
 		if at := time.Unix(seconds, 0); strings.Contains(string(host), id) || before.Sub(at) > time.Minute || at.After(time.Now().Add(time.Second)) {
 			t.Errorf("it has the boot id %s, and the time %s", id, at)
 		}
@@ -138,7 +132,7 @@ func TestInsideAMachine(t *testing.T) {
 	})
 
 	t.Run("it can be scrubbed", func(t *testing.T) {
-		must(t, sandbox.Scrub(t.Context()), sandbox.Load(t.Context(), runtimes.Load{}))
+		must.Succeed(t, sandbox.Scrub(t.Context()), sandbox.Load(t.Context(), runtimes.Load{}))
 		if got := run(t, sandbox, shell("echo *")).Stdout.Data; string(got) != "*\n" {
 			t.Errorf("the workspace holds %q", got)
 		}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
@@ -18,7 +19,7 @@ import (
 func add(t *testing.T, catalog *Catalog, name, tool, content string) store.Cache {
 	t.Helper()
 	cache, err := catalog.add(t.Context(), store.Cache{Name: name, Tool: tool}, workspaceOf(t, file("cache/package", content)))
-	check(t, err)
+	must.Succeed(t, err)
 	return cache
 }
 
@@ -74,7 +75,7 @@ func TestVersionsAreImmutableAndReachEveryReplica(t *testing.T) {
 	wantError(t, err, `there is no cache "deps"`)
 	expect("deps-2", "second")
 	objects, err := here.trees.js.ObjectStore(t.Context(), bucket)
-	check(t, err)
+	must.Succeed(t, err)
 	if left, err := objects.List(t.Context()); err != nil || len(left) != 1 {
 		t.Errorf("%d objects are left, %v", len(left), err)
 	}
@@ -123,10 +124,10 @@ func TestAChangedTreeIsNeverReadWhole(t *testing.T) {
 	catalog, _ := twoReplicas(t)
 	cache := add(t, catalog, "deps", "pip", "good")
 	objects, err := catalog.trees.js.ObjectStore(t.Context(), bucket)
-	check(t, err)
+	must.Succeed(t, err)
 	for _, other := range []io.Reader{workspaceOf(t, file("package", "evil")), strings.NewReader("")} {
 		_, err = objects.Put(t.Context(), jetstream.ObjectMeta{Name: objectName(cache.Name, cache.Version)}, other)
-		check(t, err)
+		must.Succeed(t, err)
 		_, err = contentOf(t, catalog, "deps")
 		wantError(t, err, "is damaged")
 	}

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/caches/localregistry"
@@ -40,7 +41,7 @@ func newFillRig(t *testing.T, catalog *Catalog, runtime runtimes.Runtime, site h
 			return []netip.Addr{netip.MustParseAddr("127.0.0.1")}, nil
 		},
 	})
-	check(t, err)
+	must.Succeed(t, err)
 	secureHost := fmt.Sprint("example.com:", secure.Listener.Addr().(*net.TCPAddr).Port)
 	return fillRig{
 		t: t, plainURL: plain.URL, secureURL: "https://" + secureHost,
@@ -54,7 +55,7 @@ func (r fillRig) fill(fill Fill, name, content string) (store.Cache, error) {
 	r.t.Helper()
 	var err error
 	fill.Manifest, err = ReadManifest(filepath.Join(folderWith(r.t, texts{name: content}), name))
-	check(r.t, err)
+	must.Succeed(r.t, err)
 	fill.Image = testenv.Image(r.t, fill.Manifest.Language())
 	var mu sync.Mutex
 	var output []byte
@@ -74,19 +75,19 @@ func (r fillRig) fill(fill Fill, name, content string) (store.Cache, error) {
 func offlineSandbox(t *testing.T, catalog *Catalog, runtime runtimes.Runtime, cache store.Cache, files texts) (run func(script string) (string, bool)) {
 	t.Helper()
 	mounts, env, err := catalog.Resolve(t.Context(), []string{cache.Name})
-	check(t, err)
+	must.Succeed(t, err)
 	tool, _ := toolNamed(cache.Tool)
 	sandbox, err := runtime.Start(t.Context(), runtimes.Spec{
 		Image: testenv.Image(t, tool.language), Caches: mounts,
 		Size: runtimes.Size{MemoryMB: 1024, CPUs: 1, Pids: 512, DiskMB: 256, CarryMB: 1},
 	})
-	check(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { _ = sandbox.Destroy(context.Background()) })
 	var load runtimes.Load
 	for name, content := range files {
 		load.Files = append(load.Files, runtimes.File{Path: name, Content: []byte(content)})
 	}
-	check(t, sandbox.Load(t.Context(), load))
+	must.Succeed(t, sandbox.Load(t.Context(), load))
 	return func(script string) (string, bool) {
 		outcome, err := sandbox.Exec(t.Context(), runtimes.Exec{
 			Argv: []string{"sh", "-c", "exec 2>&1; " + script}, Env: env(nil, []string{"NODE_OPTIONS=--max-old-space-size=512"}),
@@ -117,7 +118,7 @@ func TestRealToolsBuildFromACacheWithNoNetwork(t *testing.T) {
 				{Fill{Name: "resolved", Registry: rig.secureURL + project.registryPath, CA: rig.ca}, project.manifest, project.resolve},
 			} {
 				cache, err := rig.fill(c.fill, c.file, project.files[c.file])
-				check(t, err)
+				must.Succeed(t, err)
 				if len(cache.Hosts) != 1 || !strings.Contains(c.fill.Registry, cache.Hosts[0]) {
 					t.Errorf("the fill reached %q", cache.Hosts)
 				}

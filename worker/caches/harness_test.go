@@ -14,17 +14,11 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/store"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func wantError(t *testing.T, err error, text string) {
 	t.Helper()
@@ -39,15 +33,15 @@ func twoReplicas(t *testing.T) (first, second *Catalog) {
 	natsURL, databaseURL := testenv.NATS(t), testenv.Postgres(t)
 	open := func() *Catalog {
 		db, err := store.Open(t.Context(), databaseURL)
-		check(t, err)
+		must.Succeed(t, err)
 		t.Cleanup(db.Close)
 		_, err = db.Migrate(t.Context())
-		check(t, err)
+		must.Succeed(t, err)
 		conn, err := nats.Connect(natsURL)
-		check(t, err)
+		must.Succeed(t, err)
 		t.Cleanup(conn.Close)
 		js, err := jetstream.New(conn)
-		check(t, err)
+		must.Succeed(t, err)
 		return New(db, js)
 	}
 	return open(), open()
@@ -57,8 +51,8 @@ func folderWith(t *testing.T, files map[string]string) (dir string) {
 	t.Helper()
 	dir = t.TempDir()
 	for name, content := range files {
-		check(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700))
-		check(t, os.WriteFile(filepath.Join(dir, name), []byte(content), 0o600))
+		must.Succeed(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o700))
+		must.Succeed(t, os.WriteFile(filepath.Join(dir, name), []byte(content), 0o600))
 	}
 	return dir
 }
@@ -82,9 +76,9 @@ func workspaceOf(t *testing.T, entries ...tarEntry) io.Reader {
 	var archive bytes.Buffer
 	out := tar.NewWriter(&archive)
 	for _, entry := range entries {
-		check(t, out.WriteHeader(&entry.Header))
+		must.Succeed(t, out.WriteHeader(&entry.Header))
 		_, err := io.WriteString(out, entry.content)
-		check(t, err)
+		must.Succeed(t, err)
 	}
 	_ = out.Close()
 	return &archive

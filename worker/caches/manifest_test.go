@@ -6,16 +6,18 @@ import (
 	"testing"
 
 	"golang.org/x/text/encoding/unicode"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 func TestAManifestIsReadHoweverItWasSaved(t *testing.T) {
 	const text = "module ü\n\ngo 1.21\n"
 	windows := strings.ReplaceAll(text, "\n", "\r\n")
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(windows)
-	check(t, err)
+	must.Succeed(t, err)
 	dir := folderWith(t, map[string]string{"go.sum": utf16, "go.mod": "\ufeff" + windows, "more/go.mod": text, "main.go": "unread"})
 	manifest, err := ReadManifest(filepath.Join(dir, "go.sum"), filepath.Join(dir, "more/go.mod"), filepath.Join(dir, "go.sum"))
-	check(t, err)
+	must.Succeed(t, err)
 	var names string
 	for _, each := range manifest.files {
 		if names += each.Path + " "; string(each.Content) != text {
@@ -63,5 +65,5 @@ func TestABadFillIsRefusedBeforeItStarts(t *testing.T) {
 		}
 	}
 	wantError(t, Fill{Name: "a"}.Check(nil), "SANDPIT_EGRESS_ALLOW, which is empty")
-	check(t, Fill{Name: "a", Registry: "https://mirror.test:443/simple"}.Check(allow))
+	must.Succeed(t, Fill{Name: "a", Registry: "https://mirror.test:443/simple"}.Check(allow))
 }

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 func TestPackKeepsOnlyNamesContentAndTheExecutableBit(t *testing.T) {
@@ -16,9 +18,9 @@ func TestPackKeepsOnlyNamesContentAndTheExecutableBit(t *testing.T) {
 	var packed bytes.Buffer
 	version, err := pack(&packed, workspaceOf(t,
 		file("ca.pem", "x"), folder("cache/"), folder("cache/a/"), script, file("./cache/b", "data"), file("cache/../outside", "x")))
-	check(t, err)
+	must.Succeed(t, err)
 	entries, err := readTree(&packed)
-	check(t, err)
+	must.Succeed(t, err)
 	var got []string
 	for _, entry := range entries {
 		got = append(got, fmt.Sprintf("%s %o %d %s", entry.Name, entry.Mode, entry.Uid, entry.content))

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/dashboard"
@@ -54,7 +55,7 @@ func TestASessionNeedsItsFormKeyAndEndsWithItsToken(t *testing.T) {
 	s := newSite(t)
 	s.Start(t, jobs.Job{ID: "waits", Language: "bash", Code: ":"})
 	link, err := dashboard.LoginPath(t.Context(), s.Store, s.secret)
-	must(t, err)
+	must.Succeed(t, err)
 	session := s.send(t, "GET "+link, nil).want(http.StatusSeeOther).cookies[0]
 	if !session.HttpOnly || session.SameSite != http.SameSiteLaxMode || strings.Contains(link+session.Value, s.secret) {
 		t.Fatalf("link %s, cookie %v", link, session)
@@ -66,7 +67,7 @@ func TestASessionNeedsItsFormKeyAndEndsWithItsToken(t *testing.T) {
 	const cancel = "POST /jobs/default/waits/cancel"
 	cancelled := func() bool {
 		stored, err := s.Broker.Cancelled(t.Context(), "default", "waits")
-		must(t, err)
+		must.Succeed(t, err)
 		return stored
 	}
 	s.send(t, cancel, nil, "Cookie", cookie).want(http.StatusForbidden)
@@ -83,12 +84,12 @@ func TestASessionNeedsItsFormKeyAndEndsWithItsToken(t *testing.T) {
 
 	parts := strings.Split(session.Value, ".")
 	lapsed, err := dashboard.SessionUntil(t.Context(), s.Store, parts[0], time.Now().Add(-time.Minute))
-	must(t, err)
+	must.Succeed(t, err)
 	for _, bad := range []string{lapsed, parts[0] + ".99999999999." + parts[2], parts[0] + "." + parts[1] + ".", s.secret} {
 		s.send(t, "GET /", nil, "Cookie", session.Name+"="+bad).want(http.StatusUnauthorized)
 	}
 	_, err = access.Revoke(t.Context(), s.Store, s.secret)
-	must(t, err)
+	must.Succeed(t, err)
 	s.send(t, "GET /", nil, "Cookie", cookie).want(http.StatusUnauthorized, "Log in again")
 	s.send(t, "GET "+link, nil).want(http.StatusUnauthorized)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/worker"
@@ -39,7 +40,7 @@ func newBrowser(t *testing.T) browser {
 	t.Cleanup(stopProcess)
 	ctx, closeTab := chromedp.NewContext(ctx)
 	t.Cleanup(closeTab)
-	must(t, chromedp.Do(ctx))
+	must.Succeed(t, chromedp.Do(ctx))
 	return browser{t, func() context.Context {
 		ctx, cancel := context.WithTimeout(ctx, testenv.Patience)
 		t.Cleanup(cancel)
@@ -49,13 +50,13 @@ func newBrowser(t *testing.T) browser {
 
 func (b browser) do(actions ...chromedp.Action[chromedp.Void]) {
 	b.t.Helper()
-	must(b.t, chromedp.Do(b.tab(), actions...))
+	must.Succeed(b.t, chromedp.Do(b.tab(), actions...))
 }
 
 func read[T any](b browser, action chromedp.Action[T]) T {
 	b.t.Helper()
 	value, err := chromedp.Run(b.tab(), action)
-	must(b.t, err)
+	must.Succeed(b.t, err)
 	return value
 }
 
@@ -88,7 +89,7 @@ func (b browser) inspect(name string) {
 	}
 	if *screenshots != "" {
 		picture := read(b, chromedp.FullScreenshot(100))
-		must(b.t, os.WriteFile(filepath.Join(*screenshots, name+".png"), picture, 0o600))
+		must.Succeed(b.t, os.WriteFile(filepath.Join(*screenshots, name+".png"), picture, 0o600))
 	}
 }
 
@@ -121,7 +122,7 @@ func TestAnOperatorInChromium(t *testing.T) {
 	b.await("#status", "running")
 	b.inspect("job-running")
 
-	must(t, s.Store.AddSampleHistory(t.Context(), 0, 1500, time.Now(), 3*time.Second))
+	must.Succeed(t, s.Store.AddSampleHistory(t.Context(), 0, 1500, time.Now(), 3*time.Second))
 	b.do(chromedp.Navigate(s.url+"/jobs"), chromedp.SetValue(chromedp.CSS("[name=label]"), "clocks"))
 	b.click("#search")
 	b.await("[role=alert]", "label: must be name=value")
@@ -140,7 +141,7 @@ func TestAnOperatorInChromium(t *testing.T) {
 	s.Start(t, jobs.Job{Queue: "batch", ID: "watched", Language: "bash", Code: ":"})
 	b.do(chromedp.Navigate(s.url + "/jobs/batch/watched"))
 	b.await("#status", "queued")
-	must(t, s.Broker.Cancel(t.Context(), "batch", "watched"))
+	must.Succeed(t, s.Broker.Cancel(t.Context(), "batch", "watched"))
 	testenv.Eventually(t, "the cancel is settled", func() bool {
 		settled, err := s.Ledger.SettleCancels(t.Context(), "batch")
 		return err == nil && len(settled) == 1

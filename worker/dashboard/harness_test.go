@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/dashboard"
@@ -16,13 +17,6 @@ import (
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // site is a dashboard with no worker, and an operator's token.
 type site struct {
@@ -42,7 +36,7 @@ func newSite(t *testing.T) site {
 func (s site) token(t *testing.T, token store.Token) string {
 	t.Helper()
 	_, secret, err := access.Create(t.Context(), s.Store, token)
-	must(t, err)
+	must.Succeed(t, err)
 	return secret
 }
 
@@ -60,16 +54,16 @@ func (s site) send(t *testing.T, line string, form url.Values, headers ...string
 	t.Helper()
 	method, path, _ := strings.Cut(line, " ")
 	request, err := http.NewRequestWithContext(t.Context(), method, s.url+path, strings.NewReader(form.Encode()))
-	must(t, err)
+	must.Succeed(t, err)
 	request.Header.Set("Content-Type", "application/x-www-form-urlencoded")
 	for i := 0; i < len(headers); i += 2 {
 		request.Header.Set(headers[i], headers[i+1])
 	}
 	response, err := http.DefaultTransport.RoundTrip(request)
-	must(t, err)
+	must.Succeed(t, err)
 	defer response.Body.Close()
 	body, err := io.ReadAll(response.Body)
-	must(t, err)
+	must.Succeed(t, err)
 	return answer{t, line, response.StatusCode, response.Header, response.Cookies(), string(body)}
 }
 

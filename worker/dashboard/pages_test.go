@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
@@ -40,7 +41,7 @@ func TestABadFilterIsNamed(t *testing.T) {
 func TestPagesCountWhatHistoryHolds(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
-	must(t, s.Store.AddSampleHistory(t.Context(), 0, 120, time.Now(), time.Second))
+	must.Succeed(t, s.Store.AddSampleHistory(t.Context(), 0, 120, time.Now(), time.Second))
 	s.get(t, "/").want(http.StatusOK, `id="finished">120<`, `<rect class="succeeded"`, `<path class="run" d="M`).without("NaN")
 
 	seen := map[string]bool{}

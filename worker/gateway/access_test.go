@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/gateway"
@@ -105,15 +106,15 @@ func TestRevocationHoldsAtOnceAndEndsStreams(t *testing.T) {
 	d := newDoor(t, gateway.Config{})
 	d.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
 	stream, err := d.another(t, gateway.Config{Patience: 4 * time.Second}).open(t.Context(), "GET /v1/jobs/a/output", "")
-	must(t, err)
+	must.Succeed(t, err)
 	defer stream.Body.Close()
 	equal(t, "status", stream.StatusCode, http.StatusOK)
 	d.send(t, "GET /v1/ping", "").want(t, http.StatusOK)
 	_, err = access.Revoke(t.Context(), d.Store, d.token)
-	must(t, err)
+	must.Succeed(t, err)
 	d.send(t, "GET /v1/ping", "").problem(t, http.StatusUnauthorized, "")
 	_, err = io.ReadAll(stream.Body)
-	must(t, err)
+	must.Succeed(t, err)
 }
 
 func TestTokensStayOutOfLogs(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/worker/gateway"
 )
@@ -13,7 +14,7 @@ func testLargeAnswers(t *testing.T, d door) {
 	const size = 600_000
 	d.run(t, shell("large-answer", "printf %600000s"))
 	state, leftOut, err := d.Ledger.GetWithin(t.Context(), jobs.DefaultQueue, "large-answer", size)
-	must(t, err)
+	must.Succeed(t, err)
 	if leftOut <= size || state.Stdout != "" || state.OutputExpired || state.Status != jobs.StatusSucceeded {
 		t.Errorf("%d bytes are left out of %.300s", leftOut, asJSON(t, state))
 	}

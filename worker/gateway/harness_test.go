@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
@@ -46,9 +47,9 @@ func (d door) another(t *testing.T, config gateway.Config) door {
 		config.Patience = testenv.Patience
 	}
 	served, err := gateway.New(config)
-	must(t, err)
+	must.Succeed(t, err)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(t, err)
+	must.Succeed(t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	ready, ended := make(chan struct{}), make(chan error, 1)
 	go func() { ended <- served.Run(ctx, listener, func() { close(ready) }) }()
@@ -67,7 +68,7 @@ func (d door) with(t *testing.T, token store.Token) door {
 	t.Helper()
 	var err error
 	_, d.token, err = access.Create(t.Context(), d.Store, token)
-	must(t, err)
+	must.Succeed(t, err)
 	return d
 }
 
@@ -137,7 +138,7 @@ func (a answer) want(t *testing.T, status int) answer {
 
 func read[T any](t *testing.T, a answer, status int) (value T) {
 	t.Helper()
-	must(t, json.Unmarshal([]byte(a.want(t, status).body), &value))
+	must.Succeed(t, json.Unmarshal([]byte(a.want(t, status).body), &value))
 	return value
 }
 
@@ -171,7 +172,7 @@ func shell(id, code string) jobs.Job {
 func asJSON(t *testing.T, value any) string {
 	t.Helper()
 	data, err := json.Marshal(value)
-	must(t, err)
+	must.Succeed(t, err)
 	return string(data)
 }
 
@@ -179,20 +180,13 @@ func asJSON(t *testing.T, value any) string {
 func example(t *testing.T, page, language string) string {
 	t.Helper()
 	text, err := os.ReadFile(filepath.Join(testenv.Root(t), "docs", page))
-	must(t, err)
+	must.Succeed(t, err)
 	_, rest, _ := strings.Cut(string(text), "```"+language+"\n")
 	block, _, found := strings.Cut(rest, "```")
 	if !found {
 		t.Fatalf("%s has no %s block", page, language)
 	}
 	return block
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }
 
 func equal[T comparable](t *testing.T, what string, got, want T) {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/worker/gateway"
 )
 
@@ -60,11 +61,11 @@ func TestBadInputNamesItsField(t *testing.T) {
 func (d door) begin(t *testing.T, text string) net.Conn {
 	t.Helper()
 	conn, err := net.Dial("tcp", d.address)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { conn.Close() })
-	must(t, conn.SetDeadline(time.Now().Add(testenv.Patience)))
+	must.Succeed(t, conn.SetDeadline(time.Now().Add(testenv.Patience)))
 	_, err = io.WriteString(conn, text)
-	must(t, err)
+	must.Succeed(t, err)
 	return conn
 }
 
@@ -75,7 +76,7 @@ func (d door) head(line, header string) string {
 func statusOn(t *testing.T, conn net.Conn) int {
 	t.Helper()
 	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
-	must(t, err)
+	must.Succeed(t, err)
 	defer response.Body.Close()
 	return response.StatusCode
 }

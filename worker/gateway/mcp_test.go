@@ -13,6 +13,7 @@ import (
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/gateway"
@@ -27,7 +28,7 @@ type (
 func connect(t *testing.T, transport mcp.Transport) model {
 	t.Helper()
 	session, err := mcp.NewClient(&mcp.Implementation{Name: "test", Version: "1"}, nil).Connect(t.Context(), transport, nil)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { _ = session.Close() })
 	return model{session}
 }
@@ -65,7 +66,7 @@ func (m model) call(ctx context.Context, tool string, given arguments) (text str
 func testTools(t *testing.T, d door) {
 	m, ctx := d.model(t), t.Context()
 	listed, err := m.ListTools(ctx, nil)
-	must(t, err)
+	must.Succeed(t, err)
 	var names []string
 	for _, tool := range listed.Tools {
 		names = append(names, tool.Name)
@@ -133,6 +134,6 @@ func testToolsOnAStream(t *testing.T, d door) {
 	testenv.Eventually(t, "the job runs", func() bool { return strings.Contains(d.send(t, "GET /v1/jobs/mcp-abandoned-1", "").body, `"running"`) })
 	giveUp()
 	equal(t, "status", read[jobs.Result](t, d.send(t, "GET /v1/jobs/mcp-abandoned-1?wait=true", ""), http.StatusOK).Status, jobs.StatusCancelled)
-	must(t, m.Close())
-	must(t, <-ended)
+	must.Succeed(t, m.Close())
+	must.Succeed(t, <-ended)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue"
@@ -26,26 +27,26 @@ func confined(t *testing.T, r *rig.Rig) (url string) {
 	t.Helper()
 	file := filepath.Join(t.TempDir(), "nats.conf")
 	passwords := strings.NewReplacer("$SANDPIT_PASSWORD", "secret", "$TEAM_PASSWORD", "other")
-	must(t, os.WriteFile(file, []byte(passwords.Replace(example(t, "access.md", "conf"))), 0o600))
+	must.Succeed(t, os.WriteFile(file, []byte(passwords.Replace(example(t, "access.md", "conf"))), 0o600))
 	options, err := server.ProcessConfigFile(file)
-	must(t, err)
+	must.Succeed(t, err)
 	options.Host, options.Port, options.NoSigs, options.AuthTimeout = "127.0.0.1", server.RANDOM_PORT, true, testenv.Patience.Seconds()
 	options.JetStream, options.StoreDir, options.JetStreamMaxStore, options.JetStreamMaxMemory = true, t.TempDir(), 1<<40, 1<<20
 	started, err := server.NewServer(options)
-	must(t, err)
+	must.Succeed(t, err)
 	started.Start()
 	t.Cleanup(func() { started.Shutdown(); started.WaitForShutdown() })
 	if !started.ReadyForConnections(testenv.Patience) {
 		t.Fatal("NATS did not start")
 	}
 	r.Conn, err = broker.Dial("nats://sandpit:secret@" + started.Addr().String())
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(r.Conn.Close)
 	r.Broker, err = broker.New(r.Conn)
-	must(t, err)
+	must.Succeed(t, err)
 	r.Ledger.Broker = r.Broker
 	for _, name := range []string{"default", "team"} {
-		must(t, r.Broker.Ensure(t.Context(), name, broker.Topology{}))
+		must.Succeed(t, r.Broker.Ensure(t.Context(), name, broker.Topology{}))
 	}
 	return "nats://team:other@" + started.Addr().String()
 }
@@ -56,7 +57,7 @@ func TestDocumentedNATSPermissionsAllowAllOfOneQueue(t *testing.T) {
 	url := confined(t, r)
 	r.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Queues: []worker.Queue{{Name: "team", Weight: 1}}, Slots: 1})
 	client, err := queue.Connect(url)
-	must(t, err)
+	must.Succeed(t, err)
 	defer client.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 	defer cancel()
@@ -65,24 +66,24 @@ func TestDocumentedNATSPermissionsAllowAllOfOneQueue(t *testing.T) {
 	job.Queue, job.KeepWorkspace, job.Artifacts = "team", true, []string{"out"}
 	job.Files = []jobs.File{{Path: "in", Base64: make([]byte, 1<<20)}}
 	result, err := client.Run(ctx, job)
-	must(t, err)
+	must.Succeed(t, err)
 	equal(t, "stdout", result.Stdout, "1048576\n")
 	artifact, err := client.Artifact(ctx, result, "out")
-	must(t, err)
+	must.Succeed(t, err)
 	size, err := io.Copy(io.Discard, artifact)
-	must(t, errors.Join(err, artifact.Close()))
+	must.Succeed(t, errors.Join(err, artifact.Close()))
 	equal(t, "the artifact's size", size, 1100000)
 	output := ""
-	must(t, client.Output(ctx, "team", "large", 0, func(frame jobs.Frame) error { output += frame.Data; return nil }))
+	must.Succeed(t, client.Output(ctx, "team", "large", 0, func(frame jobs.Frame) error { output += frame.Data; return nil }))
 	equal(t, "output", output, result.Stdout)
-	must(t, client.Release(ctx, "team", "large"))
+	must.Succeed(t, client.Release(ctx, "team", "large"))
 
 	job = shell("slow", "sleep 1000")
 	job.Queue = "team"
 	_, err = client.Submit(ctx, job)
-	must(t, errors.Join(err, client.Cancel(ctx, "team", "slow")))
+	must.Succeed(t, errors.Join(err, client.Cancel(ctx, "team", "slow")))
 	result, err = client.Wait(ctx, "team", "slow")
-	must(t, err)
+	must.Succeed(t, err)
 	equal(t, "status", result.Status, jobs.StatusCancelled)
 }
 
@@ -90,7 +91,7 @@ func TestDocumentedNATSPermissionsAllowNothingOfAnother(t *testing.T) {
 	t.Parallel()
 	r := rig.New(t)
 	conn, err := broker.Dial(confined(t, r))
-	must(t, err)
+	must.Succeed(t, err)
 	defer conn.Close()
 	for _, subject := range []string{
 		"sandpit.jobs.default.a", "sandpit.cancel.default.a", "sandpit.results.team.a", "sandpit.output.team.a", "$O.sandpit-default.C.a",
@@ -105,25 +106,25 @@ func TestDocumentedNATSPermissionsAllowNothingOfAnother(t *testing.T) {
 
 	// A reply goes out with the server's rights, so it must stay in the asker's account.
 	heard, err := conn.SubscribeSync(">")
-	must(t, err)
+	must.Succeed(t, err)
 	next := func() string {
 		message, err := heard.NextMsg(testenv.Patience)
-		must(t, err)
+		must.Succeed(t, err)
 		return message.Subject
 	}
 	for _, reply := range []string{"sandpit.cancel.default.a", "sandpit.jobs.default.a"} {
-		must(t, conn.PublishRequest("sandpit.jobs.team.a", reply, []byte("{}")))
+		must.Succeed(t, conn.PublishRequest("sandpit.jobs.team.a", reply, []byte("{}")))
 		equal(t, "heard", next()+" "+next(), "sandpit.jobs.team.a "+reply)
 	}
 	cancelled, err := r.Broker.Cancelled(t.Context(), "default", "a")
-	must(t, err)
+	must.Succeed(t, err)
 	equal(t, "another queue's job is cancelled", cancelled, false)
 	if _, err := r.Broker.Queued(t.Context(), "default", "a"); !errors.Is(err, broker.ErrNotFound) {
 		t.Errorf("another queue has a job: %v", err)
 	}
 
 	for _, name := range []string{"default", "team"} {
-		must(t, r.Broker.PublishResult(t.Context(), broker.NewResult(name, "a", jobs.StatusSucceeded, nil), 0))
+		must.Succeed(t, r.Broker.PublishResult(t.Context(), broker.NewResult(name, "a", jobs.StatusSucceeded, nil), 0))
 	}
 	equal(t, "the first result heard", next(), "sandpit.results.team.a")
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
@@ -24,7 +25,7 @@ func TestARepeatIsNotQueuedAndAnotherJobConflicts(t *testing.T) {
 	equal(t, "receipt", read[gateway.Receipt](t, first, http.StatusAccepted), gateway.Receipt{ID: "a", Queue: "default", Status: jobs.StatusQueued})
 	d.send(t, "GET "+first.header.Get("Location"), "").want(t, http.StatusOK)
 	message, err := d.Broker.Queued(t.Context(), "default", "a")
-	must(t, err)
+	must.Succeed(t, err)
 	equal(t, "traceparent", message.TraceParent, trace)
 
 	const same, another = "\ufeff{\"code\": \"true\",\r\n\"language\": \"bash\", \"id\": \"a\"}", `{"id":"a","language":"bash","code":"false"}`
@@ -57,7 +58,7 @@ func TestOnlyOneOfTheJobsThatRaceForAnIDIsAccepted(t *testing.T) {
 func TestAFullQueueAsksForARetry(t *testing.T) {
 	t.Parallel()
 	d := newDoor(t, gateway.Config{})
-	must(t, d.Broker.Ensure(t.Context(), "default", broker.Topology{MaxJobs: 1}))
+	must.Succeed(t, d.Broker.Ensure(t.Context(), "default", broker.Topology{MaxJobs: 1}))
 	d.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
 	for _, line := range []string{"POST /v1/jobs", "POST /v1/jobs?wait=true"} {
 		full := d.send(t, line, asJSON(t, shell("", "true")))
@@ -99,7 +100,7 @@ func TestAnOutageGivesAQuickAnswer(t *testing.T) {
 	d := newDoor(t, gateway.Config{})
 	offer := []byte(asJSON(t, plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{"docker"}, DefaultRuntime: "docker"}))
 	_, err := d.Store.CheckIn(t.Context(), store.Worker{ID: "w", Queues: []string{"silent"}, Offer: offer, Pools: []byte("[]")})
-	must(t, err)
+	must.Succeed(t, err)
 	d.with(t, store.Token{Queues: []string{"silent"}}).send(t, "POST /v1/jobs", asJSON(t, shell("", "true"))).problem(t, http.StatusServiceUnavailable, "")
 
 	d.Conn.Close()

@@ -16,6 +16,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
@@ -60,7 +61,7 @@ func testAgentLoop(t *testing.T, d door) {
 		t.Fatalf("%v\n%s", err, output)
 	}
 	plot, err := os.ReadFile(filepath.Join(script.Dir, "area.png"))
-	must(t, err)
+	must.Succeed(t, err)
 	equal(t, "the plot", http.DetectContentType(plot), "image/png")
 }
 
@@ -96,7 +97,7 @@ func testOffers(t *testing.T, d door) {
 func (d door) events(t *testing.T, id, after string, stop func(jobs.Frame) bool) (text, lastID string) {
 	t.Helper()
 	response, err := d.open(t.Context(), "GET /v1/jobs/"+id+"/output", "", "Last-Event-ID", after)
-	must(t, err)
+	must.Succeed(t, err)
 	defer response.Body.Close()
 	equal(t, "Content-Type", response.Header.Get("Content-Type"), "text/event-stream")
 	for lines := bufio.NewScanner(response.Body); lines.Scan(); {
@@ -107,7 +108,7 @@ func (d door) events(t *testing.T, id, after string, stop func(jobs.Frame) bool)
 			text += "<" + value + ">"
 		case "data":
 			var frame jobs.Frame
-			must(t, json.Unmarshal([]byte(value), &frame))
+			must.Succeed(t, json.Unmarshal([]byte(value), &frame))
 			if text += frame.Data + string(frame.Status); stop(frame) {
 				return text, lastID
 			}
@@ -149,7 +150,7 @@ func testArtifacts(t *testing.T, d door) {
 		download := fetch(name).want(t, http.StatusOK)
 		equal(t, name, download.body, "<script>"+name)
 		disposition, parameters, err := mime.ParseMediaType(download.header.Get("Content-Disposition"))
-		must(t, err)
+		must.Succeed(t, err)
 		equal(t, "disposition", disposition+" "+parameters["filename"], "attachment "+filepath.Base(name))
 		equal(t, "type", download.header.Get("Content-Type")+" "+download.header.Get("X-Content-Type-Options"), "application/octet-stream nosniff")
 	}
@@ -158,10 +159,10 @@ func testArtifacts(t *testing.T, d door) {
 	fetch("missing").problem(t, http.StatusNotFound, "")
 
 	response, err := d.open(t.Context(), "HEAD /v1/jobs/files/artifacts/large", "")
-	must(t, err)
+	must.Succeed(t, err)
 	defer response.Body.Close()
 	_, err = io.ReadAll(response.Body)
-	must(t, err)
+	must.Succeed(t, err)
 	equal(t, "its size by HEAD", response.ContentLength, int64(len(large)))
 }
 

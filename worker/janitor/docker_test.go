@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/worker/metrics"
 )
@@ -22,24 +23,24 @@ func startSandbox(t *testing.T, runtime runtimes.Runtime) runtimes.Sandbox {
 	sandbox, err := runtime.Start(t.Context(), runtimes.Spec{
 		Image: testenv.Image(t, "bash"), Size: runtimes.Size{MemoryMB: 64, CPUs: 1, Pids: 16, DiskMB: 1, CarryMB: 1},
 	})
-	must(t, err)
-	t.Cleanup(func() { must(t, sandbox.Destroy(context.Background())) })
+	must.Succeed(t, err)
+	t.Cleanup(func() { must.Succeed(t, sandbox.Destroy(context.Background())) })
 	return sandbox
 }
 
 // admit opens or closes the site's database, and ends its connections.
 func (s site) admit(allowed bool) {
 	address, err := url.Parse(s.DatabaseURL)
-	must(s.t, err)
+	must.Succeed(s.t, err)
 	name := strings.TrimPrefix(address.Path, "/")
 	address.Path = "/postgres"
 	admin, err := pgx.Connect(s.t.Context(), address.String())
-	must(s.t, err)
+	must.Succeed(s.t, err)
 	defer func() { _ = admin.Close(context.Background()) }()
 	_, err = admin.Exec(s.t.Context(), fmt.Sprintf("ALTER DATABASE %s ALLOW_CONNECTIONS %v", name, allowed))
-	must(s.t, err)
+	must.Succeed(s.t, err)
 	_, err = admin.Exec(s.t.Context(), "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = $1", name)
-	must(s.t, err)
+	must.Succeed(s.t, err)
 }
 
 func TestAnOverdueContainerIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -21,13 +22,6 @@ import (
 const queue = jobs.DefaultQueue
 
 func TestMain(m *testing.M) { testenv.Main(m) }
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // site is a deployment with no worker.
 type site struct {
@@ -41,7 +35,7 @@ func (s site) sweep(config Config) []Action {
 	s.t.Helper()
 	config.Ledger = s.Ledger
 	actions, err := New(config).Sweep(s.t.Context())
-	must(s.t, err)
+	must.Succeed(s.t, err)
 	return actions
 }
 
@@ -56,21 +50,21 @@ func (s site) sweepTwice(want ...string) {
 func (s site) sql(query string, into ...any) {
 	s.t.Helper()
 	conn, err := pgx.Connect(s.t.Context(), s.DatabaseURL)
-	must(s.t, err)
+	must.Succeed(s.t, err)
 	defer func() { _ = conn.Close(context.Background()) }()
 	if len(into) > 0 {
 		err = conn.QueryRow(s.t.Context(), query).Scan(into...)
 	} else {
 		_, err = conn.Exec(s.t.Context(), query)
 	}
-	must(s.t, err)
+	must.Succeed(s.t, err)
 }
 
 func (s site) claim(id string, lease time.Duration) store.Claim {
 	claim, err := s.Store.Claim(s.t.Context(), store.ClaimRequest{
 		Queue: queue, ID: id, Fingerprint: []byte(id), Seq: 1 << 40, Submitted: time.Now(), Worker: "gone", Lease: lease, Attempt: true,
 	})
-	must(s.t, err)
+	must.Succeed(s.t, err)
 	return claim
 }
 
@@ -81,7 +75,7 @@ func (s site) finished(id string, days int, workspaceExpires *time.Time) {
 	if workspaceExpires != nil {
 		result.Workspace, object = &jobs.Workspace{Kept: true, ExpiresAt: workspaceExpires}, s.put(broker.ObjectWorkspace, id, "")
 	}
-	must(s.t, s.Store.Commit(s.t.Context(), s.claim(id, time.Minute), result, object))
+	must.Succeed(s.t, s.Store.Commit(s.t.Context(), s.claim(id, time.Minute), result, object))
 	for _, table := range []string{"sandpit_jobs", "sandpit_job_bodies"} {
 		s.sql(fmt.Sprintf("UPDATE %s SET finished_at = now() - interval '%d days' WHERE id = '%s'", table, days, id))
 	}
@@ -89,7 +83,7 @@ func (s site) finished(id string, days int, workspaceExpires *time.Time) {
 
 func (s site) put(kind broker.ObjectKind, id, content string) (name string) {
 	name = kind.Name(id, "1")
-	must(s.t, s.Broker.PutObject(s.t.Context(), queue, name, strings.NewReader(content)))
+	must.Succeed(s.t, s.Broker.PutObject(s.t.Context(), queue, name, strings.NewReader(content)))
 	return name
 }
 
@@ -97,7 +91,7 @@ func (s site) publish(id, body string) broker.Message {
 	message := broker.Message{Queue: queue, ID: id, Body: []byte(body)}
 	var err error
 	message.Seq, err = s.Broker.Publish(s.t.Context(), message)
-	must(s.t, err)
+	must.Succeed(s.t, err)
 	return message
 }
 
@@ -114,7 +108,7 @@ func TestJobsThatNoWorkerWillFinishAreSettled(t *testing.T) {
 	s.sweepTwice("job default/late expired", "job default/lost lost")
 
 	s.publish("unwanted", `{"language":"bash","code":":"}`)
-	must(t, s.Broker.Cancel(t.Context(), queue, "unwanted"))
+	must.Succeed(t, s.Broker.Cancel(t.Context(), queue, "unwanted"))
 	expectActions(t, s.sweep(Config{}), "job default/unwanted cancelled")
 	for id, want := range map[string]jobs.Status{"late": "expired", "patient": "queued", "lost": "error", "running": "running", "unwanted": "cancelled"} {
 		if result, err := s.Ledger.Get(t.Context(), queue, id); err != nil || result.Status != want {
@@ -165,11 +159,11 @@ func TestAnUnfinishedJobKeepsItsObjects(t *testing.T) {
 	brief := Config{OutputRetention: time.Microsecond}
 	expectActions(t, s.sweep(brief),
 		"object default/workspace/childless/1 expired", "object default/artifact/repeated/1 retention", "output  retention")
-	must(t, s.Broker.Remove(t.Context(), child))
+	must.Succeed(t, s.Broker.Remove(t.Context(), child))
 	expectActions(t, s.sweep(brief), "object default/workspace/parent/1 expired", "object default/job/repeated/1 retention")
 
 	objects, err := s.Broker.Objects(t.Context(), queue)
-	must(t, err)
+	must.Succeed(t, err)
 	parent, err := s.Store.Summary(t.Context(), queue, "parent")
 	if err != nil || parent.WorkspaceObject != "" || len(objects) != 2 {
 		t.Errorf("left %+v, and the pointer %q (%v)", objects, parent.WorkspaceObject, err)
@@ -181,14 +175,14 @@ func TestChunksOfABrokenUploadAreFound(t *testing.T) {
 	s := newSite(t)
 	whole := s.put(broker.ObjectJob, "whole", "content")
 	_, err := s.Broker.JetStream().Publish(t.Context(), "$O.sandpit-default.C.broken", []byte("chunk"))
-	must(t, err)
+	must.Succeed(t, err)
 	expectActions(t, s.sweep(Config{}))
 	for _, want := range []string{"broken", ""} {
 		uploads, err := s.Broker.BrokenUploads(t.Context(), queue, time.Now().Add(time.Hour))
 		if err != nil || strings.Join(uploads, " ") != want {
 			t.Fatalf("got %q, %v; want %q", uploads, err, want)
 		}
-		must(t, s.Broker.DeleteUpload(t.Context(), queue, "broken"))
+		must.Succeed(t, s.Broker.DeleteUpload(t.Context(), queue, "broken"))
 	}
 	if body, err := s.Broker.JobBody(t.Context(), queue, fmt.Appendf(nil, `{"object":%q}`, whole)); string(body) != "content" {
 		t.Errorf("the whole object reads %q, %v", body, err)
@@ -210,7 +204,7 @@ func TestJanitorsSweepTogetherAndRecordEachThingOnce(t *testing.T) {
 		janitors.Go(func() { _, errs[i] = New(Config{Ledger: s.Ledger}).Sweep(t.Context()) })
 	}
 	janitors.Wait()
-	must(t, errors.Join(errs...))
+	must.Succeed(t, errors.Join(errs...))
 	var counts string
 	s.sql(`SELECT string_agg(kind || '=' || total, ' ' ORDER BY kind) FROM (SELECT kind, sum(count) total FROM janitor_actions GROUP BY 1) t`, &counts)
 	if want := fmt.Sprintf("history=%d job=1 object=1", old); counts != want {

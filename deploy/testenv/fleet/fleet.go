@@ -20,6 +20,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // Lease is short, so that a takeover does not take long.
@@ -82,12 +83,12 @@ func New(t testing.TB, config Config) *Fleet {
 
 	conn, err := nats.Connect(natsURL, nats.MaxReconnects(-1), nats.ReconnectWait(100*time.Millisecond), nats.PingInterval(time.Second),
 		nats.MaxPingsOutstanding(3), nats.RetryOnFailedConnect(true))
-	check(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(conn.Close)
 	f.JS, err = jetstream.New(conn, jetstream.WithDefaultTimeout(3*time.Second))
-	check(t, err)
+	must.Succeed(t, err)
 	f.DB, err = pgxpool.New(t.Context(), f.databaseURL)
-	check(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(f.DB.Close)
 	return f
 }
@@ -125,7 +126,7 @@ func (f *Fleet) linkToDatabase(target func() string) (link *Link, url string) {
 func (f *Fleet) Sandboxes() []string {
 	f.t.Helper()
 	ids, err := testenv.Running(f.Deployment)
-	check(f.t, err)
+	must.Succeed(f.t, err)
 	return ids
 }
 
@@ -136,7 +137,7 @@ func (f *Fleet) Sweep() (left []string) {
 	f.Start(nil, "janitor", "--schedule", "@every 1s")
 	for deadline := time.Now().Add(testenv.Patience); ; time.Sleep(500 * time.Millisecond) {
 		containers, volumes, err := testenv.Leftovers(f.Deployment)
-		check(f.t, err)
+		must.Succeed(f.t, err)
 		if left = append(containers, volumes...); len(left) == 0 || time.Now().After(deadline) {
 			return left
 		}

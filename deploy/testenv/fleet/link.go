@@ -6,6 +6,8 @@ import (
 	"net"
 	"sync"
 	"testing"
+
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // Link is a proxy between one client and one server, which can fail as a network does. Unlike the usual tools for
@@ -30,7 +32,7 @@ const (
 
 func newLink(t testing.TB, network, address string, upstream func() string) *Link {
 	listener, err := net.Listen(network, address)
-	check(t, err)
+	must.Succeed(t, err)
 	l := &Link{listener: listener, conns: map[net.Conn]bool{}}
 	l.changed = sync.NewCond(&l.mu)
 	l.dial = func() (net.Conn, error) { return net.Dial(network, upstream()) }

@@ -9,6 +9,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
@@ -33,7 +34,7 @@ func (f *Fleet) persist(what string, try func() error) {
 func (f *Fleet) Submit(job jobs.Job) {
 	f.t.Helper()
 	body, err := json.Marshal(job)
-	check(f.t, err)
+	must.Succeed(f.t, err)
 	f.publish("sandpit.jobs.default."+job.ID, body)
 }
 

@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // Process is a program that a test started. It is killed when the test ends, and its log is shown if the test failed.
@@ -26,11 +27,11 @@ type Process struct {
 func startProcess(t testing.TB, name string, env []string, path string, args ...string) *Process {
 	p := &Process{t: t, name: name, cmd: exec.Command(path, args...), log: filepath.Join(t.TempDir(), "log"), exited: make(chan struct{})}
 	log, err := os.Create(p.log)
-	check(t, err)
+	must.Succeed(t, err)
 	defer log.Close()
 	p.cmd.Env, p.cmd.Stdout, p.cmd.Stderr = testenv.Environ(env...), log, log
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	check(t, p.cmd.Start())
+	must.Succeed(t, p.cmd.Start())
 	go func() {
 		defer close(p.exited)
 		_ = p.cmd.Wait() // Wait gives the outcome
@@ -80,7 +81,7 @@ func (p *Process) Wait() int {
 // Log is all that the process has printed.
 func (p *Process) Log() string {
 	text, err := os.ReadFile(p.log)
-	check(p.t, err)
+	must.Succeed(p.t, err)
 	return string(text)
 }
 
@@ -91,14 +92,7 @@ func ownLoopback() string {
 
 func freeAddress(t testing.TB) string {
 	listener, err := net.Listen("tcp", ownLoopback()+":0")
-	check(t, err)
+	must.Succeed(t, err)
 	defer listener.Close()
 	return listener.Addr().String()
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/embedded"
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // NATSNode is one nats-server process, whose address and data outlast it.
@@ -48,7 +49,7 @@ func StartNATS(t testing.TB, count int, settings func(host net.IP) string) []*NA
 			config += fmt.Sprintf("cluster {name: fleet, listen: %q, no_advertise: true, authorization {user: node, password: %q}, routes: [%s]}\n",
 				routes[i], secret, route+strings.Join(routes, `", `+route)+`"`)
 		}
-		check(t, os.WriteFile(n.config, []byte(config), 0o600))
+		must.Succeed(t, os.WriteFile(n.config, []byte(config), 0o600))
 		n.Start()
 		nodes[i] = n
 	}
@@ -108,25 +109,25 @@ func (p *Postgres) URL() string { return p.server.Load().URL }
 // Start starts it again after a Stop or a Crash.
 func (p *Postgres) Start() {
 	server, err := embedded.StartPostgres(p.t.Context(), p.config)
-	check(p.t, err)
+	must.Succeed(p.t, err)
 	p.server.Store(server)
 }
 
 // Stop shuts it down in good order.
-func (p *Postgres) Stop() { check(p.t, p.server.Load().Close()) }
+func (p *Postgres) Stop() { must.Succeed(p.t, p.server.Load().Close()) }
 
 // Crash ends all its processes at once, so that the next start has to recover from the log.
 func (p *Postgres) Crash() {
 	pidFile, err := os.ReadFile(filepath.Join(p.config.Dir, "postgres/data/postmaster.pid"))
-	check(p.t, err)
+	must.Succeed(p.t, err)
 	pid, err := strconv.Atoi(strings.Fields(string(pidFile))[0])
-	check(p.t, err)
-	check(p.t, syscall.Kill(pid, syscall.SIGQUIT))
+	must.Succeed(p.t, err)
+	must.Succeed(p.t, syscall.Kill(pid, syscall.SIGQUIT))
 	p.Stop()
 }
 
 func parseURL(t testing.TB, text string) *url.URL {
 	parsed, err := url.Parse(text)
-	check(t, err)
+	must.Succeed(t, err)
 	return parsed
 }

@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
 // Worker is one `sandpit worker` process.
@@ -62,8 +63,8 @@ func (f *Fleet) StartWorker(env ...string) *Worker {
 
 	// The directory keeps other users from the daemon. Its path is short enough for a socket, which a test's may not be.
 	dir, err := os.MkdirTemp("", "link")
-	check(f.t, err)
-	f.t.Cleanup(func() { check(f.t, os.RemoveAll(dir)) })
+	must.Succeed(f.t, err)
+	f.t.Cleanup(func() { must.Succeed(f.t, os.RemoveAll(dir)) })
 	w.Docker = newLink(f.t, "unix", filepath.Join(dir, "docker"), testenv.DockerSocket)
 
 	w.Process = f.Start(append([]string{

@@ -12,6 +12,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
@@ -43,17 +44,17 @@ func Open(t testing.TB, natsURL, databaseURL string, queues ...string) *Rig {
 	r.Log = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	var err error
 	r.Conn, err = broker.Dial(r.NATSURL)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(r.Conn.Close)
 	r.Broker, err = broker.New(r.Conn)
-	must(t, err)
+	must.Succeed(t, err)
 	r.Store, err = store.Open(t.Context(), r.DatabaseURL)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(r.Store.Close)
 	_, err = r.Store.Migrate(t.Context())
-	must(t, err)
+	must.Succeed(t, err)
 	for _, queue := range append([]string{jobs.DefaultQueue}, queues...) {
-		must(t, r.Broker.Ensure(t.Context(), queue, broker.Topology{}))
+		must.Succeed(t, r.Broker.Ensure(t.Context(), queue, broker.Topology{}))
 	}
 	r.Ledger = &ledger.Ledger{Broker: r.Broker, Store: r.Store, Name: "rig", Log: r.Log}
 	return r
@@ -72,7 +73,7 @@ func (r *Rig) Worker(t testing.TB, config worker.Config) (w *worker.Worker, stop
 	started, ended := make(chan struct{}), make(chan error, 1)
 	config.Hooks.Started = func() { close(started) }
 	w, err := worker.New(t.Context(), config)
-	must(t, err)
+	must.Succeed(t, err)
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() { ended <- w.Run(ctx) }()
 	stop = sync.OnceFunc(func() {
@@ -95,7 +96,7 @@ func (r *Rig) Worker(t testing.TB, config worker.Config) (w *worker.Worker, stop
 func (r *Rig) Start(t testing.TB, job jobs.Job) (wait func() jobs.Result) {
 	t.Helper()
 	message, err := broker.NewMessage(job)
-	must(t, err)
+	must.Succeed(t, err)
 	return r.StartMessage(t, message)
 }
 
@@ -103,14 +104,14 @@ func (r *Rig) Start(t testing.TB, job jobs.Job) (wait func() jobs.Result) {
 func (r *Rig) StartMessage(t testing.TB, message broker.Message) (wait func() jobs.Result) {
 	t.Helper()
 	pending, err := r.Broker.Start(t.Context(), message)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(pending.Close)
 	return func() jobs.Result {
 		t.Helper()
 		ctx, cancel := context.WithTimeout(t.Context(), testenv.Patience)
 		defer cancel()
 		result, err := pending.Result(ctx)
-		must(t, err)
+		must.Succeed(t, err)
 		return result
 	}
 }
@@ -119,11 +120,4 @@ func (r *Rig) StartMessage(t testing.TB, message broker.Message) (wait func() jo
 func (r *Rig) Run(t testing.TB, job jobs.Job) jobs.Result {
 	t.Helper()
 	return r.Start(t, job)()
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -3,7 +3,6 @@ package tree_test
 import (
 	"archive/tar"
 	"bytes"
-	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -15,26 +14,20 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 )
 
-func must(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
-
 func writerFor(t *testing.T, dir string) tree.Writer {
 	root, err := os.OpenRoot(dir)
-	must(t, err)
+	must.Succeed(t, err)
 	t.Cleanup(func() { _ = root.Close(); _ = tree.RemoveAll(dir) })
 	return tree.Writer{Root: root, Owner: tree.KeepOwner}
 }
 
 // describe lists all that a move must keep.
 func describe(t *testing.T, dir string) (lines []string) {
-	must(t, filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
+	must.Succeed(t, filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
 		if err != nil || full == dir {
 			return err
 		}
@@ -55,9 +48,9 @@ func archiveOf(t *testing.T, headers ...tar.Header) io.Reader {
 	var archive bytes.Buffer
 	writer := tar.NewWriter(&archive)
 	for _, header := range headers {
-		must(t, writer.WriteHeader(&header))
+		must.Succeed(t, writer.WriteHeader(&header))
 	}
-	must(t, writer.Close())
+	must.Succeed(t, writer.Close())
 	return &archive
 }
 
@@ -66,12 +59,12 @@ func TestAMoveKeepsModesLinksAndTimes(t *testing.T) {
 	writerFor(t, from)
 	at := func(name string) string { return filepath.Join(from, name) }
 	gappy := slices.Concat([]byte("start"), make([]byte, 70_000), []byte("middle"), make([]byte, 9_000))
-	must(t, os.MkdirAll(at("locked/deep"), 0o755), os.WriteFile(at("locked/deep/结果 \xff"), []byte("x"), 0o400),
+	must.Succeed(t, os.MkdirAll(at("locked/deep"), 0o755), os.WriteFile(at("locked/deep/结果 \xff"), []byte("x"), 0o400),
 		os.WriteFile(at("run"), gappy, 0o751), os.Link(at("run"), at("twin")), os.WriteFile(at("empty"), nil, 0o600),
 		os.Symlink("/etc/passwd", at("out")), os.Symlink("missing", at("dangling")),
 		os.Chtimes(at("run"), time.Time{}, time.Unix(1_000_000_000, 123_456_789)), os.Chmod(at("locked"), 0o555))
 	var archive bytes.Buffer
-	must(t, tree.Pack(&archive, from), writerFor(t, to).Unpack(&archive))
+	must.Succeed(t, tree.Pack(&archive, from), writerFor(t, to).Unpack(&archive))
 	if want, got := describe(t, from), describe(t, to); len(want) != 8 || !slices.Equal(want, got) {
 		t.Fatalf("want %.200q\n got %.200q", want, got)
 	}
@@ -79,9 +72,9 @@ func TestAMoveKeepsModesLinksAndTimes(t *testing.T) {
 
 func TestHolesStayHoles(t *testing.T) {
 	dir := t.TempDir()
-	must(t, writerFor(t, dir).WriteFile("sparse", 0o644, bytes.NewReader(make([]byte, 8<<20)), 8<<20))
+	must.Succeed(t, writerFor(t, dir).WriteFile("sparse", 0o644, bytes.NewReader(make([]byte, 8<<20)), 8<<20))
 	info, err := os.Stat(filepath.Join(dir, "sparse"))
-	must(t, err)
+	must.Succeed(t, err)
 	if blocks := info.Sys().(*syscall.Stat_t).Blocks; info.Size() != 8<<20 || blocks > 64 {
 		t.Fatalf("%d bytes in %d blocks", info.Size(), blocks)
 	}
@@ -90,7 +83,7 @@ func TestHolesStayHoles(t *testing.T) {
 func TestHostileArchivesChangeNothingOutside(t *testing.T) {
 	outside := t.TempDir()
 	victim := filepath.Join(outside, "victim")
-	must(t, os.WriteFile(victim, []byte("safe"), 0o600))
+	must.Succeed(t, os.WriteFile(victim, []byte("safe"), 0o600))
 	before := describe(t, outside)
 	link := func(kind byte, name, target string) tar.Header {
 		return tar.Header{Typeflag: kind, Name: name, Linkname: target}
@@ -120,12 +113,12 @@ func TestHostileArchivesChangeNothingOutside(t *testing.T) {
 	}
 
 	writer := writerFor(t, t.TempDir())
-	must(t, writer.Unpack(archiveOf(t, link(tar.TypeSymlink, "file", victim), link(tar.TypeSymlink, "dir", outside))),
+	must.Succeed(t, writer.Unpack(archiveOf(t, link(tar.TypeSymlink, "file", victim), link(tar.TypeSymlink, "dir", outside))),
 		writer.WriteFile("file", 0o644, strings.NewReader("new"), 3))
 	if writer.Remove("dir/victim") == nil {
 		t.Error("removed through a link")
 	}
-	must(t, writer.Remove("dir"), writer.Remove("absent/too"), writer.Remove("file/below"))
+	must.Succeed(t, writer.Remove("dir"), writer.Remove("absent/too"), writer.Remove("file/below"))
 	if after := describe(t, outside); !slices.Equal(before, after) {
 		t.Fatalf("before %q\n after %q", before, after)
 	}
@@ -133,10 +126,10 @@ func TestHostileArchivesChangeNothingOutside(t *testing.T) {
 
 func TestCopyReadableDropsPrivilegeAndSecrecy(t *testing.T) {
 	var copied bytes.Buffer
-	must(t, tree.CopyReadable(tar.NewWriter(&copied), archiveOf(t,
+	must.Succeed(t, tree.CopyReadable(tar.NewWriter(&copied), archiveOf(t,
 		tar.Header{Name: "./bin/tool", Mode: 0o6700, Uid: 1000, PAXRecords: map[string]string{"SCHILY.xattr.security.capability": "x"}})))
 	header, err := tar.NewReader(&copied).Next()
-	must(t, err)
+	must.Succeed(t, err)
 	if header.Name != "bin/tool" || header.Mode != 0o755 || header.Uid != 0 || header.PAXRecords["SCHILY.xattr.security.capability"] != "" {
 		t.Fatalf("%+v", header)
 	}
@@ -146,14 +139,14 @@ func TestMatchesAreRegularFilesInside(t *testing.T) {
 	dir, err := filepath.EvalSymlinks(t.TempDir())
 	outside := t.TempDir()
 	at := func(name string) string { return filepath.Join(dir, name) }
-	must(t, err, os.WriteFile(outside+"/secret.txt", []byte("secret"), 0o644), os.Mkdir(at("a"), 0o755),
+	must.Succeed(t, err, os.WriteFile(outside+"/secret.txt", []byte("secret"), 0o644), os.Mkdir(at("a"), 0o755),
 		os.WriteFile(at("a/b.txt"), []byte("1"), 0o644), os.WriteFile(at("a.txt"), []byte("2"), 0o644), os.WriteFile(at("other"), nil, 0o644),
 		os.WriteFile(at("big.txt"), make([]byte, 100), 0o644), os.Symlink(at("a.txt"), at("in.txt")), os.WriteFile(at("z.txt"), nil, 0o644),
 		os.Symlink(outside+"/secret.txt", at("out.txt")), os.Symlink(outside, at("folder")), os.Symlink("loop.txt", at("loop.txt")),
 		syscall.Mkfifo(at("fifo.txt"), 0o644))
 	var archive bytes.Buffer
 	omitted, err := tree.PackMatches(&archive, dir, []string{"**/*.txt", "folder/*"}, 3, 50)
-	must(t, err)
+	must.Succeed(t, err)
 	var got []string
 	entries := tar.NewReader(&archive)
 	for header, err := entries.Next(); err == nil; header, err = entries.Next() {

@@ -7,6 +7,7 @@ import (
 	"net"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
@@ -32,7 +33,7 @@ func FuzzReader(f *testing.F) {
 			if len(frame.Payload) > wire.MaxFromGuest {
 				t.Fatalf("a payload of %d bytes", len(frame.Payload))
 			}
-			must(t, wire.NewWriter(&again).Send(frame))
+			must.Succeed(t, wire.NewWriter(&again).Send(frame))
 		}
 		if !bytes.HasPrefix(input, again.Bytes()) {
 			t.Fatalf("the frames of %q encode to %q", input, again.Bytes())
@@ -42,7 +43,7 @@ func FuzzReader(f *testing.F) {
 
 func TestABodyThatIsCutShortIsAnError(t *testing.T) {
 	var stream bytes.Buffer
-	must(t, wire.NewWriter(&stream).Send(wire.BodyFrames([]byte("half"))...))
+	must.Succeed(t, wire.NewWriter(&stream).Send(wire.BodyFrames([]byte("half"))...))
 	body := &wire.BodyReader{Next: wire.NewReader(&stream, wire.MaxFromGuest).Next}
 	if got, err := io.ReadAll(body); string(got) != "half" || !errors.Is(err, io.ErrUnexpectedEOF) {
 		t.Fatalf("read %q, %v", got, err)
@@ -69,8 +70,8 @@ func joined(t *testing.T) func(number uint32) (left, right *net.UnixConn) {
 		var far [2]*net.UnixConn
 		for i, side := range sides {
 			near, other, err := guest.SocketPair()
-			must(t, err)
-			must(t, side.Attach(number, near))
+			must.Succeed(t, err)
+			must.Succeed(t, side.Attach(number, near))
 			t.Cleanup(func() { _ = other.Close() })
 			far[i] = other
 		}
@@ -97,12 +98,12 @@ func TestAChannelThatNobodyReadsHoldsUpNoOther(t *testing.T) {
 		t.Fatalf("got %d of %d bytes, %v", len(got), len(sent), err)
 	}
 	_, err := right.Write([]byte("an answer after the half-close"))
-	must(t, errors.Join(err, right.Close()))
+	must.Succeed(t, errors.Join(err, right.Close()))
 	if got, _ := io.ReadAll(left); string(got) != "an answer after the half-close" {
 		t.Fatalf("got %q", got)
 	}
 
-	must(t, unread.Close())
+	must.Succeed(t, unread.Close())
 	if err := <-stopped; err == nil {
 		t.Fatal("64 MB were taken for a reader that read nothing")
 	}
@@ -112,20 +113,13 @@ func TestAPeerThatIgnoresTheWindowIsRefused(t *testing.T) {
 	channels := wire.NewChannels(wire.NewWriter(io.Discard))
 	defer channels.Close()
 	near, unread, err := guest.SocketPair()
-	must(t, err)
+	must.Succeed(t, err)
 	defer func() { _ = unread.Close() }()
-	must(t, channels.Attach(0, near))
+	must.Succeed(t, channels.Attach(0, near))
 	for sent := 0; err == nil && sent < 64<<20; sent += wire.ChunkBytes {
 		err = channels.Deliver(wire.Frame{Kind: wire.KindData, Payload: make([]byte, wire.ChunkBytes)})
 	}
 	if !errors.Is(err, wire.ErrProtocol) {
 		t.Fatalf("got %v", err)
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"compress/gzip"
 	"debug/elf"
 	"encoding/binary"
-	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/filecache"
 )
 
@@ -32,22 +32,15 @@ func object(t *testing.T, facts string) []byte {
 		{Name: 1, Type: uint32(elf.SHT_PROGBITS), Off: content + uint64(len(names)), Size: uint64(len(facts))},
 	}
 	var file bytes.Buffer
-	must(t, binary.Write(&file, binary.LittleEndian, header), binary.Write(&file, binary.LittleEndian, sections))
+	must.Succeed(t, binary.Write(&file, binary.LittleEndian, header), binary.Write(&file, binary.LittleEndian, sections))
 	return append(file.Bytes(), names+facts...)
-}
-
-func must(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
 }
 
 func xz(t *testing.T, data []byte) []byte {
 	cmd := exec.Command("xz", "-0")
 	cmd.Stdin = bytes.NewReader(data)
 	packed, err := run(cmd)
-	must(t, err)
+	must.Succeed(t, err)
 	return packed
 }
 
@@ -61,9 +54,9 @@ func bzImage(payload []byte) []byte {
 
 func kernelFrom(t *testing.T, image []byte) ([]byte, error) {
 	path, cache := filepath.Join(t.TempDir(), "vmlinuz"), filecache.Cache{Dir: t.TempDir()}
-	must(t, os.WriteFile(path, image, 0o600))
+	must.Succeed(t, os.WriteFile(path, image, 0o600))
 	item, _, err := Source{Path: path}.Files(t.Context(), cache, path, nil)
-	must(t, err)
+	must.Succeed(t, err)
 	if path, err = cache.Path(t.Context(), item); err != nil {
 		return nil, err
 	}
@@ -77,7 +70,7 @@ func TestAnOperatorsKernelIsUnpacked(t *testing.T) {
 	zipper := gzip.NewWriter(&zipped)
 	_, zipErr := zipper.Write(want)
 	encoder, err := zstd.NewWriter(nil)
-	must(t, zipErr, zipper.Close(), err)
+	must.Succeed(t, zipErr, zipper.Close(), err)
 	for format, image := range map[string][]byte{
 		"plain": want, "gzip": bzImage(zipped.Bytes()),
 		"zstd": bzImage(append(encoder.EncodeAll(want, nil), size...)), "xz": bzImage(append(xz(t, want), size...)),
@@ -104,7 +97,7 @@ func TestModulesComeAfterThoseTheyNeed(t *testing.T) {
 		"disk.ko.xz": xz(t, object(t, "license=GPL\x00depends=the-ring,bus\x00")), "port.ko": object(t, "depends=bus\x00"),
 		"the_ring.ko": object(t, "depends=bus\x00"), "bus.ko": object(t, "depends=\x00"), "other.ko": nil,
 	} {
-		must(t, os.WriteFile(filepath.Join(dir, name), content, 0o600))
+		must.Succeed(t, os.WriteFile(filepath.Join(dir, name), content, 0o600))
 	}
 	modules, err := findModules(t.Context(), dir, []string{"built_in", "disk", "port"})
 	var names []string

@@ -7,26 +7,20 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/gateway/access"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func TestTokens(t *testing.T) {
 	ctx, url := t.Context(), testenv.Postgres(t)
 	tokens, err := store.Open(ctx, url)
-	must(t, err)
+	must.Succeed(t, err)
 	defer tokens.Close()
 	_, err = tokens.Migrate(ctx)
-	must(t, err)
+	must.Succeed(t, err)
 
 	for _, bad := range []store.Token{{}, {Operator: true, Queues: []string{"a"}}, {Queues: []string{""}}, {Queues: []string{"a.*"}}, {Operator: true, Name: "a\x1b[2J"}} {
 		if _, _, err := access.Create(ctx, tokens, bad); err == nil {
@@ -35,19 +29,19 @@ func TestTokens(t *testing.T) {
 	}
 
 	first, secret, err := access.Create(ctx, tokens, store.Token{Name: "twin", Queues: []string{"b", "a", "b"}})
-	must(t, err)
+	must.Succeed(t, err)
 	second, _, err := access.Create(ctx, tokens, store.Token{Name: "twin", Operator: true})
-	must(t, err)
+	must.Succeed(t, err)
 	caller, err := access.NewAuthenticator(tokens).Authenticate(ctx, secret)
 	if err != nil || caller.ID != first.ID || strings.Join(caller.Queues, ",") != "a,b" {
 		t.Errorf("got %+v, %v", caller, err)
 	}
 
 	conn, err := pgx.Connect(ctx, url)
-	must(t, err)
+	must.Succeed(t, err)
 	defer conn.Close(ctx)
 	var stored string
-	must(t, conn.QueryRow(ctx, `SELECT t::text || encode(hash, 'escape') FROM sandpit_tokens t WHERE id = $1`, first.ID).Scan(&stored))
+	must.Succeed(t, conn.QueryRow(ctx, `SELECT t::text || encode(hash, 'escape') FROM sandpit_tokens t WHERE id = $1`, first.ID).Scan(&stored))
 	if strings.Contains(stored, secret[strings.LastIndex(secret, "_")+1:]) {
 		t.Errorf("the secret is stored: %s", stored)
 	}

@@ -2,7 +2,7 @@
 set -eu
 # go finds its root through /proc, which a worker in a container cannot mount here.
 GOROOT=$(readlink -f /usr/lib/go)
-export GOROOT GOCACHE=/var/cache/go-build GOTOOLCHAIN=local
+export GOROOT GOCACHE=/var/cache/go-build GOTOOLCHAIN=local GOGC=400
 mkdir -p /usr/local/libexec
 
 echo "stage: compiling the standard library"
