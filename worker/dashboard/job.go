@@ -44,12 +44,6 @@ type inputFile struct {
 	Size       int64
 }
 
-// state is a broker.Lookup that leaves out output and artifacts.
-func (d *dashboard) state(ctx context.Context, queue, id string) (jobs.Result, error) {
-	result, _, err := d.ledger.GetWithin(ctx, queue, id, 0)
-	return result, err
-}
-
 // find looks up the job in the URL.
 func (v *visit) find(lookup broker.Lookup) (jobs.Result, error) {
 	queue := v.request.PathValue("queue")

@@ -14,7 +14,7 @@ import (
 )
 
 func (d *dashboard) cancel(v *visit) error {
-	result, err := v.find(d.state)
+	result, err := v.find(d.ledger.State)
 	if err != nil {
 		return err
 	}
@@ -25,7 +25,7 @@ func (d *dashboard) cancel(v *visit) error {
 		// Most cancels take effect at once. If this one does not, the page says that it is under way.
 		ctx, stop := context.WithTimeout(v.ctx, time.Second)
 		defer stop()
-		_, _ = d.ledger.Broker.Wait(ctx, result.Queue, result.ID, d.state)
+		_, _ = d.ledger.Broker.Wait(ctx, result.Queue, result.ID, d.ledger.State)
 	}
 	return v.redirect(jobPath(result.Queue, result.ID))
 }
@@ -36,7 +36,7 @@ func (d *dashboard) output(v *visit) error {
 	if err != nil {
 		return &refusal{http.StatusBadRequest, "after: must be the seq of a frame"}
 	}
-	result, err := v.find(d.state)
+	result, err := v.find(d.ledger.State)
 	if err != nil {
 		return err
 	}
@@ -44,7 +44,7 @@ func (d *dashboard) output(v *visit) error {
 	v.writer.Header().Set("X-Accel-Buffering", "no")
 	encoder, control := json.NewEncoder(v.writer), http.NewResponseController(v.writer)
 	// After the end frame the page is loaded again, so needs none of the result's output here.
-	err = d.ledger.Broker.Follow(v.ctx, result.Queue, result.ID, after, d.state, func(frame jobs.Frame) error {
+	err = d.ledger.Broker.Follow(v.ctx, result.Queue, result.ID, after, d.ledger.State, func(frame jobs.Frame) error {
 		return cmp.Or(encoder.Encode(frame), control.Flush())
 	})
 	if err != nil && v.ctx.Err() == nil {

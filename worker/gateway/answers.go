@@ -48,10 +48,24 @@ func (h *hold) load(ctx context.Context, queue, id string) (jobs.Result, error) 
 	return h.gateway.ledger.Get(whole, queue, id)
 }
 
-// state is a broker.Lookup that leaves out output and artifacts.
+// state is Ledger.State with a deadline.
 func (g *Gateway) state(ctx context.Context, queue, id string) (jobs.Result, error) {
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
-	result, _, err := g.ledger.GetWithin(ctx, queue, id, 0)
-	return result, err
+	return g.ledger.State(ctx, queue, id)
+}
+
+// weigh gives the bytes of output and inline artifacts in a result.
+func weigh(result jobs.Result) int64 {
+	outputSize := func(output jobs.Output) int {
+		return len(output.Stdout) + len(output.Stderr) + len(output.StdoutBase64) + len(output.StderrBase64)
+	}
+	size := outputSize(result.Output)
+	for _, step := range result.Steps {
+		size += outputSize(step.Output)
+	}
+	for _, artifact := range result.Artifacts {
+		size += len(artifact.Base64)
+	}
+	return int64(size)
 }

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 	"github.com/sandpit-run/sandpit/worker/gateway/upload"
 )
@@ -67,7 +66,7 @@ func (c *call) address() (queue, id string, err error) {
 }
 
 func (g *Gateway) replyResult(c *call, result jobs.Result) error {
-	if err := c.answer.reserve(c.request.Context(), broker.Weigh(result)); err != nil {
+	if err := c.answer.reserve(c.request.Context(), weigh(result)); err != nil {
 		return err
 	}
 	// Where an artifact is stored is no business of a caller's, who fetches it by path.

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/worker/gateway/fusion"
 )
 
@@ -37,7 +36,7 @@ func (g *Gateway) runCode(c *call) error {
 	if result.Status == jobs.StatusExpired {
 		return shed
 	}
-	if err := c.answer.reserve(c.request.Context(), broker.Weigh(result)); err != nil {
+	if err := c.answer.reserve(c.request.Context(), weigh(result)); err != nil {
 		return err
 	}
 	response, wanted := fusion.Respond(result), asked.Fetched(result)

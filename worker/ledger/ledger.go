@@ -36,6 +36,12 @@ func (l *Ledger) Get(ctx context.Context, queue, id string) (jobs.Result, error)
 	return result, err
 }
 
+// State is Get without the output and artifacts.
+func (l *Ledger) State(ctx context.Context, queue, id string) (jobs.Result, error) {
+	result, _, err := l.GetWithin(ctx, queue, id, 0)
+	return result, err
+}
+
 // GetWithin is Get, but of a result above maxBytes it leaves out the output and artifacts, and gives
 // the whole one's size. A maxBytes of 0 asks for the state alone.
 func (l *Ledger) GetWithin(ctx context.Context, queue, id string, maxBytes int64) (result jobs.Result, leftOutBytes int64, err error) {

@@ -37,21 +37,6 @@ func (b *Broker) PublishResult(ctx context.Context, result jobs.Result, answers 
 	return err
 }
 
-// Weigh gives the bytes of output and inline artifacts in a result.
-func Weigh(result jobs.Result) int64 {
-	outputSize := func(output jobs.Output) int {
-		return len(output.Stdout) + len(output.Stderr) + len(output.StdoutBase64) + len(output.StderrBase64)
-	}
-	size := outputSize(result.Output)
-	for _, step := range result.Steps {
-		size += outputSize(step.Output)
-	}
-	for _, artifact := range result.Artifacts {
-		size += len(artifact.Base64)
-	}
-	return int64(size)
-}
-
 // envelope encodes a result to fit one message, with the whole in the object store if need be.
 func (b *Broker) envelope(ctx context.Context, result jobs.Result) ([]byte, error) {
 	data, err := encode(result)
