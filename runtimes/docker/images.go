@@ -22,6 +22,8 @@ type imageInfo struct {
 	volumes []string
 	// fuseLayer is the folder of its only layer, if fuse-overlayfs stores it.
 	fuseLayer string
+	// isDefault means that its files are a default image's, with no layer on top.
+	isDefault bool
 }
 
 // HasImage reports whether the daemon has the image.
@@ -100,6 +102,7 @@ func (e *Engine) image(ctx context.Context, ref string) (imageInfo, error) {
 		if found.Config != nil {
 			info.env = found.Config.Env
 			info.volumes = slices.Sorted(maps.Keys(found.Config.Volumes))
+			info.isDefault = found.Config.Labels[labelImage] != "" && len(found.RootFS.Layers) == 1
 		}
 		if found.GraphDriver.Name == "fuse-overlayfs" && len(found.RootFS.Layers) == 1 {
 			info.fuseLayer = found.GraphDriver.Data["UpperDir"]

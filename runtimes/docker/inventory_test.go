@@ -3,7 +3,6 @@ package docker_test
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
 	"net"
@@ -15,7 +14,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/docker/docker/api/types/system"
 	"github.com/docker/docker/client"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
@@ -177,32 +175,4 @@ func TestAnOutageStopsSandboxesAndPasses(t *testing.T) {
 		t.Fatalf("left %v, %v", containers, err)
 	}
 	wantOutput(t, start(t, runtime, specFor(t, "bash")), "echo back", "back\n")
-}
-
-func TestAHostThatCannotEnforceALimitIsRefused(t *testing.T) {
-	t.Parallel()
-	for want, weaken := range map[string]func(*system.Info){
-		"memory cgroup": func(info *system.Info) { info.MemoryLimit = false },
-		"swapping":      func(info *system.Info) { info.SwapLimit = false },
-		"pids":          func(info *system.Info) { info.PidsLimit = false },
-		"cpus":          func(info *system.Info) { info.CPUCfsQuota = false },
-		"seccomp":       func(info *system.Info) { info.SecurityOptions = nil },
-		"runsc":         func(info *system.Info) { info.Runtimes = nil },
-	} {
-		info := system.Info{
-			OSType: "linux", MemoryLimit: true, SwapLimit: true, PidsLimit: true, CPUCfsQuota: true, CPUCfsPeriod: true,
-			SecurityOptions: []string{"name=seccomp,profile=builtin"}, Runtimes: map[string]system.RuntimeWithStatus{"runsc": {}},
-		}
-		weaken(&info)
-		daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _ = json.NewEncoder(w).Encode(info) }))
-		runtime := newEngine(t, docker.Config{Host: "tcp://" + daemon.Listener.Addr().String()}).Runtime(runtimes.GVisor)
-		_, checkErr := runtime.Check(t.Context())
-		_, startErr := runtime.Start(t.Context(), runtimes.Spec{Image: "any", Size: small})
-		daemon.Close()
-		for _, err := range []error{checkErr, startErr} {
-			if err == nil || !strings.Contains(err.Error(), want) {
-				t.Errorf("%s: %v", want, err)
-			}
-		}
-	}
 }

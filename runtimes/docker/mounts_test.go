@@ -48,6 +48,18 @@ func TestAnImageWithOnlyBusyboxWorksUnmodified(t *testing.T) {
 	}
 }
 
+// It inherits the label by which default images are known.
+func TestAnImageBuiltOnADefaultOneIsSurveyed(t *testing.T) {
+	t.Parallel()
+	passwd, name := filepath.Join(t.TempDir(), "passwd"), testenv.Deployment(t)
+	must.Succeed(t, os.WriteFile(passwd, []byte("root:x:0:0::/root:/bin/sh\n"), 0o644))
+	id, ref := dockerCLI(t, "create", "--label", "sandpit.deployment="+name, testenv.Image(t, "bash"), "true"), "sandpit-test/"+name
+	dockerCLI(t, "cp", passwd, id+":/etc/passwd")
+	dockerCLI(t, "commit", id, ref)
+	t.Cleanup(func() { dockerCLI(t, "rmi", ref) })
+	wantOutput(t, start(t, testenv.Engine(t).Runtime(runtimes.Docker), runtimes.Spec{Image: ref, Size: small}), "id -un", "sandpit\n")
+}
+
 func TestReplicasShareACacheAndRestoreItWhenItIsRemoved(t *testing.T) {
 	t.Parallel()
 	config, spec, shared := docker.Config{Deployment: testenv.Deployment(t)}, specFor(t, "bash"), t.TempDir()

@@ -32,8 +32,11 @@ func (r runtime) kernel() wire.Kernel {
 	return wire.Linux
 }
 
+// Check asks about the host again only after something has failed: Docker runs two programs for each answer.
 func (r runtime) Check(ctx context.Context) (runtimes.Host, error) {
-	r.engine.daemon.forgetAll()
+	if _, err := r.engine.client.Ping(ctx); err != nil {
+		r.engine.daemon.forgetAll()
+	}
 	info, err := r.suitableDaemon(ctx)
 	if err == nil {
 		_, err = r.engine.checkGuest(ctx)
@@ -46,7 +49,10 @@ func (r runtime) suitableDaemon(ctx context.Context) (system.Info, error) {
 	if err != nil {
 		return info, r.engine.failed("ask Docker about its host", err)
 	}
-	return info, r.checkDaemon(info)
+	if err = r.checkDaemon(info); err != nil {
+		r.engine.daemon.forgetAll()
+	}
+	return info, err
 }
 
 func (r runtime) checkDaemon(info system.Info) error {
@@ -83,6 +89,7 @@ func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbo
 		started, err = r.start(ctx, spec)
 	}
 	if err != nil {
+		r.engine.daemon.forgetAll()
 		return nil, err
 	}
 	return started, nil
