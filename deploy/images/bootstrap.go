@@ -44,23 +44,31 @@ func stageRecipe(r recipe) (dir string, err error) {
 	})
 }
 
-func (b bootstrap) arguments(ctx context.Context, settings string) []string {
+func (b bootstrap) arguments(ctx context.Context, settings string, asRoot bool) []string {
 	const archives = "/var/cache/apt/archives"
+	lend := "sync-in " + quote(b.downloads) + " " + archives
+	if asRoot { // Only root can read the downloads itself, which is much quicker.
+		lend = "cp -R " + quote(b.downloads+"/.") + ` "$1"` + archives
+	}
 	return slices.Concat([]string{
-		"--variant=extract", "--format=tar", "--skip=download/empty", "--skip=cleanup", "--skip=output/dev",
+		"--variant=extract", "--format=null", "--skip=download/empty", "--skip=cleanup",
 		"--include=" + strings.Join(slices.Concat(base.packages, b.recipe.packages), ","),
 		"--keyring=" + filepath.Join(b.stage, "keys"),
 		`--aptopt=Acquire::Retries "3"`,
 		`--setup-hook=mkdir -p "$1"` + archives + ` "$1"/var/lib/dpkg "$1"/recipes`,
 		"--setup-hook=upload " + quote(filepath.Join(b.stage, "status")) + " /var/lib/dpkg/status",
 		"--setup-hook=upload " + quote(settings) + " /etc/apt/apt.conf.d/50host",
-		"--setup-hook=sync-in " + quote(b.downloads) + " " + archives,
+		"--setup-hook=" + lend,
 		`--setup-hook=ls "$1"` + archives + ` >"$1"/recipes/had`,
 		`--extract-hook=cd "$1"` + archives + ` && xargs rm -rf lock partial <"$1"/recipes/had`,
 		"--extract-hook=sync-out " + archives + " " + quote(b.downloads),
 		"--extract-hook=sync-in " + quote(filepath.Join(b.stage, "recipes")) + " /recipes",
 		`--extract-hook=env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin chroot "$1" /bin/sh /recipes/base/setup.sh ` + b.recipe.name,
-		suite, "-",
+		// mmdebstrap would pass its own archive on a kilobyte at a time.
+		`--extract-hook=echo "stage: importing the files" && tar -C "$1" --create --blocking-factor=2048 --format=pax ` +
+			`--pax-option=delete=atime,delete=ctime --sort=name --numeric-owner --xattrs ` +
+			`--exclude=./dev --exclude=./proc --exclude=./sys --exclude=./usr/sbin/policy-rc.d . >&3`,
+		suite, "/dev/null",
 	}, aptSources(ctx, b.mirror))
 }
 
@@ -78,7 +86,7 @@ func (b bootstrap) writeRootfs(ctx context.Context, to io.Writer) error {
 		return err
 	}
 	b.report("building from Debian packages, once")
-	cmd := exec.CommandContext(ctx, command[0], append(command[1:], b.arguments(ctx, settings)...)...)
+	cmd := exec.CommandContext(ctx, command[0], append(command[1:], b.arguments(ctx, settings, slices.Contains(command, rootMode))...)...)
 	// Inside its namespace, mmdebstrap may be unable to read the user's own folders.
 	cmd.Dir, cmd.Env = "/", append(os.Environ(), "HOME="+b.stage)
 	cmd.Stdin = strings.NewReader("")
@@ -105,7 +113,6 @@ var stages = map[string]string{
 	"I: running apt-get update": "reading the package lists",
 	"I: downloading packages":   "downloading packages",
 	"I: extracting archives":    "unpacking packages",
-	"I: creating tarball":       "importing the files",
 }
 
 // followLog reports each stage, and returns the lines most likely to explain a failure.

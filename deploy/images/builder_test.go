@@ -62,7 +62,7 @@ func scripted(t *testing.T, script string) (images.Builder, *memoryStore) {
 }
 
 func TestBuildsOfOneImageShareOneRun(t *testing.T) {
-	builder, store := scripted(t, "sleep 0.2; printf rootfs")
+	builder, store := scripted(t, "sleep 0.2; printf rootfs >&3")
 	var builds sync.WaitGroup
 	for range 4 {
 		builds.Go(func() {
@@ -78,7 +78,7 @@ func TestBuildsOfOneImageShareOneRun(t *testing.T) {
 }
 
 func TestAFailedBuildImportsNothing(t *testing.T) {
-	builder, store := scripted(t, "printf half; echo 'I: extracting archives...' >&2; echo 'E: No space left' >&2; exit 1")
+	builder, store := scripted(t, "printf half >&3; echo 'I: extracting archives...' >&2; echo 'E: No space left' >&2; exit 1")
 	var progress bytes.Buffer
 	builder.Progress = &progress
 	_, err := builder.Build(t.Context(), images.Ref("go"))
@@ -91,7 +91,7 @@ func TestAFailedBuildImportsNothing(t *testing.T) {
 }
 
 func TestARefusedImportEndsTheBuild(t *testing.T) {
-	builder, store := scripted(t, "exec yes")
+	builder, store := scripted(t, "exec yes >&3")
 	store.refusal = errors.New("no room")
 	if _, err := builder.Build(t.Context(), images.Ref("c")); !errors.Is(err, store.refusal) {
 		t.Fatalf("got %v", err)
@@ -108,7 +108,7 @@ func TestMissingMmdebstrapGivesTheNextStep(t *testing.T) {
 }
 
 func TestAnOperatorsImageIsNotBuilt(t *testing.T) {
-	builder, store := scripted(t, "printf rootfs")
+	builder, store := scripted(t, "printf rootfs >&3")
 	if ours, err := builder.Build(t.Context(), "ruby:3"); ours || err != nil || len(store.imports) > 0 {
 		t.Fatalf("ours %v, error %v, imported %q", ours, err, store.imports)
 	}

@@ -6,23 +6,28 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"slices"
 	"strings"
 )
 
+const rootMode = "--mode=root"
+
 // mmdebstrapCommand gives the command line that runs mmdebstrap with the rights it needs.
+// Its hooks find the command's output as descriptor 3, which has to be opened behind sudo.
 func mmdebstrapCommand(ctx context.Context) ([]string, error) {
 	program, err := exec.LookPath("mmdebstrap")
 	if err != nil {
 		return nil, errors.New("mmdebstrap is not installed: run `sudo apt-get install mmdebstrap`, " +
 			"or name an image for the language in the config file")
 	}
+	run := []string{"/bin/sh", "-c", `exec "$0" "$@" 3>&1 >&2`, program}
 	switch {
 	case os.Geteuid() == 0:
-		return []string{program, "--mode=root"}, nil
+		return append(run, rootMode), nil
 	case exec.CommandContext(ctx, program, "--unshare-helper", "true").Run() == nil:
-		return []string{program, "--mode=unshare"}, nil
+		return append(run, "--mode=unshare"), nil
 	case exec.CommandContext(ctx, "sudo", "-n", "true").Run() == nil:
-		return []string{"sudo", "-n", "--preserve-env=http_proxy,https_proxy,no_proxy", program, "--mode=root"}, nil
+		return slices.Concat([]string{"sudo", "-n", "--preserve-env=http_proxy,https_proxy,no_proxy"}, run, []string{rootMode}), nil
 	}
 	return nil, errors.New("mmdebstrap needs root or user namespaces: run `sudo sandpit images` once, " +
 		"or `sudo apt-get install uidmap`")
