@@ -32,10 +32,12 @@ run: ## Set up, run an example job through NATS, a sandbox and Postgres, and pri
 	@$(MAKE) --no-print-directory build
 	@$(setup) run -- deploy/examples/first-job.sh bin/sandpit
 
+# Running more tests at once makes each cost more, as every live sandbox is watched by polling.
 test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS)
 	@$(setup) test
 	@$(MAKE) --no-print-directory test-images
-	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' go test -race -vet=off -count=1 -p 3 -parallel 6 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
+	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' GORACE=atexit_sleep_ms=0 \
+		go test -race -vet=off -count=1 -p 3 -parallel 3 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
 
 # The programs that end-to-end tests start, linked once for all packages.
 test-programs:
