@@ -6,7 +6,8 @@ export PATH := $(CURDIR)/.tools/go/bin:$(CURDIR)/.tools/bin:$(PATH):/usr/local/g
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 ARCH ?= $(shell go env GOARCH)
 DIST ?= dist
-PACKAGES ?= ./...
+# The longest start first.
+PACKAGES ?= ./runtimes/conformance ./deploy/faults ./deploy/chaos ./...
 TEST_FLAGS ?=
 JOBS ?= 5000
 SEED ?= 1
@@ -37,7 +38,7 @@ test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS
 	@$(setup) test
 	@$(MAKE) --no-print-directory test-images
 	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' GORACE=atexit_sleep_ms=0 \
-		go test -race -vet=off -count=1 -p 3 -parallel 3 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
+		go test -race -vet=off -count=1 -p 3 -parallel 2 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
 
 # The programs that end-to-end tests start, linked once for all packages.
 test-programs:

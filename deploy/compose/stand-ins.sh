@@ -18,8 +18,8 @@ copy() {
 fill_base() {
 	mkdir -p "$root"/{bin,etc,root,usr/local/bin}
 	mkdir -m 1777 "$root/tmp"
-	cp /bin/busybox "$root/bin/"
-	/bin/busybox --list | grep -vx busybox | xargs -I{} ln -s busybox "$root/bin/{}"
+	install -D /bin/busybox "$root$(readlink -f /bin/busybox)" # The links lead there.
+	/bin/busybox --install -s "$root/bin"
 	printf '%s\n' 'root:x:0:0::/root:/bin/sh' 'postgres:x:999:999::/:/bin/sh' >"$root/etc/passwd"
 	printf '%s\n' 'root:x:0:' 'postgres:x:999:' >"$root/etc/group"
 }

@@ -13,9 +13,9 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 )
 
-// Frugal are settings that spare a test what it does not ask for: checking gVisor, and warming Python.
+// Frugal are settings that spare a test what it does not ask for: checking gVisor, and warming sandboxes.
 // Its own settings override them; an empty value gives the product's default back.
-var Frugal = []string{"SANDPIT_RUNTIMES=docker", "SANDPIT_WARM=bash"}
+var Frugal = []string{"SANDPIT_RUNTIMES=docker", "SANDPIT_WARM=none"}
 
 // Dev is a running `sandpit dev`.
 type Dev struct {

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
 	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
@@ -159,10 +160,9 @@ func TestTimeThatTheWorkerLostIsNoTimeout(t *testing.T) {
 			s := newScene(t, fleet.Config{})
 			worker := s.StartWorker()
 			job := echo("job")
-			job.Code, job.Limits.TimeoutS = "sleep 2; echo job", limit.Seconds()
+			job.Code, job.Limits.TimeoutS = "echo at the gate >&2; sleep 2; echo job", limit.Seconds()
 			s.Submit(job)
-			s.awaitFirstClaim("job")
-			time.Sleep(time.Second)
+			testenv.Eventually(t, "the program starts", func() bool { return s.announced.Load() > 0 })
 			end := delay(worker)
 			time.Sleep(2 * limit)
 			end()

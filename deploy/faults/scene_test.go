@@ -37,7 +37,7 @@ type scene struct {
 
 func newScene(t *testing.T, config fleet.Config) *scene {
 	t.Parallel()
-	config.Env = append([]string{"SANDPIT_POOL_MEMORY_MB=1"}, config.Env...)
+	config.Env = append([]string{"SANDPIT_POOL_MEMORY_MB=1", "SANDPIT_FAULT=skip:walls"}, config.Env...)
 	s := &scene{Fleet: fleet.New(t, config), t: t}
 	_, err := s.JS.Conn().Subscribe("sandpit.output.default.*", func(frame *nats.Msg) {
 		if bytes.Contains(frame.Data, []byte("at the gate")) {
@@ -132,11 +132,6 @@ func (s *scene) want(id string, want outcome) jobs.Result {
 		s.t.Errorf("%s has the row %+v, but ended as %+v", id, row, want)
 	}
 	return result
-}
-
-func (s *scene) awaitFirstClaim(id string) {
-	s.t.Helper()
-	testenv.Eventually(s.t, id+" is claimed", func() bool { return s.Row(id).Attempts > 0 })
 }
 
 func (s *scene) wantNoContainers() {

@@ -23,8 +23,11 @@ func NATS(t testing.TB) (url string) {
 	return server.URL
 }
 
+// shortLived spares work that only a database with a future needs.
+var shortLived = []string{"autovacuum=off", "wal_level=minimal", "max_wal_senders=0"}
+
 var cluster = once(func() (*embedded.Postgres, error) {
-	server, err := embedded.StartPostgres(context.Background(), embedded.Config{Dir: shared.dir, NoSync: true})
+	server, err := embedded.StartPostgres(context.Background(), embedded.Config{Dir: shared.dir, NoSync: true, PostgresSettings: shortLived})
 	if err == nil {
 		atExit(server.Close)
 	}

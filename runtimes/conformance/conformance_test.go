@@ -4,8 +4,6 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -30,23 +28,14 @@ func TestConformance(t *testing.T) {
 	}
 }
 
-// each runs a few cases at a time, as several of them mostly wait.
 func (s subject) each(t *testing.T, file string, check func(*testing.T, testCase)) {
-	var group errgroup.Group
-	if group.SetLimit(2); *exact {
-		group.SetLimit(1)
-	}
 	for _, c := range loadCases(t, file) {
 		// A compiler would take minutes under emulation.
-		if language := c.Job["language"]; s.emulated && language != "python" && language != "bash" {
+		if s.emulated && !isScript(c.Job) {
 			continue
 		}
-		group.Go(func() error {
-			t.Run(c.Name, func(t *testing.T) { check(t, c) })
-			return nil
-		})
+		t.Run(c.Name, func(t *testing.T) { check(t, c) })
 	}
-	must.Succeed(t, group.Wait())
 }
 
 func (s subject) verify(t *testing.T) {

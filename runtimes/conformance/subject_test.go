@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	// coldQueue's worker keeps no spares, which for a size that one case uses would double the suite's cost.
+	// coldQueue's worker keeps no spares, which for a language or size that one case uses would double the suite's cost.
 	coldQueue = "cold"
 	// patientS replaces the default time limit, so that no verdict depends on the machine's speed.
 	patientS = 330.0
@@ -93,9 +93,14 @@ func (s subject) run(t *testing.T, job, expect object) (result object) {
 	return result
 }
 
+func isScript(job object) bool { return job["language"] == "python" || job["language"] == "bash" }
+
 // fit adapts a copy of the job to this runtime, and picks its queue.
 func (s subject) fit(original object) (job, limits object, queue string) {
 	job, limits, queue = maps.Clone(original), object{"timeout_s": patientS}, jobs.DefaultQueue
+	if !isScript(job) {
+		queue = coldQueue
+	}
 	if *exact {
 		delete(limits, "timeout_s")
 	}

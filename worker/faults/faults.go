@@ -23,6 +23,8 @@ const (
 	BreakFencing Fault = "break:fencing"
 	// BreakAckOrder acks a job before it has run.
 	BreakAckOrder Fault = "break:ack-order"
+	// SkipWalls starts a worker without its isolation check, which costs a test as much as a job does.
+	SkipWalls Fault = "skip:walls"
 )
 
 // Set reports whether the fault was asked for.
