@@ -6,8 +6,8 @@ export PATH := $(CURDIR)/.tools/go/bin:$(CURDIR)/.tools/bin:$(PATH):/usr/local/g
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 ARCH ?= $(shell go env GOARCH)
 DIST ?= dist
-# The longest start first.
-PACKAGES ?= ./runtimes/conformance ./deploy/faults ./deploy/chaos ./...
+# Those that wait longest start first.
+PACKAGES ?= ./deploy/faults ./deploy/chaos ./...
 TEST_FLAGS ?=
 JOBS ?= 5000
 SEED ?= 1
@@ -17,6 +17,7 @@ setup := deploy/setup.sh
 go_build := CGO_ENABLED=0 go build -trimpath -ldflags='-s -X main.version=$(VERSION)'
 programs := ./cmd/sandpit ./cmd/sandpit-guest
 test_programs := $(CURDIR)/bin/test
+go_test := $(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' GORACE=atexit_sleep_ms=0 go test -race -vet=off -count=1 -timeout 30m
 archive = sandpit-$(VERSION)-linux-$(ARCH)
 
 .PHONY: help build run test test-programs test-images lint chaos bench dist clean
@@ -33,12 +34,14 @@ run: ## Set up, run an example job through NATS, a sandbox and Postgres, and pri
 	@$(MAKE) --no-print-directory build
 	@$(setup) run -- deploy/examples/first-job.sh bin/sandpit
 
-# Running more tests at once makes each cost more, as every live sandbox is watched by polling.
+# A live sandbox costs CPU time even while it waits its turn. So few tests run at once, and the conformance suite alone.
 test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS)
 	@$(setup) test
 	@$(MAKE) --no-print-directory test-images
-	@$(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' GORACE=atexit_sleep_ms=0 \
-		go test -race -vet=off -count=1 -p 3 -parallel 2 -timeout 30m $(TEST_FLAGS) $(PACKAGES)
+	@packages=$$(go list $(PACKAGES)); status=0; \
+	if suite=$$(grep /conformance <<<"$$packages"); then $(go_test) -parallel 3 $(TEST_FLAGS) $$suite || status=1; fi; \
+	if rest=$$(grep -v /conformance <<<"$$packages"); then $(go_test) -p 3 -parallel 2 $(TEST_FLAGS) $$rest || status=1; fi; \
+	exit $$status
 
 # The programs that end-to-end tests start, linked once for all packages.
 test-programs:

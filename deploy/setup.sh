@@ -144,7 +144,7 @@ plan_test() {
 offered() {
 	local name
 	for name in ${1//|/ }; do
-		[[ $(LC_ALL=C apt-cache policy "$name") =~ Candidate:\ [0-9] ]] && echo "$name" && return
+		[[ $(LC_ALL=C apt-cache -o Dir::Cache::pkgcache="$scratch/index" policy "$name") =~ Candidate:\ [0-9] ]] && echo "$name" && return
 	done
 	die "this distribution has no package ${1//|/ or }; install that some other way, then run this again"
 }
