@@ -11,10 +11,14 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
 )
+
+// tarRecordBytes is how much tar writes at a time, and so the most padding that follows its end mark.
+const tarRecordBytes = 1 << 20
 
 // bootstrap is one run of mmdebstrap.
 type bootstrap struct {
@@ -65,8 +69,8 @@ func (b bootstrap) arguments(ctx context.Context, settings string, asRoot bool) 
 		"--extract-hook=sync-in " + quote(filepath.Join(b.stage, "recipes")) + " /recipes",
 		`--extract-hook=env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin chroot "$1" /bin/sh /recipes/base/setup.sh ` + b.recipe.name,
 		// mmdebstrap would pass its own archive on a kilobyte at a time.
-		`--extract-hook=echo "stage: importing the files" && tar -C "$1" --create --blocking-factor=2048 --format=pax ` +
-			`--pax-option=delete=atime,delete=ctime --sort=name --numeric-owner --xattrs ` +
+		`--extract-hook=echo "stage: importing the files" && tar -C "$1" --create --format=pax --record-size=` + strconv.Itoa(tarRecordBytes) +
+			` --pax-option=delete=atime,delete=ctime --sort=name --numeric-owner --xattrs ` +
 			`--exclude=./dev --exclude=./proc --exclude=./sys --exclude=./usr/sbin/policy-rc.d . >&3`,
 		suite, "/dev/null",
 	}, aptSources(ctx, b.mirror))

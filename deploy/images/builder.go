@@ -2,6 +2,7 @@ package images
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -91,7 +92,12 @@ func (b Builder) importFrom(ctx context.Context, run bootstrap, ref string) erro
 	built := make(chan struct{})
 	go func() {
 		defer close(built)
-		err := run.writeRootfs(ctx, writer)
+		// tar marks the end of its archive even when it fails, and Docker ignores a break after that mark.
+		stream := &lagging{to: writer, lag: 2 * tarRecordBytes}
+		err := run.writeRootfs(ctx, stream)
+		if err == nil {
+			_, err = stream.held.WriteTo(writer)
+		}
 		if err != nil {
 			cancel(err)
 		}
@@ -111,4 +117,19 @@ func (b Builder) importFrom(ctx context.Context, run bootstrap, ref string) erro
 	_ = reader.CloseWithError(errors.New("the import has ended"))
 	<-built
 	return err
+}
+
+// lagging passes on all but the last bytes written to it.
+type lagging struct {
+	to   io.Writer
+	lag  int
+	held bytes.Buffer
+}
+
+func (l *lagging) Write(data []byte) (n int, err error) {
+	n, _ = l.held.Write(data) // A buffer does not fail.
+	if surplus := l.held.Len() - l.lag; surplus >= l.lag {
+		_, err = l.to.Write(l.held.Next(surplus))
+	}
+	return n, err
 }

@@ -23,7 +23,10 @@ func TestProfilesNameTheCurrentRecipes(t *testing.T) {
 	}
 }
 
-// memoryStore keeps only what was read to its end, as Docker does.
+// endMark stands for the end of a tar archive.
+const endMark = "END"
+
+// memoryStore keeps what was read to its end, or to an end mark, as Docker does.
 type memoryStore struct {
 	mu      sync.Mutex
 	imports []string
@@ -41,7 +44,7 @@ func (s *memoryStore) ImportImage(_ context.Context, _ string, rootfs io.Reader,
 		return s.refusal
 	}
 	content, err := io.ReadAll(rootfs)
-	if err == nil {
+	if err == nil || bytes.Contains(content, []byte(endMark)) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.imports = append(s.imports, string(content))
@@ -87,6 +90,18 @@ func TestAFailedBuildImportsNothing(t *testing.T) {
 	}
 	if !strings.Contains(progress.String(), "unpacking packages") {
 		t.Errorf("progress: %q", &progress)
+	}
+}
+
+func TestAnArchiveIsImportedOnlyIfItsBuildSucceeds(t *testing.T) {
+	const archive = "(head -c 9M /dev/zero; printf " + endMark + "; head -c 1M /dev/zero) >&3; exit "
+	builder, store := scripted(t, archive+"2")
+	if _, err := builder.Build(t.Context(), images.Ref("go")); err == nil || len(store.imports) > 0 {
+		t.Errorf("after a failure: error %v, %d imports", err, len(store.imports))
+	}
+	builder, store = scripted(t, archive+"0")
+	if _, err := builder.Build(t.Context(), images.Ref("go")); err != nil || len(store.imports) != 1 || len(store.imports[0]) != 10<<20+len(endMark) {
+		t.Errorf("after a success: error %v, %d imports", err, len(store.imports))
 	}
 }
 

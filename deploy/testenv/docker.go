@@ -19,7 +19,8 @@ func Engine(t testing.TB) *docker.Engine {
 	t.Helper()
 	builder := imageBuilder(t)
 	engine, err := docker.New(docker.Config{
-		Deployment: Deployment(t), GuestPath: Guest(t), LongestJob: time.Hour, BuildImage: builder.Build,
+		Deployment: Deployment(t), GuestPath: Guest(t), LongestJob: time.Hour,
+		CurrentImages: images.Refs(), BuildImage: builder.Build,
 	})
 	if err != nil {
 		t.Fatal(err)

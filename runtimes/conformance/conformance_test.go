@@ -55,14 +55,13 @@ func (s subject) ordinary(t *testing.T, c testCase) {
 		c.Expect["run_ms_below"] = as[float64](most) * stretch
 	}
 	// No shell is started ahead, so to a script a scrubbed sandbox is as a fresh one.
-	if s.slowToStart() && c.Job["language"] == "bash" && !*exact {
+	if s.runtime.Name() == runtimes.GVisor && c.Job["language"] == "bash" && !*exact {
 		c.Job["reuse"] = "ordinary"
 	}
 	s.run(t, c.Job, c.Expect)
 }
 
-// hostile offers the next job the very sandbox, if the worker still thinks it fit. Where a start is slow,
-// the next job has the default size, so after a case with a size of its own it gets another sandbox.
+// hostile offers the next job the very sandbox, if the worker still thinks it fit.
 func (s subject) hostile(t *testing.T, c testCase) {
 	c.Job["reuse"] = "hostile"
 	s.run(t, c.Job, c.Expect)
@@ -71,7 +70,7 @@ func (s subject) hostile(t *testing.T, c testCase) {
 		"command": `head -c 4M /dev/zero > /tmp/room && (ls -A) | cat`,
 	}
 	for name, value := range as[object](c.Job["limits"]) {
-		if name != "timeout_s" && !s.slowToStart() {
+		if name != "timeout_s" {
 			as[object](next["limits"])[name] = value
 		}
 	}

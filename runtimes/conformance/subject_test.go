@@ -93,8 +93,6 @@ func (s subject) run(t *testing.T, job, expect object) (result object) {
 	return result
 }
 
-func (s subject) slowToStart() bool { return s.emulated || s.runtime.Name() == runtimes.GVisor }
-
 func isScript(job object) bool { return job["language"] == "python" || job["language"] == "bash" }
 
 // fit adapts a copy of the job to this runtime, and picks its queue.

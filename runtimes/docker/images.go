@@ -22,7 +22,7 @@ type imageInfo struct {
 	volumes []string
 	// fuseLayer is the folder of its only layer, if fuse-overlayfs stores it.
 	fuseLayer string
-	// isDefault means that its files are a default image's, with no layer on top.
+	// isDefault goes by the name, as any image can carry our label.
 	isDefault bool
 }
 
@@ -98,11 +98,10 @@ func (e *Engine) image(ctx context.Context, ref string) (imageInfo, error) {
 		if err != nil {
 			return imageInfo{}, e.failed("inspect the image "+ref, err)
 		}
-		info := imageInfo{id: found.ID}
+		info := imageInfo{id: found.ID, isDefault: slices.Contains(e.config.CurrentImages, ref)}
 		if found.Config != nil {
 			info.env = found.Config.Env
 			info.volumes = slices.Sorted(maps.Keys(found.Config.Volumes))
-			info.isDefault = found.Config.Labels[labelImage] != "" && len(found.RootFS.Layers) == 1
 		}
 		if found.GraphDriver.Name == "fuse-overlayfs" && len(found.RootFS.Layers) == 1 {
 			info.fuseLayer = found.GraphDriver.Data["UpperDir"]

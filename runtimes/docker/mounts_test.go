@@ -48,7 +48,7 @@ func TestAnImageWithOnlyBusyboxWorksUnmodified(t *testing.T) {
 	}
 }
 
-// It inherits the label by which default images are known.
+// It inherits the default image's label, but not its users.
 func TestAnImageBuiltOnADefaultOneIsSurveyed(t *testing.T) {
 	t.Parallel()
 	passwd, name := filepath.Join(t.TempDir(), "passwd"), testenv.Deployment(t)

@@ -1,6 +1,6 @@
-// Package faults lets tests kill a worker at an exact point, or break one of its rules to show that
-// the chaos checker notices. Only a build with the tag "faults" reads SANDPIT_FAULT; in any other,
-// all of this compiles to nothing.
+// Package faults lets tests kill a worker at an exact point, break one of its rules to show that
+// the chaos checker notices, or spare it a check. Only a build with the tag "faults" reads SANDPIT_FAULT;
+// in any other, all of this compiles to nothing.
 //
 // Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package faults

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -61,7 +62,7 @@ func TestAnOverdueContainerIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), "cannot reach Postgres") {
 			t.Errorf("the sweep gave the error %v", err)
 		}
-		return len(actions) > 0
+		return slices.ContainsFunc(actions, func(a Action) bool { return a.Reason == "overdue" })
 	})
 	<-overdue.Done()
 	for name, sandbox := range spared {
@@ -74,7 +75,7 @@ func TestAnOverdueContainerIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {
 	testenv.Eventually(t, "the kill is recorded", func() bool {
 		_, _ = j.Sweep(t.Context()) // NATS is still away.
 		var reasons string
-		s.sql(`SELECT coalesce(string_agg(reason, ' '), '') FROM janitor_actions`, &reasons)
+		s.sql(`SELECT coalesce(string_agg(reason, ' '), '') FROM janitor_actions WHERE kind <> 'image'`, &reasons)
 		sweeps, _ := s.Store.JanitorSweeps(t.Context())
 		problems := map[string]string{}
 		for _, sweep := range sweeps {

@@ -1,4 +1,4 @@
-# Programs that misbehave. Each is followed by a plain job with the same reuse key, which must not notice.
+# Programs that misbehave. Each is followed by a plain job with the same reuse key and limits, which must not notice.
 - name: a fork bomb
   job:
     language: python
