@@ -125,7 +125,6 @@ plan_test() {
 	program gcc # for the race detector
 	program jq
 	program curl
-	program wrk
 	program mypy
 	library python3-httpx # the Python client imports it
 	program xz xz-utils
