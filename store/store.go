@@ -10,16 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
-
-// ErrNotFound reports a missing row.
-var ErrNotFound = errors.New("not found")
-
-// ErrRefused reports a value that the database will never take.
-var ErrRefused = errors.New("the database refused a value")
 
 // Store is safe for concurrent use.
 type Store struct{ pool *pgxpool.Pool }
@@ -60,12 +53,6 @@ func New(ctx context.Context, url string) (*Store, error) {
 	return &Store{pool: pool}, nil
 }
 
-// oneLine folds pgx's report, which has a line for each address tried.
-type oneLine struct{ error }
-
-func (e oneLine) Error() string { return strings.Join(strings.Fields(e.error.Error()), " ") }
-func (e oneLine) Unwrap() error { return e.error }
-
 // Close closes the connections.
 func (s *Store) Close() { s.pool.Close() }
 
@@ -77,24 +64,27 @@ func (s *Store) Check(ctx context.Context) error {
 	return nil
 }
 
+// readySQL needs the tables, rights and locks of a claim and a commit, and changes no row.
+const readySQL = `
+WITH claimed AS (INSERT INTO sandpit_jobs SELECT * FROM sandpit_jobs WHERE false),
+     kept AS (INSERT INTO sandpit_job_bodies SELECT * FROM sandpit_job_bodies WHERE false),
+     committed AS (UPDATE sandpit_jobs SET status = status WHERE false)
+UPDATE sandpit_job_bodies SET result = result WHERE false`
+
+// Ready fails unless a job could be claimed and committed: while Postgres is away or read-only, or lacks a table or a right.
+func (s *Store) Ready(ctx context.Context) error {
+	if _, err := s.pool.Exec(ctx, readySQL); err != nil {
+		// After a failover, open connections can lead to what is now a standby, and new ones to the primary.
+		if server, ok := errors.AsType[*pgconn.PgError](err); ok && server.Code == readOnlyTransaction {
+			s.pool.Reset()
+		}
+		return oneLine{err}
+	}
+	return nil
+}
+
 // Deployment is the id that was made with this database.
 func (s *Store) Deployment(ctx context.Context) (id string, err error) {
 	err = s.pool.QueryRow(ctx, `SELECT id FROM sandpit_deployment`).Scan(&id)
 	return id, err
-}
-
-// refused marks the errors that no retry can mend: data exceptions and program limits.
-func refused(err error) error {
-	var server *pgconn.PgError
-	if errors.As(err, &server) && (strings.HasPrefix(server.Code, "22") || strings.HasPrefix(server.Code, "54")) {
-		return fmt.Errorf("%w: %w", ErrRefused, err)
-	}
-	return err
-}
-
-func notFound(err error) error {
-	if errors.Is(err, pgx.ErrNoRows) {
-		return ErrNotFound
-	}
-	return err
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -43,8 +44,13 @@ type Worker struct {
 // Neighbours are the other live replicas on a host.
 type Neighbours struct{ Count, BorrowedMB int }
 
-// CheckIn records that a worker lives, and tells it who shares its host.
+// CheckIn records that a worker lives, and tells it who shares its host. It fails when Ready does,
+// and then records a ready worker as waiting, if it can.
 func (s *Store) CheckIn(ctx context.Context, worker Worker) (neighbours Neighbours, err error) {
+	unready := s.Ready(ctx)
+	if unready != nil && worker.State == WorkerReady {
+		worker.State, worker.Problem = WorkerWaiting, "Postgres cannot record jobs: "+unready.Error()
+	}
 	err = s.pool.QueryRow(ctx, `
 		WITH saved AS (
 		    INSERT INTO sandpit_workers (id, host, version, queues, slots, busy, state, problem, memory_mb, offer, pools)
@@ -58,7 +64,7 @@ func (s *Store) CheckIn(ctx context.Context, worker Worker) (neighbours Neighbou
 		worker.ID, worker.Host, worker.Version, worker.Queues, worker.Slots, worker.Busy, worker.State,
 		cleanText(worker.Problem), worker.MemoryMB, worker.Offer, worker.Pools, worker.BorrowedMB, WorkerPresence,
 	).Scan(&neighbours.Count, &neighbours.BorrowedMB)
-	return neighbours, err
+	return neighbours, cmp.Or(unready, err)
 }
 
 // Borrow lets one replica of a host at a time go beyond its share of memory. It reports whether
@@ -71,7 +77,6 @@ func (s *Store) Borrow(ctx context.Context, worker, host string, memoryMB int) (
 		return false, err
 	}
 	tag, err := s.pool.Exec(ctx, `UPDATE sandpit_workers SET borrowed_mb = $2, seen_at = now() WHERE id = $1`, worker, memoryMB)
-	const uniqueViolation = "23505"
 	if refusal := (*pgconn.PgError)(nil); errors.As(err, &refusal) && refusal.Code == uniqueViolation {
 		return false, nil
 	}

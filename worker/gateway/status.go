@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 )
 
@@ -49,9 +50,9 @@ func (g *Gateway) ready(c *call) error {
 	}
 	ctx, cancel := context.WithTimeout(c.request.Context(), 3*time.Second)
 	defer cancel()
-	// The error names the server, and this route is open.
-	if g.ledger.Store.Check(ctx) != nil {
-		return refuse(http.StatusServiceUnavailable, "", "Postgres cannot be reached")
+	// The whole error can name the server, and this route is open.
+	if err := g.ledger.Store.Ready(ctx); err != nil {
+		return refuse(http.StatusServiceUnavailable, "", "%s", store.Cause(err))
 	}
 	return alive(c)
 }
