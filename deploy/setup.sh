@@ -136,6 +136,7 @@ plan_test() {
 	library libc6-dev debian-archive-keyring busybox-static python3 python3-pip python3-setuptools python3-venv python3-wheel
 	have promtool || unpacked+=('promtool=promtool|prometheus')
 	have nats-server || unpacked+=('nats-server=nats-server')
+	have pgbouncer || unpacked+=('pgbouncer=pgbouncer')
 }
 
 # ---- Doing it ----
@@ -160,11 +161,13 @@ install_packages() {
 	((status == 0)) || die "apt-get could not install ${names[*]}"
 }
 
-# unpack_program PROGRAM PACKAGE [APT-OPTION...]
+# unpack_program PROGRAM PACKAGE [APT-OPTION...] installs one program, and the libraries that its package needs.
 unpack_program() {
-	local dir
+	local dir libraries
 	dir=$(mktemp -d -p "$scratch")
 	(cd "$dir" && apt-get -qq -o APT::Sandbox::User=root "${@:3}" download "$2" && dpkg-deb --extract ./*.deb .)
+	libraries=$(dpkg-deb --field "$dir"/*.deb Depends | tr , '\n' | sed -n '/^ *lib/p' | paste -sd,)
+	[[ -z $libraries ]] || apt_get satisfy --yes --no-install-recommends "$libraries" >/dev/null || die "apt-get could not install $libraries"
 	as_root install -m 755 "$dir"/usr/*bin/"$1" "$local_bin/"
 	hash -r
 }

@@ -125,7 +125,7 @@ func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	m.want("deploy/setup.sh gvisor", true, "")
 
 	m.stub("runsc", "echo runsc version 0.0~20221219.0")
-	m.stub("dpkg-deb", `mkdir -p usr/bin; printf '#!/bin/sh\necho runsc version 0.0~20240729.0' >usr/bin/runsc`)
+	m.stub("dpkg-deb", `[ "$1" = --extract ] || exit 0; mkdir -p usr/bin; printf '#!/bin/sh\necho runsc version 0.0~20240729.0' >usr/bin/runsc`)
 	m.want("deploy/setup.sh gvisor", true, "copy runsc")
 	m.want("deploy/setup.sh gvisor", true, "")
 }
