@@ -12,6 +12,7 @@ import (
 
 	"github.com/nats-io/nats.go/jetstream"
 
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -41,7 +42,21 @@ func (t trees) ensureBucket(ctx context.Context) (jetstream.ObjectStore, error) 
 	if err := streams.Err(); err != nil {
 		return nil, err
 	}
-	return t.js.CreateOrUpdateObjectStore(ctx, jetstream.ObjectStoreConfig{Bucket: bucket, Replicas: replicas})
+	stream, err := t.js.Stream(ctx, "OBJ_"+bucket)
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return broker.CreateBucket(ctx, t.js, jetstream.ObjectStoreConfig{Bucket: bucket, Replicas: replicas})
+	}
+	if err != nil {
+		return nil, err
+	}
+	// Only the replicas change, so that the bucket keeps its cap.
+	if config := stream.CachedInfo().Config; config.Replicas != replicas {
+		config.Replicas = replicas
+		if _, err := t.js.UpdateStream(ctx, config); err != nil {
+			return nil, err
+		}
+	}
+	return t.js.ObjectStore(ctx, bucket)
 }
 
 func (t trees) put(ctx context.Context, cache store.Cache, tree io.Reader) error {

@@ -28,6 +28,8 @@ const (
 	outputMaxBytes  = 128 << 20
 	outputRetention = time.Hour
 	cancelMaxBytes  = 128 << 20
+	// requiredBucketBytes caps a bucket in an account that allows none without a cap.
+	requiredBucketBytes = 4 << 30
 	// A repeated job must reach a worker to be answered, so the server's own deduplication is all but off.
 	duplicateWindow = 100 * time.Millisecond
 )
@@ -179,7 +181,7 @@ func (b *Broker) ensureConsumer(ctx context.Context, stream string, lease time.D
 func (b *Broker) ensureBucket(ctx context.Context, queue string, topology Topology) error {
 	stream, err := b.js.Stream(ctx, bucketStream(queue))
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		_, err = b.js.CreateObjectStore(ctx, jetstream.ObjectStoreConfig{
+		_, err = CreateBucket(ctx, b.js, jetstream.ObjectStoreConfig{
 			Bucket: bucketName(queue), Replicas: topology.Replicas, MaxBytes: topology.MaxObjectBytes,
 		})
 		if err != nil {
@@ -200,6 +202,31 @@ func (b *Broker) ensureBucket(ctx context.Context, queue string, topology Topolo
 		_, err = b.js.UpdateStream(ctx, config)
 	}
 	return err
+}
+
+// CreateBucket makes a bucket. One that was given no cap gets one if the NATS account has max_bytes_required.
+func CreateBucket(ctx context.Context, js jetstream.JetStream, config jetstream.ObjectStoreConfig) (jetstream.ObjectStore, error) {
+	const maxBytesRequired jetstream.ErrorCode = 10113
+	bucket, err := js.CreateObjectStore(ctx, config)
+	if refusal, ok := errors.AsType[*jetstream.APIError](err); !ok || refusal.ErrorCode != maxBytesRequired {
+		return bucket, err
+	}
+	account, err := js.AccountInfo(ctx)
+	if err != nil {
+		return nil, err
+	}
+	limits := account.Limits
+	if tier, ok := account.Tiers[fmt.Sprintf("R%d", max(config.Replicas, 1))]; ok {
+		limits = tier.Limits
+	}
+	// A cap is reserved in full, so it leaves most of the account to the other streams.
+	config.MaxBytes = requiredBucketBytes
+	for _, limit := range []int64{limits.MaxStore / 8, limits.StoreMaxStreamBytes} {
+		if limit > 0 {
+			config.MaxBytes = min(config.MaxBytes, limit)
+		}
+	}
+	return js.CreateObjectStore(ctx, config)
 }
 
 // Queues lists every queue that exists, sorted.
