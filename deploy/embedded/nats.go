@@ -67,6 +67,20 @@ func (n *NATS) serve(ctx context.Context, log *slog.Logger, options *server.Opti
 	return err
 }
 
+// failure is why JetStream takes no more writes. After one failed write, as on a full disk, it stays so until a restart.
+func (n *NATS) failure() error {
+	if !n.server.JetStreamEnabled() {
+		return errors.New("JetStream has shut down")
+	}
+	// A stream that is just being made or deleted counts as unhealthy too, but needs no restart.
+	for _, fault := range n.server.Healthz(&server.HealthzOptions{Details: true}).Errors {
+		if strings.Contains(fault.Error, "write error") {
+			return errors.New(fault.Error)
+		}
+	}
+	return nil
+}
+
 // Close returns once the server has stopped.
 func (n *NATS) Close() {
 	n.server.Shutdown()

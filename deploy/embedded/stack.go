@@ -48,6 +48,7 @@ func (c Config) log() *slog.Logger {
 type Stack struct {
 	NATS     *NATS
 	Postgres *Postgres
+	config   Config
 	lock     *os.File
 }
 
@@ -57,7 +58,7 @@ func Start(ctx context.Context, cfg Config) (*Stack, error) {
 	if err != nil {
 		return nil, fmt.Errorf("data directory %s: %w", cfg.Dir, err)
 	}
-	s := &Stack{lock: lock}
+	s := &Stack{config: cfg, lock: lock}
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() (err error) { s.NATS, err = StartNATS(ctx, cfg); return err })
 	group.Go(func() (err error) { s.Postgres, err = StartPostgres(ctx, cfg); return err })
@@ -65,17 +66,6 @@ func Start(ctx context.Context, cfg Config) (*Stack, error) {
 		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil
-}
-
-// Run blocks until ctx ends, which gives nil, or until Postgres exits by itself, which gives the cause.
-// It stops nothing, as the servers must outlast a worker that is draining.
-func (s *Stack) Run(ctx context.Context) error {
-	select {
-	case <-ctx.Done():
-		return nil
-	case <-s.Postgres.process.exited:
-		return fmt.Errorf("embedded Postgres: %w", s.Postgres.process.failure())
-	}
 }
 
 // Close stops both servers and frees the directory. The data stays.
