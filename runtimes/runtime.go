@@ -5,6 +5,7 @@ package runtimes
 
 import (
 	"context"
+	"errors"
 	"time"
 )
 
@@ -15,6 +16,9 @@ const (
 	MicroVM = "microvm"
 	Native  = "native"
 )
+
+// ErrNoImage is the cause of a failed Start whose image is absent, and could be neither built nor pulled.
+var ErrNoImage = errors.New("the image is not available")
 
 // Runtime starts sandboxes of one isolation level. It is safe for concurrent use.
 type Runtime interface {

@@ -55,12 +55,12 @@ func (t *task) attempt(life lifetimes, order order) error {
 
 func (t *task) maxAttempts() int { return cmp.Or(t.submission.Job.MaxAttempts, defaultMaxAttempts) }
 
-// takeClaim tries for as long as it takes: a try whose reply was lost has cost an attempt, which only its repeat can use.
+// takeClaim outlasts an outage: a try whose reply was lost has cost an attempt, which only its repeat can use.
 func (t *task) takeClaim(ctx context.Context, order order) (claim store.Claim, err error) {
 	lease := t.config.Topology.Lease
 	request := t.ledger.ClaimRequest(t.submission)
 	request.Attempt, request.Language, request.Runtime = true, order.Language, order.Runtime
-	err = t.persist(ctx, "claim the job", writeTimeout/3, func(ctx context.Context) (err error) {
+	err = t.persistSQL(ctx, "claim the job", writeTimeout/3, func(ctx context.Context) (err error) {
 		// After a pause, a worker can be handed the job that it is still running, before it has renewed the lease.
 		request.SpareHolders = t.health.recovering(lease) || t.tasks.claimed(request.Queue, request.ID)
 		claim, err = t.config.Store.Claim(ctx, request)
@@ -99,21 +99,17 @@ func (t *task) handleFault(life lifetimes, run *run, cause error) error {
 		fault = store.Fault{}
 	}
 	run.live.close()
-	err := t.persist(life.writing, "release the claim", writeTimeout, func(ctx context.Context) error {
+	err := t.persistSQL(life.writing, "release the claim", writeTimeout, func(ctx context.Context) error {
 		return t.config.Store.Release(ctx, run.claim, fault, refund)
 	})
 	return cmp.Or(err, outcome)
 }
 
-// record commits and then publishes, each for as long as it takes.
+// record commits and then publishes. Both outlast an outage.
 func (t *task) record(ctx context.Context, run *run) error {
 	run.finishResult()
-	if isLarge(run.result) {
-		t.largeResult.Lock()
-		defer t.largeResult.Unlock()
-	}
 	err := t.commit(ctx, run)
-	if errors.Is(err, store.ErrRefused) {
+	if errors.Is(err, store.ErrRefused) || store.Permanent(err) {
 		run.result = t.submission.Result(ledger.Verdict{})
 		run.result.Worker, run.result.Attempts, run.keptObject = t.config.ID, run.claim.Attempts, ""
 		run.conclude(ledger.Verdict{Status: jobs.StatusError, Reason: "result_refused", Message: fmt.Sprintf("The result could not be recorded: %v.", err)})
@@ -126,7 +122,8 @@ func (t *task) record(ctx context.Context, run *run) error {
 	t.lap("commit")
 	faults.DieCommitted.Strike()
 
-	err = t.persist(ctx, "publish the result", 0, func(ctx context.Context) error {
+	// Giving up costs nothing here: whoever is handed the job next finds the result, and publishes it.
+	err = t.retry(ctx, "publish the result", 0, checkInterval, func(error) bool { return true }, func(ctx context.Context) error {
 		return t.config.Broker.PublishResult(ctx, run.result, t.submission.Seq)
 	})
 	t.lap("publish")
@@ -138,7 +135,7 @@ func (t *task) record(ctx context.Context, run *run) error {
 }
 
 func (t *task) commit(ctx context.Context, run *run) error {
-	return t.persist(ctx, "commit the result", writeTimeout, func(ctx context.Context) error {
+	return t.persistSQL(ctx, "commit the result", writeTimeout, func(ctx context.Context) error {
 		claim := run.claim
 		if faults.BreakFencing.Set() {
 			newest, err := t.config.Store.Summary(ctx, claim.Queue, claim.ID)

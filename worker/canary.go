@@ -2,6 +2,7 @@ package worker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -12,26 +13,42 @@ import (
 // canary tells a job whose own sandbox cannot start from a runtime that answers and yet can start
 // none, as when its disk is full. The first costs the job its attempts; the second is an outage.
 type canary struct {
-	// known holds a spec that should start, by runtime. Sick holds the runtimes where it does not.
+	// fallback is the spec of the smallest default image. It gives a second opinion, as the known image may have changed.
+	fallback *runtimes.Spec
+	// known holds the spec that last started, by runtime. Sick holds the runtimes that start none.
 	known, sick sync.Map
 }
 
 func (c *canary) learn(runtime string, spec runtimes.Spec) {
 	spec.Caches, spec.Ahead = nil, nil
-	c.known.LoadOrStore(runtime, spec)
+	c.known.Store(runtime, spec)
 }
 
+// try fails if no sandbox starts, for a cause other than a missing image.
 func (c *canary) try(ctx context.Context, runtime runtimes.Runtime) error {
-	spec, ok := c.known.Load(runtime.Name())
+	known, ok := c.known.Load(runtime.Name())
 	if !ok {
 		return nil
 	}
-	sandbox, err := runtime.Start(ctx, spec.(runtimes.Spec))
-	if err != nil {
+	err := startAndDestroy(ctx, runtime, known.(runtimes.Spec))
+	if err != nil && c.fallback != nil && c.fallback.Image != known.(runtimes.Spec).Image {
+		if second := startAndDestroy(ctx, runtime, *c.fallback); !errors.Is(second, runtimes.ErrNoImage) {
+			err = second
+		}
+	}
+	if err != nil && !errors.Is(err, runtimes.ErrNoImage) {
 		c.sick.Store(runtime.Name(), true)
 		return fmt.Errorf("it starts no sandbox: %w", err)
 	}
 	c.sick.Delete(runtime.Name())
+	return nil
+}
+
+func startAndDestroy(ctx context.Context, runtime runtimes.Runtime, spec runtimes.Spec) error {
+	sandbox, err := runtime.Start(ctx, spec)
+	if err != nil {
+		return err
+	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
 	// If this fails the sandbox stops by itself, and a janitor removes it.

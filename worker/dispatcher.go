@@ -48,7 +48,7 @@ type hearing struct {
 
 // dispatch is what the dispatcher needs of the worker.
 type dispatch struct {
-	paused func() bool
+	paused func(queue string) bool
 	failed func(error)
 	// start must call done once, when the job's slot is free again.
 	start    func(delivery pulled, done func())
@@ -75,8 +75,8 @@ func (d *dispatcher) wake() {
 // run returns when ctx has ended and no pull is open. Started jobs may still be running.
 func (d *dispatcher) run(ctx context.Context, worker dispatch) {
 	for ctx.Err() == nil {
-		if d.free > 0 && len(d.heard) == 0 && len(d.finished) == 0 && !worker.paused() {
-			if next := d.next(); next != nil {
+		if d.free > 0 && len(d.heard) == 0 && len(d.finished) == 0 {
+			if next := d.next(worker.paused); next != nil {
 				d.ask(next, worker)
 				continue
 			}
@@ -105,11 +105,11 @@ func (d *dispatcher) run(ctx context.Context, worker dispatch) {
 func (l *lane) hasRoom() bool { return l.Cap == 0 || l.running < l.Cap }
 
 // next picks whose turn it is, or nil. A tie goes to the lane with fewer jobs running.
-func (d *dispatcher) next() *lane {
+func (d *dispatcher) next(paused func(queue string) bool) *lane {
 	var best *lane
 	for _, lane := range d.lanes {
 		lane.pass = max(lane.pass, d.clock)
-		if lane.listening || !lane.hasRoom() {
+		if lane.listening || !lane.hasRoom() || paused(lane.Name) {
 			continue
 		}
 		if best == nil || lane.pass < best.pass || (lane.pass == best.pass && lane.running < best.running) {
@@ -149,7 +149,7 @@ func (d *dispatcher) hear(heard hearing, worker dispatch) {
 	heard.lane.listening = false
 	switch {
 	case heard.delivery == nil:
-	case d.free == 0 || worker.paused():
+	case d.free == 0 || worker.paused(heard.lane.Name):
 		// Another replica may have room; if not, this lane is now in line for the next slot.
 		heard.delivery.HandBack(0)
 	default:

@@ -41,7 +41,7 @@ func turns(t *testing.T, slots int, queues []Queue, scenario func(shelves map[st
 		synctest.Wait()
 		var running atomic.Int64
 		d.run(ctx, dispatch{
-			paused: func() bool { return false }, stopping: func() {},
+			paused: func(string) bool { return false }, stopping: func() {},
 			start: func(delivery pulled, done func()) {
 				if order += delivery.Queue; running.Add(1) > int64(slots) {
 					t.Error("more jobs than slots")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -45,7 +46,7 @@ type doomed struct {
 }
 
 func (d *doomed) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
-	if d.runtime.losses.Add(-1) >= 0 {
+	if slices.Contains(exec.Argv, "lose the sandbox") || d.runtime.losses.Add(-1) >= 0 {
 		_ = d.Destroy(ctx)
 	}
 	return d.Sandbox.Exec(ctx, exec)
@@ -86,6 +87,14 @@ func TestFaultsOfOursAreRetriedAndNeverBlamedOnTheProgram(t *testing.T) {
 	result := r.Run(t, bash("hopeless", "echo ran"))
 	if want(t, result, jobs.StatusError, jobs.ReasonSandboxLost, "max_attempts"); result.Attempts != 3 || result.ExitCode != nil {
 		t.Fatalf("after three losses: %+v", result)
+	}
+
+	result = r.Run(t, jobs.Job{Language: "bash", MaxAttempts: 1, Steps: []jobs.Step{
+		{Command: shell("echo first")}, {Command: jobs.Command{Argv: []string{"echo", "lose the sandbox"}}},
+	}})
+	want(t, result, jobs.StatusError, jobs.ReasonSandboxLost, "max_attempts")
+	if result.RunMS != 0 || result.CPUMS != 0 || result.PeakMemoryMB != 0 || result.StageMS["exec"] != 0 || len(result.Steps) != 0 || result.Stdout != "" {
+		t.Fatalf("the broken try shows in %+v", result)
 	}
 }
 

@@ -39,21 +39,28 @@ type run struct {
 }
 
 func (t *task) newRun(order order, claim store.Claim) *run {
-	r := &run{task: t, order: order, claim: claim, result: t.submission.Result(ledger.Verdict{}), workspaceBytes: order.inputBytes}
-	r.result.Language, r.result.Runtime = order.Language, order.Runtime
-	r.result.Worker, r.result.Attempts = t.config.ID, claim.Attempts
-	for _, cache := range order.caches {
-		r.result.Caches[cache.Name] = cache.Version
-	}
-	if t.submission.Job.KeepWorkspace {
-		r.result.Workspace = &jobs.Workspace{Reason: "the job's sandbox was stopped before the workspace could be saved"}
-	}
+	r := &run{task: t, order: order, claim: claim, workspaceBytes: order.inputBytes}
+	r.result = r.blankResult()
 	r.live = newLiveOutput(jobs.Frame{Epoch: claim.Epoch, Attempt: claim.Attempts}, func(frame jobs.Frame) {
 		if err := t.config.Broker.PublishFrame(claim.Queue, claim.ID, frame); err != nil {
 			t.log.Debug("live output dropped", "error", err)
 		}
 	})
 	return r
+}
+
+// blankResult holds what is known of the job before anything has run.
+func (r *run) blankResult() jobs.Result {
+	result := r.submission.Result(ledger.Verdict{})
+	result.Language, result.Runtime = r.order.Language, r.order.Runtime
+	result.Worker, result.Attempts = r.config.ID, r.claim.Attempts
+	for _, cache := range r.order.caches {
+		result.Caches[cache.Name] = cache.Version
+	}
+	if r.submission.Job.KeepWorkspace {
+		result.Workspace = &jobs.Workspace{Reason: "the job's sandbox was stopped before the workspace could be saved"}
+	}
+	return result
 }
 
 // execute leaves a verdict in the result, unless a fault of ours, or the end of ctx, gives an error.
@@ -150,8 +157,10 @@ func (r *run) conclude(verdict ledger.Verdict) {
 
 // fail ends a job whose attempts are used up. Nothing of the broken try is passed off as the program's.
 func (r *run) fail(last store.Fault) {
-	r.result.ExitCode, r.result.Signal, r.result.Output = nil, nil, jobs.Output{}
-	r.result.Steps, r.result.Artifacts = []jobs.StepResult{}, []jobs.Artifact{}
+	attempts, queueMS := r.result.Attempts, r.result.QueueMS
+	r.result = r.blankResult()
+	r.result.Attempts, r.result.QueueMS = attempts, queueMS
+	r.stages = slices.DeleteFunc(r.stages, func(stage Stage) bool { return stage.Name == "exec" })
 	r.conclude(ledger.Verdict{
 		Status: jobs.StatusError, Reason: last.Reason,
 		Message: fmt.Sprintf("The job used up max_attempts, %d; the last ended because %.1000s.", r.maxAttempts(), last.Message),

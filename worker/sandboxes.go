@@ -38,7 +38,7 @@ func (r *run) acquire(ctx context.Context, step plan.Step) (*pool.Lease, error) 
 	return lease, nil
 }
 
-// openFirstSandbox tries a few, at no cost to the job: a warm one may have died unnoticed.
+// openFirstSandbox tries several, at no cost to the job. Any number of warm ones may have died unnoticed.
 func (r *run) openFirstSandbox(ctx context.Context) error {
 	origin, err := r.fetchOrigin(ctx)
 	if err != nil {
@@ -47,10 +47,13 @@ func (r *run) openFirstSandbox(ctx context.Context) error {
 	if origin != nil {
 		defer origin.discard()
 	}
-	const tries = 3
-	for try := 1; ; try++ {
+	const coldTries = 3
+	// The bound on warm ones is above what a pool holds, and only ends a job that fails in every sandbox.
+	for cold, warmLeft := 0, 4*r.config.Slots+coldTries; ; {
+		warm := false
 		if r.sandbox, err = r.acquire(ctx, r.order.Steps[0]); err == nil {
 			r.result.Warm, r.result.Reused, r.result.Image = r.sandbox.Warm, r.sandbox.Reused, r.sandbox.ImageDigest()
+			warm = r.sandbox.Warm
 			err = r.load(ctx, origin)
 			r.lap("load")
 		}
@@ -58,11 +61,15 @@ func (r *run) openFirstSandbox(ctx context.Context) error {
 			return err
 		}
 		r.discardSandbox()
-		if away := r.findOutage(ctx, try == tries); away != nil && ctx.Err() == nil {
+		if warmLeft--; !warm || warmLeft < 0 {
+			cold++
+		}
+		// An image that cannot be had says nothing of the runtime.
+		if away := r.findOutage(ctx, cold == coldTries && !errors.Is(err, runtimes.ErrNoImage)); away != nil && ctx.Err() == nil {
 			r.health.set(away)
 			return fmt.Errorf("%w: %w", errOutage, away)
 		}
-		if try == tries {
+		if cold == coldTries {
 			return err
 		}
 	}

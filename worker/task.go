@@ -73,6 +73,7 @@ func (t *task) handle(life lifetimes, done func()) {
 	switch {
 	case err == nil:
 		faults.DiePublished.Strike()
+		t.health.setFailure(t.delivery.Queue, nil)
 		t.delivery.Ack()
 	case errors.Is(err, store.ErrFenced):
 		// Acks go by sequence, not by holder: any word from here would touch the new holder's delivery.
@@ -86,8 +87,8 @@ func (t *task) handle(life lifetimes, done func()) {
 		t.delivery.HandBack(time.Duration(min(t.delivery.Count, 5)) * 200 * time.Millisecond)
 	default:
 		t.log.Warn("job handed back", "error", err)
-		t.health.doubt()
-		t.delivery.HandBack(time.Second)
+		t.health.setFailure(t.delivery.Queue, err)
+		t.delivery.HandBack(time.Duration(min(t.delivery.Count, 5)) * time.Second)
 	}
 }
 
@@ -143,9 +144,22 @@ func (t *task) keepClaim(ctx context.Context) {
 	}
 }
 
-// persist repeats a call until it succeeds, fails with one of the final errors, or ctx ends.
+// persist repeats a call to NATS until it succeeds, fails with one of the final errors, or ctx ends.
+// It waits out an outage, but gives up on a call that keeps failing while the worker's checks find nothing wrong.
 // A limit above 0 bounds each try.
 func (t *task) persist(ctx context.Context, what string, limit time.Duration, call func(context.Context) error, final ...error) error {
+	return t.retry(ctx, what, limit, 30*time.Second, func(error) bool { return true }, call, final...)
+}
+
+// persistSQL is persist for a call to Postgres, whose errors say whether they can pass.
+func (t *task) persistSQL(ctx context.Context, what string, limit time.Duration, call func(context.Context) error, final ...error) error {
+	return t.retry(ctx, what, limit, checkInterval, store.Permanent, call, final...)
+}
+
+func (t *task) retry(ctx context.Context, what string, limit, patience time.Duration, hopeless func(error) bool,
+	call func(context.Context) error, final ...error,
+) error {
+	var hopelessSince time.Time
 	for delay := 50 * time.Millisecond; ; delay = min(2*delay, time.Second) {
 		tryCtx, done := ctx, context.CancelFunc(func() {})
 		if limit > 0 {
@@ -154,11 +168,22 @@ func (t *task) persist(ctx context.Context, what string, limit time.Duration, ca
 		err := call(tryCtx)
 		done()
 		if err == nil || isAny(err, final...) {
+			if !hopelessSince.IsZero() {
+				t.health.setFailure(t.delivery.Queue, nil)
+			}
 			return err
 		}
+		err = fmt.Errorf("cannot %s: %w", what, err)
 		if delay == 50*time.Millisecond && ctx.Err() == nil {
-			t.log.Warn("cannot "+what+"; trying on", "error", err)
-			t.health.doubt()
+			t.log.Warn("trying on", "error", err)
+			t.health.setFailure(t.delivery.Queue, err)
+			defer t.health.retrying(t.delivery.Queue)()
+		}
+		if hopelessSince.IsZero() || !hopeless(err) || t.health.problem() != nil {
+			hopelessSince = time.Now()
+		}
+		if time.Since(hopelessSince) > patience {
+			return err
 		}
 		if ended := pause(ctx, delay); ended != nil {
 			return errors.Join(ended, err)

@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -29,7 +31,7 @@ func (w *Worker) watch(ctx context.Context) {
 		}
 		problem := w.checkServices(ctx)
 		if err := w.checkIn(ctx, problem); err != nil && problem == nil {
-			problem = fmt.Errorf("cannot reach Postgres: %w", err)
+			problem = fmt.Errorf("cannot use Postgres: %w", err)
 		}
 		if ctx.Err() == nil {
 			w.health.set(problem)
@@ -52,23 +54,34 @@ func (w *Worker) checkServices(ctx context.Context) error {
 			return fmt.Errorf("runtime %s: %w", runtime.Name(), err)
 		}
 	}
-	if w.health.takePullFailure() {
-		w.restoreQueues(checkCtx)
-	}
-	return nil
+	return w.checkQueues(ctx)
 }
 
-// restoreQueues makes again what NATS has lost. One broken queue does not stop the others, so it is no outage.
-func (w *Worker) restoreQueues(ctx context.Context) {
-	for _, queue := range w.config.queueNames() {
-		if _, err := w.config.Broker.Jobs(ctx, queue); !errors.Is(err, broker.ErrUnknownQueue) {
-			continue
-		}
-		w.config.Log.Warn("the queue is gone from NATS; creating it again", "queue", queue)
-		if err := w.config.Broker.Ensure(ctx, queue, w.config.Topology); err != nil {
-			w.config.Log.Error("cannot create the queue", "queue", queue, "error", err)
-		}
+// checkQueues makes again what NATS has lost. One broken queue does not stop the others, so it is an outage only if all are.
+func (w *Worker) checkQueues(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	queues := w.config.queueNames()
+	problems := make([]error, len(queues))
+	var group sync.WaitGroup
+	for i, queue := range queues {
+		group.Go(func() {
+			err := w.config.Broker.CheckQueue(ctx, queue)
+			if errors.Is(err, broker.ErrUnknownQueue) {
+				w.config.Log.Warn("a part of the queue is gone from NATS; creating it again", "queue", queue, "error", err)
+				err = w.config.Broker.Ensure(ctx, queue, w.config.Topology)
+			}
+			problems[i] = err
+		})
 	}
+	group.Wait()
+	if !slices.Contains(problems, nil) {
+		return fmt.Errorf("queue %s: %w", queues[0], problems[0])
+	}
+	for i, queue := range queues {
+		w.health.setBroken(queue, problems[i])
+	}
+	return nil
 }
 
 func (w *Worker) checkIn(ctx context.Context, problem error) error {
@@ -77,6 +90,9 @@ func (w *Worker) checkIn(ctx context.Context, problem error) error {
 		return w.saveRow(ctx, store.WorkerDraining, "")
 	case problem != nil:
 		return w.saveRow(ctx, store.WorkerWaiting, problem.Error())
+	}
+	if problem := w.health.queueProblem(); problem != nil {
+		return w.saveRow(ctx, store.WorkerReady, problem.Error())
 	}
 	return w.saveRow(ctx, store.WorkerReady, "")
 }

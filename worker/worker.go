@@ -34,8 +34,6 @@ type Worker struct {
 	fleet      fleet
 	canary     canary
 	began      time.Time
-	// largeResult is held while one is encoded, which takes many times its size.
-	largeResult sync.Mutex
 }
 
 // New checks that every runtime can enforce its limits on this host. It starts nothing.
@@ -62,6 +60,9 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 		Runtimes: config.Runtimes, Slots: config.Slots, MemoryMB: config.PoolMemoryMB, CPUs: w.host.CPUs,
 		Log: config.Log, OnStart: config.Hooks.SandboxStarted,
 	})
+	if spec, err := config.Offer.WarmSpec("bash"); err == nil {
+		w.canary.fallback = &spec
+	}
 	w.dispatcher = newDispatcher(config.Queues, config.Slots)
 	w.health = newHealth(config.Log, w.dispatcher.wake)
 	w.budget = newBudget(config.Offer.CapacityMB, w.borrow, w.health.doubt, w.dispatcher.wake)
@@ -182,8 +183,11 @@ func (w *Worker) work(ctx context.Context) {
 
 	var tasks sync.WaitGroup
 	w.dispatcher.run(ctx, dispatch{
-		paused: func() bool { return w.health.problem() != nil || w.budget.state().waiting },
-		failed: w.health.pullFailed,
+		paused: func(queue string) bool { return !w.health.accepts(queue) || w.budget.state().waiting },
+		failed: func(err error) {
+			w.config.Log.Debug("a pull failed", "error", err)
+			w.health.doubt()
+		},
 		start: func(delivery pulled, done func()) {
 			tasks.Go(func() {
 				w.newTask(delivery).handle(lifetimes{admitting: ctx, running: running, writing: writing}, done)
@@ -199,12 +203,12 @@ func (w *Worker) work(ctx context.Context) {
 	tasks.Wait()
 }
 
-// Ready is nil while the worker takes jobs, and otherwise says why it does not.
+// Ready is nil while a job of any of the worker's queues would run, and otherwise says why it would not.
 func (w *Worker) Ready() error {
 	if err := w.config.Broker.Check(); err != nil {
 		return err
 	}
-	return w.health.problem()
+	return cmp.Or(w.health.problem(), w.health.queueProblem())
 }
 
 // State is a worker's load at one moment.
