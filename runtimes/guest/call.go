@@ -26,7 +26,6 @@ func (c *Client) request(ctx context.Context, budget time.Duration, converse fun
 	}
 	defer context.AfterFunc(ctx, func() { _ = c.fail(ctx.Err()) })()
 	c.asked.Store(true)
-	c.empty = false
 	if err := converse(&call{c, budget}); err != nil {
 		return c.fail(err)
 	}
@@ -50,7 +49,6 @@ func (c *call) earn(frame wire.Frame) {
 }
 
 func (c *call) send(frames ...wire.Frame) error {
-	frames, c.client.unsent = append(c.client.unsent, frames...), nil
 	for _, frame := range frames {
 		c.earn(frame)
 	}

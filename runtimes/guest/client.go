@@ -56,12 +56,6 @@ type Client struct {
 	env      []string
 	patience time.Duration
 
-	carry int64
-	// empty is true while nothing has touched the workspace.
-	empty bool
-	// unsent is a Load that travels with the next request.
-	unsent []wire.Frame
-
 	frames chan wire.Frame
 	// asked is true from a request to its reply. At other times the guest has nothing to say.
 	asked atomic.Bool
@@ -103,7 +97,6 @@ func Connect(ctx context.Context, stream io.ReadWriteCloser, config Config) (*Cl
 		c.Close()
 		return nil, fmt.Errorf("start the guest: %w", err)
 	}
-	c.carry, c.empty = int64(config.Spec.Size.CarryMB)<<20, true
 	return c, nil
 }
 
@@ -154,7 +147,6 @@ func (c *Client) Close() {
 func (c *Client) Scrub(ctx context.Context) error {
 	return c.request(ctx, startPatience*c.patience, func(call *call) error {
 		_, err := call.exchange(wire.Frame{Kind: wire.KindScrub})
-		c.empty = err == nil
 		return err
 	})
 }

@@ -11,8 +11,6 @@
 //	Collect or Export                →   a tar body, Reply
 //	Scrub                            →   Reply
 //
-// A Load that cannot be refused has no reply, and is sent together with the next request.
-//
 // During an Exec both sides also send the frames of channels: the command's input, and one for each
 // connection to the proxy. Each channel has its own window, so none can hold up another, or output.
 //

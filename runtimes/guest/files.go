@@ -8,7 +8,6 @@ import (
 	"io"
 	"path"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -18,7 +17,7 @@ import (
 
 var endOfBody = wire.Frame{Kind: wire.KindBody}
 
-// Load fills the workspace. A *runtimes.LoadError blames the input.
+// Load fills the workspace, and returns once the guest has said so. A *runtimes.LoadError blames the input.
 func (c *Client) Load(ctx context.Context, load runtimes.Load) error {
 	request := wire.Load{Remove: load.Remove}
 	rest := []wire.Frame{endOfBody}
@@ -30,13 +29,6 @@ func (c *Client) Load(ctx context.Context, load runtimes.Load) error {
 	first := wire.Message(wire.KindLoad, request)
 	if len(first.Payload) > wire.MaxFromHost {
 		return &runtimes.LoadError{Problem: fmt.Sprintf("the files' paths take more than %d MB", wire.MaxFromHost>>20)}
-	}
-	if c.cannotRefuse(ctx, load) {
-		c.empty, c.unsent = false, []wire.Frame{{Kind: wire.KindQuietLoad, Payload: first.Payload}}
-		for _, frame := range rest {
-			c.unsent = append(c.unsent, wire.Frame{Kind: frame.Kind, Payload: slices.Clone(frame.Payload)})
-		}
-		return nil
 	}
 	var reply wire.Reply
 	err := c.request(ctx, c.patience, func(call *call) (err error) {
@@ -57,24 +49,6 @@ func (c *Client) Load(ctx context.Context, load runtimes.Load) error {
 		return &runtimes.LoadError{Problem: reply.Refusal}
 	}
 	return err
-}
-
-// cannotRefuse is true of the usual job, a few small files in an empty workspace, which so saves a round trip.
-func (c *Client) cannotRefuse(ctx context.Context, load runtimes.Load) bool {
-	const maxNameBytes = 255
-	room := min(c.carry, wire.ChunkBytes)
-	for _, file := range load.Files {
-		room -= runtimes.Footprint(max(1, int64(len(file.Content))))
-		if !filepath.IsLocal(file.Path) || file.Path == "." || len(file.Path) > maxNameBytes || strings.ContainsAny(file.Path, "/\x00") {
-			return false
-		}
-	}
-	select {
-	case <-c.done:
-		return false
-	default:
-		return ctx.Err() == nil && c.empty && room >= 0 && load.Archive == nil && len(load.Remove) == 0
-	}
 }
 
 // Export writes the workspace as a tar stream of at most maxBytes.

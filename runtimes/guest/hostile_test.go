@@ -132,6 +132,15 @@ func TestAnIdleGuestThatSpeaksIsDone(t *testing.T) {
 	}
 }
 
+func TestLoadFindsThatTheGuestHasDied(t *testing.T) {
+	for _, load := range []runtimes.Load{{}, {Files: []runtimes.File{{Path: "main.py", Content: []byte("1")}}}} {
+		client := connectTo(t, func(stream net.Conn) { _ = stream.Close() })
+		if err := client.Load(t.Context(), load); !errors.Is(err, guest.ErrLost) {
+			t.Errorf("with %d files: got %v", len(load.Files), err)
+		}
+	}
+}
+
 func TestOnlyTheArtifactsAskedForAreTaken(t *testing.T) {
 	for name, headers := range map[string][]tar.Header{
 		"climbing":  {{Name: "../a.txt"}},

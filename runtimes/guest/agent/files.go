@@ -40,15 +40,6 @@ func (a *agent) load(request wire.Load) (wire.Reply, error) {
 	return wire.Reply{}, a.storage.sealCarry()
 }
 
-// loadQuietly has no reply in which to fail, so it ends the guest instead.
-func (a *agent) loadQuietly(frame wire.Frame) error {
-	reply, err := answer(frame, a.load)
-	if reply.Refusal != "" {
-		return errors.New(reply.Refusal)
-	}
-	return err
-}
-
 func (a *agent) layOver(request wire.Load, contents io.Reader) error {
 	for _, path := range request.Remove {
 		if err := a.storage.writer.Remove(path); err != nil {

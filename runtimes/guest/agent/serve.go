@@ -86,8 +86,6 @@ func (a *agent) handle(ctx context.Context, frame wire.Frame) error {
 		reply, err = answer(frame, a.prepare)
 	case wire.KindLoad:
 		reply, err = answer(frame, a.load)
-	case wire.KindQuietLoad:
-		return a.loadQuietly(frame)
 	case wire.KindCollect:
 		reply, err = answer(frame, a.collect)
 	case wire.KindExport:

@@ -27,8 +27,6 @@ const (
 	KindScrub
 	KindReply
 
-	// KindQuietLoad is a KindLoad that cannot be refused, and has no reply.
-	KindQuietLoad
 	// KindBody frames carry a stream of bytes that belongs to a request. An empty one ends it.
 	KindBody
 	// KindOutput and KindTail carry a stream's number, then bytes: those up to the cap, and the last ones past it.

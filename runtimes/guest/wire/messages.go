@@ -7,7 +7,7 @@ import (
 )
 
 // Version changes whenever a worker and a guest of different builds would misunderstand each other.
-const Version = 1
+const Version = 2
 
 // ServeArg is the argument that has sandpit-guest serve its standard streams.
 const ServeArg = "serve"
