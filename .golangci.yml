@@ -40,6 +40,8 @@ linters:
               desc: imports run one way, cmd -> deploy -> worker -> store, runtimes -> jobs, and store -> migrations
         leaves:
           files: ["${base-path}/jobs/*.go", "${base-path}/migrations/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/sandpit-run/sandpit/jobs/strictjson]
           deny: *ours
         runtimes:
           files: ["${base-path}/runtimes/**", "!$test"]

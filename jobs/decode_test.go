@@ -27,6 +27,7 @@ func wantInvalid(t *testing.T, err error, field, problem string) {
 }
 
 func TestDecodeNamesTheCause(t *testing.T) {
+	long := strings.Repeat("é<", 30_000)
 	for _, c := range []struct{ text, field, problem string }{
 		{" \n", "", "is empty"},
 		{"print(1)", "", "not valid JSON"},
@@ -38,6 +39,12 @@ func TestDecodeNamesTheCause(t *testing.T) {
 		{"null", "", "one JSON object, not null"},
 		{with("\"stdin\":\"caf\xe9\""), "", "column 45 is not UTF-8"},
 		{"\xff\xfe{\x00\x00\xd8}\x00", "", "neither UTF-8 nor UTF-16"},
+		{with(`"stdin":"` + long + "\xe9\""), "", "line 1, column 60042 is not UTF-8"},
+		{with(`"stdin":"` + long + `\x"`), "", "line 1, column 60043"},
+		{with(`"stdin":"` + long + `"` + strings.Repeat("\n", 50) + " ]"), "", "line 51, column 2"},
+		{with(`"stdin":"` + long), "", "ends too early"},
+		{with(`"stdin":"\ufffd` + long + `\ud83d` + long + `"`), "stdin", "surrogate"},
+		{with(`"env":{"` + long + `":"","` + long + `":""}`), "env.\"" + strings.Repeat("é<", 32) + `"`, "appears twice"},
 		{with(`"stdin":"\udc80"`), "stdin", "surrogate"},
 		{with(`"stdin":"\ud83d"`), "stdin", "surrogate"},
 		{`{"lang":"python"}`, "lang", `"language"`},

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"github.com/bmatcuk/doublestar/v4"
+
+	"github.com/sandpit-run/sandpit/jobs/strictjson"
 )
 
 const (
@@ -103,7 +105,7 @@ func checkFiles(files []File) error {
 	slices.SortStableFunc(order, func(a, b int) int { return strings.Compare(paths[a], paths[b]) })
 	for i := 1; i < len(order); i++ {
 		first, second := order[i-1], order[i]
-		field := element("files", second) + ".path"
+		field := strictjson.Element("files", second) + ".path"
 		if paths[second] == paths[first] {
 			return invalid(field, "%.200q is also the path of files[%d]", files[second].Path, first)
 		}

@@ -5,13 +5,15 @@ import (
 	"slices"
 	"strings"
 	"unicode/utf8"
+
+	"github.com/sandpit-run/sandpit/jobs/strictjson"
 )
 
 // The sizes that hold on every worker.
 const (
 	maxInputBytes = 64 << 20
 	// maxEntries bounds files, and any list or map with no lower bound of its own.
-	maxEntries = 10000
+	maxEntries = strictjson.MaxEntries
 	maxSteps   = 64
 	maxGlobs   = 64
 	maxHosts   = 64
@@ -152,9 +154,9 @@ func checkEnv(field string, env map[string]string) error {
 	total := 0
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		if name == "" || strings.ContainsAny(name, "=\x00") || !utf8.ValidString(name) {
-			return invalid(member(field, name), "a name must be UTF-8, not empty, and without = or NUL")
+			return invalid(strictjson.Member(field, name), "a name must be UTF-8, not empty, and without = or NUL")
 		}
-		if err := checkWord(member(field, name), name+"="+env[name]); err != nil {
+		if err := checkWord(strictjson.Member(field, name), name+"="+env[name]); err != nil {
 			return err
 		}
 		total += len(name) + len(env[name]) + 2
@@ -167,7 +169,7 @@ func checkEnv(field string, env map[string]string) error {
 
 func checkLabels(labels map[string]string) error {
 	for _, name := range slices.Sorted(maps.Keys(labels)) {
-		field := member("labels", name)
+		field := strictjson.Member("labels", name)
 		if name == "" || len(name) > maxNameBytes {
 			return invalid(field, "a name must be 1 to %d bytes", maxNameBytes)
 		}
@@ -183,7 +185,7 @@ func checkEach[T any](field string, items []T, most int, check func(field string
 		return err
 	}
 	for i, item := range items {
-		if err := check(element(field, i), item); err != nil {
+		if err := check(strictjson.Element(field, i), item); err != nil {
 			return err
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-	"unicode/utf8"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -99,7 +98,7 @@ func (l *liveOutput) flush(closing bool) {
 			l.split = slices.Delete(l.split, i, i+1)
 		}
 		for len(next.data) > 0 {
-			whole := wholeCharacters(next.data[:min(len(next.data), broker.MaxFrameBytes)])
+			whole := broker.WholeCharacters(next.data[:min(len(next.data), broker.MaxFrameBytes)])
 			if whole == 0 {
 				l.split = append(l.split, piece{next.kind, next.step, slices.Clone(next.data)})
 				break
@@ -125,19 +124,6 @@ func (l *liveOutput) send(next piece) {
 	frame := l.template
 	frame.Type, frame.Step = next.kind, next.step
 	l.publish(broker.WithData(frame, next.data))
-}
-
-// wholeCharacters is the length of data without a character that is cut off at its end.
-func wholeCharacters(data []byte) int {
-	for i := len(data) - 1; i >= max(len(data)-utf8.UTFMax+1, 0); i-- {
-		if utf8.RuneStart(data[i]) {
-			if !utf8.FullRune(data[i:]) {
-				return i
-			}
-			break
-		}
-	}
-	return len(data)
 }
 
 // close sends what is left, and then the given frames.

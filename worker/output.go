@@ -12,15 +12,6 @@ import (
 // earlierOutputBytes bounds the output of all the steps before the last, together.
 const earlierOutputBytes = 16 << 20
 
-// isLarge reports more output than the default limits allow.
-func isLarge(result jobs.Result) bool {
-	size := len(result.Stdout) + len(result.Stderr)
-	for _, step := range result.Steps {
-		size += len(step.Stdout) + len(step.Stderr)
-	}
-	return size > 4<<20
-}
-
 func newOutput(stdout, stderr runtimes.Captured) jobs.Output {
 	output := jobs.Output{StdoutDropped: stdout.Dropped, StderrDropped: stderr.Dropped}
 	output.Stdout, output.StdoutBase64 = asText(stdout.Data)

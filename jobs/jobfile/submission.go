@@ -7,8 +7,10 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"math"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 
@@ -24,6 +26,11 @@ type Submission struct {
 // New makes the submission of a job, valid or not.
 func New(job jobs.Job) Submission {
 	message, err := broker.NewMessage(job)
+	if message.Large != nil {
+		// Submissions are compared by their bodies.
+		message.Body, _, err = jsonstream.Measure(message.Large, math.MaxInt)
+		message.Large = nil
+	}
 	if err == nil {
 		return Submission{Message: message, Job: job}
 	}

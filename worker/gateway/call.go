@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"bufio"
 	"bytes"
 	"encoding/json"
 	"io"
@@ -9,6 +10,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/worker/gateway/access"
 )
 
@@ -16,6 +18,8 @@ const (
 	unknownRoute = "unknown"
 	// leastRate is the slowest that a client may send or read for long, in bytes a second.
 	leastRate = 16 << 10
+	// writeBytes is the most that is written under one deadline.
+	writeBytes = 64 << 10
 )
 
 // call is one request, and the http.ResponseWriter of its answer. Its deadlines bound each
@@ -67,9 +71,8 @@ func (c *call) Write(data []byte) (written int, err error) {
 	if c.status == 0 {
 		c.status = http.StatusOK
 	}
-	const piece = 64 << 10
 	for n := 0; written < len(data) && err == nil; written += n {
-		size := min(piece, len(data)-written)
+		size := min(writeBytes, len(data)-written)
 		c.allowWrite(size)
 		n, err = c.ResponseWriter.Write(data[written : written+size])
 	}
@@ -106,6 +109,25 @@ func (c *call) send(status int, contentType string, value any) error {
 	c.Header().Set("Content-Length", strconv.Itoa(body.Len()))
 	c.WriteHeader(status)
 	_, err := c.Write(body.Bytes())
+	return err
+}
+
+// replyLarge answers with a value that holds a job's output. If its JSON is long, that is encoded twice and never held.
+func (c *call) replyLarge(value any) error {
+	text, size, err := jsonstream.Measure(value, smallAnswerBytes)
+	if err != nil {
+		return err
+	}
+	c.Header().Set("Content-Type", "application/json")
+	c.Header().Set("Content-Length", strconv.FormatInt(size+1, 10))
+	c.WriteHeader(http.StatusOK)
+	if text == nil {
+		out := bufio.NewWriterSize(c, writeBytes)
+		if err := jsonstream.Encode(out, value, false); err != nil {
+			return err
+		}
+	}
+	_, err = c.Write(append(text, '\n'))
 	return err
 }
 

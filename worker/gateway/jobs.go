@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"net/http"
 	"regexp"
 	"strconv"
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 	"github.com/sandpit-run/sandpit/worker/gateway/upload"
 )
@@ -73,25 +75,34 @@ func (g *Gateway) replyResult(c *call, result jobs.Result) error {
 	for i := range result.Artifacts {
 		result.Artifacts[i].Object = ""
 	}
-	return c.reply(http.StatusOK, result)
+	return c.replyLarge(result)
+}
+
+func (c *call) checkEncoding() error {
+	if encoding := c.request.Header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
+		return refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send plain JSON", encoding)
+	}
+	return nil
 }
 
 func (g *Gateway) receive(c *call, limit int64) (upload.Body, error) {
-	if encoding := c.request.Header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
-		return upload.Body{}, refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send plain JSON", encoding)
+	if err := c.checkEncoding(); err != nil {
+		return upload.Body{}, err
 	}
 	return g.dock.Receive(c.request.Context(), c.caller.ID, c.body, c.request.ContentLength, limit)
 }
 
 // enqueue submits the job that decode finds in the body. Nothing of the body outlives it, so a waiting caller costs little.
-func (g *Gateway) enqueue(c *call, listen bool, decode func([]byte) (jobs.Job, error)) (*intake.Ticket, error) {
-	body, err := g.receive(c, jobs.MaxJSONBytes)
+func (g *Gateway) enqueue(c *call, listen bool, decode func(io.Reader) (jobs.Job, error)) (*intake.Ticket, error) {
+	if err := c.checkEncoding(); err != nil {
+		return nil, err
+	}
+	body, err := g.dock.Open(c.request.Context(), c.caller.ID, c.body, c.request.ContentLength, jobs.MaxJSONBytes)
 	if err != nil {
 		return nil, err
 	}
 	defer body.Close()
-	job, err := decode(body.Data)
-	body.Data = nil // The job is about to be encoded again, and may be large.
+	job, err := decode(body.Content)
 	if err != nil {
 		return nil, err
 	}
@@ -112,7 +123,7 @@ func (g *Gateway) submit(c *call) error {
 		return err
 	}
 	defer done()
-	ticket, err := g.enqueue(c, wait != nil, jobs.Decode)
+	ticket, err := g.enqueue(c, wait != nil, broker.DecodeJob)
 	if err != nil {
 		return err
 	}

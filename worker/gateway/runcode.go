@@ -15,8 +15,8 @@ import (
 func (g *Gateway) runCode(c *call) error {
 	var asked fusion.Call
 	shed := refuse(http.StatusGatewayTimeout, "", "no worker was free in time, so the job was dropped; send it again")
-	ticket, err := g.enqueue(c, true, func(data []byte) (job jobs.Job, err error) {
-		if job, asked, err = fusion.Read(data); err == nil && time.Since(c.began) > asked.Patience {
+	ticket, err := g.enqueue(c, true, func(body io.Reader) (job jobs.Job, err error) {
+		if job, asked, err = fusion.Read(body); err == nil && time.Since(c.began) > asked.Patience {
 			err = shed
 		}
 		return job, err
@@ -41,7 +41,7 @@ func (g *Gateway) runCode(c *call) error {
 	}
 	response, wanted := fusion.Respond(result), asked.Fetched(result)
 	if len(wanted) == 0 {
-		return c.reply(http.StatusOK, response)
+		return c.replyLarge(response)
 	}
 	files := map[string]io.Reader{}
 	for name, artifact := range wanted {

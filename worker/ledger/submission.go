@@ -7,9 +7,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 
@@ -26,33 +28,55 @@ type Submission struct {
 
 // Read decodes a message. An error is a fault of ours; a fault of the job is in Invalid.
 func (l *Ledger) Read(ctx context.Context, message broker.Message) (Submission, error) {
-	body, err := l.Broker.JobBody(ctx, message.Queue, message.Body)
-	if err != nil && !isInvalid(err) {
-		return Submission{}, err
+	job, err := l.decode(ctx, message)
+	if isInvalid(err) {
+		return l.readInvalid(ctx, message, err)
 	}
-	submission := Submission{Message: message, Invalid: err}
 	if err != nil {
-		body = message.Body
-	} else {
-		submission.Job, submission.Invalid = decode(message, body)
-	}
-	hash := sha256.New()
-	if submission.Invalid != nil {
-		submission.Job = Glance(body)
-		submission.Job.Queue, submission.Job.ID = message.Queue, message.ID
-		hash.Write(body)
-	} else if err := json.NewEncoder(hash).Encode(submission.Job); err != nil {
 		return Submission{}, err
 	}
-	submission.Fingerprint = hash.Sum(nil)
+	// Stored fingerprints are of what a json.Encoder writes: with HTML escapes, and a final newline.
+	hash := sha256.New()
+	if err := jsonstream.Encode(hash, job, true); err != nil {
+		return Submission{}, err
+	}
+	hash.Write([]byte("\n"))
+	return Submission{Message: message, Job: job, Fingerprint: hash.Sum(nil)}, nil
+}
+
+// readInvalid knows a job by its text, or by its pointer if that leads nowhere.
+func (l *Ledger) readInvalid(ctx context.Context, message broker.Message, cause error) (Submission, error) {
+	submission := Submission{Message: message, Invalid: cause}
+	read := func(text io.Reader, _ int64) error {
+		hash := sha256.New()
+		outline, err := jsonstream.ReadOutline(io.TeeReader(text, hash))
+		if err == nil {
+			submission.Job, submission.Fingerprint = glance(outline), hash.Sum(nil)
+			submission.Job.Queue, submission.Job.ID = message.Queue, message.ID
+		}
+		return err
+	}
+	err := l.Broker.ReadJob(ctx, message.Queue, message.Body, read)
+	if isInvalid(err) {
+		submission.Invalid, err = err, read(bytes.NewReader(message.Body), 0)
+	}
+	if err != nil {
+		return Submission{}, err
+	}
 	return submission, nil
 }
 
-func decode(message broker.Message, body []byte) (jobs.Job, error) {
+func (l *Ledger) decode(ctx context.Context, message broker.Message) (job jobs.Job, err error) {
+	if message.Large != nil {
+		return *message.Large, nil
+	}
 	if err := jobs.CheckID(message.ID); err != nil {
 		return jobs.Job{}, err
 	}
-	job, err := jobs.Decode(body)
+	err = l.Broker.ReadJob(ctx, message.Queue, message.Body, func(text io.Reader, _ int64) (err error) {
+		job, err = broker.DecodeJob(text)
+		return err
+	})
 	if err != nil {
 		return jobs.Job{}, err
 	}
@@ -69,23 +93,28 @@ func decode(message broker.Message, body []byte) (jobs.Job, error) {
 
 // Glance takes the labels and language from a job that may be invalid, so that its row can still be found.
 func Glance(body []byte) jobs.Job {
+	outline, _ := jsonstream.ReadOutline(bytes.NewReader(body)) // This reader cannot fail.
+	return glance(outline)
+}
+
+func glance(outline *jsonstream.Outline) jobs.Job {
 	var seen struct {
 		Labels   json.RawMessage
 		Language string
 	}
 	// Whatever could be read is enough.
-	_ = json.Unmarshal(bytes.TrimPrefix(body, []byte("\ufeff")), &seen)
+	_ = json.Unmarshal(bytes.TrimPrefix(outline.Text, []byte("\ufeff")), &seen)
 	// Valid labels fit, even with every letter escaped. Millions of them must not become a map.
 	const longestLabels = 512 << 10
 	var labels map[string]string
 	if len(seen.Labels) <= longestLabels {
-		_ = json.Unmarshal(seen.Labels, &labels)
+		_ = outline.Unmarshal(seen.Labels, &labels)
 	}
 	if (jobs.Job{Language: "bash", Code: ":", Labels: labels}).Validate() != nil {
 		labels = nil
 	}
 	const longestLanguage = 64
-	if len(seen.Language) > longestLanguage {
+	if seen.Language = outline.Restore(seen.Language); len(seen.Language) > longestLanguage {
 		seen.Language = ""
 	}
 	return jobs.Job{Labels: labels, Language: seen.Language}

@@ -1,23 +1,29 @@
 package broker
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
+	"github.com/sandpit-run/sandpit/jobs/strictjson"
 )
 
 // Message is a job as it lies in its queue. All of it but Seq and Submitted is the publisher's word.
 type Message struct {
 	Queue, ID string
-	// Body is the job, or a pointer to it: see Broker.JobBody.
-	Body        []byte
+	// Body is the job, or a pointer to it: see Broker.ReadJob.
+	Body []byte
+	// Large stands in for Body in a new message whose JSON is too long to hold. Publish encodes it as it goes.
+	Large       *jobs.Job
 	TraceParent string
 	Seq         uint64
 	Submitted   time.Time
@@ -44,7 +50,7 @@ func checkAddress(queue, id string) error {
 	return jobs.CheckID(id)
 }
 
-// NewMessage validates a job and encodes it, with its id and queue filled in.
+// NewMessage validates a job and makes it ready to publish, with its id and queue filled in.
 func NewMessage(job jobs.Job) (Message, error) {
 	if job.ID == "" {
 		job.ID = jobs.NewID()
@@ -55,8 +61,13 @@ func NewMessage(job jobs.Job) (Message, error) {
 	if err := job.Validate(); err != nil {
 		return Message{}, err
 	}
-	body, err := encode(job)
-	return Message{Queue: job.Queue, ID: job.ID, Body: body}, err
+	const longestHeld = 1 << 20
+	body, _, err := jsonstream.Measure(job, longestHeld)
+	message := Message{Queue: job.Queue, ID: job.ID, Body: body}
+	if body == nil {
+		message.Large = &job
+	}
+	return message, err
 }
 
 // Publish queues a job, through the object store if it is large. The body need not be valid: a worker answers it anyway.
@@ -64,12 +75,23 @@ func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err 
 	if err := checkAddress(message.Queue, message.ID); err != nil {
 		return 0, err
 	}
-	if len(message.Body) > jobs.MaxJSONBytes {
+	body, size := message.Body, int64(len(message.Body))
+	content := func(to io.Writer) error {
+		_, err := to.Write(message.Body)
+		return err
+	}
+	if message.Large != nil {
+		content = jsonOf(message.Large)
+		if body, size, err = jsonstream.Measure(message.Large, b.room()); err != nil {
+			return 0, err
+		}
+	}
+	if size > jobs.MaxJSONBytes {
 		return 0, &jobs.InvalidError{Problem: fmt.Sprintf("the job is larger than %d MiB", jobs.MaxJSONBytes>>20)}
 	}
-	msg := &nats.Msg{Subject: jobsChannel.subject(message.Queue, message.ID), Data: message.Body}
-	if len(message.Body) > b.room() {
-		name, err := b.putByContent(ctx, ObjectJob, message.Queue, message.ID, message.Body)
+	msg := &nats.Msg{Subject: jobsChannel.subject(message.Queue, message.ID), Data: body}
+	if size > int64(b.room()) {
+		name, err := b.putDocument(ctx, ObjectJob, message.Queue, message.ID, content, size)
 		if errors.Is(err, ErrBucketFull) {
 			return 0, fmt.Errorf("%w: %w", ErrQueueFull, err)
 		}
@@ -99,14 +121,39 @@ func refusal(queue string, err error) error {
 	return err
 }
 
-// JobBody returns a job's JSON, from the object store if body points there.
+// DecodeJob is jobs.Decode for a reader, whose own error it passes on.
+func DecodeJob(text io.Reader) (job jobs.Job, err error) {
+	err = strictjson.Decode(text, &job)
+	if fault, ok := errors.AsType[*strictjson.Error](err); ok {
+		return job, (*jobs.InvalidError)(fault)
+	}
+	if err != nil {
+		return job, err
+	}
+	return job, job.Validate()
+}
+
+// JobBody returns the whole of what ReadJob reads.
+func (b *Broker) JobBody(ctx context.Context, queue string, body []byte) (text []byte, err error) {
+	err = b.ReadJob(ctx, queue, body, func(content io.Reader, size int64) error {
+		text = make([]byte, size)
+		_, err := io.ReadFull(content, text)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return text, nil
+}
+
+// ReadJob calls read with a job's JSON, from the object store if body points there.
 // A pointer that leads nowhere is a *jobs.InvalidError.
-func (b *Broker) JobBody(ctx context.Context, queue string, body []byte) ([]byte, error) {
+func (b *Broker) ReadJob(ctx context.Context, queue string, body []byte, read func(content io.Reader, size int64) error) error {
 	name := PointedObject(body)
 	if name == "" {
-		return body, nil
+		return read(bytes.NewReader(body), int64(len(body)))
 	}
-	body, err := b.readObject(ctx, queue, name, jobs.MaxJSONBytes)
+	err := b.readObject(ctx, queue, name, jobs.MaxJSONBytes, read)
 	var problem string
 	switch {
 	case errors.Is(err, ErrNotFound):
@@ -116,9 +163,9 @@ func (b *Broker) JobBody(ctx context.Context, queue string, body []byte) ([]byte
 	case errors.Is(err, ErrObjectDamaged):
 		problem = "is damaged in"
 	default:
-		return body, err
+		return err
 	}
-	return nil, &jobs.InvalidError{Field: "object", Problem: fmt.Sprintf("%.200q %s the bucket %s", name, problem, bucketName(queue))}
+	return &jobs.InvalidError{Field: "object", Problem: fmt.Sprintf("%.200q %s the bucket %s", name, problem, bucketName(queue))}
 }
 
 // Queued returns the oldest unfinished message under an id, or ErrNotFound. That one owns the id.

@@ -100,16 +100,14 @@ func (r *objectReader) fetch() error {
 	return nil
 }
 
-func (b *Broker) readObject(ctx context.Context, queue, name string, maxBytes int64) ([]byte, error) {
+func (b *Broker) readObject(ctx context.Context, queue, name string, maxBytes int64, read func(content io.Reader, size int64) error) error {
 	content, size, err := b.OpenObject(ctx, queue, name)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer func() { _ = content.Close() }()
 	if size > maxBytes {
-		return nil, ErrObjectTooLarge
+		return ErrObjectTooLarge
 	}
-	data := make([]byte, size)
-	_, err = io.ReadFull(content, data)
-	return data, err
+	return read(content, size)
 }

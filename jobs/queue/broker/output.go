@@ -35,6 +35,19 @@ func WithData(frame jobs.Frame, data []byte) jobs.Frame {
 	return frame
 }
 
+// WholeCharacters is the length of data without a character that is cut off at its end.
+func WholeCharacters(data []byte) int {
+	for i := len(data) - 1; i >= max(len(data)-utf8.UTFMax+1, 0); i-- {
+		if utf8.RuneStart(data[i]) {
+			if !utf8.FullRune(data[i:]) {
+				return i
+			}
+			break
+		}
+	}
+	return len(data)
+}
+
 // Follow calls each for a job's frames after sequence after, in order, up to and including the
 // "end" frame. If the frames have expired, it gives the result's output in their place.
 func (b *Broker) Follow(ctx context.Context, queue, id string, after uint64, lookup Lookup, each func(jobs.Frame) error) error {
@@ -174,10 +187,16 @@ func (f *follower) finish(result jobs.Result) error {
 			if stream.exact == nil {
 				stream.exact = []byte(stream.text)
 			}
-			if frame.Type = stream.kind; len(stream.exact) > 0 {
-				if err := f.each(WithData(frame, stream.exact)); err != nil {
+			frame.Type = stream.kind
+			for rest := stream.exact; len(rest) > 0; {
+				size := len(rest)
+				if size > MaxFrameBytes {
+					size = WholeCharacters(rest[:MaxFrameBytes])
+				}
+				if err := f.each(WithData(frame, rest[:size:size])); err != nil {
 					return err
 				}
+				rest = rest[size:]
 			}
 		}
 	}

@@ -62,3 +62,17 @@ func TestExpiredOutputComesFromTheResult(t *testing.T) {
 		t.Fatalf("an unknown job: %v", err)
 	}
 }
+
+func TestLongExpiredOutputComesInFramesOfWholeCharacters(t *testing.T) {
+	b, _ := connect(t, "q")
+	result := jobs.Result{Status: jobs.StatusSucceeded, Output: jobs.Output{Stdout: strings.Repeat("€", broker.MaxFrameBytes)}}
+	var got string
+	follow(t, b, 0, result, func(frame jobs.Frame) {
+		if got += frame.Data; len(frame.Data) > broker.MaxFrameBytes {
+			t.Errorf("a frame has %d bytes", len(frame.Data))
+		}
+	})
+	if got != result.Stdout {
+		t.Fatalf("got %d bytes of text, want %d", len(got), len(result.Stdout))
+	}
+}

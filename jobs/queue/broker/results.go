@@ -14,6 +14,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 )
 
 // answersHeader holds the sequence of the job message that a result answers. Several messages can
@@ -39,11 +40,11 @@ func (b *Broker) PublishResult(ctx context.Context, result jobs.Result, answers 
 
 // envelope encodes a result to fit one message, with the whole in the object store if need be.
 func (b *Broker) envelope(ctx context.Context, result jobs.Result) ([]byte, error) {
-	data, err := encode(result)
-	if err != nil || len(data) <= b.room() {
+	data, size, err := jsonstream.Measure(result, b.room())
+	if err != nil || data != nil {
 		return data, err
 	}
-	name, err := b.putByContent(ctx, ObjectResult, result.Queue, result.ID, data)
+	name, err := b.putDocument(ctx, ObjectResult, result.Queue, result.ID, jsonOf(result), size)
 	drop := dropContent
 	switch {
 	case errors.Is(err, ErrBucketFull):
@@ -120,13 +121,14 @@ func (b *Broker) openEnvelope(ctx context.Context, queue string, data []byte) (j
 	if result.Object == "" {
 		return result, nil
 	}
-	data, err := b.readObject(ctx, queue, result.Object, maxResultBytes)
+	var whole jobs.Result
+	err := b.readObject(ctx, queue, result.Object, maxResultBytes, func(content io.Reader, _ int64) error {
+		return jsonstream.Decode(content, &whole)
+	})
 	if err != nil {
 		return jobs.Result{}, fmt.Errorf("fetch the result %s: %w", result.Object, err)
 	}
-	var whole jobs.Result
-	err = json.Unmarshal(data, &whole)
-	return whole, err
+	return whole, nil
 }
 
 // OpenArtifact reads one of a result's artifacts, wherever it lies.

@@ -13,7 +13,7 @@ import (
 )
 
 func TestAJobIsShedBeforeVerlGivesUp(t *testing.T) {
-	job, call, err := Read([]byte(`{"language":"python","code":"1","run_timeout":30,"compile_timeout":null}`))
+	job, call, err := Read(strings.NewReader(`{"language":"python","code":"1","run_timeout":30,"compile_timeout":null}`))
 	if err != nil || job.Limits.TimeoutS != 30 || job.BuildLimits.TimeoutS != 10 || job.StartWithinS != 17 || call.Patience != 48*time.Second {
 		t.Fatalf("got %+v, %+v, %v", job, call, err)
 	}

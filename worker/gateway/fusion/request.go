@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"maps"
 	"math"
@@ -18,6 +19,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 )
 
@@ -50,9 +52,9 @@ func invalid(field, format string, args ...any) error {
 	return &jobs.InvalidError{Field: field, Problem: fmt.Sprintf(format, args...)}
 }
 
-// Read turns a request into a job. An error is a *jobs.InvalidError.
-func Read(data []byte) (jobs.Job, Call, error) {
-	request, err := decode(data)
+// Read turns a request into a job. An error is the reader's, or a *jobs.InvalidError.
+func Read(body io.Reader) (jobs.Job, Call, error) {
+	request, err := decode(body)
 	if err != nil {
 		return jobs.Job{}, Call{}, err
 	}
@@ -91,9 +93,13 @@ func Read(data []byte) (jobs.Job, Call, error) {
 	return job, call, nil
 }
 
-func decode(data []byte) (RunCodeRequest, error) {
+func decode(body io.Reader) (RunCodeRequest, error) {
 	request := RunCodeRequest{CompileTimeout: defaultTimeoutS, RunTimeout: defaultTimeoutS}
-	err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &request)
+	outline, err := jsonstream.ReadOutline(body)
+	if err != nil {
+		return request, err
+	}
+	err = outline.Unmarshal(bytes.TrimPrefix(outline.Text, []byte("\ufeff")), &request)
 	wrongType, isWrongType := errors.AsType[*json.UnmarshalTypeError](err)
 	switch memory := request.MemoryLimitMB; {
 	case isWrongType && wrongType.Field != "":

@@ -2,7 +2,6 @@ package fusion
 
 import (
 	"bufio"
-	"bytes"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
@@ -13,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 )
 
@@ -89,13 +89,12 @@ func (c Call) Fetched(result jobs.Result) map[string]jobs.Artifact {
 
 // Stream writes the response with these files, none of which is held in memory. After an error the JSON is unfinished.
 func (r RunCodeResponse) Stream(to io.Writer, files map[string]io.Reader) error {
-	head, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
 	// The buffer keeps its first error for Flush.
 	out := bufio.NewWriterSize(to, 64<<10)
-	_, _ = out.Write(bytes.TrimSuffix(head, []byte("}}"))) // Files is the last field
+	// Files is the last field, so the last two bytes close it and the response.
+	if err := jsonstream.Encode(&withoutEnd{to: out, size: len("}}")}, r, false); err != nil {
+		return err
+	}
 	separator := ""
 	for name, content := range files {
 		key, _ := json.Marshal(name) // any string can be
@@ -109,4 +108,18 @@ func (r RunCodeResponse) Stream(to io.Writer, files map[string]io.Reader) error 
 	}
 	_, _ = out.WriteString("}}\n")
 	return out.Flush()
+}
+
+// withoutEnd passes on all but the last size bytes that are written to it.
+type withoutEnd struct {
+	to   io.Writer
+	size int
+	held []byte
+}
+
+func (w *withoutEnd) Write(p []byte) (int, error) {
+	w.held = append(w.held, p...)
+	passed, err := w.to.Write(w.held[:max(len(w.held)-w.size, 0)])
+	w.held = slices.Delete(w.held, 0, passed)
+	return len(p), err
 }

@@ -71,17 +71,34 @@ func namelessFile() (*os.File, error) {
 
 // Body is a whole body, with a turn to work on it. Close it before any long wait: what is kept through one belongs in a Room.
 type Body struct {
+	// Content reads the body until Close.
+	Content *io.SectionReader
+	// Data is set by Receive.
 	Data    []byte
 	release func()
 }
 
-// Close gives back the turn and the memory.
+// Close gives back the turn, the memory and the disk.
 func (b *Body) Close() {
 	b.release()
 }
 
-// Receive reads a body whose declared length is -1 if unknown.
+// Receive is Open for a caller that needs the whole text in memory, as Data.
 func (d *Dock) Receive(ctx context.Context, holder string, body io.Reader, declared, limit int64) (Body, error) {
+	received, err := d.Open(ctx, holder, body, declared, limit)
+	if err != nil {
+		return Body{}, err
+	}
+	received.Data = make([]byte, received.Content.Size())
+	if _, err := io.ReadFull(received.Content, received.Data); err != nil {
+		received.Close()
+		return Body{}, err
+	}
+	return received, nil
+}
+
+// Open takes in a body whose declared length is -1 if unknown.
+func (d *Dock) Open(ctx context.Context, holder string, body io.Reader, declared, limit int64) (Body, error) {
 	if declared > limit {
 		return Body{}, tooLarge(limit)
 	}
@@ -94,7 +111,7 @@ func (d *Dock) Receive(ctx context.Context, holder string, body io.Reader, decla
 		return d.receiveLarge(ctx, holder, io.MultiReader(head, checked))
 	}
 	received, err := d.admit(ctx, holder, int64(head.Len()))
-	received.Data = head.Bytes()
+	received.Content = io.NewSectionReader(bytes.NewReader(head.Bytes()), 0, int64(head.Len()))
 	return received, err
 }
 
@@ -103,22 +120,23 @@ func (d *Dock) receiveLarge(ctx context.Context, holder string, body io.Reader) 
 	if err != nil {
 		return Body{}, err
 	}
-	defer file.Close()
 	spool := &meteredWriter{to: file, room: d.disk}
-	defer func() { d.disk.Release(spool.taken) }()
-	if _, err := io.Copy(spool, body); err != nil {
-		return Body{}, err
+	discard := func() {
+		_ = file.Close() // Nothing in it is wanted any more.
+		d.disk.Release(spool.taken)
 	}
-	received, err := d.admit(ctx, holder, spool.taken)
+	var admitted Body
+	if _, err = io.Copy(spool, body); err == nil {
+		admitted, err = d.admit(ctx, holder, spool.taken)
+	}
 	if err != nil {
+		discard()
 		return Body{}, err
 	}
-	received.Data = make([]byte, spool.taken)
-	if _, err := file.ReadAt(received.Data, 0); err != nil {
-		received.Close()
-		return Body{}, err
-	}
-	return received, nil
+	return Body{Content: io.NewSectionReader(file, 0, spool.taken), release: sync.OnceFunc(func() {
+		discard()
+		admitted.Close()
+	})}, nil
 }
 
 // admit takes the memory first, so that large bodies which wait for it hold up no small one.

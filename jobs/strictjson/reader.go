@@ -1,57 +1,52 @@
-package jobs
+package strictjson
 
 import (
 	"encoding/base64"
 	"encoding/json"
 	"math"
 	"reflect"
-	"strconv"
 	"strings"
-	"unicode/utf8"
+
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 )
 
 // reader fills a Job from JSON tokens. Unlike json.Unmarshal it knows the path of each value,
 // matches keys exactly, and sees repeated keys and explicit zeros. It follows the Job's own
 // shape, so text that nests any deeper is refused at its first bracket.
 type reader struct {
-	text   []byte
-	tokens *json.Decoder
+	outline *jsonstream.Outline
+	tokens  *json.Decoder
 	// values counts those read so far.
 	values *int
 }
 
-// maxValues is for the whole job, as lists within lists multiply the limit of each.
-const maxValues = 250_000
+const (
+	// MaxEntries bounds each list and object.
+	MaxEntries = 10000
+	// maxValues is for the whole job, as lists within lists multiply the limit of each.
+	maxValues = 250_000
+)
+
+// command has the fields of jobs.Command, which in JSON is an array or a string.
+type command struct {
+	Argv  []string
+	Shell string
+}
 
 func (r reader) token(field string) (json.Token, error) {
 	start := r.tokens.InputOffset()
 	token, err := r.tokens.Token()
 	if err != nil {
-		return nil, syntaxError(r.text, err)
+		return nil, syntaxError(r.outline, err)
 	}
-	if s, ok := token.(string); ok && strings.ContainsRune(s, utf8.RuneError) && hasLoneSurrogate(r.text[start:r.tokens.InputOffset()]) {
+	text, isString := token.(string)
+	if !isString {
+		return token, nil
+	}
+	if jsonstream.HasLoneSurrogate(r.outline.Text[start:r.tokens.InputOffset()]) {
 		return nil, invalid(field, "has a \\u escape that is half of a surrogate pair; send bytes that are not text as base64")
 	}
-	return token, nil
-}
-
-// hasLoneSurrogate looks for the escapes that the parser turns into U+FFFD, in a valid string literal.
-func hasLoneSurrogate(literal []byte) bool {
-	awaitsLow := false
-	for i := 0; i < len(literal); i++ {
-		var unit uint64
-		if literal[i] == '\\' {
-			if i++; literal[i] == 'u' {
-				unit, _ = strconv.ParseUint(string(literal[i+1:i+5]), 16, 16)
-				i += 4
-			}
-		}
-		if isLow := unit >= 0xdc00 && unit <= 0xdfff; isLow != awaitsLow {
-			return true
-		}
-		awaitsLow = unit >= 0xd800 && unit <= 0xdbff
-	}
-	return false
+	return r.outline.Restore(text), nil
 }
 
 // required reads a value for which null is no answer.
@@ -70,14 +65,14 @@ func (r reader) value(field string, token json.Token, into reflect.Value) error 
 	text, isString := token.(string)
 	number, isNumber := token.(json.Number)
 	truth, isBool := token.(bool)
-	command, wantsCommand := into.Addr().Interface().(*Command)
+	wantsCommand := into.CanConvert(reflect.TypeFor[command]())
 	wantsBytes := into.Type() == reflect.TypeFor[[]byte]()
 
 	switch kind := into.Kind(); {
 	case wantsCommand && isString:
-		command.Shell = text
+		into.FieldByName("Shell").SetString(text)
 	case wantsCommand && token == json.Delim('['):
-		return r.array(field, reflect.ValueOf(&command.Argv).Elem())
+		return r.array(field, into.FieldByName("Argv"))
 	case wantsCommand:
 		return wrongType(field, "a string or an array of strings", token)
 	case wantsBytes && isString:
@@ -112,10 +107,10 @@ func (r reader) object(field string, into reflect.Value) error {
 		}
 		key, _ := token.(string)
 		if seen[key] {
-			return invalid(member(field, key), "appears twice")
+			return invalid(Member(field, key), "appears twice")
 		}
-		if seen[key] = true; len(seen) > maxEntries {
-			return invalid(field, "has more than %d entries", maxEntries)
+		if seen[key] = true; len(seen) > MaxEntries {
+			return invalid(field, "has more than %d entries", MaxEntries)
 		}
 		if err := r.entry(field, key, into); err != nil {
 			return err
@@ -126,11 +121,11 @@ func (r reader) object(field string, into reflect.Value) error {
 }
 
 func (r reader) entry(parent, key string, into reflect.Value) error {
-	field := member(parent, key)
+	field := Member(parent, key)
 	var target reflect.Value
 	if into.Kind() == reflect.Map {
 		target = reflect.New(into.Type().Elem()).Elem()
-	} else if index, ok := fieldIndexes[into.Type()][key]; ok {
+	} else if index, ok := fieldIndexes(into.Type())[key]; ok {
 		target = into.Field(index)
 	} else {
 		return invalid(field, "unknown field; the nearest known name is %q", nearestField(into.Type(), key))
@@ -154,12 +149,12 @@ func (r reader) entry(parent, key string, into reflect.Value) error {
 func (r reader) array(field string, into reflect.Value) error {
 	into.Set(reflect.MakeSlice(into.Type(), 0, 0))
 	for i := 0; r.tokens.More(); i++ {
-		if i == maxEntries {
-			return invalid(field, "has more than %d entries", maxEntries)
+		if i == MaxEntries {
+			return invalid(field, "has more than %d entries", MaxEntries)
 		}
 		into.Grow(1)
 		into.SetLen(i + 1)
-		if err := r.required(element(field, i), into.Index(i)); err != nil {
+		if err := r.required(Element(field, i), into.Index(i)); err != nil {
 			return err
 		}
 	}

@@ -1,4 +1,4 @@
-package jobs
+package strictjson
 
 import (
 	"maps"
@@ -6,25 +6,26 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/agnivade/levenshtein"
 )
 
-// fieldIndexes maps the JSON names of each struct in a Job to their places in it.
-var fieldIndexes = indexFields(Job{}, Step{}, File{}, Limits{}, Network{})
-
-func indexFields(structs ...any) map[reflect.Type]map[string]int {
-	all := map[reflect.Type]map[string]int{}
-	for _, value := range structs {
-		shape := reflect.TypeOf(value)
-		all[shape] = map[string]int{}
-		for i := range shape.NumField() {
-			name, _, _ := strings.Cut(shape.Field(i).Tag.Get("json"), ",")
-			all[shape][name] = i
-		}
+// fieldIndexes maps the JSON names of a struct's fields to their places in it.
+func fieldIndexes(shape reflect.Type) map[string]int {
+	if known, ok := indexed.Load(shape); ok {
+		return known.(map[string]int)
 	}
-	return all
+	indexes := map[string]int{}
+	for i := range shape.NumField() {
+		name, _, _ := strings.Cut(shape.Field(i).Tag.Get("json"), ",")
+		indexes[name] = i
+	}
+	indexed.Store(shape, indexes)
+	return indexes
 }
+
+var indexed sync.Map
 
 // usualNames are what other services call our fields, where spelling would not find them.
 var usualNames = map[string]string{
@@ -35,14 +36,14 @@ var usualNames = map[string]string{
 
 // nearestField finds the known name most like key. A limit outside its object is found too.
 func nearestField(shape reflect.Type, key string) string {
-	known := fieldIndexes[shape]
+	known := fieldIndexes(shape)
 	key = strings.ToLower(key[:min(len(key), 64)])
 	if _, ok := known[usualNames[key]]; ok {
 		return usualNames[key]
 	}
 	names := slices.Sorted(maps.Keys(known))
-	if _, ok := known["limits"]; ok {
-		for _, limit := range slices.Sorted(maps.Keys(fieldIndexes[reflect.TypeFor[Limits]()])) {
+	if index, ok := known["limits"]; ok {
+		for _, limit := range slices.Sorted(maps.Keys(fieldIndexes(shape.Field(index).Type))) {
 			names = append(names, "limits."+limit)
 		}
 	}
