@@ -23,7 +23,7 @@ type Job struct {
 	Stdin       string            `json:"stdin,omitempty"`
 	StdinBase64 []byte            `json:"stdin_base64,omitempty"`
 	Env         map[string]string `json:"env,omitempty"`
-	// Artifacts are globs of the workspace files to return.
+	// Artifacts are globs of the workspace files and folders to return.
 	Artifacts []string `json:"artifacts,omitempty"`
 
 	Limits      Limits   `json:"limits,omitzero"`

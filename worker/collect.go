@@ -129,6 +129,11 @@ func (r *run) readWorkspace(ctx context.Context, held *spool) (upload, error) {
 	}
 	if errors.Is(err, runtimes.ErrTooLarge) {
 		kept.Reason = fmt.Sprintf("the workspace is larger than the limit of %d MB", r.config.WorkspaceMB)
+		if refusal, ok := errors.AsType[*runtimes.ExportError](err); ok {
+			kept.Reason = refusal.Problem
+		} else if kept.Bytes <= limit {
+			kept.Reason += ", counting the holes in sparse files and a header for each entry"
+		}
 		return upload{}, packer.Close()
 	}
 	if err = errors.Join(err, packer.Close()); err != nil {

@@ -4,9 +4,11 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/worker"
 )
 
@@ -79,6 +81,45 @@ func TestAWorkspaceThatCannotMoveIsTheProgramsFailure(t *testing.T) {
 		}})
 		if want(t, result, jobs.StatusFailed, jobs.ReasonDiskFull, "cannot move"); result.Attempts != 1 || len(result.Steps) != 1 {
 			t.Fatalf("got %+v", result)
+		}
+	}
+}
+
+func TestWhatIsKeptCanBeStartedFromAndEdited(t *testing.T) {
+	t.Parallel()
+	r, config := rig.New(t), onDocker(t)
+	config.Runtimes = append(config.Runtimes, testenv.Engine(t).Runtime(runtimes.GVisor))
+	r.Worker(t, config)
+	for _, runtime := range []string{runtimes.Docker, runtimes.GVisor} {
+		run := func(job jobs.Job) jobs.Result {
+			job.Runtime, job.Reuse, job.Limits.TimeoutS = runtime, "edits", 120
+			return r.Run(t, job)
+		}
+		deep := strings.Repeat("a/", 400)
+		kept := run(keeping(runtime, `set -e; mkdir -p v1 locked `+deep+`; ln -s $PWD/v1 current; ln -s /tmp scratch; ln -s .. up
+			echo 'echo one' > run.sh; chmod 750 run.sh; echo same > same; touch -d @1000 same; echo secret > locked/file; ln locked/file twin
+			chmod 0 locked/file locked; mkfifo fifo; touch $'odd\n\xff'; truncate -s 200M sparse; echo end >> sparse`))
+		if want(t, kept, jobs.StatusSucceeded, "", ""); !kept.Workspace.Kept {
+			t.Fatalf("%s: %+v", runtime, kept.Workspace)
+		}
+		edit := from(runtime, `./run.sh; cat v1/conf; stat -c %Y same; stat -c '%a %h' twin; stat -c %a locked run.sh; tail -c 4 sparse; ls -d odd* `+deep+` | wc -l`)
+		edit.Files = []jobs.File{{Path: "run.sh", Content: "echo two\n"}, {Path: "current/conf", Content: "new\n"}, {Path: "same", Content: "same\n"}}
+		edit.Artifacts = []string{"current/"}
+		result := run(edit)
+		if want(t, result, jobs.StatusSucceeded, "", ""); result.Stdout != "two\nnew\n1000\n0 2\n0\n750\nend\n3\n" || len(result.Artifacts) != 1 {
+			t.Errorf("%s: got %q, %q and %v", runtime, result.Stdout, result.Stderr, result.Artifacts)
+		}
+		sending, removing := from(runtime, ":"), from(runtime, ":")
+		sending.Files, removing.Remove = []jobs.File{{Path: "scratch/note"}}, []string{"up/tmp/note"}
+		want(t, run(sending), jobs.StatusRejected, jobs.ReasonInvalidJob, "leads out of the workspace")
+		want(t, run(removing), jobs.StatusRejected, jobs.ReasonInvalidJob, "leads out of the workspace")
+
+		for line, cause := range map[string]string{
+			"mkdir -p " + strings.Repeat(strings.Repeat("d", 200)+"/", 25): "4,095 bytes", "truncate -s 10T sparse": "sparse",
+		} {
+			if kept := run(keeping("", line)).Workspace; kept.Kept || !strings.Contains(kept.Reason, cause) {
+				t.Errorf("%s: %.20s: %+v", runtime, line, kept)
+			}
 		}
 	}
 }

@@ -16,7 +16,7 @@ type jobSource struct {
 	Command       string   `group:"Job" placeholder:"TEXT" help:"A shell command to run instead of the language's own steps."`
 	Project       string   `short:"p" group:"Job" placeholder:"FOLDER" help:"A folder to start the workspace with, less what Git ignores."`
 	File          []string `short:"f" group:"Job" sep:"none" placeholder:"[NAME=]PATH" help:"A file or folder to add to the workspace."`
-	Artifact      []string `short:"a" group:"Job" sep:"none" placeholder:"GLOB" help:"Workspace files to return."`
+	Artifact      []string `short:"a" group:"Job" sep:"none" placeholder:"GLOB" help:"Workspace files or folders to return."`
 	NoStdin       bool     `short:"n" group:"Job" help:"Do not pass on piped input."`
 	ID            string   `group:"Job" placeholder:"ID" help:"The job's id. The same job under it runs only once."`
 	BuildOnly     bool     `group:"Job" help:"Stop after the build."`

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"syscall"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/live"
 	"github.com/sandpit-run/sandpit/jobs/project"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 )
 
 type runCommand struct {
@@ -71,7 +73,20 @@ func (c *runCommand) Run(ctx context.Context, console *console) error {
 	if err != nil {
 		return err
 	}
+	noteUnmatched(console, submission.Job.Artifacts, result)
 	return c.report(ctx, console, servers.broker, result)
+}
+
+// noteUnmatched names the globs that gave nothing, unless the result has a reason of its own for that.
+func noteUnmatched(console *console, globs []string, result jobs.Result) {
+	if len(result.Steps) == 0 || result.Status == jobs.StatusCancelled || result.ArtifactsOmitted != "" || result.OutputExpired {
+		return
+	}
+	for _, glob := range globs {
+		if !slices.ContainsFunc(result.Artifacts, func(artifact jobs.Artifact) bool { return tree.Matches([]string{glob}, artifact.Path) }) {
+			console.note("no file in the workspace matches the artifact %q", glob)
+		}
+	}
 }
 
 func (c *runCommand) report(ctx context.Context, console *console, broker *broker.Broker, result jobs.Result) error {

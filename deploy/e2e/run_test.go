@@ -130,3 +130,16 @@ func TestAKeptWorkspaceServesUntilItIsReleased(t *testing.T) {
 	shell.Run("release", id).Want(0).Prints(id + " released\n")
 	shell.Run(again...).Want(125, "rejected: from")
 }
+
+func TestRunEditsAKeptProjectAndSavesAFolder(t *testing.T) {
+	t.Parallel()
+	shell, id := client(t), jobs.NewID()
+	shell.Write("app/go.sh", "echo one")
+	shell.Run("run", "app", "--id", id, "-l", "bash", "--command", "chmod +x go.sh", "--keep-workspace").Want(0)
+	shell.Write("app/go.sh", "mkdir -p out/sub; echo two | tee out/sub/a")
+	got := shell.Run("run", "app", "--from", id, "-l", "bash", "--command", "./go.sh", "--artifact", "out", "--artifact", "otu").
+		Want(0, "artifacts saved in artifacts: 1", `matches the artifact "otu"`).Prints("two\n")
+	if strings.Contains(got.Stderr, `"out"`) {
+		t.Errorf("stderr is %q", got.Stderr)
+	}
+}

@@ -57,10 +57,16 @@ func (c *Client) Export(ctx context.Context, to io.Writer, maxBytes int64) error
 		_, err := io.Copy(to, io.LimitReader(body, maxBytes))
 		return err
 	})
-	if err == nil && reply.Refusal != "" {
-		return runtimes.ErrTooLarge
+	if err != nil || reply.Refusal == "" {
+		return err
 	}
-	return err
+	// The guest only picks among our own words.
+	for _, known := range []error{tree.ErrTooDeep, tree.ErrUnreadable} {
+		if reply.Refusal == known.Error() {
+			return &runtimes.ExportError{Problem: known.Error()}
+		}
+	}
+	return runtimes.ErrTooLarge
 }
 
 // fetch makes a request that is answered by a body, which read must take to its end.

@@ -91,6 +91,13 @@ func testTools(t *testing.T, d door) {
 	contains(t, m.call(ctx, "read_file", arguments{"path": "."}), "src/", "a.gif")
 	contains(t, m.call(ctx, "read_file", arguments{"path": "missing"}), "<error>", "No such file")
 
+	contains(t, m.call(ctx, "read_file", arguments{"path": "src"}), " n.txt")
+	contains(t, m.call(ctx, "read_file", arguments{"path": "/etc/passwd"}), "<error>path")
+
+	m.call(ctx, "write_file", arguments{"path": "go.sh", "content": "echo one", "executable": true})
+	m.call(ctx, "write_file", arguments{"path": "go.sh", "content": "echo two"})
+	contains(t, m.call(ctx, "run_command", arguments{"command": "./go.sh"}), "---\ntwo\n")
+
 	contains(t, m.call(ctx, "write_file", arguments{"path": "../a", "content": ""}), "<error>", "path")
 	contains(t, m.call(ctx, "run_command", arguments{"command": "true", "workspace": "a.b"}), "<error>workspace")
 	contains(t, m.call(ctx, "run_command", arguments{"command": "true", "language": "cobol"}), "<error>rejected", "cobol")

@@ -6,7 +6,6 @@ import (
 	"bufio"
 	"errors"
 	"io"
-	"io/fs"
 
 	"golang.org/x/sys/unix"
 
@@ -21,12 +20,12 @@ func (a *agent) load(request wire.Load) (wire.Reply, error) {
 		return wire.Reply{}, err
 	}
 	archive, contents := &wire.BodyReader{Next: a.reader.Next}, &wire.BodyReader{Next: a.reader.Next}
-	problem := a.storage.writer.Unpack(archive)
+	overlay, problem := a.storage.writer.Restore(archive)
 	if err := archive.Finish(); err != nil {
 		return wire.Reply{}, err
 	}
 	if problem == nil {
-		problem = a.layOver(request, contents)
+		problem = layOver(overlay, request, contents)
 	}
 	if err := contents.Finish(); err != nil {
 		return wire.Reply{}, err
@@ -40,18 +39,14 @@ func (a *agent) load(request wire.Load) (wire.Reply, error) {
 	return wire.Reply{}, a.storage.sealCarry()
 }
 
-func (a *agent) layOver(request wire.Load, contents io.Reader) error {
+func layOver(overlay tree.Overlay, request wire.Load, contents io.Reader) error {
 	for _, path := range request.Remove {
-		if err := a.storage.writer.Remove(path); err != nil {
+		if err := overlay.Remove(path); err != nil {
 			return err
 		}
 	}
 	for _, file := range request.Files {
-		mode := fs.FileMode(0o644)
-		if file.Executable {
-			mode = 0o755
-		}
-		if err := a.storage.writer.WriteFile(file.Path, mode, contents, file.Size); err != nil {
+		if err := overlay.WriteFile(file.Path, file.Executable, contents, file.Size); err != nil {
 			return err
 		}
 	}
@@ -70,8 +65,10 @@ func (a *agent) export(request wire.Export) (wire.Reply, error) {
 	err := a.sendBody(func(body io.Writer) error {
 		return tree.Pack(&cappedWriter{body, request.MaxBytes}, a.storage.workspace.path)
 	})
-	if errors.Is(err, runtimes.ErrTooLarge) || errors.Is(err, tree.ErrTooDeep) {
-		return wire.Reply{Refusal: err.Error()}, nil
+	for _, refusal := range []error{runtimes.ErrTooLarge, tree.ErrTooDeep, tree.ErrUnreadable} {
+		if errors.Is(err, refusal) {
+			return wire.Reply{Refusal: refusal.Error()}, nil
+		}
 	}
 	return wire.Reply{}, err
 }

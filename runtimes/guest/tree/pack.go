@@ -7,15 +7,14 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
 	"syscall"
-
-	"github.com/bmatcuk/doublestar/v4"
 )
 
-// ErrTooDeep reports a path too long for the kernel to take in one piece.
-var ErrTooDeep = errors.New("a path is too long")
+// What Pack cannot write.
+var (
+	ErrTooDeep    = errors.New("a path in the workspace is longer than the 4,095 bytes that Linux takes in one piece")
+	ErrUnreadable = errors.New("a file or folder in the workspace may not be read")
+)
 
 // Pack writes the folders, regular files and links below dir. Nothing may be changing them.
 // Sockets and FIFOs mean nothing without their processes, and are left out.
@@ -57,6 +56,9 @@ func Pack(to io.Writer, dir string) error {
 	if errors.Is(err, syscall.ENAMETOOLONG) {
 		return ErrTooDeep
 	}
+	if errors.Is(err, fs.ErrPermission) {
+		return ErrUnreadable
+	}
 	if err != nil {
 		return err
 	}
@@ -73,54 +75,4 @@ func packFile(archive *tar.Writer, header *tar.Header, full string) error {
 		_, err = io.CopyN(archive, file, header.Size)
 	}
 	return errors.Join(err, file.Close())
-}
-
-// Matches reports whether any of the globs matches a relative path.
-func Matches(globs []string, name string) bool {
-	return slices.ContainsFunc(globs, func(glob string) bool {
-		matched, _ := doublestar.Match(strings.TrimPrefix(glob, "./"), name)
-		return matched
-	})
-}
-
-// PackMatches writes, in path order, the regular files below dir that match, and counts those
-// that do not fit. A link stands for its target if that is a regular file below dir.
-func PackMatches(to io.Writer, dir string, globs []string, maxFiles int, maxBytes int64) (omitted int, err error) {
-	var names []string
-	// What cannot be walked, such as a path too long to name, matches nothing.
-	_ = filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
-		if err == nil && !entry.IsDir() && full != dir && Matches(globs, full[len(dir)+1:]) {
-			names = append(names, full[len(dir)+1:])
-		}
-		return nil
-	})
-	slices.Sort(names)
-	archive := tar.NewWriter(to)
-	for _, name := range names {
-		target, size, found := regularFileBelow(dir, name)
-		if !found {
-			continue
-		}
-		if maxFiles <= 0 || size > maxBytes {
-			omitted++
-			continue
-		}
-		maxFiles, maxBytes = maxFiles-1, maxBytes-size
-		if err := packFile(archive, &tar.Header{Name: name, Size: size}, target); err != nil {
-			return omitted, err
-		}
-	}
-	return omitted, archive.Close()
-}
-
-func regularFileBelow(dir, name string) (target string, size int64, found bool) {
-	target, err := filepath.EvalSymlinks(filepath.Join(dir, name))
-	if err != nil || !strings.HasPrefix(target, dir+"/") {
-		return "", 0, false
-	}
-	info, err := os.Lstat(target)
-	if err != nil || !info.Mode().IsRegular() {
-		return "", 0, false
-	}
-	return target, info.Size(), true
 }

@@ -25,6 +25,16 @@ func writerFor(t *testing.T, dir string) tree.Writer {
 	return tree.Writer{Root: root, Owner: tree.KeepOwner}
 }
 
+func restore(t *testing.T, dir string, archive io.Reader) tree.Overlay {
+	overlay, err := writerFor(t, dir).Restore(archive)
+	must.Succeed(t, err)
+	return overlay
+}
+
+func write(overlay tree.Overlay, name, content string) error {
+	return overlay.WriteFile(name, false, strings.NewReader(content), int64(len(content)))
+}
+
 // describe lists all that a move must keep.
 func describe(t *testing.T, dir string) (lines []string) {
 	must.Succeed(t, filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
@@ -72,7 +82,7 @@ func TestAMoveKeepsModesLinksAndTimes(t *testing.T) {
 
 func TestHolesStayHoles(t *testing.T) {
 	dir := t.TempDir()
-	must.Succeed(t, writerFor(t, dir).WriteFile("sparse", 0o644, bytes.NewReader(make([]byte, 8<<20)), 8<<20))
+	must.Succeed(t, restore(t, dir, archiveOf(t)).WriteFile("sparse", false, bytes.NewReader(make([]byte, 8<<20)), 8<<20))
 	info, err := os.Stat(filepath.Join(dir, "sparse"))
 	must.Succeed(t, err)
 	if blocks := info.Sys().(*syscall.Stat_t).Blocks; info.Size() != 8<<20 || blocks > 64 {
@@ -112,9 +122,8 @@ func TestHostileArchivesChangeNothingOutside(t *testing.T) {
 		}
 	}
 
-	writer := writerFor(t, t.TempDir())
-	must.Succeed(t, writer.Unpack(archiveOf(t, link(tar.TypeSymlink, "file", victim), link(tar.TypeSymlink, "dir", outside))),
-		writer.WriteFile("file", 0o644, strings.NewReader("new"), 3))
+	writer := restore(t, t.TempDir(), archiveOf(t, link(tar.TypeSymlink, "file", victim), link(tar.TypeSymlink, "dir", outside)))
+	must.Succeed(t, write(writer, "file", "new"))
 	if writer.Remove("dir/victim") == nil {
 		t.Error("removed through a link")
 	}
@@ -155,5 +164,40 @@ func TestMatchesAreRegularFilesInside(t *testing.T) {
 	}
 	if want := []string{"a.txt=2", "a/b.txt=1", "in.txt=2"}; !slices.Equal(got, want) || omitted != 2 {
 		t.Fatalf("got %q, and %d left out", got, omitted)
+	}
+}
+
+func TestAFolderStandsForItsFiles(t *testing.T) {
+	dir := t.TempDir()
+	overlay := restore(t, dir, archiveOf(t, symlink("current", filepath.Join(dir, "out")), symlink("out/loop", "."), symlink("root", "/")))
+	for _, name := range []string{"out/.a", "out/sub/b", "outer", "x/out/c", "z"} {
+		must.Succeed(t, write(overlay, name, "1"))
+	}
+	collect := func(maxFiles int, globs ...string) string {
+		var archive bytes.Buffer
+		_, err := tree.PackMatches(&archive, dir, globs, maxFiles, 100)
+		must.Succeed(t, err)
+		var names []string
+		entries := tar.NewReader(&archive)
+		for header, err := entries.Next(); err == nil; header, err = entries.Next() {
+			if names = append(names, header.Name); !tree.Matches(globs, header.Name) {
+				t.Errorf("%q: the worker would refuse %q", globs, header.Name)
+			}
+		}
+		return strings.Join(names, " ")
+	}
+	const out, all = "out/.a out/sub/b", "out/.a out/sub/b outer x/out/c z"
+	for globs, want := range map[string]string{
+		"out": out, "out/": out, "./out": out, "./out/.": out, "out//": out, "out/*": "out/.a", "out/s*": "out/sub/b", "out/**": out, "ou?": out, "out*/": out,
+		"out out/sub out/.a": out, "out*": "outer", "o*t": out, "**/out": out + " x/out/c", "{x,z}": "x/out/c z", "*/sub": "out/sub/b",
+		".": all, "./": all, "*": "outer z", "* out": out + " outer z", "**": all, "z": "z", "z/": "", "ou": "", "root": "", "root/etc/passwd": "",
+		"current": "current/.a current/sub/b", "current/s*/b": "current/sub/b", "current/.a": "current/.a",
+	} {
+		if got := collect(100, strings.Fields(globs)...); got != want {
+			t.Errorf("%s: got %q, want %q", globs, got, want)
+		}
+	}
+	if got := collect(3, "out", "*"); got != "out/.a outer z" {
+		t.Errorf("a folder crowded out files that match by name: %q", got)
 	}
 }

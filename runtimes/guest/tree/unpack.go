@@ -13,7 +13,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
-	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -25,9 +25,13 @@ const KeepOwner = -1
 const (
 	maxPathBytes = 4096
 	pageBytes    = 4096
+	chunkBytes   = 16 * pageBytes
 )
 
-// Writer changes what is under Root, and nothing else, whatever links it meets.
+// Writer changes what is under Root, and nothing else, whatever links it meets. Nothing else may be changing it.
+//
+// It checks each path itself, and then uses it whole. The methods of os.Root will not do: they rely on
+// O_NOFOLLOW, which gVisor ignores beside O_DIRECTORY, and they open every folder of every path.
 type Writer struct {
 	Root *os.Root
 	// Owner is the user and group of all that it makes.
@@ -36,81 +40,149 @@ type Writer struct {
 
 // Unpack lays out folders, regular files and links, with their permissions and modification times.
 func (w Writer) Unpack(archive io.Reader) error {
-	var folders []*tar.Header
+	_, err := w.Restore(archive)
+	return err
+}
+
+// Restore is Unpack for a tree that files are then laid over.
+func (w Writer) Restore(archive io.Reader) (Overlay, error) {
+	u := unpacker{Overlay: Overlay{writer: w}, horizon: time.Now().Add(maxClockSkew)}
 	for entries := tar.NewReader(archive); ; {
 		header, err := entries.Next()
 		if errors.Is(err, io.EOF) {
-			break
+			err = u.leaveFor(".")
+			return u.Overlay, err
 		}
 		if err != nil {
-			return fmt.Errorf("the archive is damaged: %w", err)
+			return Overlay{}, fmt.Errorf("the archive is damaged: %w", err)
 		}
-		if header.Name, err = localPath(header.Name); err != nil {
-			return err
+		name, err := localPath(header.Name)
+		if err != nil {
+			return Overlay{}, err
 		}
-		if err := w.unpackEntry(header, entries); err != nil {
-			return describe(header.Name, err)
+		if err := u.leaveFor(name); err != nil {
+			return Overlay{}, err
 		}
-		if header.Typeflag == tar.TypeDir && header.Name != "." {
-			folders = append(folders, &tar.Header{Name: header.Name, Mode: header.Mode, ModTime: header.ModTime})
+		if err := u.unpack(name, header, entries); err != nil {
+			return Overlay{}, describe("lay out", name, err)
 		}
 	}
-	// Last, because filling a folder changes its time, and may need permissions that it will not keep.
-	for _, folder := range slices.Backward(folders) {
-		if err := errors.Join(w.setTime(folder.Name, folder.ModTime), w.Root.Chmod(folder.Name, folder.FileInfo().Mode().Perm())); err != nil {
-			return describe(folder.Name, err)
+}
+
+// unpacker follows an archive, which lists each folder just before what is in it.
+type unpacker struct {
+	Overlay
+	// horizon is the latest time that counts as a clock's, and not as one that a program made up.
+	horizon time.Time
+	// open are the archive's folders above the current entry, outermost first. None is a link.
+	open []openFolder
+}
+
+type openFolder struct {
+	name     string
+	mode     fs.FileMode
+	modified time.Time
+}
+
+// leaveFor finishes the open folders that name is not in. That cannot be done earlier, because
+// filling a folder changes its time, and may need permissions that it will not keep.
+func (u *unpacker) leaveFor(name string) error {
+	for ; len(u.open) > 0; u.open = u.open[:len(u.open)-1] {
+		folder := u.open[len(u.open)-1]
+		if strings.HasPrefix(name, folder.name+"/") {
+			break
+		}
+		full := u.writer.full(folder.name)
+		if err := errors.Join(setTime(full, folder.modified), os.Chmod(full, folder.mode)); err != nil {
+			return describe("lay out", folder.name, err)
 		}
 	}
 	return nil
 }
 
-func (w Writer) unpackEntry(header *tar.Header, content io.Reader) error {
-	var err error
+func (u *unpacker) unpack(name string, header *tar.Header, content io.Reader) (err error) {
+	w, known := u.writer, "."
+	if len(u.open) > 0 {
+		known = u.open[len(u.open)-1].name
+	}
+	full, mode := w.full(name), header.FileInfo().Mode().Perm()
+	if header.Typeflag == tar.TypeDir {
+		if name != "." {
+			u.open = append(u.open, openFolder{name, mode, header.ModTime})
+		}
+		return w.makeFolders(w.full(known), full)
+	}
+	if name == "." {
+		return unix.EISDIR
+	}
+	if err := w.makeFolders(w.full(known), filepath.Dir(full)); err != nil {
+		return err
+	}
 	switch header.Typeflag {
-	case tar.TypeDir:
-		return w.makeFolder(header.Name)
 	case tar.TypeReg:
-		err = w.writeFile(header.Name, header.FileInfo().Mode().Perm(), content, header.Size)
+		if header.ModTime.After(u.newest) && header.ModTime.Before(u.horizon) {
+			u.newest = header.ModTime
+		}
+		err = w.createFile(full, mode, content, header.Size)
 	case tar.TypeSymlink:
-		if err = w.create(header.Name, func() error { return w.Root.Symlink(header.Linkname, header.Name) }); err == nil {
-			err = w.Root.Lchown(header.Name, w.Owner, w.Owner)
+		if err = replace(full, func() error { return os.Symlink(header.Linkname, full) }); err == nil {
+			err = os.Lchown(full, w.Owner, w.Owner)
 		}
 	case tar.TypeLink:
-		return w.create(header.Name, func() error { return w.Root.Link(header.Linkname, header.Name) })
+		first, err := w.locate(header.Linkname)
+		if err != nil {
+			return err
+		}
+		return replace(full, func() error { return unix.Linkat(unix.AT_FDCWD, first, unix.AT_FDCWD, full, 0) })
 	default:
 		return errors.New("it is not a folder, a regular file or a link")
 	}
 	if err != nil {
 		return err
 	}
-	return w.setTime(header.Name, header.ModTime)
+	return setTime(full, header.ModTime)
 }
 
-// WriteFile makes the folders above the file, and replaces a file or link of that name.
-func (w Writer) WriteFile(name string, mode fs.FileMode, content io.Reader, size int64) error {
+func (w Writer) full(name string) string { return filepath.Join(w.Root.Name(), name) }
+
+// locate gives the whole path of a name, with the links above its last element followed.
+func (w Writer) locate(name string) (string, error) {
 	name, err := localPath(name)
+	if err != nil {
+		return "", err
+	}
+	if name == "." {
+		return "", unix.EISDIR
+	}
+	folder, err := resolve(w.full("."), path.Dir(name))
+	return filepath.Join(folder, path.Base(name)), err
+}
+
+// makeFolders sees to it that all from known, which is a folder, down to full are folders and not links.
+func (w Writer) makeFolders(known, full string) error {
+	if full == known {
+		return nil
+	}
+	if err := w.makeFolders(known, filepath.Dir(full)); err != nil {
+		return err
+	}
+	err := os.Mkdir(full, 0o755)
+	if errors.Is(err, fs.ErrExist) {
+		if info, err := os.Lstat(full); err != nil || !info.IsDir() {
+			return unix.ENOTDIR
+		}
+		return nil
+	}
 	if err != nil {
 		return err
 	}
-	return describe(name, w.writeFile(name, mode, content, size))
+	return os.Lchown(full, w.Owner, w.Owner)
 }
 
-// Remove deletes a path and all below it, if it is there.
-func (w Writer) Remove(name string) error {
-	name, err := localPath(name)
-	if err != nil {
-		return err
-	}
-	if err := w.Root.RemoveAll(name); !errors.Is(err, unix.ENOTDIR) {
-		return describe(name, err)
-	}
-	return nil
-}
-
-func (w Writer) writeFile(name string, mode fs.FileMode, content io.Reader, size int64) error {
+func (w Writer) createFile(full string, mode fs.FileMode, content io.Reader, size int64) error {
 	var file *os.File
-	err := w.create(name, func() (err error) {
-		file, err = w.Root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	err := replace(full, func() (err error) {
+		file, err = os.OpenFile(full, os.O_WRONLY|os.O_CREATE|os.O_EXCL|unix.O_NOFOLLOW, 0o600)
 		return err
 	})
 	if err != nil {
@@ -119,62 +191,30 @@ func (w Writer) writeFile(name string, mode fs.FileMode, content io.Reader, size
 	return errors.Join(copySparse(file, content, size), file.Chown(w.Owner, w.Owner), file.Chmod(mode), file.Close())
 }
 
-// create tries again after making the missing folders, or removing the file that is in the way.
-func (w Writer) create(name string, attempt func() error) error {
-	err := attempt()
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		err = w.makeFolder(path.Dir(name))
-	case errors.Is(err, fs.ErrExist):
-		if info, statErr := w.Root.Lstat(name); statErr == nil && info.IsDir() {
-			return unix.EISDIR
-		}
-		err = w.Root.Remove(name)
-	default:
+// replace tries create again after removing the file or link that is in the way. A folder stays.
+func replace(full string, create func() error) error {
+	if err := create(); !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	if err != nil {
+	if err := unix.Unlink(full); err != nil {
 		return err
 	}
-	return attempt()
+	return create()
 }
 
-func (w Writer) makeFolder(name string) error {
-	err := w.Root.Mkdir(name, 0o755)
-	if errors.Is(err, fs.ErrNotExist) && name != "." {
-		if err = w.makeFolder(path.Dir(name)); err == nil {
-			err = w.Root.Mkdir(name, 0o755)
-		}
-	}
-	if errors.Is(err, fs.ErrExist) {
-		if info, err := w.Root.Stat(name); err != nil || !info.IsDir() {
-			return unix.ENOTDIR
-		}
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	return w.Root.Lchown(name, w.Owner, w.Owner)
-}
-
-// setTime, unlike os.Root's Chtimes, sets a link's own time.
-func (w Writer) setTime(name string, modified time.Time) error {
+// setTime, unlike os.Chtimes, sets a link's own time.
+func setTime(full string, modified time.Time) error {
 	at, err := unix.TimeToTimespec(modified)
 	if err != nil {
 		return err
 	}
-	folder, err := w.Root.Open(path.Dir(name))
-	if err != nil {
-		return err
-	}
-	return errors.Join(unix.UtimesNanoAt(int(folder.Fd()), path.Base(name), []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW), folder.Close())
+	return unix.UtimesNanoAt(unix.AT_FDCWD, full, []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW)
 }
 
 // copySparse leaves holes for pages of zeros, so that a file needs no more room than where it came from.
 func copySparse(to *os.File, from io.Reader, size int64) error {
 	var zeros [pageBytes]byte
-	buffer := make([]byte, min(size, 16*pageBytes))
+	buffer := make([]byte, min(size, chunkBytes))
 	for offset := int64(0); offset < size; offset += int64(len(buffer)) {
 		buffer = buffer[:min(int64(len(buffer)), size-offset)]
 		if _, err := io.ReadFull(from, buffer); err != nil {
@@ -202,12 +242,12 @@ func localPath(name string) (string, error) {
 }
 
 // describe names the path once, without the system call that met it.
-func describe(name string, err error) error {
+func describe(action, name string, err error) error {
 	if err == nil {
 		return nil
 	}
-	if pathError, ok := errors.AsType[*fs.PathError](err); ok {
-		err = pathError.Err
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		err = errno
 	}
-	return fmt.Errorf("cannot lay out %.200q: %w", name, err)
+	return fmt.Errorf("cannot %s %.200q: %w", action, name, err)
 }

@@ -18,5 +18,5 @@ func Relative(name string) string {
 
 var globSigns = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`, `]`, `\]`, `{`, `\{`, `}`, `\}`)
 
-// ExactGlob is the artifact glob that matches this path and no other.
+// ExactGlob is the artifact glob that matches this path and no other. A folder stands for the files below it.
 func ExactGlob(name string) string { return globSigns.Replace(name) }

@@ -3,9 +3,11 @@ package tools
 import (
 	"bytes"
 	"context"
+	"crypto/rand"
 	"encoding/base64"
 	"fmt"
 	"io"
+	"path/filepath"
 	"strings"
 	"unicode/utf8"
 
@@ -22,7 +24,7 @@ type writeFileInput struct {
 	Path       string `json:"path" jsonschema:"Relative to /workspace."`
 	Content    string `json:"content" jsonschema:"The whole file."`
 	Base64     bool   `json:"base64,omitempty" jsonschema:"Set if content is base64, for a file that is not text."`
-	Executable bool   `json:"executable,omitempty"`
+	Executable bool   `json:"executable,omitempty" jsonschema:"Set to make it executable. A file that is replaced keeps its mode."`
 	Place
 }
 
@@ -61,9 +63,15 @@ func (t *Toolbox) readFile(ctx context.Context, input readFileInput) (*mcp.CallT
 		return nil, err
 	}
 	name := intake.Relative(input.Path)
-	// What is no file comes back as no artifact, and ls then says what it is.
+	if !filepath.IsLocal(name) {
+		return nil, &jobs.InvalidError{Field: "path", Problem: fmt.Sprintf("%.200q is not in /workspace", name)}
+	}
+	// The artifact is a link that is made only to a file, as naming a folder would fetch all that is in it.
+	// For anything else, ls says what it is.
+	const script = `ls -lAp -- "$1" && if [ -f "$1" ]; then ln -s -- "$1" "$2"; fi`
+	link := ".read-" + rand.Text()
 	ended, err := workspace.peek(ctx, jobs.Job{
-		Language: defaultLanguage, Command: jobs.Command{Argv: []string{"ls", "-lAp", "--", name}}, Artifacts: []string{intake.ExactGlob(name)},
+		Language: defaultLanguage, Command: jobs.Command{Argv: []string{"sh", "-c", script, "sh", name, link}}, Artifacts: []string{link},
 	})
 	if err != nil {
 		return nil, err
