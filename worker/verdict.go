@@ -13,10 +13,11 @@ import (
 
 // judge says whose fault a step's end was.
 func judge(step plan.Step, outcome runtimes.Outcome, oneOfSeveral bool) ledger.Verdict {
-	subject := "The program"
+	// Of a step that builds and also runs, nobody can tell which part ended it.
+	subject, onlyBuilds := "The program", step.Kind == jobs.KindBuild && !step.AlsoRuns
 	if oneOfSeveral {
 		subject = fmt.Sprintf("Step %q", step.Name)
-	} else if step.Kind == jobs.KindBuild {
+	} else if onlyBuilds {
 		subject = "The build"
 	}
 	ending := fmt.Sprintf("exited with code %d", outcome.ExitCode)
@@ -26,19 +27,26 @@ func judge(step plan.Step, outcome runtimes.Outcome, oneOfSeveral bool) ledger.V
 	verdict := func(status jobs.Status, reason, format string, values ...any) ledger.Verdict {
 		return ledger.Verdict{Status: status, Reason: reason, Message: subject + " " + fmt.Sprintf(format, values...) + "."}
 	}
+	atLimit := func(status jobs.Status, reason, format string, values ...any) ledger.Verdict {
+		if onlyBuilds {
+			// Otherwise the reader raises the job's limits, to no effect.
+			format += ". A build is under build_limits, unless its step has limits of its own"
+		}
+		return verdict(status, reason, format, values...)
+	}
 	limits := step.Limits
 	switch {
 	case outcome.Limit == runtimes.LimitTime:
-		return verdict(jobs.StatusTimeout, jobs.ReasonTimeLimit, "ran past its time limit, timeout_s, of %g s", limits.TimeoutS)
+		return atLimit(jobs.StatusTimeout, jobs.ReasonTimeLimit, "ran past its time limit, timeout_s, of %g s", limits.TimeoutS)
 	case outcome.Limit == runtimes.LimitMemory:
-		return verdict(jobs.StatusOutOfMemory, jobs.ReasonMemoryLimit, "needed more than its memory limit, memory_mb, of %d MB", limits.MemoryMB)
+		return atLimit(jobs.StatusOutOfMemory, jobs.ReasonMemoryLimit, "needed more than its memory limit, memory_mb, of %d MB", limits.MemoryMB)
 	case outcome.Signal == "" && outcome.ExitCode == 0:
 		return ledger.Verdict{Status: jobs.StatusSucceeded}
 	case outcome.Limit == runtimes.LimitDisk:
-		return verdict(jobs.StatusFailed, jobs.ReasonDiskFull, "filled its disk limit, disk_mb, of %d MB, and %s", limits.DiskMB, ending)
+		return atLimit(jobs.StatusFailed, jobs.ReasonDiskFull, "filled its disk limit, disk_mb, of %d MB, and %s", limits.DiskMB, ending)
 	case outcome.Limit == runtimes.LimitProcesses:
-		return verdict(jobs.StatusFailed, jobs.ReasonProcessLimit, "reached its limit of %d processes and threads, pids, and %s", limits.Pids, ending)
-	case step.Kind == jobs.KindBuild && !step.AlsoRuns:
+		return atLimit(jobs.StatusFailed, jobs.ReasonProcessLimit, "reached its limit of %d processes and threads, pids, and %s", limits.Pids, ending)
+	case onlyBuilds:
 		return verdict(jobs.StatusFailed, jobs.ReasonBuildFailed, "failed: it %s", ending)
 	case outcome.Signal != "":
 		return verdict(jobs.StatusFailed, jobs.ReasonSignal, "%s", ending)

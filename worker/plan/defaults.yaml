@@ -41,14 +41,14 @@ build_rules:
   - {name: go mod, command: go mod download|tidy|vendor}
   - {name: go get, command: go get}
 
-  - {name: make test, command: make|gmake ... test*|check*|run*|bench*, also_runs: true}
+  - {name: make test, command: "make|gmake ... test*|check*|run*|bench*|*-test|*-tests|unittest*|*check", also_runs: true}
   - {name: make, command: make|gmake}
   - {name: configure, command: configure}
   - {name: cmake test, command: cmake ... test|check|run|bench, also_runs: true}
   - {name: cmake, command: cmake}
   - {name: meson test, command: meson test, also_runs: true}
   - {name: meson, command: meson setup|compile}
-  - {name: ninja test, command: ninja ... test*|check*|run*|bench*, also_runs: true}
+  - {name: ninja test, command: "ninja ... test*|check*|run*|bench*|*-test|*-tests|unittest*|*check", also_runs: true}
   - {name: ninja, command: ninja}
   - {name: gcc, command: "gcc|cc|gcc-[0-9]*|*-gcc|*-gcc-[0-9]*"}
   - {name: g++, command: "g++|c++|g++-[0-9]*|*-g++|*-g++-[0-9]*"}

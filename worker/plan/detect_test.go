@@ -63,7 +63,7 @@ func TestBuildsThatAlsoRun(t *testing.T) {
 		"make && echo $(./a.out)", "make; timeout 5 ./a.out", "make; bash run.sh", "make; bash -c './a.out'",
 		"cargo run -- --help", "go run . --version", "go test ./... --help", "mvn package", "mvn -q clean install", "gradle build",
 		"./gradlew :app:build", "cmake --build b --target test", "cmake --build . --target=test", "meson test -C b",
-		"gcc a.c -o test && ./test", "gcc a.c -o time && ./time <input",
+		"gcc a.c -o test && ./test", "gcc a.c -o time && ./time <input", "make unit-tests", "make distcheck", "ninja -C b e2e-test",
 	} {
 		if step := detect(t, jobs.Command{Shell: line}); step.Kind != jobs.KindBuild || !step.AlsoRuns {
 			t.Errorf("%q: kind %s, also runs %v", line, step.Kind, step.AlsoRuns)
