@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/worker/gateway/search"
 )
 
@@ -18,7 +19,7 @@ import (
 type jobFlags struct {
 	queueFlag
 	Language    string   `short:"l" placeholder:"NAME" help:"The language."`
-	Runtime     string   `placeholder:"NAME" help:"gvisor, docker, microvm or native; by default the worker's."`
+	Runtime     string   `placeholder:"NAME" help:"gvisor, docker, microvm or native; by default the worker's, but never native."`
 	Env         []string `short:"e" sep:"none" placeholder:"NAME[=VALUE]" help:"A variable for the job. Without a value it has that of this shell."`
 	Label       labels   `placeholder:"NAME=VALUE" help:"A label."`
 	Allow       list     `placeholder:"HOSTS" help:"Hosts that the job may reach. The worker must allow them too."`
@@ -60,7 +61,7 @@ func (f jobFlags) amender() (func(*jobs.Job), error) {
 		env[name] = value
 	}
 	amend := func(job *jobs.Job) {
-		job.Queue, job.Language, job.Runtime = cmp.Or(string(f.Queue), job.Queue), cmp.Or(f.Language, job.Language), cmp.Or(f.Runtime, job.Runtime)
+		job.Queue, job.Language, job.Runtime = cmp.Or(string(f.Queue), job.Queue), cmp.Or(f.Language, job.Language), cmp.Or(f.Runtime, job.Runtime, runtimeAskedByShell())
 		job.StartWithinS, job.MaxAttempts = cmp.Or(float64(f.StartWithin), job.StartWithinS), cmp.Or(f.MaxAttempts, job.MaxAttempts)
 		job.Env, job.Labels = overlaid(job.Env, env), overlaid(job.Labels, f.Label)
 		if len(f.Allow) > 0 {
@@ -75,6 +76,15 @@ func (f jobFlags) amender() (func(*jobs.Job), error) {
 	sample := jobs.Job{Language: "bash", Code: ":"}
 	amend(&sample)
 	return amend, sample.Validate()
+}
+
+// runtimeAskedByShell is native if this call's variables make that the default, and otherwise "".
+// Any other default reaches a job through its worker, but a job gets native only by naming it.
+func runtimeAskedByShell() string {
+	if strings.EqualFold(strings.TrimSpace(cmp.Or(os.Getenv("SANDPIT_RUNTIME"), os.Getenv("SANDPIT_RUNTIMES"))), runtimes.Native) {
+		return runtimes.Native
+	}
+	return ""
 }
 
 func overlaid(below, above map[string]string) map[string]string {

@@ -38,7 +38,7 @@ func (c *mcpCommand) Run(ctx context.Context, console *console) error {
 	if database {
 		toolbox.Languages = (&intake.Offers{Store: servers.store}).Languages
 	}
-	err = toolbox.ServeStream(serving, tools.Client{Queue: c.name()}, console.stdin, console.stdout)
+	err = toolbox.ServeStream(serving, tools.Client{Queue: c.name(), Runtime: runtimeAskedByShell()}, console.stdin, console.stdout)
 	return stoppedCleanly(ctx, errors.Join(err, context.Cause(serving)))
 }
 

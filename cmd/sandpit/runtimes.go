@@ -18,7 +18,7 @@ var runtimeNames = []string{runtimes.GVisor, runtimes.MicroVM, runtimes.Docker, 
 
 // runtimeSettings choose among the runtimes.
 type runtimeSettings struct {
-	Runtime      runtimeName `env:"SANDPIT_RUNTIME" placeholder:"NAME" help:"The default runtime: gvisor, docker, microvm or native. If it is not set, gvisor where Docker has it, and otherwise docker."`
+	Runtime      runtimeName `env:"SANDPIT_RUNTIME" placeholder:"NAME" help:"The default runtime: gvisor, docker, microvm or native. If it is not set, gvisor where Docker has it, and otherwise docker. Even so, native runs only the jobs that name it."`
 	UnsafeNative bool        `env:"SANDPIT_UNSAFE_NATIVE" help:"Allow the native runtime, which is no sandbox: jobs run as plain processes on this host."`
 }
 

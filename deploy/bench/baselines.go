@@ -25,7 +25,7 @@ const systemPath = "/usr/bin:/bin:/usr/local/bin"
 type launcher func(ctx context.Context, made plan.Plan, step plan.Step, dir string) (*exec.Cmd, error)
 
 func (l *lab) plan(program Program) (plan.Plan, error) {
-	program.Job.Runtime = ""
+	program.Job.Runtime = l.Runtime
 	return plan.Make(program.Job, plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{l.Runtime}, DefaultRuntime: l.Runtime})
 }
 

@@ -136,7 +136,7 @@ func (l *lab) workOff(ctx context.Context, queue string, depth, measured int) (l
 	work, warmUp := bashEcho.reusing(), measured/4
 	_, err = together(ctx, warmUp+measured+depth, 64, func(ctx context.Context, number int) (float64, error) {
 		job := work(number).Job
-		job.Queue, job.ID = queue, fmt.Sprint(number)
+		job.Queue, job.ID, job.Runtime = queue, fmt.Sprint(number), l.Runtime
 		message, err := broker.NewMessage(job)
 		if err == nil {
 			_, err = l.broker.Publish(ctx, message)

@@ -15,6 +15,7 @@ import (
 func (l *lab) viaGateway(gateway *process, work workload) trial {
 	return func(ctx context.Context, number int) (float64, error) {
 		program, began := work(number), time.Now()
+		program.Job.Runtime = cmp.Or(program.Job.Runtime, l.Runtime)
 		body, err := json.Marshal(program.Job)
 		if err != nil {
 			return 0, err

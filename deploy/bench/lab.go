@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -105,6 +106,7 @@ func (l *lab) service(ctx context.Context, command string, env ...string) (*proc
 
 // run publishes a job and waits for its result.
 func (l *lab) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
+	job.Runtime = cmp.Or(job.Runtime, l.Runtime) // Only a job that names native gets it.
 	message, err := broker.NewMessage(job)
 	if err != nil {
 		return jobs.Result{}, err

@@ -59,6 +59,9 @@ func Make(job jobs.Job, offer Offer) (Plan, error) {
 func (p planner) runtime() (string, error) {
 	known := []string{runtimes.GVisor, runtimes.Docker, runtimes.MicroVM, runtimes.Native}
 	name := cmp.Or(strings.ToLower(p.job.Runtime), p.offer.DefaultRuntime)
+	if name == runtimes.Native && p.job.Runtime == "" {
+		return p.offer.sandboxedRuntime()
+	}
 	switch {
 	case slices.Contains(p.offer.Runtimes, name):
 		return name, nil
@@ -66,6 +69,17 @@ func (p planner) runtime() (string, error) {
 		return "", invalid("runtime", "%q is unknown; the runtimes are %s", p.job.Runtime, strings.Join(known, ", "))
 	}
 	return "", notOffered("runtime", "%q is not offered, only %s", name, cmp.Or(strings.Join(p.offer.Runtimes, ", "), "none"))
+}
+
+// sandboxedRuntime stands in for a default of native. Whoever sent a job cannot know which worker
+// will take it, so only the job itself can consent to having no sandbox.
+func (o Offer) sandboxedRuntime() (string, error) {
+	for _, name := range []string{runtimes.GVisor, runtimes.MicroVM, runtimes.Docker} {
+		if slices.Contains(o.Runtimes, name) {
+			return name, nil
+		}
+	}
+	return "", notOffered("runtime", `only %q is offered, which is no sandbox, and so runs only the jobs that name it`, runtimes.Native)
 }
 
 // caches are sorted, so that jobs which list the same ones share warm sandboxes.

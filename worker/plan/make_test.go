@@ -173,6 +173,23 @@ func TestRuntimeIsTheOneNamed(t *testing.T) {
 	}
 }
 
+func TestOnlyAJobThatNamesNativeGetsIt(t *testing.T) {
+	unsafe := offer()
+	unsafe.Runtimes, unsafe.DefaultRuntime = []string{runtimes.Native, runtimes.Docker, runtimes.GVisor}, runtimes.Native
+	for named, want := range map[string]string{"": runtimes.GVisor, "Native": runtimes.Native} {
+		if got := mustMake(t, jobs.Job{Language: "sh", Code: "1", Runtime: named}, unsafe).Runtime; got != want {
+			t.Errorf("%q: got %s, want %s", named, got, want)
+		}
+	}
+	unsafe.Runtimes = unsafe.Runtimes[:1]
+	if made, err := plan.Make(jobs.Job{Language: "sh", Code: "1"}, unsafe); !errors.As(err, new(*plan.NotOfferedError)) {
+		t.Errorf("with no sandbox on offer: got %q, %v", made.Runtime, err)
+	}
+	if _, err := unsafe.WarmSpec("sh"); err != nil {
+		t.Errorf("such a worker could not start: %v", err)
+	}
+}
+
 func TestOfferSurvivesJSON(t *testing.T) {
 	text, err := json.Marshal(offer())
 	if err != nil {

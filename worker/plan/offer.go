@@ -67,7 +67,7 @@ func (o Offer) LongestJob() time.Duration { return time.Duration(o.MaxJobS * flo
 // WarmSpec describes the sandbox of a small job's run step, under the default limits.
 // The profile's caches are left for the caller to resolve.
 func (o Offer) WarmSpec(language string) (runtimes.Spec, error) {
-	plan, err := Make(jobs.Job{Language: language, Command: jobs.Command{Argv: []string{"true"}}, Kind: jobs.KindRun}, o)
+	plan, err := Make(jobs.Job{Language: language, Runtime: o.DefaultRuntime, Command: jobs.Command{Argv: []string{"true"}}, Kind: jobs.KindRun}, o)
 	if err != nil {
 		return runtimes.Spec{}, err
 	}

@@ -38,6 +38,8 @@ type Toolbox struct {
 // Client says on whose behalf tools are called.
 type Client struct {
 	Queue, Reuse, TraceParent string
+	// Runtime is the one that every job asks for, or "" for the worker's.
+	Runtime string
 	// Results is required by Endpoint.Serve. ServeStream sets its own.
 	Results Results
 

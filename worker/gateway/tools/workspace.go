@@ -133,7 +133,7 @@ func (w workspace) advance(ctx context.Context, job jobs.Job) (outcome, error) {
 }
 
 func (w workspace) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
-	job.Queue, job.Reuse, job.StartWithinS = w.Queue, w.Reuse, startWithinS
+	job.Queue, job.Reuse, job.Runtime, job.StartWithinS = w.Queue, w.Reuse, w.Runtime, startWithinS
 	message, err := broker.NewMessage(job)
 	if err != nil {
 		return jobs.Result{}, err
