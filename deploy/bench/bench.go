@@ -58,6 +58,7 @@ var suites = []suite{
 	{"rate", rate},
 	{"workloads", workloads},
 	{"growth", growth},
+	{"printing", printingCost},
 	{"runtimes", compareRuntimes},
 	{"builds", builds},
 	{"caches", packageCaches},

@@ -46,9 +46,9 @@ const (
 var base = recipe{
 	name: "base",
 	packages: strings.Fields(`base-files bash bc bsdutils bzip2 ca-certificates coreutils curl dash
-		debianutils diffutils findutils grep gzip hostname jq libc-bin make mawk ncurses-base ncurses-bin
-		netbase patch perl-base procps sed tar tzdata unzip util-linux xz-utils zip`),
-	omit: strings.Fields("debconf dpkg init-system-helpers libpam-modules libpam-runtime"),
+		debianutils diffutils findutils grep gzip hostname jq libc-bin locales-all make mawk ncurses-base
+		ncurses-bin netbase patch perl-base procps sed tar tzdata tzdata-legacy unzip util-linux xz-utils zip`),
+	omit: strings.Fields("debconf dpkg init-system-helpers libc-l10n libpam-modules libpam-runtime"),
 	env:  []string{"LANG=C.UTF-8"},
 }
 
@@ -77,7 +77,7 @@ var recipes = []recipe{
 	{
 		name: "gcc", languages: []string{"c", "cpp"},
 		packages: strings.Fields("g++ libc6-dev"),
-		env:      []string{"PATH=" + searchPath},
+		env:      []string{"PATH=" + searchPath, "LD_PRELOAD=/usr/local/lib/libsandpit-stdout.so"},
 	},
 	{
 		name: "go", languages: []string{"go"},

@@ -4,7 +4,7 @@
 python:
   aliases: [py, python3, py3]
   extensions: [.py]
-  image: sandpit/python:05a4ef174d2c
+  image: sandpit/python:c21a92e8bf93
   shell: bash
   main: main.py
   check: [python3, -c, "compile(open('main.py', 'rb').read(), 'main.py', 'exec')"]
@@ -12,7 +12,8 @@ python:
   ahead: python
   env:
     # What was printed before a timeout would otherwise die in the buffer.
-    PYTHONUNBUFFERED: "1"
+    # To Python any value means no buffer. With this one, the default image buffers bursts.
+    PYTHONUNBUFFERED: adaptive
     # Bytecode in a kept workspace can outlive a source file that is replaced within a second.
     PYTHONDONTWRITEBYTECODE: "1"
     PYTHON_CPU_COUNT: "{cpus}"
@@ -23,7 +24,7 @@ python:
 bash:
   aliases: [sh, shell]
   extensions: [.sh, .bash]
-  image: sandpit/bash:6e21edada3cc
+  image: sandpit/bash:a3fc1b333f67
   shell: bash
   main: main.sh
   code_is_shell: true
@@ -33,7 +34,7 @@ bash:
 node:
   aliases: [js, javascript, nodejs, node.js]
   extensions: [.js, .mjs, .cjs]
-  image: &node-image sandpit/node:da9ba80979b8
+  image: &node-image sandpit/node:99ec76d78ac2
   shell: bash
   main: main.js
   check: [node, --check, main.js]
@@ -59,12 +60,14 @@ typescript:
 
 c:
   extensions: [.c]
-  image: &gcc-image sandpit/gcc:d0eb6eb80b09
+  image: &gcc-image sandpit/gcc:686ba0ea9629
   shell: bash
   main: main.c
   build: [gcc, -std=gnu17, -O2, -pipe, -pthread, -o, main, main.c, -lm]
-  # As at a terminal, lines printed before a crash or a timeout are not lost.
-  run: [stdbuf, -oL, ./main]
+  run: [./main]
+  stdio: true
+  # AddressSanitizer otherwise refuses to start behind the library that keeps printed lines.
+  env: &gcc-env {ASAN_OPTIONS: verify_asan_link_order=0}
 
 cpp:
   aliases: [c++, cxx, cc]
@@ -73,22 +76,27 @@ cpp:
   shell: bash
   main: main.cpp
   build: [g++, -std=gnu++20, -O2, -pipe, -pthread, -o, main, main.cpp]
-  run: [stdbuf, -oL, ./main]
+  run: [./main]
+  stdio: true
+  env: *gcc-env
 
 go:
   aliases: [golang]
   extensions: [.go]
-  image: sandpit/go:0bb549c02016
+  image: sandpit/go:55940a5333ff
   shell: bash
   main: main.go
   build: if [ -f go.mod ]; then set -- .; else set -- *.go; fi; exec go build -ldflags='-s -w' -o main "$@"
   run: [./main]
-  env: {GOMAXPROCS: "{cpus}"}
+  env:
+    GOMAXPROCS: "{cpus}"
+    # Millions of bytes are 95% of the limit. The rest is for what the collector does not count.
+    GOMEMLIMIT: "{memory_mb}000000"
 
 rust:
   aliases: [rs]
   extensions: [.rs]
-  image: sandpit/rust:cfc36e611ad7
+  image: sandpit/rust:4d07b01c367d
   shell: bash
   main: main.rs
   build: [rustc, --edition=2021, -O, -Cstrip=debuginfo, -o, main, main.rs]

@@ -34,6 +34,8 @@ type Profile struct {
 	// Check serves build_only in a language that needs no build.
 	Check jobs.Command `json:"check,omitzero"`
 	Run   jobs.Command `json:"run,omitzero"`
+	// Stdio says that Run prints through the C library, whose buffer a crash would lose.
+	Stdio bool `json:"stdio,omitempty"`
 	// Ahead names the kind of interpreter that Run starts, if it may be started before the job arrives.
 	Ahead string `json:"ahead,omitempty"`
 	// Preload names the modules that Python's fork server imports, in a reused sandbox.
@@ -109,6 +111,14 @@ func (p Profiles) first(matches func(Profile) bool) (name string, ok bool) {
 		}
 	}
 	return "", false
+}
+
+// RunOn gives Run for a runtime. Only the default C image keeps printed lines without flushing each.
+func (p Profile) RunOn(runtime string) jobs.Command {
+	if !p.Stdio || p.Run.IsZero() || strings.HasPrefix(p.Image, "sandpit/gcc:") && runtime != runtimes.Native {
+		return p.Run
+	}
+	return jobs.Command{Argv: slices.Concat([]string{"stdbuf", "-oL"}, p.Argv(p.Run))}
 }
 
 // Argv turns a command into the arguments of a process.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	_ "embed"
+	"fmt"
 	"testing"
 	"time"
 
@@ -20,22 +21,44 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 //go:embed testdata/toolchains.yaml
 var toolchainCases []byte
 
+//go:embed testdata/printing.yaml
+var printingCases []byte
+
 type toolchainCase struct {
-	Name   string
-	Job    jobs.Job
+	Name string
+	Job  jobs.Job
+	// Count is how many numbered lines come before Stdout.
+	Count  int
 	Stdout string
+	Signal string
 	Limit  runtimes.Limit
 }
 
-func TestToolchains(t *testing.T) {
-	runtime := testenv.Engine(t).Runtime(runtimes.Docker)
+func (c toolchainCase) wantedStdout() string {
+	var lines []byte
+	for i := range c.Count {
+		lines = fmt.Appendln(lines, i)
+	}
+	return string(lines) + c.Stdout
+}
+
+func TestToolchains(t *testing.T) { runCases(t, runtimes.Docker, toolchainCases) }
+
+func TestPrinting(t *testing.T) {
+	for _, name := range []string{runtimes.Docker, runtimes.GVisor} {
+		t.Run(name, func(t *testing.T) { runCases(t, name, printingCases) })
+	}
+}
+
+func runCases(t *testing.T, runtimeName string, cases []byte) {
+	runtime := testenv.Engine(t).Runtime(runtimeName)
 	host, err := runtime.Check(t.Context())
 	if err != nil {
 		t.Fatal(err)
 	}
 	offer := plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{runtime.Name()}, DefaultRuntime: runtime.Name(), CPUs: host.CPUs}
 	offer.Limits.TimeoutS = 120 // The machine may be busy.
-	for _, c := range languages.FromYAML[[]toolchainCase](toolchainCases) {
+	for _, c := range languages.FromYAML[[]toolchainCase](cases) {
 		t.Run(c.Name, func(t *testing.T) {
 			t.Parallel()
 			made, err := plan.Make(c.Job, offer)
@@ -43,9 +66,11 @@ func TestToolchains(t *testing.T) {
 				t.Fatal(err)
 			}
 			got := runSteps(t, runtime, made)
-			clean := got.ExitCode == 0 && got.Signal == "" && len(got.Stderr.Data) == 0
-			if got.Limit != c.Limit || string(got.Stdout.Data) != c.Stdout || c.Limit == "" && !clean {
-				t.Errorf("exit %d, signal %q, limit %q\nstdout: %s\nstderr: %s", got.ExitCode, got.Signal, got.Limit, got.Stdout.Data, got.Stderr.Data)
+			clean := (got.ExitCode == 0 || c.Signal != "") && got.Signal == c.Signal && len(got.Stderr.Data) == 0
+			if got.Limit != c.Limit || string(got.Stdout.Data) != c.wantedStdout() || c.Limit == "" && !clean {
+				end := got.Stdout.Data[max(0, len(got.Stdout.Data)-500):]
+				t.Errorf("exit %d, signal %q, limit %q\nstdout, %d bytes, ends: %s\nstderr: %s",
+					got.ExitCode, got.Signal, got.Limit, len(got.Stdout.Data), end, got.Stderr.Data)
 			}
 		})
 	}

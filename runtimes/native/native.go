@@ -91,7 +91,10 @@ func (s *sandbox) furnish(ctx context.Context, spec runtimes.Spec) error {
 			return fmt.Errorf("the native runtime cannot show %s at another path, %s", shared.Source, shared.Target)
 		}
 	}
-	if err := errors.Join(os.Mkdir(s.root+runtimes.WorkspaceDir, 0o755), os.Mkdir(s.root+"/tmp", 0o755)); err != nil {
+	if err := errors.Join(
+		os.Mkdir(s.root+runtimes.WorkspaceDir, 0o755), os.Mkdir(s.root+"/tmp", 0o755),
+		os.WriteFile(s.root+nodeHookPath, []byte(nodeHook), 0o600),
+	); err != nil {
 		return err
 	}
 	for _, cache := range spec.Caches {

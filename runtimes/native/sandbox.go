@@ -2,6 +2,7 @@ package native
 
 import (
 	"context"
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -16,6 +17,12 @@ import (
 // sandboxPath finds a sandbox's own folders where a path begins, as in -I/caches/x or PATH=/bin:/workspace/bin.
 var sandboxPath = regexp.MustCompile(`((?:^|[\s=:,'"(<>]|://)(?:-\w)?)(` +
 	runtimes.WorkspaceDir + `|` + runtimes.CachesDir + `|` + runtimes.HomeDir + `)\b`)
+
+// The host's Node loads nodeHook, as it would otherwise drop at process.exit what a pipe has not yet taken.
+const (
+	nodeHookPath = "/blocking.cjs"
+	nodeHook     = "for (const stream of [process.stdout, process.stderr]) stream._handle?.setBlocking?.(true);\n"
+)
 
 type sandbox struct {
 	*guest.Client
@@ -35,6 +42,11 @@ func (s *sandbox) SetDeadline(time.Time) {}
 // Exec points the sandbox's usual paths, in arguments and variables, into the temporary folder.
 func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
 	exec.Argv, exec.Env = s.relocate(exec.Argv), s.relocate(exec.Env)
+	for i, entry := range exec.Env {
+		if options, found := strings.CutPrefix(entry, "NODE_OPTIONS="); found {
+			exec.Env[i] = fmt.Sprintf("NODE_OPTIONS=--require=%q %s", s.root+nodeHookPath, options)
+		}
+	}
 	return s.Client.Exec(ctx, exec)
 }
 

@@ -83,7 +83,7 @@ func readProfile(field, name string, node *yaml.Node, known languages.Profiles) 
 		entry.Shell = ""
 	}
 	if !own.Run.IsZero() {
-		entry.Ahead, entry.Preload = "", nil
+		entry.Ahead, entry.Preload, entry.Stdio = "", nil, false
 	}
 	if own.Main != "" && own.Main != entry.Main {
 		entry.Check = jobs.Command{}

@@ -74,6 +74,24 @@ func TestWhichStepsRun(t *testing.T) {
 	}
 }
 
+func TestCFlushesLinesOnlyWithoutItsDefaultImage(t *testing.T) {
+	changed := offer()
+	changed.Policy, changed.Runtimes = plan.DefaultPolicy(), []string{runtimes.GVisor, runtimes.Native}
+	cpp := changed.Profiles["cpp"]
+	cpp.Image = "gcc:14"
+	changed.Profiles["cpp"] = cpp
+	for text, want := range map[string]string{
+		`{"language":"c","code":"1"}`:                       "./main",
+		`{"language":"c","code":"1","runtime":"native"}`:    "stdbuf -oL ./main",
+		`{"language":"cpp","code":"1"}`:                     "stdbuf -oL ./main",
+		`{"language":"rust","code":"1","runtime":"native"}`: "./main",
+	} {
+		if got := strings.Join(mustMake(t, decode(t, text), changed).Steps[1].Argv, " "); got != want {
+			t.Errorf("%s: got %q, want %q", text, got, want)
+		}
+	}
+}
+
 func TestRefusalsSayWhetherAnotherWorkerMightTakeTheJob(t *testing.T) {
 	long := strings.Repeat(`{"command":"a"},`, 6) + `{"command":"a"}`
 	for _, c := range []struct {

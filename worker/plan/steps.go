@@ -74,7 +74,8 @@ func (p planner) profileDrafts() ([]draft, error) {
 	if !compiled {
 		build.Command = profile.Check
 	}
-	run := draft{Step: jobs.Step{Command: profile.Run, Kind: cmp.Or(job.Kind, jobs.KindRun)}}
+	runtime, _ := p.runtime() // Make has checked it.
+	run := draft{Step: jobs.Step{Command: profile.RunOn(runtime), Kind: cmp.Or(job.Kind, jobs.KindRun)}}
 	if profile.CodeIsShell {
 		run.Kind, run.searched = job.Kind, jobs.Command{Shell: job.Code}
 	}

@@ -79,6 +79,9 @@ func (a *agent) runToEnd(ctx context.Context, e *execution) []wire.Frame {
 	if outcome.Limit == "" && a.children.anyLeft() { // What the leftovers hold is evidence, and goes with them.
 		err = errors.Join(err, e.watch.sample())
 	}
+	if outcome.Limit == runtimes.LimitTime {
+		a.lastCall(e.request.Env, output)
+	}
 	err = errors.Join(err, a.children.killAll())
 	e.stopProxy()
 	e.channels.Close()

@@ -18,15 +18,24 @@ import (
 // outputDelay gathers small writes, and lets a short command's output leave together with its outcome.
 const outputDelay = 5 * time.Millisecond
 
+// A stream is in a burst once burstReads reads come closer together than burstPause.
+// It is then read after each such pause, from a pipe that is large enough to last that long.
+const (
+	burstReads     = 32
+	burstPause     = 2 * time.Millisecond
+	burstPipeBytes = 512 << 10
+)
+
 // output drains a command's streams as fast as they are written, however slow the worker is.
 type output struct {
 	writer  *wire.Writer
-	pipes   [2]*os.File
 	limit   int
 	drains  sync.WaitGroup
 	sending sync.Mutex // Held while frames are sent, to keep them in order.
 
 	mutex    sync.Mutex
+	pipes    [2]*os.File
+	deadline time.Time // Set by finish.
 	pending  []wire.Frame
 	flush    *time.Timer // Set while pending waits to be sent.
 	written  [2]int64
@@ -36,16 +45,17 @@ type output struct {
 
 func captureOutput(writer *wire.Writer, pipes [2]*os.File, limit int) *output {
 	o := &output{writer: writer, pipes: pipes, limit: limit}
-	for stream := range pipes {
+	for stream, pipe := range pipes {
 		o.tails[stream].size = wire.TailBytes(limit)
-		o.drains.Go(func() { o.drain(stream) })
+		o.drains.Go(func() { o.drain(stream, pipe) })
 	}
 	return o
 }
 
-func (o *output) drain(stream int) {
-	pipe, buffer := o.pipes[stream], make([]byte, 1<<10)
-	for {
+func (o *output) drain(stream int, pipe *os.File) {
+	buffer := make([]byte, 1<<10)
+	defer func() { _ = pipe.Close() }()
+	for reads, since := 1, time.Now(); ; reads++ {
 		n, err := pipe.Read(buffer)
 		o.add(stream, buffer[:n])
 		if errors.Is(err, os.ErrDeadlineExceeded) {
@@ -54,17 +64,60 @@ func (o *output) drain(stream int) {
 		if err != nil {
 			return
 		}
-		if n == len(buffer) && n < wire.ChunkBytes {
+		if (n == len(buffer) || reads == burstReads) && len(buffer) < wire.ChunkBytes {
 			buffer = make([]byte, wire.ChunkBytes)
+		}
+		if reads == burstReads {
+			if time.Since(since) < burstReads*burstPause {
+				pipe = o.drainBurst(stream, pipe, buffer)
+			}
+			reads, since = 0, time.Now()
 		}
 	}
 	// finish has called, and the pipe may still hold the last words.
-	if raw, err := pipe.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			for n, _ := unix.Read(int(fd), buffer); n > 0; n, _ = unix.Read(int(fd), buffer) {
-				o.add(stream, buffer[:n])
-			}
-		})
+	withDescriptor(pipe, func(fd int) { o.readWaiting(stream, fd, buffer) })
+}
+
+// drainBurst reads on a tick until the pipe is quiet, and returns the file that replaces it.
+// Go's poller is woken by every write to an open file, even one that nobody waits on, and that
+// costs the program more than the write itself. So the pipe is a bare descriptor meanwhile.
+func (o *output) drainBurst(stream int, pipe *os.File, buffer []byte) *os.File {
+	bare, err := -1, os.ErrClosed
+	withDescriptor(pipe, func(fd int) { bare, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
+	if err != nil {
+		return pipe
+	}
+	_ = pipe.Close()
+	_, _ = unix.FcntlInt(uintptr(bare), unix.F_SETPIPE_SZ, burstPipeBytes) // A smaller pipe is only slower.
+	for {
+		time.Sleep(burstPause)
+		// A program that fills the pipe within a pause must not be kept waiting.
+		if n := o.readWaiting(stream, bare, buffer); n == 0 || n >= burstPipeBytes/2 {
+			break
+		}
+	}
+	pipe = os.NewFile(uintptr(bare), "pipe")
+	o.mutex.Lock()
+	defer o.mutex.Unlock()
+	o.pipes[stream] = pipe
+	_ = pipe.SetReadDeadline(o.deadline)
+	return pipe
+}
+
+// readWaiting takes what the pipe holds, and returns its size. A read of a pipe is short only if it empties it.
+func (o *output) readWaiting(stream, fd int, buffer []byte) (total int) {
+	for {
+		n, _ := unix.Read(fd, buffer)
+		o.add(stream, buffer[:max(n, 0)])
+		if total += max(n, 0); n < len(buffer) {
+			return total
+		}
+	}
+}
+
+func withDescriptor(file *os.File, use func(fd int)) {
+	if raw, err := file.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { use(int(fd)) })
 	}
 }
 
@@ -123,12 +176,32 @@ func (o *output) take() []wire.Frame {
 	return frames
 }
 
+// lastCall has the default image's Python flush a burst, even from inside one long operation,
+// before a timeout kills it. Other programs ignore the signal.
+func (a *agent) lastCall(env []string, o *output) {
+	// Pauses are counted rather than timed, as a CPU quota can stop the guest together with the programs.
+	const leastBurstBytes, pauses, pause = 128, 10, 5 * time.Millisecond
+	o.mutex.Lock()
+	written := max(o.written[0], o.written[1])
+	o.mutex.Unlock()
+	if !a.children.confined || written < leastBurstBytes || envValue(env, "PYTHONUNBUFFERED") != "adaptive" {
+		return
+	}
+	_ = unix.Kill(-1, unix.SIGURG) // As PID 1, -1 is all in this sandbox.
+	for range pauses {
+		time.Sleep(pause)
+	}
+}
+
 // finish is called once every process is dead, and returns the frames still to be sent.
 // It does not wait for the pipes' end: a descriptor in transit on a socket can hold one open.
 func (o *output) finish() ([]wire.Frame, [2]int64) {
+	o.mutex.Lock()
+	o.deadline = time.Now()
 	for _, pipe := range o.pipes {
-		_ = pipe.SetReadDeadline(time.Now())
+		_ = pipe.SetReadDeadline(o.deadline)
 	}
+	o.mutex.Unlock()
 	o.drains.Wait()
 	o.sending.Lock()
 	defer o.sending.Unlock()

@@ -123,3 +123,44 @@
     language: rust
     steps: [{command: cargo init -q --name hello && cargo build}, {command: target/debug/hello}]
   stdout: "Hello, world!\n"
+
+- name: go's collector knows the memory limit, under go run too
+  job:
+    language: go
+    code: "package main\nimport (\"fmt\"; \"runtime/debug\")\nfunc main() { fmt.Println(debug.SetMemoryLimit(-1)) }"
+    command: go run main.go
+    build_limits: {memory_mb: 1000}
+  stdout: "1000000000\n"
+
+- name: the tools know older zone names and common locales
+  job:
+    language: bash
+    code: |
+      for zone in US/Pacific Asia/Calcutta Europe/Kiev Japan PRC EST5EDT CET; do TZ=$zone date -d @0 +%z; done | xargs
+      for name in en_US en_IN de_DE ja_JP; do LC_ALL=$name.UTF-8 date -d @0 +%A; done | xargs
+      printf '%s\n' b A a B | LC_ALL=en_GB.UTF-8 sort | xargs
+      for name in $(locale -a); do LC_ALL=$name locale >/dev/null; done
+  stdout: "-0800 +0530 +0300 +0900 +0800 -0500 +0100\nThursday Thursday Donnerstag 木曜日\na A b B\n"
+
+- name: C++ knows older zone names and common locales
+  job:
+    language: cpp
+    code: |
+      #include <chrono>
+      #include <iostream>
+      int main() {
+        std::cout.imbue(std::locale("de_DE.UTF-8"));
+        std::cout << std::chrono::locate_zone("Asia/Calcutta")->get_info(std::chrono::sys_seconds{}).offset.count();
+      }
+  stdout: "19.800"
+
+- name: node knows older zone names and common locales
+  job: {language: node, code: "console.log(new Date(0).getHours(), (1234.5).toLocaleString())", env: {TZ: US/Eastern, LC_ALL: de_DE.UTF-8}}
+  stdout: "19 1.234,5\n"
+
+- name: go knows older zone names
+  job:
+    language: go
+    code: "package main\nimport (\"fmt\"; \"time\")\nfunc main() { fmt.Println(time.Unix(0, 0).Hour()) }"
+    env: {TZ: US/Eastern}
+  stdout: "19\n"

@@ -32,6 +32,17 @@ ldconfig
 
 cat /usr/share/ca-certificates/mozilla/*.crt >/etc/ssl/certs/ca-certificates.crt
 
+# All locales take 230 MB, so only the common ones stay. They share files with each other by links.
+mv /usr/lib/locale /tmp/locales
+mkdir /usr/lib/locale
+for locale in C ar_SA cs_CZ da_DK de_AT de_CH de_DE el_GR en_AU en_CA en_GB en_IE en_IN en_NZ en_SG en_US en_ZA \
+	es_AR es_ES es_MX fi_FI fr_BE fr_CA fr_CH fr_FR he_IL hi_IN id_ID it_IT ja_JP ko_KR nb_NO nl_BE nl_NL \
+	pl_PL pt_BR pt_PT ru_RU sv_SE tr_TR uk_UA zh_CN zh_TW; do
+	# A locale that has no other encoding has none in its name.
+	if [ -d "/tmp/locales/$locale.utf8" ]; then locale=$locale.utf8; fi
+	cp -R --dereference --link "/tmp/locales/$locale" /usr/lib/locale
+done
+
 if [ -f "/recipes/$1/setup.sh" ]; then
 	(cd "/recipes/$1" && sh setup.sh)
 fi

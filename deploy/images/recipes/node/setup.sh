@@ -11,6 +11,9 @@ exec /usr/bin/npx "$@"
 END
 chmod +x /usr/local/bin/npx
 
+install -m 755 node.cjs /usr/local/bin/node
+
 echo "stage: checking"
+/usr/local/bin/node -e 'process.stdout.write("")'
 npm --version
 tsc --version

@@ -10,6 +10,8 @@ printf '%s\n' '[global]' 'disable-pip-version-check = true' 'no-cache-dir = true
 # Each of these would be imported at every start.
 rm -f "$packages"/*.pth /usr/lib/python3.*/sitecustomize.py
 
+install -m 644 sitecustomize.py /usr/lib/python3.*/
+
 # numpy.testing imports from numpy/_core/tests.
 find "$packages/numpy" "$packages/pandas" "$packages/matplotlib" "$packages/mpl_toolkits" \
 	-type d -name tests ! -path '*/numpy/_core/tests' -prune -exec rm -r {} +
