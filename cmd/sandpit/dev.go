@@ -93,6 +93,8 @@ type dev struct {
 	stack    *embedded.Stack
 	servers  *servers
 	listener net.Listener
+	// workerReady is nil without a worker.
+	workerReady func() error
 }
 
 func (d *dev) run(ctx context.Context, ready func()) error {
@@ -129,7 +131,7 @@ func (d *dev) start(ctx context.Context, group *errgroup.Group) error {
 	// The gateway runs it, and so answers for every queue, with or without a worker.
 	ledger := d.servers.ledger("dev", d.console)
 	ledger.Lease = d.Queues.Lease
-	door, err := d.Gateway.build(d.console, ledger)
+	door, err := d.Gateway.build(d.console, ledger, d.workerReady)
 	if err != nil {
 		return err
 	}
@@ -175,6 +177,7 @@ func (d *dev) startWorker(ctx context.Context, group *errgroup.Group) error {
 	if err != nil {
 		return err
 	}
+	d.workerReady = replica.worker.Ready
 	if err := launch(ctx, group, func(ready func()) error { return replica.Run(ctx, ready) }); err != nil {
 		return err
 	}

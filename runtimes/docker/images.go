@@ -13,6 +13,8 @@ import (
 
 	"github.com/containerd/errdefs"
 	"github.com/docker/docker/api/types/image"
+
+	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 type imageInfo struct {
@@ -91,7 +93,7 @@ func (e *Engine) image(ctx context.Context, ref string) (imageInfo, error) {
 		found, err := e.client.ImageInspect(ctx, ref)
 		if errdefs.IsNotFound(err) {
 			if err := e.obtain(ctx, ref); err != nil {
-				return imageInfo{}, err
+				return imageInfo{}, fmt.Errorf("%w: %w", runtimes.ErrNoImage, err)
 			}
 			found, err = e.client.ImageInspect(ctx, ref)
 		}

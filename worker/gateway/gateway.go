@@ -14,6 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/sandpit-run/sandpit/worker/gateway/access"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 	"github.com/sandpit-run/sandpit/worker/gateway/tools"
@@ -40,6 +42,8 @@ type Config struct {
 	// Grace is how long requests get to finish when the gateway stops.
 	Grace time.Duration
 
+	// WorkerReady, if set, is the readiness of a worker in the same process. /readyz answers for it too.
+	WorkerReady func() error
 	// Dashboard gets every path that is not the API's. It checks its callers itself, as it has a login form.
 	Dashboard http.Handler
 	// Metrics serves /metrics, to operators' tokens.
@@ -50,15 +54,16 @@ type Config struct {
 
 // Gateway serves HTTP.
 type Gateway struct {
-	config   Config
-	log      *slog.Logger
-	ledger   *ledger.Ledger
-	auth     *access.Authenticator
-	desk     intake.Desk
-	dock     *upload.Dock
-	tools    tools.Endpoint
-	mux      *http.ServeMux
-	stopping atomic.Bool
+	config    Config
+	log       *slog.Logger
+	ledger    *ledger.Ledger
+	auth      *access.Authenticator
+	desk      intake.Desk
+	dock      *upload.Dock
+	tools     tools.Endpoint
+	mux       *http.ServeMux
+	stopping  atomic.Bool
+	readiness singleflight.Group
 
 	// These are held for as long as a job or a reader takes, so are apart from the dock and from each other.
 	toolCalls, answers *upload.Room

@@ -107,7 +107,7 @@ func (g *Gateway) routes() []route {
 			audience: everyone, replies: map[int]any{200: mediaType("text/plain")},
 		},
 		{
-			method: http.MethodGet, path: "/readyz", name: "ready", summary: "Whether NATS and Postgres can be reached", handle: g.ready,
+			method: http.MethodGet, path: "/readyz", name: "ready", summary: "Whether a job would be taken and recorded", handle: g.ready,
 			audience: everyone, replies: map[int]any{200: mediaType("text/plain")},
 		},
 	}

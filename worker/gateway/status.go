@@ -2,8 +2,11 @@ package gateway
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"io"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/sandpit-run/sandpit/store"
@@ -48,11 +51,41 @@ func (g *Gateway) ready(c *call) error {
 	if err := g.ledger.Broker.Check(); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(c.request.Context(), 3*time.Second)
-	defer cancel()
-	// The whole error can name the server, and this route is open.
-	if err := g.ledger.Store.Ready(ctx); err != nil {
-		return refuse(http.StatusServiceUnavailable, "", "%s", store.Cause(err))
+	// The route is open, so callers that come together share one check.
+	if _, err, _ := g.readiness.Do("", func() (any, error) { return nil, g.checkServices() }); err != nil {
+		return refuse(http.StatusServiceUnavailable, "", "%s", err)
 	}
 	return alive(c)
+}
+
+// checkServices gives only the root of a cause, as the whole error can name a server or a tenant's queue.
+func (g *Gateway) checkServices() error {
+	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Second)
+	defer cancel()
+	if err := g.ledger.Store.Ready(ctx); err != nil {
+		return errors.New(store.Cause(err))
+	}
+	if err := g.checkQueues(ctx); err != nil {
+		g.log.Warn("no queue would take a job", "error", err)
+		causes := strings.Split(err.Error(), ": ")
+		return fmt.Errorf("no queue in JetStream would take a job: %s", causes[len(causes)-1])
+	}
+	if g.config.WorkerReady != nil {
+		return g.config.WorkerReady()
+	}
+	return nil
+}
+
+// checkQueues succeeds if any queue is whole, so that one tenant's trouble does not take the gateway from the others.
+func (g *Gateway) checkQueues(ctx context.Context) error {
+	queues, err := g.ledger.Broker.Queues(ctx)
+	if err == nil && len(queues) == 0 {
+		return errors.New("there is none; a worker or sandpit migrate creates them")
+	}
+	for _, queue := range queues {
+		if err = g.ledger.Broker.CheckQueue(ctx, queue); err == nil {
+			break
+		}
+	}
+	return err
 }

@@ -77,5 +77,5 @@ func checkWritable(ctx context.Context, stream jetstream.Stream) error {
 // missingPart is the ErrUnknownQueue of a queue that has existed.
 type missingPart struct{}
 
-func (missingPart) Error() string { return "it is gone" }
+func (missingPart) Error() string { return "it has been deleted" }
 func (missingPart) Unwrap() error { return ErrUnknownQueue }
