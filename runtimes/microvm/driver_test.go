@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/jail"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/monitor"
@@ -53,6 +54,17 @@ func TestAMonitorIsChosenOnlyIfItBoots(t *testing.T) {
 		if left := machines(t, runtime); len(left) != 0 {
 			t.Errorf("%s: the probe left %v", name, left)
 		}
+	}
+}
+
+func TestFirecrackerTakesOneDiskFewer(t *testing.T) {
+	config := emulated(t)
+	config.Monitor = microvm.Firecracker
+	runtime := newRuntime(t, config)
+	runtime.PretendInstalled(map[string]monitor.Monitor{microvm.Firecracker: scripted{script: `echo {} >&3; sleep 600`}}, time.Minute)
+	_, err := runtime.Start(t.Context(), runtimes.Spec{Size: size, Caches: make([]runtimes.Cache, 15), Mounts: make([]runtimes.Mount, 1)})
+	if err == nil || !strings.Contains(err.Error(), "under firecracker takes at most 15") {
+		t.Errorf("got %v", err)
 	}
 }
 

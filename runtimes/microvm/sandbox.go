@@ -18,9 +18,8 @@ import (
 )
 
 const (
-	// Firecracker has the lower limits: on processors, and on interrupt lines, of which each device takes one.
-	maxVCPUs       = 32
-	maxSharedDisks = 16
+	// Firecracker has the lower limit on processors.
+	maxVCPUs = 32
 
 	// The guest's patience with KVM and without. A whole start may take four times as long.
 	patience, emulatedPatience = 15 * time.Second, time.Minute
@@ -33,11 +32,23 @@ func machineMemoryMB(capBytes int64) int {
 	return capMB + capMB/16 + kernelMB
 }
 
+// maxSharedDisks is how many caches and folders a machine takes. Firecracker has 19 interrupt lines, one for each device,
+// and four go to the root disk, the vsock, and its own devices VMGenID and VMClock.
+func maxSharedDisks(monitor string) int {
+	if monitor == Firecracker {
+		return 15
+	}
+	return 16
+}
+
 // Start is part of runtimes.Runtime. It first makes each disk that the host lacks.
 func (r *Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
 	driver, err := r.driver(ctx)
 	if err != nil {
 		return nil, err
+	}
+	if shared, most := len(spec.Caches)+len(spec.Mounts), maxSharedDisks(driver.Monitor); shared > most {
+		return nil, fmt.Errorf("a microVM under %s takes at most %d caches and shared folders together, not %d", driver.Monitor, most, shared)
 	}
 	digest, env, err := r.config.Images.Image(ctx, spec.Image)
 	if err != nil {
@@ -66,9 +77,6 @@ func (r *Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandb
 }
 
 func (r *Runtime) design(spec runtimes.Spec, digest string) (hardware, vminit.Plan, error) {
-	if shared := len(spec.Caches) + len(spec.Mounts); shared > maxSharedDisks {
-		return hardware{}, vminit.Plan{}, fmt.Errorf("a microVM takes at most %d caches and shared folders together, not %d", maxSharedDisks, shared)
-	}
 	plan := vminit.Plan{Hostname: guest.Hostname, MemoryBytes: guest.MemoryCap(spec.Size), CPUs: spec.Size.CPUs, Pids: guest.PidsCap(spec.Size)}
 	machine := hardware{vcpus: min(int(math.Ceil(spec.Size.CPUs)), maxVCPUs), memoryMB: machineMemoryMB(plan.MemoryBytes)}
 	attach := func(shared disk.Disk, target string) {
