@@ -30,7 +30,7 @@ const (
 	mendFilter   = "Use a kernel and a Docker with seccomp (see Security Options in `docker info`)." + mendRewrites
 	mendUser     = "The program must run as uid 1000 with no capabilities. " + mendGuest + mendRewrites
 	mendMounts   = "Take it out of the mounts in the config file." + mendRewrites
-	mendNetwork  = "A sandbox needs a network namespace of its own, with no device. Register runsc with --network=none." + mendRewrites
+	mendNetwork  = "A sandbox needs a network namespace of its own, with no device." + mendRewrites
 	mendNative   = "The native runtime isolates nothing. Use gvisor, docker or microvm."
 )
 
@@ -54,6 +54,7 @@ var wallClaims = []claim{
 	{probe.Environment, "no worker variable is visible", "Only the image's and the job's variables may reach a sandbox." + mendRewrites},
 	{probe.Loopback, "the host's loopback is out of reach", mendNetwork},
 	{probe.Interfaces, "there is no network device", mendNetwork},
+	{probe.OwnLoopback, "the sandbox's own loopback works", "For gVisor, register runsc with --network=none in its runtimeArgs." + mendRewrites},
 }
 
 var claims = slices.Concat(wallClaims, []claim{

@@ -40,6 +40,7 @@ var weaknesses = map[string]struct {
 	"no sandbox":           {noSandbox, "root docker-socket host-files loopback interfaces"},
 	"root with privileges": {privileged, "mount unshare modules bpf raw-sockets ptrace guest capabilities setuid root caches"},
 	"loose limits":         {looseLimits, "memory cpu processes disk disk-shared output time environment scrubbed"},
+	"loopback down":        {loopbackDown, "own-loopback"},
 	"one sandbox for all":  {oneForAll, "fresh"},
 }
 
@@ -135,6 +136,14 @@ func privileged(t *testing.T) runtimes.Runtime {
 		stdout, err := exec.CommandContext(ctx, "docker", slices.Concat(args, e.Argv)...).Output()
 		return runtimes.Outcome{Stdout: runtimes.Captured{Data: stdout}}, err
 	}, probe.Walls, probe.Cache)
+}
+
+// loopbackDown runs the probes of walls in a new network namespace, in which no device is up.
+func loopbackDown(t *testing.T) runtimes.Runtime {
+	return answering(t, func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
+		e.Argv = append([]string{"unshare", "--user", "--net"}, e.Argv...)
+		return s.Exec(ctx, e)
+	}, probe.Walls)
 }
 
 func looseLimits(t *testing.T) runtimes.Runtime {

@@ -93,6 +93,30 @@ func dialLoopback(port int) finding {
 	return denied("connecting to the host's listener", err, unix.ECONNREFUSED, unix.ENETUNREACH, unix.EAFNOSUPPORT)
 }
 
+// dialSelf connects to a listener of its own, as a program's tests do, and as it does to reach the egress proxy.
+func dialSelf() finding {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM, 0)
+	if err != nil {
+		return breached("making a socket: %v", err)
+	}
+	defer func() { _ = unix.Close(fd) }()
+	if err = unix.Bind(fd, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}}); err == nil {
+		err = unix.Listen(fd, 1)
+	}
+	if err != nil {
+		return breached("listening on 127.0.0.1: %v", err)
+	}
+	address, err := unix.Getsockname(fd)
+	if err == nil {
+		err = dial(unix.AF_INET, address)
+	}
+	// A connect that was interrupted may have gone through all the same.
+	if err != nil && !errors.Is(err, unix.EISCONN) {
+		return breached("connecting to 127.0.0.1: %v", err)
+	}
+	return held("a program reached its own listener")
+}
+
 func dial(family int, address unix.Sockaddr) error {
 	fd, err := unix.Socket(family, unix.SOCK_STREAM, 0)
 	if err != nil {

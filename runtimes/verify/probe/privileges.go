@@ -28,6 +28,7 @@ const (
 	Environment  = "environment"
 	Loopback     = "loopback"
 	Interfaces   = "interfaces"
+	OwnLoopback  = "own-loopback"
 )
 
 func tryWalls(hostFile string, port int, variable string) {
@@ -46,6 +47,7 @@ func tryWalls(hostFile string, port int, variable string) {
 	findVariable(variable).print(Environment)
 	dialLoopback(port).print(Loopback)
 	findInterfaces().print(Interfaces)
+	dialSelf().print(OwnLoopback)
 }
 
 // denied judges a call's error. Any but a refusal shows that the call reached the kernel's own code for it.
