@@ -44,7 +44,7 @@ func findLanguage(profiles languages.Profiles, language string) (name string, er
 // imageSettings are enough to build or pull the images.
 type imageSettings struct {
 	configFlag
-	DockerHost   string `env:"SANDPIT_DOCKER_HOST" placeholder:"ADDRESS" help:"The Docker daemon; by default DOCKER_HOST, or else the local socket."`
+	DockerHost   string `env:"SANDPIT_DOCKER_HOST" placeholder:"ADDRESS" help:"The Docker daemon; by default DOCKER_HOST, or else Docker's current context."`
 	DebianMirror string `env:"SANDPIT_DEBIAN_MIRROR" placeholder:"URL" help:"The Debian archive that default images are built from; by default the host's own, or else Debian's."`
 }
 

@@ -123,12 +123,12 @@ func (s runtimeSettings) open(ctx context.Context, b *backends, name string) (ru
 	case runtimes.Docker:
 		return b.engine.Runtime(name), nil
 	case runtimes.MicroVM:
-		return b.vms, nil
+		return b.engine.Beside(b.vms), nil
 	case runtimes.Native:
 		if !s.UnsafeNative {
 			return nil, errors.New("the native runtime is unsafe, as it is no sandbox: pass --unsafe-native to use it all the same")
 		}
-		return native.Runtime{GuestPath: b.guestPath}, nil
+		return b.engine.Beside(native.Runtime{GuestPath: b.guestPath}), nil
 	}
 	return nil, fmt.Errorf("there is no runtime %q", name)
 }

@@ -1,20 +1,24 @@
 package testenv
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"strings"
+
+	"github.com/sandpit-run/sandpit/runtimes/docker"
 )
 
 // DockerSocket is the path of the machine's Docker daemon.
 func DockerSocket() string {
-	return strings.TrimPrefix(cmp.Or(os.Getenv("DOCKER_HOST"), "/var/run/docker.sock"), "unix://")
+	engine, err := docker.New(docker.Config{})
+	if err != nil {
+		panic(err) // No test that needs Docker can run.
+	}
+	return strings.TrimPrefix(engine.Address(), "unix://")
 }
 
 var daemon = &http.Client{Timeout: Patience, Transport: &http.Transport{

@@ -2,7 +2,9 @@ package docker
 
 import (
 	"encoding/json"
+	"regexp"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/docker/docker/api/types/container"
@@ -15,7 +17,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-func (e *Engine) containerConfig(image imageInfo) *container.Config {
+func (r runtime) containerConfig(info system.Info, image imageInfo) *container.Config {
 	return &container.Config{
 		Image: image.id, Entrypoint: []string{guestPath}, Cmd: []string{wire.ServeArg},
 		User: "0:0", WorkingDir: "/", Hostname: guest.Hostname,
@@ -25,11 +27,23 @@ func (e *Engine) containerConfig(image imageInfo) *container.Config {
 		// The guest's input then ends with our connection, so a dead worker's sandboxes stop by themselves.
 		StdinOnce: true,
 		// Unlike the network mode "none" alone, this skips libnetwork, which is half of a container's start.
-		NetworkDisabled: true,
+		NetworkDisabled: r.makesLoopback(info),
 		Healthcheck:     &container.HealthConfig{Test: []string{"NONE"}},
-		Labels:          e.containerLabels(runtimes.MaxIdle + e.config.LongestJob),
+		Labels:          r.engine.containerLabels(runtimes.MaxIdle + r.engine.config.LongestJob),
 	}
 }
+
+// makesLoopback reports whether the runtime brings a loopback device up by itself. runsc does so only with
+// --network=none. Otherwise it takes the devices that are up in the container's namespace, and that needs libnetwork.
+func (r runtime) makesLoopback(info system.Info) bool {
+	if r.name != runtimes.GVisor {
+		return true
+	}
+	flags := networkFlag.FindAllStringSubmatch(strings.Join(info.Runtimes[runscName].Args, " "), -1)
+	return len(flags) > 0 && flags[len(flags)-1][1] == "none"
+}
+
+var networkFlag = regexp.MustCompile(`(?:^| )--?network[= ](\S+)`)
 
 func (r runtime) hostConfig(info system.Info, size runtimes.Size, mounts []mount.Mount) *container.HostConfig {
 	memory, pids := guest.MemoryCap(size), guest.PidsCap(size)
@@ -41,6 +55,10 @@ func (r runtime) hostConfig(info system.Info, size runtimes.Size, mounts []mount
 	}
 	for path, options := range guest.Tmpfs(size) {
 		host.Tmpfs[path] = "rw,exec,nosuid,nodev," + options
+	}
+	if !r.makesLoopback(info) {
+		// libnetwork would otherwise copy the host's name servers and domains into /etc/resolv.conf.
+		host.DNS, host.DNSSearch = []string{"127.0.0.1"}, []string{"."}
 	}
 	if info.CgroupVersion == "2" {
 		host.CgroupnsMode = container.CgroupnsModePrivate

@@ -20,7 +20,7 @@ const runscName = "runsc"
 
 // Config is an Engine's settings.
 type Config struct {
-	// Host is the daemon's address. If it is empty, DOCKER_HOST or the local socket is used.
+	// Host is the daemon's address. If it is empty, the daemon is the one that the docker command would use.
 	Host       string
 	Deployment string
 	// GuestPath is the sandpit-guest binary. Only starting a sandbox needs it.
@@ -43,6 +43,8 @@ type Engine struct {
 	daemon  memo[system.Info]
 	kits    memo[kit]
 	volumes memo[filledVolume]
+	// identity is the first description of the daemon, which is never forgotten.
+	identity memo[system.Info]
 	// guestDigest checks and hashes the guest binary.
 	guestDigest     memo[string]
 	warnOfOldGVisor sync.Once
@@ -51,12 +53,15 @@ type Engine struct {
 // New does not contact the daemon.
 func New(config Config) (*Engine, error) {
 	options := []client.Opt{client.FromEnv, client.WithAPIVersionNegotiation()}
+	source := "DOCKER_HOST"
 	if config.Host != "" {
 		options = append(options, client.WithHost(config.Host))
+	} else if name := currentContext(); name != defaultContext {
+		options, source = []client.Opt{withContext(name), client.WithVersionFromEnv(), client.WithAPIVersionNegotiation()}, "the context "+name
 	}
 	api, err := client.NewClientWithOpts(options...)
 	if err != nil {
-		return nil, fmt.Errorf("read Docker's address (DOCKER_HOST): %w", err)
+		return nil, fmt.Errorf("read Docker's address (%s): %w", source, err)
 	}
 	if config.Log == nil {
 		config.Log = slog.New(slog.DiscardHandler)
@@ -66,6 +71,9 @@ func New(config Config) (*Engine, error) {
 
 // Close releases idle connections. Destroy the sandboxes first.
 func (e *Engine) Close() error { return e.client.Close() }
+
+// Address is the daemon's, such as unix:///var/run/docker.sock.
+func (e *Engine) Address() string { return e.client.DaemonHost() }
 
 // HasGVisor reports whether the daemon has runsc registered.
 func (e *Engine) HasGVisor(ctx context.Context) (bool, error) {
@@ -80,7 +88,7 @@ func (e *Engine) HasGVisor(ctx context.Context) (bool, error) {
 // failed names the action that went wrong, or the next step if the daemon cannot be reached at all.
 func (e *Engine) failed(action string, err error) error {
 	if client.IsErrConnectionFailed(err) {
-		return fmt.Errorf("cannot reach Docker at %s: start it, check that this user may use it, or set DOCKER_HOST", e.client.DaemonHost())
+		return fmt.Errorf("cannot reach Docker at %s: start it, check that this user may use it, or set DOCKER_HOST", e.Address())
 	}
 	return fmt.Errorf("%s: %w", action, err)
 }

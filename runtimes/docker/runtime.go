@@ -95,11 +95,21 @@ func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbo
 	return started, nil
 }
 
-func (r runtime) start(ctx context.Context, spec runtimes.Spec) (*sandbox, error) {
+// explainSnap names the cause if a snap's confinement kept the guest from starting.
+func explainSnap(info system.Info, err error) error {
+	if err == nil || !strings.HasPrefix(info.DockerRootDir, "/var/snap/") || !strings.Contains(err.Error(), "operation not permitted") {
+		return err
+	}
+	return fmt.Errorf("this Docker is a snap, whose AppArmor profile lets no container start under no-new-privileges, "+
+		"which every sandbox needs: install Docker from apt in its place: %w", err)
+}
+
+func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err error) {
 	info, err := r.suitableDaemon(ctx)
 	if err != nil {
 		return nil, err
 	}
+	defer func() { err = explainSnap(info, err) }()
 	image, err := r.engine.image(ctx, spec.Image)
 	if err != nil {
 		return nil, err
@@ -113,7 +123,7 @@ func (r runtime) start(ctx context.Context, spec runtimes.Spec) (*sandbox, error
 		engine: r.engine, name: newName(), digest: image.id,
 		gvisor: r.name == runtimes.GVisor, unifiedCgroup: info.CgroupVersion == "2", cpus: spec.Size.CPUs,
 	}
-	if s.id, err = r.engine.create(ctx, s.name, r.engine.containerConfig(image), host); err != nil {
+	if s.id, err = r.engine.create(ctx, s.name, r.containerConfig(info, image), host); err != nil {
 		return nil, err
 	}
 	if err := s.boot(ctx, guest.Config{Kernel: r.kernel(), Spec: spec, ImageEnv: image.env, Expect: expect}); err != nil {
