@@ -57,8 +57,14 @@ go_is_recent() {
 	printf '%s\n' "$needed" "${found#go}" | sort --check=quiet --version-sort
 }
 
-# docker_info asks as root if we are not yet allowed to.
-docker_info() { docker info --format "$1" 2>/dev/null || as_root docker info --format "$1" 2>/dev/null; }
+# daemon_address follows DOCKER_HOST and Docker's contexts, as Sandpit does. It is empty for a context that is not there.
+daemon_address() {
+	if have docker; then docker context inspect --format '{{.Endpoints.docker.Host}}' || true; else echo "${DOCKER_HOST:-unix:///run/docker.sock}"; fi
+}
+is_system_daemon() { [[ $1 =~ ^unix://(/var)?/run/docker.sock$ ]]; }
+
+# docker_info asks as root if we are not yet allowed to. Root has contexts of its own, so it is told the address.
+docker_info() { docker info --format "$1" 2>/dev/null || as_root docker --host "$(daemon_address)" info --format "$1" 2>/dev/null; }
 docker_is_up() { [[ -n $(docker_info '{{.ServerVersion}}') ]]; }
 # A build with no date in its version is taken to be recent.
 runsc_is_recent() { [[ $("$1" --version 2>/dev/null) =~ version\ (.*(20[0-9]{6}))? ]] && ((${BASH_REMATCH[2]:-oldest_runsc} >= oldest_runsc)); }
@@ -66,8 +72,10 @@ runsc_is_recent() { [[ $("$1" --version 2>/dev/null) =~ version\ (.*(20[0-9]{6})
 # runsc_is_registered COMMAND... has that command ask the daemon.
 runsc_is_registered() {
 	local path
-	path=$("$@" '{{.Runtimes.runsc.Path}}' 2>/dev/null) && [[ -n $path ]] || return 1
-	[[ -n ${DOCKER_HOST:-} && $DOCKER_HOST != unix:* ]] || runsc_is_recent "$path"
+	# One that is registered by its runtimeType has no path: containerd's shim finds the program.
+	# shellcheck disable=SC2016 # these are the template's variables
+	path=$("$@" '{{range $name, $it := .Runtimes}}{{if eq $name "runsc"}}{{or $it.Path "shim"}}{{end}}{{end}}' 2>/dev/null) || return 1
+	[[ -n $path ]] && { [[ $path == shim || $(daemon_address) != unix:* ]] || runsc_is_recent "$path"; }
 }
 
 plan_build() {
@@ -83,7 +91,10 @@ plan_build() {
 plan_docker() {
 	program docker 'docker-cli|docker.io'
 	docker version >/dev/null 2>&1 && return
-	[[ -z ${DOCKER_HOST:-} ]] || die "no Docker daemon answers at DOCKER_HOST=$DOCKER_HOST; start it, or unset DOCKER_HOST"
+	local address
+	address=$(daemon_address)
+	is_system_daemon "$address" ||
+		die "no Docker daemon answers at ${address:-the current context}; start it, or unset DOCKER_HOST and DOCKER_CONTEXT and run: docker context use default"
 	if ((EUID != 0)); then
 		# shellcheck disable=SC2046 # one word for each group
 		listed docker $(id -nG "$(id -un)") || step join_docker_group "add $(id -un) to the group docker, whose members are as good as root"
@@ -104,6 +115,10 @@ plan_run() {
 plan_gvisor() {
 	plan_docker
 	runsc_is_registered docker info --format && return
+	local address
+	address=$(daemon_address)
+	is_system_daemon "$address" || [[ $address == unix:* && -n ${DOCKER_DAEMON_JSON:-} ]] ||
+		die "the Docker daemon at $address has no recent runsc, and is not the one that $daemon_json is for; register runsc where it runs"
 	runsc_is_recent runsc || step install_runsc "copy runsc from Debian 13's package to $local_bin"
 	program jq
 	step register_runsc "set the runtime runsc in $daemon_json, on the platform that suits this host, and have the daemon reload it (containers keep running)"
@@ -241,20 +256,32 @@ ptrace_is_much_faster() {
 	usual=$(runsc_trial "$1" systrap) && older=$(runsc_trial "$1" ptrace) && ((older * 4 < usual * 3))
 }
 
+# Docker refuses an entry that has both a runtimeType and a path or arguments, so such an entry stays as it is.
+# shellcheck disable=SC2016 # these are jq's variables
+readonly add_runsc='if length > 1 then error("it has several values") else .[0] // {} end
+	| .runtimes.runsc |= if .runtimeType then . else {runtimeArgs: ($arguments / " ")} + . + {path: $path} end'
+
 register_runsc() {
 	runsc_is_registered docker_info && return
-	# Sandboxes have no network, and older releases of runsc fail to start unless they are told so.
-	local config='{}' path=$local_bin/runsc arguments=--network=none pid
+	# With --network=none a sandbox starts sooner, as Docker need not set a network up for it.
+	local path=$local_bin/runsc arguments=--network=none pid copy=
 	! runsc_is_recent runsc || path=$(command -v runsc)
-	[[ ! -s $daemon_json ]] || config=$(as_root cat "$daemon_json")
 	! ptrace_is_much_faster "$path" || arguments+=' --platform=ptrace'
-	jq --arg path "$path" --arg arguments "$arguments" '.runtimes.runsc |= {runtimeArgs: ($arguments / " ")} + . + {path: $path}' \
-		<<<"$config" >"$scratch/daemon.json" || die "$daemon_json is not a JSON object; mend it, then run this again"
+	{ ! as_root test -e "$daemon_json" || as_root cat "$daemon_json"; } |
+		jq --slurp --arg path "$path" --arg arguments "$arguments" "$add_runsc" >"$scratch/daemon.json" ||
+		die "$daemon_json is not a JSON object; mend it, then run this again"
 	pid=$(as_root cat "$docker_pid_file") || die "the Docker daemon is not on this host; register runsc where it runs"
 	as_root mkdir -p "$(dirname "$daemon_json")"
-	as_root cp "$scratch/daemon.json" "$daemon_json" # cp keeps the mode and owner of a file that is there
-	as_root kill -HUP "$pid"
-	await runsc_is_registered docker_info || die "the Docker daemon did not take runsc from $daemon_json; see its log"
+	if as_root test -e "$daemon_json"; then
+		copy=$daemon_json.before-sandpit
+		as_root cp --preserve --backup=numbered "$daemon_json" "$copy"
+		echo "setup: $copy is a copy of the file as it was"
+	fi
+	# cp keeps the mode and owner of a file that is there.
+	as_root cp "$scratch/daemon.json" "$daemon_json" && as_root kill -HUP "$pid" && await runsc_is_registered docker_info && return
+	# A file that the daemon refuses now would keep it from starting next time.
+	if [[ -n $copy ]]; then as_root cp "$copy" "$daemon_json"; else as_root rm -f "$daemon_json"; fi
+	die "the Docker daemon did not take runsc from $daemon_json, so that is as it was; see the daemon's log"
 }
 
 announce() {
@@ -309,6 +336,11 @@ fi
 hash -r
 # shellcheck disable=SC2046 # one word for each group
 if ! listed docker $(id -nG) && listed docker $(id -nG "$(id -un)" 2>/dev/null); then
-	exec sg docker -c "PATH=${PATH@Q} exec ${*@Q}"
+	# sg makes docker the primary group, and newuidmap, which image builds use, refuses that. A second sg puts ours back,
+	# but only some versions of it then keep the first. sudo always sets the groups that a new login would have.
+	if listed docker $(sg docker -c "sg $(id -gn) -c 'id -nG'" 2>/dev/null); then
+		SETUP_COMMAND="PATH=${PATH@Q} exec ${*@Q}" exec sg docker -c "exec sg $(id -gn) -c \"\$SETUP_COMMAND\""
+	fi
+	exec sudo --preserve-env --user "$(id -un)" env PATH="$PATH" "$@"
 fi
 exec "$@"

@@ -27,7 +27,7 @@ func newMachine(t *testing.T) machine {
 	m.stub("sudo", `exec "$@"`)
 	m.stub("apt-get", `echo "$*" >>"$HERE/apt.log"`)
 	m.stub("apt-cache", `echo "  Candidate: 1.0"`)
-	m.stub("docker", `[ "$1" = version ] || cat "$HERE/runtimes"`)
+	m.stub("docker", `case $1 in version) ;; context) echo unix:///run/docker.sock;; *) cat "$HERE/runtimes";; esac`)
 	return m
 }
 
@@ -73,7 +73,7 @@ func TestSetupAsksAtATerminalAndOnlyThere(t *testing.T) {
 func (m machine) startDaemon() {
 	// A shell cannot trap a signal that is ignored when it starts, as under nohup.
 	daemon := m.command("env", "--default-signal=HUP", "sh", "-c",
-		`trap 'jq -r .runtimes.runsc.path daemon.json >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
+		`trap 'jq -r ".runtimes.runsc | .path // \"shim\"" daemon.json >runtimes' HUP; echo $$ >docker.pid; while sleep 0.1; do :; done`)
 	if err := daemon.Start(); err != nil {
 		m.t.Fatal(err)
 	}
@@ -109,15 +109,20 @@ func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	m := newMachine(t)
 	m.startDaemon()
 	m.stub("runsc", "echo runsc version release-20260202.0")
-	const broken = `{"mtu": 1400,}`
-	write(t, m.path("daemon.json"), broken)
-	m.want("deploy/setup.sh gvisor", false, "daemon.json is not a JSON object")
-	if got := m.read("daemon.json"); got != broken {
-		t.Fatalf("it changed a file that it could not read to %s", got)
+	for _, broken := range []string{`{"mtu": 1400,}`, `{} {}`, `[]`, `{"runtimes": {"runsc": "yes"}}`} {
+		write(t, m.path("daemon.json"), broken)
+		m.want("deploy/setup.sh gvisor", false, "daemon.json is not a JSON object")
+		if got := m.read("daemon.json"); got != broken {
+			t.Fatalf("it changed a file that it could not read to %s", got)
+		}
 	}
 
-	write(t, m.path("daemon.json"), `{"mtu": 1400, "runtimes": {"kata": {"path": "/opt/kata"}}}`)
+	const before = `{"mtu": 1400, "runtimes": {"kata": {"path": "/opt/kata"}}}`
+	write(t, m.path("daemon.json"), before)
 	m.want("deploy/setup.sh gvisor", true, "set the runtime runsc")
+	if got := m.read("daemon.json.before-sandpit"); got != before {
+		t.Errorf("the copy holds %q", got)
+	}
 	const want = `{"mtu":1400,"runtimes":{"kata":{"path":"/opt/kata"},"runsc":{"runtimeArgs":["--network=none"]}}}`
 	if got := m.run("jq", "--compact-output", "del(.runtimes.runsc.path)", "daemon.json"); got != want {
 		t.Errorf("the daemon's config is now %s", got)
@@ -128,6 +133,59 @@ func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	m.stub("dpkg-deb", `[ "$1" = --extract ] || exit 0; mkdir -p usr/bin; printf '#!/bin/sh\necho runsc version 0.0~20240729.0' >usr/bin/runsc`)
 	m.want("deploy/setup.sh gvisor", true, "copy runsc")
 	m.want("deploy/setup.sh gvisor", true, "")
+}
+
+func TestSetupLeavesAShimsEntryAsItIs(t *testing.T) {
+	m := newMachine(t)
+	m.startDaemon()
+	m.stub("runsc", "echo runsc version release-20260202.0")
+	const config = `{"runtimes":{"runsc":{"runtimeType":"io.containerd.runsc.v1","options":{"ConfigPath":"/etc/runsc.toml"}}}}`
+	write(t, m.path("daemon.json"), config)
+	m.want("deploy/setup.sh gvisor", true, "set the runtime runsc")
+	if got := m.run("jq", "--compact-output", ".", "daemon.json"); got != config {
+		t.Errorf("the daemon's config is now %s", got)
+	}
+	m.want("deploy/setup.sh gvisor", true, "")
+}
+
+func TestSetupUndoesWhatTheDaemonDoesNotTake(t *testing.T) {
+	m := newMachine(t)
+	m.stub("runsc", "echo runsc version release-20260202.0")
+	write(t, m.path("docker.pid"), "none")
+	m.want("deploy/setup.sh gvisor", false, "so that is as it was")
+	m.want("test -e daemon.json", false, "")
+	const before = `{"mtu": 1400}`
+	write(t, m.path("daemon.json"), before)
+	m.want("deploy/setup.sh gvisor", false, "so that is as it was")
+	if got := m.read("daemon.json"); got != before {
+		t.Errorf("the daemon's config is now %s", got)
+	}
+}
+
+// The docker command is the real one here, and the daemon only describes itself.
+func TestSetupFollowsDockersContext(t *testing.T) {
+	m := newMachine(t)
+	m.run("rm", "stubs/docker")
+	m.stub("runsc", "echo runsc version release-20260202.0")
+	daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = w.Write([]byte(`{"Runtimes": ` + m.read("runtimes") + `}`))
+	}))
+	defer daemon.Close()
+	address := "tcp://" + daemon.Listener.Addr().String()
+	m.env = append(m.env, "DOCKER_CONFIG="+m.path("config"), "DOCKER_CONTEXT=")
+	m.run("docker", "context", "create", "elsewhere", "--docker", "host="+address)
+	m.run("docker", "context", "use", "elsewhere")
+
+	write(t, m.path("runtimes"), `{"runc": {"path": "runc"}}`)
+	m.want("deploy/setup.sh gvisor", false, address+" has no recent runsc")
+	for _, entry := range []string{`{"path": "/only/there/runsc"}`, `{"runtimeType": "io.containerd.runsc.v1"}`, `{}`} {
+		write(t, m.path("runtimes"), `{"runsc": `+entry+`}`)
+		m.want("deploy/setup.sh gvisor", true, "")
+	}
+	m.want("DOCKER_CONTEXT=missing deploy/setup.sh gvisor", false, "no Docker daemon answers at the current context")
+	daemon.Close()
+	m.want("deploy/setup.sh gvisor", false, "no Docker daemon answers at "+address)
+	m.want("test -e daemon.json", false, "")
 }
 
 func TestSetupReplacesAnOldGo(t *testing.T) {
