@@ -13,7 +13,6 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
 	"github.com/sandpit-run/sandpit/worker"
-	"github.com/sandpit-run/sandpit/worker/faults"
 )
 
 // replica is a worker with its janitor.
@@ -103,9 +102,6 @@ func warmLanguages(asked []string, profiles languages.Profiles) (names []string,
 
 // checkWalls runs the short form of verify on each runtime that claims to have walls.
 func checkWalls(ctx context.Context, backends *backends, config worker.Config) error {
-	if faults.SkipWalls.Set() {
-		return nil
-	}
 	image, err := probeImage(ctx, backends, config.Warm)
 	if err != nil {
 		return err

@@ -15,15 +15,9 @@ import (
 )
 
 var (
-	jobCount = flag.Int("jobs", 0, "how many jobs TestChaos sends, with a fault for every 75 and at least one of each kind; 0 is the short form")
+	jobCount = flag.Int("jobs", 204, "how many jobs TestChaos sends, with a fault for every 75 and at least one of each kind")
 	seed     = flag.Uint64("seed", 1, "decides the jobs and the faults")
 )
-
-// shortForm has a fault of each part. Package faults has the others, one at a time.
-var shortForm = []string{
-	"kill a worker", "drain a worker", "freeze a worker", "die after a claim", "stall NATS",
-	"restart Docker", "crash Postgres", "kill a NATS node", "freeze a NATS node",
-}
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
@@ -32,9 +26,6 @@ func TestChaos(t *testing.T) {
 	const slots, jobsPerFault = 2, 75
 	random := rand.New(rand.NewPCG(*seed, 0))
 	kinds, total := slices.Sorted(maps.Keys(faults)), *jobCount
-	if total == 0 {
-		kinds, total = shortForm, 12*len(shortForm)
-	}
 	strikes := plan(random, kinds, max(len(kinds), total/jobsPerFault))
 	s := newStorm(t, fleet.Config{NATSNodes: 3, OwnPostgres: true, Env: []string{fmt.Sprint("SANDPIT_SLOTS=", slots)}}, 3)
 	began := time.Now()

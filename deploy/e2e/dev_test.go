@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"maps"
+	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -69,7 +70,7 @@ func TestDevKeepsItsDataAndServesWithoutAWorker(t *testing.T) {
 	shell = dev.Shell(t)
 	batch := shell.Start(strings.NewReader(strings.Repeat(bashLine(":"), 3)), "batch", "--check", "--reuse")
 	batch.Await("the queue is full")
-	shell.With(Frugal...).Start(nil, "worker", "--worker-id", "apart")
+	worker := shell.With(Frugal...).Start(nil, "worker", "--listen", "127.0.0.1:0", "--worker-id", "apart")
 	batch.Wait().Want(0, "3 succeeded")
 	if got := resultOf(shell.Run("get", "--wait", waiting[1]).Want(0)); got.Stdout != "two\n" || got.Worker != "apart" {
 		t.Errorf("a job that waited through a crash has the result %+v", got)
@@ -77,6 +78,26 @@ func TestDevKeepsItsDataAndServesWithoutAWorker(t *testing.T) {
 	if status := shell.Run("status").Want(0).Stdout; !regexp.MustCompile(`apart +ready`).MatchString(status) {
 		t.Errorf("the status is\n%s", status)
 	}
+	t.Run("a second signal ends a drain", func(t *testing.T) { interruptDrain(t, dev.Shell(t), worker) })
+}
+
+func interruptDrain(t *testing.T, shell *Shell, worker *Call) {
+	address := regexp.MustCompile(`"address":"([^"]+)"`).FindStringSubmatch(worker.Log())[1]
+	probe := func(path string) int {
+		response, err := http.Get("http://" + address + path)
+		must.Succeed(t, err)
+		defer response.Body.Close()
+		return response.StatusCode
+	}
+	shell.Start(nil, "run", "-l", "bash", "-c", "echo began; sleep 280", "--timeout", "290").Await("began")
+	testenv.Eventually(t, "the worker is ready", func() bool { return probe("/readyz") == http.StatusOK })
+	worker.Signal(syscall.SIGTERM)
+	testenv.Eventually(t, "the worker is not ready", func() bool { return probe("/readyz") == http.StatusServiceUnavailable })
+	if got := probe("/healthz"); got != http.StatusOK {
+		t.Errorf("in a drain /healthz gives %d", got)
+	}
+	worker.Signal(syscall.SIGTERM)
+	worker.Wait().Want(143)
 }
 
 func TestCallsShareAnEmbeddedStackThatEndsWithTheLast(t *testing.T) {

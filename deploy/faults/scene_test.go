@@ -37,7 +37,7 @@ type scene struct {
 
 func newScene(t *testing.T, config fleet.Config) *scene {
 	t.Parallel()
-	config.Env = append([]string{"SANDPIT_POOL_MEMORY_MB=1", "SANDPIT_FAULT=skip:walls"}, config.Env...)
+	config.Env = append([]string{"SANDPIT_POOL_MEMORY_MB=1"}, config.Env...)
 	s := &scene{Fleet: fleet.New(t, config), t: t}
 	_, err := s.JS.Conn().Subscribe("sandpit.output.default.*", func(frame *nats.Msg) {
 		if bytes.Contains(frame.Data, []byte("at the gate")) {

@@ -56,8 +56,7 @@ func serve(t *testing.T) (address *url.URL, token string) {
 	r := rig.New(t)
 	testenv.Image(t, "bash")
 	r.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}})
-	// Reuse saves starting a container for each job.
-	_, token, err := access.Create(t.Context(), r.Store, store.Token{Queues: []string{"default"}, Reuse: true})
+	_, token, err := access.Create(t.Context(), r.Store, store.Token{Queues: []string{"default"}})
 	must.Succeed(t, err)
 	door, err := gateway.New(gateway.Config{Ledger: r.Ledger})
 	must.Succeed(t, err)

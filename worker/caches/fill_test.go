@@ -156,6 +156,7 @@ func TestAFailedFillSaysWhyAndStoresNothing(t *testing.T) {
 		{"/moved", needsOne, "go failed with exit code 1; downloads.test:80 is not in SANDPIT_EGRESS_ALLOW", 0},
 		{"/empty", needsOne, "404 Not Found", 0},
 		{"/stuck", needsOne, "go did not finish in 500ms", 500 * time.Millisecond},
+		{"/empty", "not a manifest", "errors parsing go.mod", 0},
 		{"/empty", "module app\n", "nothing to cache", 0},
 	} {
 		_, err := rig.fill(Fill{Name: "deps", Registry: rig.plainURL + c.path, Timeout: c.timeout}, "go.mod", c.manifest)
@@ -163,5 +164,14 @@ func TestAFailedFillSaysWhyAndStoresNothing(t *testing.T) {
 	}
 	if listed, err := catalog.List(t.Context()); err != nil || len(listed) > 0 {
 		t.Errorf("the list is %+v, %v", listed, err)
+	}
+}
+
+func TestACacheIsReadOnlyOnGVisor(t *testing.T) {
+	t.Parallel()
+	catalog, _ := twoReplicas(t)
+	run := offlineSandbox(t, catalog, testenv.Engine(t).Runtime(runtimes.GVisor), add(t, catalog, "deps", "pip", "content"), nil)
+	if output, ok := run(`cd "$PIP_FIND_LINKS" && cat package && ! touch new && ! rm -f package`); !ok || !strings.HasPrefix(output, "content") {
+		t.Errorf("got %q", output)
 	}
 }

@@ -128,20 +128,15 @@ func (b *bench) checkClient(client string) {
 	}
 }
 
-// onContainers runs the checks one after another, in one sandbox of each runtime.
+// onContainers runs each check in a new sandbox of each runtime.
 func onContainers(t *testing.T, language string, checks map[string]func(*bench)) {
 	t.Parallel()
 	engine := testenv.Engine(t)
 	for _, runtime := range []string{runtimes.Docker, runtimes.GVisor} {
 		t.Run(runtime, func(t *testing.T) {
 			t.Parallel()
-			b := newBench(t, engine.Runtime(runtime), language)
 			for name, check := range checks {
-				t.Run(name, func(t *testing.T) {
-					own := *b
-					own.t = t
-					check(&own)
-				})
+				t.Run(name, func(t *testing.T) { check(newBench(t, engine.Runtime(runtime), language)) })
 			}
 		})
 	}

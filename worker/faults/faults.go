@@ -1,5 +1,5 @@
-// Package faults lets tests kill a worker at an exact point, break one of its rules to show that
-// the chaos checker notices, or spare it a check. Only a build with the tag "faults" reads SANDPIT_FAULT;
+// Package faults lets tests kill a worker at an exact point, or break one of its rules to show that
+// the chaos checker notices. Only a build with the tag "faults" reads SANDPIT_FAULT;
 // in any other, all of this compiles to nothing.
 //
 // Internal to Sandpit: only jobs and jobs/queue are offered to users.
@@ -23,8 +23,6 @@ const (
 	BreakFencing Fault = "break:fencing"
 	// BreakAckOrder acks a job before it has run.
 	BreakAckOrder Fault = "break:ack-order"
-	// SkipWalls starts a worker without its isolation check, which costs a test as much as a job does.
-	SkipWalls Fault = "skip:walls"
 )
 
 // Set reports whether the fault was asked for.

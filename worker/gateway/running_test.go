@@ -24,11 +24,11 @@ import (
 	"github.com/sandpit-run/sandpit/worker/gateway"
 )
 
-// These share one worker. Their token turns reuse on, which saves starting a container for each job.
+// These share one worker.
 func TestWithAWorker(t *testing.T) {
 	t.Parallel()
 	d := newDoor(t, gateway.Config{})
-	d = d.with(t, store.Token{Queues: []string{"default"}, Reuse: true})
+	d = d.with(t, store.Token{Queues: []string{"default"}})
 	d.Worker(t, worker.Config{
 		Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 3,
 		Queues: []worker.Queue{{Name: "default", Weight: 1}, {Name: "other", Weight: 1}},
@@ -66,6 +66,7 @@ func testAgentLoop(t *testing.T, d door) {
 }
 
 func testWaitingCallers(t *testing.T, d door) {
+	d = d.with(t, store.Token{Queues: []string{"default"}, Reuse: true})
 	var answers []<-chan answer
 	for i := range 48 {
 		answers = append(answers, d.later(t, "POST /v1/jobs?wait=true", asJSON(t, shell("", fmt.Sprint("echo ", i)))))
