@@ -17,10 +17,14 @@ setup := deploy/setup.sh
 go_build := CGO_ENABLED=0 go build -trimpath -ldflags='-s -X main.version=$(VERSION)'
 programs := ./cmd/sandpit ./cmd/sandpit-guest
 test_programs := $(CURDIR)/bin/test
-go_test := $(setup) test -- env TESTENV_PROGRAMS='$(test_programs)' GORACE=atexit_sleep_ms=0 go test -race -vet=off -count=1 -timeout 30m
+with_programs := $(setup) test -- env TESTENV_PROGRAMS='$(test_programs)'
+# The linters include go vet.
+go_test := $(with_programs) GORACE=atexit_sleep_ms=0 go test -race -vet=off -count=1 -timeout 30m
+# These start many sandboxes or processes, or a browser.
+slow := /(deploy(/.*)?|jobs/python|runtimes/(conformance|docker|languages|microvm.*|verify)|worker/(caches|dashboard|egress|gateway|janitor))$$
 archive = sandpit-$(VERSION)-linux-$(ARCH)
 
-.PHONY: help build run test test-programs test-images lint chaos bench dist clean
+.PHONY: help build run check test test-programs test-images lint chaos bench dist clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-6s %s\n", $$1, $$2 }' Makefile
@@ -33,6 +37,14 @@ run: ## Set up, run an example job through NATS, a sandbox and Postgres, and pri
 	@$(setup) run
 	@$(MAKE) --no-print-directory build
 	@$(setup) run -- deploy/examples/first-job.sh bin/sandpit
+
+# Without the race detector, the tests use the packages that were compiled for the programs.
+check: ## Run go vet and the quick tests, for use between commits (TEST_FLAGS)
+	@$(setup) test
+	@$(MAKE) --no-print-directory test-programs
+	! git ls-files -z '*.go' | xargs -0 gofmt -l | grep .
+	CGO_ENABLED=0 go vet -trimpath -tags=faults ./...
+	$(with_programs) CGO_ENABLED=0 go test -trimpath -vet=off -count=1 -parallel 2 $(TEST_FLAGS) $$(go list ./... | grep -Ev '$(slow)')
 
 # A live sandbox costs CPU time even while it waits its turn. So few tests run at once, and the conformance suite alone.
 test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS)
@@ -50,7 +62,7 @@ test-programs:
 test-images: test-programs
 	@$(setup) run -- '$(test_programs)/sandpit' images
 
-# With -race the Go linters read the packages that the tests have compiled, and do not compile their own.
+# With -race the Go linters and the tests share their compiled packages.
 lint: ## Run the Go, shell and Python linters
 	@$(setup) lint
 	GOFLAGS="$$(go env GOFLAGS) -race" golangci-lint run
