@@ -92,13 +92,13 @@ func TestWhatIsKeptCanBeStartedFromAndEdited(t *testing.T) {
 	r.Worker(t, config)
 	for _, runtime := range []string{runtimes.Docker, runtimes.GVisor} {
 		run := func(job jobs.Job) jobs.Result {
-			job.Runtime, job.Reuse, job.Limits.TimeoutS = runtime, "edits", 120
+			job.Runtime, job.Reuse, job.Limits = runtime, "edits", jobs.Limits{TimeoutS: 120, DiskMB: 4, CPUs: 1}
 			return r.Run(t, job)
 		}
 		deep := strings.Repeat("a/", 400)
 		kept := run(keeping(runtime, `set -e; mkdir -p v1 locked `+deep+`; ln -s $PWD/v1 current; ln -s /tmp scratch; ln -s .. up
 			echo 'echo one' > run.sh; chmod 750 run.sh; echo same > same; touch -d @1000 same; echo secret > locked/file; ln locked/file twin
-			chmod 0 locked/file locked; mkfifo fifo; touch $'odd\n\xff'; truncate -s 200M sparse; echo end >> sparse`))
+			chmod 0 locked/file locked; mkfifo fifo; touch $'odd\n\xff'; truncate -s 24M sparse; echo end >> sparse`))
 		if want(t, kept, jobs.StatusSucceeded, "", ""); !kept.Workspace.Kept {
 			t.Fatalf("%s: %+v", runtime, kept.Workspace)
 		}

@@ -63,7 +63,7 @@ func (a *agent) collect(request runtimes.Collect) (reply wire.Reply, err error) 
 
 func (a *agent) export(request wire.Export) (wire.Reply, error) {
 	err := a.sendBody(func(body io.Writer) error {
-		return tree.Pack(&cappedWriter{body, request.MaxBytes}, a.storage.workspace.path)
+		return tree.Pack(body, a.storage.workspace.path, request.MaxBytes)
 	})
 	for _, refusal := range []error{runtimes.ErrTooLarge, tree.ErrTooDeep, tree.ErrUnreadable} {
 		if errors.Is(err, refusal) {
@@ -77,16 +77,4 @@ func (a *agent) export(request wire.Export) (wire.Reply, error) {
 func (a *agent) sendBody(write func(body io.Writer) error) error {
 	body := bufio.NewWriterSize(wire.BodyWriter(a.writer.Send), wire.ChunkBytes)
 	return errors.Join(write(body), body.Flush(), a.writer.Send(wire.Frame{Kind: wire.KindBody}))
-}
-
-type cappedWriter struct {
-	to   io.Writer
-	left int64
-}
-
-func (c *cappedWriter) Write(data []byte) (int, error) {
-	if c.left -= int64(len(data)); c.left < 0 {
-		return 0, runtimes.ErrTooLarge
-	}
-	return c.to.Write(data)
 }

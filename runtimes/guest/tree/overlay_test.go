@@ -116,7 +116,7 @@ func TestRandomTreesMoveWholeAndTakeEdits(t *testing.T) {
 		random, from, to := rand.New(rand.NewPCG(seed, 0)), t.TempDir(), t.TempDir()
 		files := randomTree(t, random, from)
 		var archive bytes.Buffer
-		must.Succeed(t, tree.Pack(&archive, from))
+		must.Succeed(t, tree.Pack(&archive, from, 1<<30))
 		overlay := restore(t, to, &archive)
 		contents := map[string][]byte{}
 		for _, name := range files {

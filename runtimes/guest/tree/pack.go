@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 // What Pack cannot write.
@@ -18,8 +20,10 @@ var (
 
 // Pack writes the folders, regular files and links below dir. Nothing may be changing them.
 // Sockets and FIFOs mean nothing without their processes, and are left out.
-func Pack(to io.Writer, dir string) error {
-	archive := tar.NewWriter(to)
+// An archive that would pass maxBytes ends with runtimes.ErrTooLarge.
+func Pack(to io.Writer, dir string, maxBytes int64) error {
+	room := &cappedWriter{to, maxBytes}
+	archive := tar.NewWriter(room)
 	firstNames := map[uint64]string{}
 	err := filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
 		if err != nil || full == dir {
@@ -48,7 +52,10 @@ func Pack(to io.Writer, dir string) error {
 			if stat.Nlink > 1 {
 				firstNames[stat.Ino] = header.Name
 			}
-			header.Size = info.Size()
+			// A huge sparse file is refused before a gigabyte of its zeros has been sent.
+			if header.Size = info.Size(); header.Size > room.left {
+				return runtimes.ErrTooLarge
+			}
 			return packFile(archive, header, full)
 		}
 		return archive.WriteHeader(header)
@@ -75,4 +82,16 @@ func packFile(archive *tar.Writer, header *tar.Header, full string) error {
 		_, err = io.CopyN(archive, file, header.Size)
 	}
 	return errors.Join(err, file.Close())
+}
+
+type cappedWriter struct {
+	to   io.Writer
+	left int64
+}
+
+func (c *cappedWriter) Write(data []byte) (int, error) {
+	if c.left -= int64(len(data)); c.left < 0 {
+		return 0, runtimes.ErrTooLarge
+	}
+	return c.to.Write(data)
 }

@@ -3,6 +3,7 @@ package tree_test
 import (
 	"archive/tar"
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv/must"
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 )
 
@@ -74,9 +76,18 @@ func TestAMoveKeepsModesLinksAndTimes(t *testing.T) {
 		os.Symlink("/etc/passwd", at("out")), os.Symlink("missing", at("dangling")),
 		os.Chtimes(at("run"), time.Time{}, time.Unix(1_000_000_000, 123_456_789)), os.Chmod(at("locked"), 0o555))
 	var archive bytes.Buffer
-	must.Succeed(t, tree.Pack(&archive, from), writerFor(t, to).Unpack(&archive))
+	must.Succeed(t, tree.Pack(&archive, from, 1<<30), writerFor(t, to).Unpack(&archive))
 	if want, got := describe(t, from), describe(t, to); len(want) != 8 || !slices.Equal(want, got) {
 		t.Fatalf("want %.200q\n got %.200q", want, got)
+	}
+}
+
+func TestAFileThatCannotFitIsNotSent(t *testing.T) {
+	dir := t.TempDir()
+	must.Succeed(t, os.WriteFile(dir+"/sparse", nil, 0o644), os.Truncate(dir+"/sparse", 2<<20))
+	var archive bytes.Buffer
+	if err := tree.Pack(&archive, dir, 1<<20); !errors.Is(err, runtimes.ErrTooLarge) || archive.Len() > 0 {
+		t.Errorf("got %v after %d bytes", err, archive.Len())
 	}
 }
 
