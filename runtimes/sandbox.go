@@ -17,7 +17,7 @@ type Sandbox interface {
 	ImageDigest() string
 	// Load fills the workspace, once, before a job's first Exec here. A *LoadError blames the input.
 	Load(ctx context.Context, load Load) error
-	// Exec runs a command to its end, then kills every process that it left.
+	// Exec runs a command to its end, gives the processes that it left a moment to finish, and kills them.
 	// If ctx ends first, it returns ctx's error along with the output so far.
 	Exec(ctx context.Context, exec Exec) (Outcome, error)
 	// Collect hands over the regular files that match, in path order. It follows no link out of
@@ -65,7 +65,8 @@ type Exec struct {
 	// Argv[0] is looked up in PATH. If it cannot be run, the outcome is exit code 127 or 126, as from a shell.
 	Argv []string
 	// Env holds KEY=value entries, laid over the image's environment and the guest's PATH, HOME, USER and LANG.
-	Env         []string
+	Env []string
+	// Stdin is given as a read-only file. Past SmallStdinMB, the sandbox needs Size.StdinMB for it.
 	Stdin       []byte
 	Timeout     time.Duration
 	OutputBytes int

@@ -44,6 +44,27 @@ type Size struct {
 	DiskMB int
 	// CarryMB is room for what Load brings in. Programs never get what is left of it.
 	CarryMB int
+	// CarryEntries is room for files, folders and links that Load brings in, beyond what comes with CarryMB.
+	CarryEntries int
+	// StdinMB is room for an input above SmallStdinMB.
+	StdinMB int
+}
+
+const (
+	// SmallStdinMB is the input that every sandbox has room for.
+	SmallStdinMB = 8
+	// EntriesPerMB is how many files, folders and links each megabyte of a folder's size allows.
+	EntriesPerMB = 256
+	// SpareEntries come on top of those. Load may take half of them.
+	SpareEntries = 8192
+	// EntryBytes is the kernel's memory that is allowed for each of Size.CarryEntries.
+	EntryBytes = 2 << 10
+)
+
+// EntriesClass gives the Size.CarryEntries for loading so many entries: nearly always 0, and otherwise one of a few numbers.
+func EntriesClass(entries, carryMB int) int {
+	const step = 32768
+	return (max(0, entries-carryMB*EntriesPerMB-SpareEntries/2) + step - 1) / step * step
 }
 
 // Footprint is the room that a file of this size takes in a workspace, which hands out whole pages.

@@ -46,6 +46,9 @@ func (r *run) openFirstSandbox(ctx context.Context) error {
 	}
 	if origin != nil {
 		defer origin.discard()
+		if err := r.countOrigin(origin); err != nil {
+			return err
+		}
 	}
 	const coldTries = 3
 	// The bound on warm ones is above what a pool holds, and only ends a job that fails in every sandbox.

@@ -7,12 +7,12 @@
 //	worker                               guest
 //	Setup                            →   Reply, once an interpreter that starts ahead is waiting
 //	Load, a tar body, a files body   →   Reply
-//	Exec                             →   Output..., Tail..., Reply with the outcome
+//	Exec, a stdin body               →   Output..., Tail..., Reply with the outcome
 //	Collect or Export                →   a tar body, Reply
 //	Scrub                            →   Reply
 //
-// During an Exec both sides also send the frames of channels: the command's input, and one for each
-// connection to the proxy. Each channel has its own window, so none can hold up another, or output.
+// During an Exec both sides also send the frames of channels, one for each connection to the proxy.
+// Each channel has its own window, so none can hold up another, or output.
 //
 // The guest is not trusted. The worker bounds every frame, total and wait, and checks every path.
 // On any fault it closes the stream, at which the guest exits and the sandbox with it.

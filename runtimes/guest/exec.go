@@ -49,14 +49,15 @@ type execution struct {
 }
 
 func (e *execution) converse(call *call, request wire.Frame) (none runtimes.Outcome, err error) {
-	if err := call.send(request); err != nil {
+	frames, budget := []wire.Frame{request}, call.budget
+	if len(e.exec.Stdin) > 0 {
+		frames = slices.Concat(frames, wire.BodyFrames(e.exec.Stdin), []wire.Frame{endOfBody})
+	}
+	if err := call.send(frames...); err != nil {
 		return none, err
 	}
-	if len(e.exec.Stdin) > 0 {
-		if err := e.channels.Attach(wire.StdinChannel, newStdinSource(e.exec.Stdin)); err != nil {
-			return none, err
-		}
-	}
+	// The command's time starts once its input is there.
+	call.budget = budget
 	for deadline := time.Now().Add(call.budget); ; call.budget = time.Until(deadline) {
 		frame, err := call.next()
 		switch {

@@ -19,17 +19,18 @@ const (
 	userName = "sandpit"
 )
 
-// Capabilities are what the guest starts with. It gives up the last two before any program runs.
+// Capabilities are what the guest starts with. It gives up the last three before any program runs,
+// except that on gVisor it keeps SYS_PTRACE, with which it lengthens a stack.
 func Capabilities() []string {
-	return []string{"CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "SETPCAP", "SYS_NICE"}
+	return []string{"CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "SETPCAP", "SYS_NICE", "SYS_PTRACE"}
 }
 
 // MemoryCap is the cgroup's limit in bytes: a backstop on the sum of what the guest holds apart.
 func MemoryCap(size runtimes.Size) int64 {
-	const guestMB = 64 // Mostly room for output and proxied data that wait to be read.
+	const guestMB = 64 // Mostly room for a small stdin, and for output and proxied data that wait to be read.
 	filesMB := size.DiskMB + size.CarryMB
 	inodesMB := filesMB / 4
-	return int64(size.MemoryMB+filesMB+inodesMB+guestMB) << 20
+	return int64(size.MemoryMB+filesMB+inodesMB+size.StdinMB+guestMB)<<20 + int64(size.CarryEntries)*runtimes.EntryBytes
 }
 
 // PidsCap is the cgroup's limit on processes and threads.
@@ -37,15 +38,15 @@ func PidsCap(size runtimes.Size) int64 { return int64(size.Pids + wire.GuestThre
 
 // Tmpfs gives the data options of each tmpfs, by path. Mount them nosuid and nodev, but not noexec.
 func Tmpfs(size runtimes.Size) map[string]string {
-	options := func(megabytes int) string {
-		const inodesPerMB, spareInodes = 256, 8192
-		return fmt.Sprintf("size=%d,nr_inodes=%d,mode=1777", int64(megabytes)<<20, megabytes*inodesPerMB+spareInodes)
+	options := func(megabytes, entries int) string {
+		// runsc ignores nr_inodes.
+		return fmt.Sprintf("size=%d,nr_inodes=%d,mode=1777", int64(megabytes)<<20, megabytes*runtimes.EntriesPerMB+runtimes.SpareEntries+entries)
 	}
 	return map[string]string{
-		runtimes.WorkspaceDir: options(size.DiskMB + size.CarryMB),
-		"/tmp":                options(size.DiskMB),
+		runtimes.WorkspaceDir: options(size.DiskMB+size.CarryMB, size.CarryEntries),
+		"/tmp":                options(size.DiskMB, 0),
 		// Larger than the memory limit, so that filling it is out of memory and not a full disk.
-		"/dev/shm": options(2 * size.MemoryMB),
+		"/dev/shm": options(2*size.MemoryMB, 0),
 	}
 }
 

@@ -1,14 +1,11 @@
 package guest
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
 	"syscall"
-	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
@@ -64,12 +61,3 @@ func unixConn(fd int) (*net.UnixConn, error) {
 	socket, _ := conn.(*net.UnixConn)
 	return socket, err
 }
-
-// stdinSource is a channel's end that only sends.
-type stdinSource struct{ io.ReadCloser }
-
-func newStdinSource(data []byte) stdinSource { return stdinSource{io.NopCloser(bytes.NewReader(data))} }
-
-func (stdinSource) Write([]byte) (int, error)       { return 0, io.ErrClosedPipe }
-func (stdinSource) CloseWrite() error               { return nil }
-func (stdinSource) SetReadDeadline(time.Time) error { return nil }

@@ -4,6 +4,8 @@
 package plan
 
 import (
+	"path"
+
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 )
@@ -20,6 +22,8 @@ type Plan struct {
 	Caches []string
 	Mounts []runtimes.Mount
 	Steps  []Step
+	// CarriedEntries is how many files, folders and links earlier work brings along. The worker sets it once it has counted them.
+	CarriedEntries int
 }
 
 // Step is one command with its limits, all of them set.
@@ -43,16 +47,40 @@ type Step struct {
 
 // Spec describes the sandbox for a step, with room for carryBytes of files and earlier work.
 func (p Plan) Spec(step Step, carryBytes int64) runtimes.Spec {
+	carryMB := runtimes.CarryClass(carryBytes)
 	return runtimes.Spec{
 		Image:  p.Image,
 		Mounts: p.Mounts,
 		Ahead:  step.Ahead,
 		Size: runtimes.Size{
-			MemoryMB: step.Limits.MemoryMB,
-			CPUs:     step.Limits.CPUs,
-			Pids:     step.Limits.Pids,
-			DiskMB:   step.Limits.DiskMB,
-			CarryMB:  runtimes.CarryClass(carryBytes),
+			MemoryMB:     step.Limits.MemoryMB,
+			CPUs:         step.Limits.CPUs,
+			Pids:         step.Limits.Pids,
+			DiskMB:       step.Limits.DiskMB,
+			CarryMB:      carryMB,
+			CarryEntries: runtimes.EntriesClass(p.CarriedEntries+p.fileEntries(), carryMB),
+			StdinMB:      p.stdinMB(),
 		},
 	}
+}
+
+// fileEntries counts the job's files and the folders above them.
+func (p Plan) fileEntries() int {
+	folders := map[string]bool{".": true}
+	for _, file := range p.Files {
+		for folder := path.Dir(file.Path); !folders[folder]; folder = path.Dir(folder) {
+			folders[folder] = true
+		}
+	}
+	return len(p.Files) + len(folders) - 1
+}
+
+// stdinMB goes by the largest input, as later steps may share the sandbox.
+func (p Plan) stdinMB() (room int) {
+	for _, step := range p.Steps {
+		if len(step.Stdin) > runtimes.SmallStdinMB<<20 {
+			room = max(room, runtimes.CarryClass(int64(len(step.Stdin))))
+		}
+	}
+	return room
 }

@@ -57,7 +57,7 @@ func (a *agent) startAhead() error {
 		a.waiting.process.pid = pid
 		return checkUnprivileged(pid)
 	}
-	_, a.waiting.startCPU = processStat(pid)
+	a.waiting.startCPU = processStat(pid).cpu
 	return nil
 }
 
@@ -80,11 +80,14 @@ func (a *agent) launchAhead() (pid int, err error) {
 		return 0, err
 	}
 	defer func() { _ = ready.Close() }()
-	var started *process
+	started, err := a.openStreams()
+	if err != nil {
+		return 0, err
+	}
 	if a.forkServer != nil {
-		started, err = a.forkProcess(gateEnd, readyEnd)
+		a.forkServer.fork(started, gateEnd, readyEnd)
 	} else {
-		started, err = a.startProcess(ahead.Argv, hook.addTo(ahead.Env), gateEnd, readyEnd)
+		err = a.start(started, ahead.Argv, hook.addTo(ahead.Env), gateEnd, readyEnd)
 	}
 	closeAll([]int{gateEnd, readyEnd})
 	if err := errors.Join(err, ready.SetReadDeadline(time.Now().Add(a.setup.AheadWait))); err != nil {
@@ -160,10 +163,10 @@ func (i *interpreter) missedFiles(workspace string) bool {
 }
 
 // release lets the interpreter go on to its script.
-func (i *interpreter) release(env []string) (*process, error) {
+func (i *interpreter) release(env []string) error {
 	var err error
 	if added := i.added(env); len(added) > 0 {
 		_, err = i.gate.WriteString(strings.Join(added, "\x00") + "\x00")
 	}
-	return i.process, errors.Join(err, i.gate.Close())
+	return errors.Join(err, i.gate.Close())
 }

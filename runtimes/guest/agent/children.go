@@ -4,6 +4,7 @@ package agent
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"os/signal"
 	"slices"
@@ -20,6 +21,12 @@ import (
 // children are all the processes below the guest, which inherits every orphan.
 type children struct {
 	confined bool
+	// alone is set if a command may have only one process.
+	alone bool
+	// missingStack is how much of the stack's limit the kernel does not give by itself.
+	missingStack uint64
+	// capabilities are those that the guest keeps.
+	capabilities uint32
 	// exited is signalled when there may be something to reap.
 	exited chan os.Signal
 	// oomScore is the guest's own oom_score_adj, where there is an OOM killer.
@@ -38,9 +45,14 @@ type reapedUsage struct {
 }
 
 func adoptChildren(setup wire.Setup) (*children, error) {
-	c := &children{confined: setup.Kernel != wire.Unconfined, exited: make(chan os.Signal, 1)}
+	c := &children{confined: setup.Kernel != wire.Unconfined, alone: setup.Size.Pids == 1, exited: make(chan os.Signal, 1)}
 	signal.Notify(c.exited, unix.SIGCHLD)
 	unix.Umask(0o022)
+	// Programs share the guest's session, and a machine's init starts with none. Elsewhere it has one already.
+	_, _ = unix.Setsid()
+	if err := c.limitStack(setup); err != nil {
+		return nil, fmt.Errorf("set the stack's limit: %w", err)
+	}
 	if !c.confined {
 		return c, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 	}
@@ -51,7 +63,11 @@ func adoptChildren(setup wire.Setup) (*children, error) {
 			return nil, err
 		}
 	}
-	return c, confine(setup)
+	c.capabilities = keptCapabilities
+	if c.missingStack > 0 {
+		c.capabilities |= 1 << unix.CAP_SYS_PTRACE
+	}
+	return c, confine(setup, c.capabilities)
 }
 
 // reap collects processes that have ended. It gives the status of main if that is among them.
@@ -133,7 +149,7 @@ func (c *children) signalAll() error {
 	}
 	// Only our own children: their ids cannot be reused before we reap them. Theirs become ours for the next round.
 	for _, pid := range listProcesses() {
-		if parent, _ := processStat(pid); parent == os.Getpid() {
+		if processStat(pid).parent == os.Getpid() {
 			_ = unix.Kill(pid, unix.SIGKILL)
 		}
 	}
@@ -151,17 +167,49 @@ func listProcesses() []int {
 	return pids
 }
 
+// survey describes a job's processes. It stops at the first sign that one of them is running.
+func (c *children) survey() (found map[int]processStatus, running bool) {
+	// Orphans become the guest's, so every process of a job descends from it.
+	guest, all := os.Getpid(), map[int]processStatus{}
+	descends := func(pid int) bool {
+		// Ids that were reused between two reads could form a loop, hence the bound.
+		for steps := 0; pid > 1 && pid != guest && steps <= len(all); steps++ {
+			if _, known := all[pid]; !known {
+				all[pid] = processStat(pid)
+			}
+			pid = all[pid].parent
+		}
+		return pid == guest
+	}
+	found = map[int]processStatus{}
+	for _, pid := range listProcesses() {
+		if pid != guest && pid != c.server && descends(pid) {
+			if found[pid] = all[pid]; all[pid].running {
+				return found, true
+			}
+		}
+	}
+	return found, false
+}
+
+type processStatus struct {
+	parent int
+	// running is about the main thread, and cpu about all of them.
+	running bool
+	cpu     time.Duration
+}
+
 // processStat gives zeros for a process that is gone.
-func processStat(pid int) (parent int, cpu time.Duration) {
+func processStat(pid int) processStatus {
 	// The fields are counted from the one after the name, which may hold anything.
-	const parentField, userField, systemField, tick = 1, 11, 12, 10 * time.Millisecond
+	const stateField, parentField, userField, systemField, tick = 0, 1, 11, 12, 10 * time.Millisecond
 	text, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
 	fields := strings.Fields(string(text[strings.LastIndexByte(string(text), ')')+1:]))
 	if len(fields) <= systemField {
-		return 0, 0
+		return processStatus{}
 	}
-	parent, _ = strconv.Atoi(fields[parentField])
+	parent, _ := strconv.Atoi(fields[parentField])
 	user, _ := strconv.Atoi(fields[userField])
 	system, _ := strconv.Atoi(fields[systemField])
-	return parent, time.Duration(user+system) * tick
+	return processStatus{parent, fields[stateField] == "R" || fields[stateField] == "D", time.Duration(user+system) * tick}
 }

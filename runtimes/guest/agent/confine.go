@@ -24,7 +24,7 @@ const (
 )
 
 // confine sets what every program will inherit, and gives up what the guest needed only for that.
-func confine(setup wire.Setup) error {
+func confine(setup wire.Setup, kept uint32) error {
 	if os.Getpid() != 1 {
 		return errors.New("the guest is not the sandbox's first process")
 	}
@@ -46,7 +46,7 @@ func confine(setup wire.Setup) error {
 		// Or Go's monitor thread wakes every 20 µs whenever the guest works, on the program's CPU quota.
 		_ = allThreads(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(time.Millisecond), 0)
 	}
-	if err := setCapabilities(func(sets *unix.CapUserData) { sets.Effective, sets.Permitted = keptCapabilities, keptCapabilities }); err != nil {
+	if err := setCapabilities(func(sets *unix.CapUserData) { sets.Effective, sets.Permitted = kept, kept }); err != nil {
 		return fmt.Errorf("drop capabilities: %w", err)
 	}
 	return installFilter()
@@ -67,8 +67,8 @@ func setCapabilities(change func(*unix.CapUserData)) error {
 }
 
 // passOnNothing empties this thread's inheritable set, for good.
-func passOnNothing() error {
-	sets := [2]unix.CapUserData{{Effective: keptCapabilities, Permitted: keptCapabilities}}
+func passOnNothing(kept uint32) error {
+	sets := [2]unix.CapUserData{{Effective: kept, Permitted: kept}}
 	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
 }
 

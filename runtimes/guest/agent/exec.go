@@ -7,8 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
-	"os"
 	"sync"
 	"time"
 
@@ -21,6 +21,7 @@ import (
 // execution is one Exec request.
 type execution struct {
 	request  wire.Exec
+	stdin    *wire.BodyReader
 	process  *process
 	watch    *watch
 	started  time.Time
@@ -31,36 +32,15 @@ type execution struct {
 }
 
 // startExec leaves the reply to a goroutine, unless it fails.
-func (a *agent) startExec(ctx context.Context, request wire.Exec) (err error) {
+func (a *agent) startExec(ctx context.Context, request wire.Exec) error {
 	e := &execution{request: request, channels: wire.NewChannels(a.writer), stopProxy: func() {}, done: make(chan struct{})}
-	waiting, err := a.takeAhead(request)
-	if err != nil {
-		return err
-	}
-	if request.Proxy {
-		if e.stopProxy, err = a.listenForProxy(e); err != nil {
-			return err
-		}
-	}
-	if e.watch, err = a.startWatch(); err != nil {
-		return err
-	}
-	e.started = time.Now()
-	if waiting != nil {
-		a.children.reaped.cpu = -waiting.startCPU
-		e.process, err = waiting.release(e.request.Env)
-	} else {
-		e.process, err = a.startProcess(request.Argv, e.request.Env)
-	}
-	if err != nil {
-		return err
-	}
 	if request.HasStdin {
-		err = e.channels.Attach(wire.StdinChannel, stdinEndpoint{e.process.stdin})
-	} else {
-		err = e.process.stdin.Close()
+		e.stdin = &wire.BodyReader{Next: a.reader.Next}
 	}
-	if err != nil {
+	if err := a.begin(e); err != nil {
+		if e.stdin != nil { // The reply must not come in the middle of the request.
+			err = errors.Join(err, e.stdin.Finish())
+		}
 		return err
 	}
 	a.running = e
@@ -71,13 +51,46 @@ func (a *agent) startExec(ctx context.Context, request wire.Exec) (err error) {
 	return nil
 }
 
+// begin starts the command, and its clock, once all of its input is there.
+func (a *agent) begin(e *execution) error {
+	waiting, err := a.takeAhead(e.request)
+	if err != nil {
+		return err
+	}
+	if waiting != nil {
+		e.process = waiting.process
+	} else if e.process, err = a.openStreams(); err != nil {
+		return err
+	}
+	a.stdinBytes = 0
+	if e.stdin != nil {
+		if a.stdinBytes, err = io.Copy(e.process.stdin, e.stdin); err != nil {
+			return fmt.Errorf("store stdin: %w", err)
+		}
+	}
+	if e.request.Proxy {
+		if e.stopProxy, err = a.listenForProxy(e); err != nil {
+			return err
+		}
+	}
+	if e.watch, err = a.startWatch(); err != nil {
+		return err
+	}
+	e.started = time.Now()
+	if waiting == nil {
+		return a.start(e.process, e.request.Argv, e.request.Env)
+	}
+	a.children.reaped.cpu = -waiting.startCPU
+	return waiting.release(e.request.Env)
+}
+
 // runToEnd returns the last frames: the output not yet sent, and the reply.
 func (a *agent) runToEnd(ctx context.Context, e *execution) []wire.Frame {
 	output := captureOutput(a.writer, e.process.outputs, e.request.OutputBytes)
 	outcome, err := a.awaitEnd(ctx, e, output)
 	outcome.Wall = time.Since(e.started)
-	if outcome.Limit == "" && a.children.anyLeft() { // What the leftovers hold is evidence, and goes with them.
-		err = errors.Join(err, e.watch.sample())
+	if err == nil && outcome.Limit == "" {
+		err = a.awaitLeftovers(ctx, e, output)
 	}
 	if outcome.Limit == runtimes.LimitTime {
 		a.lastCall(e.request.Env, output)
@@ -86,11 +99,11 @@ func (a *agent) runToEnd(ctx context.Context, e *execution) []wire.Frame {
 	e.stopProxy()
 	e.channels.Close()
 	frames, written := output.finish()
-	e.process.close()
 	outcome.Written = written
 	if err == nil {
 		err = e.watch.conclude(&outcome, a.children.reaped)
 	}
+	e.process.close()
 	return append(frames, replyFrame(wire.Reply{Outcome: &outcome}, err))
 }
 
@@ -133,6 +146,46 @@ func (a *agent) awaitEnd(ctx context.Context, e *execution, output *output) (wir
 	}
 }
 
+// awaitLeftovers lets processes that outlive the first, such as a tee, finish their work. It gives up
+// on those that only wait, and on those that do not finish. Running out of time here is no timeout.
+func (a *agent) awaitLeftovers(ctx context.Context, e *execution, output *output) error {
+	// Looks are counted rather than timed, as a CPU quota can stop the guest together with the programs.
+	const longest, lookEvery, idleLooks = 2 * time.Second, 10 * time.Millisecond, 10
+	if !a.children.anyLeft() {
+		return nil
+	}
+	deadline := time.Now().Add(min(longest, e.request.Timeout-time.Since(e.started)))
+	tick := time.NewTimer(0)
+	defer tick.Stop()
+	var before map[int]processStatus
+	for idle := 0; ; {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-a.children.exited:
+			if !a.children.anyLeft() {
+				return nil
+			}
+			continue
+		case <-tick.C:
+		}
+		// What the leftovers hold is evidence, and goes with them.
+		err := e.watch.sample()
+		e.watch.eachPressure(output.reportPressure)
+		if err != nil || e.watch.exceeded != "" || !time.Now().Before(deadline) {
+			return err
+		}
+		now, running := a.children.survey()
+		if idle++; running || !maps.Equal(now, before) {
+			idle = 0
+		}
+		if before = now; idle == idleLooks || !a.children.anyLeft() {
+			return nil
+		}
+		tick.Reset(lookEvery)
+	}
+}
+
 // listenForProxy opens a channel for each connection to the proxy's address.
 func (a *agent) listenForProxy(e *execution) (stop func(), err error) {
 	address := runtimes.ProxyAddress
@@ -147,7 +200,7 @@ func (a *agent) listenForProxy(e *execution) (stop func(), err error) {
 	slots, stopped := make(chan struct{}, wire.MaxChannels), make(chan struct{})
 	var accepting sync.WaitGroup
 	accepting.Go(func() {
-		for number := uint32(wire.StdinChannel + 1); ; number++ {
+		for number := uint32(0); ; number++ {
 			select {
 			case slots <- struct{}{}:
 			case <-stopped:
@@ -166,9 +219,3 @@ func (a *agent) listenForProxy(e *execution) (stop func(), err error) {
 		accepting.Wait()
 	}, nil
 }
-
-// stdinEndpoint is a channel's end that only receives.
-type stdinEndpoint struct{ *os.File }
-
-func (stdinEndpoint) Read([]byte) (int, error) { return 0, io.EOF }
-func (s stdinEndpoint) CloseWrite() error      { return s.Close() }

@@ -60,19 +60,18 @@ func (a *agent) startForkServer() error {
 	}
 	a.forkServer = &forkServer{control: os.NewFile(uintptr(ends[0]), "fork server"), fd: ends[0]}
 	go a.children.relayExits(a.forkServer.control)
-	// Python chooses its buffering by what its standard streams are, so it gets pipes like a job's.
-	streams, theirs, err := a.openStreams()
+	// Python chooses its buffering by what its standard streams are, so it gets ones like a job's.
+	streams, err := a.openStreams()
 	if err != nil {
 		return err
 	}
 	defer streams.close()
-	defer closeAll(theirs)
 	env := append(hooks["python"].addTo(ahead.Env), "SANDPIT_FORK_SERVER="+strings.Join(ahead.Preload, " "))
 	dir := a.storage.workspace.path
 	path, err := lookPath(ahead.Argv[0], env, dir)
 	if err == nil {
 		// The fifth keeps what the server receives clear of the numbers that it will move them to.
-		err = a.children.spawnServer(path, ahead.Argv, env, dir, slices.Concat(theirs, []int{ends[1], theirs[0]}))
+		err = a.children.spawnServer(path, ahead.Argv, env, dir, slices.Concat(streams.theirs, []int{ends[1], streams.theirs[0]}))
 	}
 	if err != nil {
 		return a.stopForkServer()
@@ -86,15 +85,10 @@ func (a *agent) stopForkServer() error {
 	return a.children.killAll()
 }
 
-// forkProcess is startProcess by the server. The process tells its own id, or else closes its streams.
-func (a *agent) forkProcess(extra ...int) (*process, error) {
-	started, theirs, err := a.openStreams()
-	if err != nil {
-		return nil, err
-	}
-	defer closeAll(theirs)
-	_ = unix.Sendmsg(a.forkServer.fd, []byte{0}, unix.UnixRights(slices.Concat(theirs, extra)...), nil, unix.MSG_NOSIGNAL)
-	return started, nil
+// fork has the server start the process, which tells its own id, or else closes its streams.
+func (s *forkServer) fork(p *process, extra ...int) {
+	defer p.handedOver()
+	_ = unix.Sendmsg(s.fd, []byte{0}, unix.UnixRights(slices.Concat(p.theirs, extra)...), nil, unix.MSG_NOSIGNAL)
 }
 
 // checkUnprivileged makes sure that a forked interpreter has given up all that the server holds.

@@ -16,7 +16,7 @@ import (
 
 // meter is how one kind of kernel shows what programs use.
 type meter interface {
-	// read is told how many bytes the files in the workspace and /tmp take.
+	// read is told how many bytes stdin and the files in the workspace and /tmp take.
 	read(files int64) (reading, error)
 	// programCPU is what programs used between two readings, given those that ended in between.
 	programCPU(first, last reading, reaped reapedUsage, wall time.Duration) time.Duration

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -19,14 +20,23 @@ type process struct {
 	// pid is 0 if the command could not be run. exitCode and its stderr then say why.
 	pid      int
 	exitCode int
-	stdin    *os.File
-	outputs  [2]*os.File
+	// stdin is a file, which the guest fills before the command may read it.
+	stdin   *os.File
+	outputs [2]*os.File
+	// theirs are the process's own ends of the three streams, until it has them.
+	theirs []int
 }
 
 func (p *process) close() {
+	p.handedOver()
 	for _, file := range []*os.File{p.stdin, p.outputs[0], p.outputs[1]} {
 		_ = file.Close()
 	}
+}
+
+func (p *process) handedOver() {
+	closeAll(p.theirs)
+	p.theirs = nil
 }
 
 func closeAll(fds []int) {
@@ -35,52 +45,66 @@ func closeAll(fds []int) {
 	}
 }
 
-// openStreams gives a process yet to start, and its own ends of its streams.
-func (a *agent) openStreams() (streams *process, theirs []int, err error) {
-	var ours [3]*os.File
-	for stream := range ours {
-		file, other, err := a.pipe(stream == 0)
-		if err != nil {
-			closeAll(theirs)
-			return nil, nil, err
-		}
-		ours[stream], theirs = file, append(theirs, other)
+// openStreams gives a process yet to start.
+func (a *agent) openStreams() (*process, error) {
+	stdin, theirs, err := inputFile()
+	if err != nil {
+		return nil, fmt.Errorf("make a file for stdin: %w", err)
 	}
-	return &process{stdin: ours[0], outputs: [2]*os.File{ours[1], ours[2]}}, theirs, nil
+	p := &process{stdin: stdin, theirs: []int{theirs}}
+	for stream := range p.outputs {
+		if p.outputs[stream], theirs, err = a.pipe(false); err != nil {
+			p.close()
+			return nil, err
+		}
+		p.theirs = append(p.theirs, theirs)
+	}
+	return p, nil
 }
 
-// startProcess passes extra as the descriptors from 3 on.
-func (a *agent) startProcess(argv, env []string, extra ...int) (*process, error) {
-	if len(argv) == 0 {
-		return nil, errors.New("the command is empty")
-	}
-	started, theirs, err := a.openStreams()
+// inputFile is in memory and in no folder, so it takes none of the disk and goes with its last descriptor.
+// Programs can only read it: one that could shrink it would gain the memory that is allowed for it.
+func inputFile() (ours *os.File, theirs int, err error) {
+	fd, err := unix.MemfdCreate("stdin", unix.MFD_CLOEXEC)
 	if err != nil {
-		return nil, err
+		return nil, 0, err
 	}
-	defer closeAll(theirs)
-	dir, files := a.storage.workspace.path, slices.Concat(theirs, extra)
+	if err = unix.Fchmod(fd, 0o444); err == nil {
+		theirs, err = unix.Open("/proc/self/fd/"+strconv.Itoa(fd), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	}
+	if err != nil {
+		return nil, 0, errors.Join(err, unix.Close(fd))
+	}
+	return os.NewFile(uintptr(fd), "stdin"), theirs, nil
+}
+
+// start passes extra as the descriptors from 3 on.
+func (a *agent) start(p *process, argv, env []string, extra ...int) error {
+	defer p.handedOver()
+	if len(argv) == 0 {
+		return errors.New("the command is empty")
+	}
+	dir, files := a.storage.workspace.path, slices.Concat(p.theirs, extra)
 	path, err := lookPath(argv[0], env, dir)
 	if err == nil {
-		started.pid, err = a.children.spawn(path, argv, env, dir, files)
+		p.pid, err = a.children.spawn(path, argv, env, dir, files)
 	}
 	if errors.Is(err, unix.ENOEXEC) { // As shells do for a script with no #! line.
-		started.pid, err = a.children.spawn("/bin/sh", slices.Concat([]string{"sh", path}, argv[1:]), env, dir, files)
+		p.pid, err = a.children.spawn("/bin/sh", slices.Concat([]string{"sh", path}, argv[1:]), env, dir, files)
 	}
 	errno, fromKernel := errors.AsType[unix.Errno](err)
 	switch {
 	case err == nil:
-		return started, nil
+		return nil
 	case !fromKernel || errno == unix.EAGAIN || errno == unix.ENOMEM || errno == unix.EIO:
-		started.close()
-		return nil, fmt.Errorf("start the command: %w", err)
+		return fmt.Errorf("start the command: %w", err)
 	case errno == unix.ENOENT:
-		started.exitCode, err = 127, errors.New("command not found")
+		p.exitCode, err = 127, errors.New("command not found")
 	default:
-		started.exitCode = 126
+		p.exitCode = 126
 	}
-	_, err = unix.Write(theirs[2], fmt.Appendf(nil, "%.200s: %v\n", argv[0], err))
-	return started, err
+	_, err = unix.Write(p.theirs[2], fmt.Appendf(nil, "%.200s: %v\n", argv[0], err))
+	return err
 }
 
 // pipe gives the guest an end that blocks no thread, and the program an ordinary one.

@@ -32,6 +32,8 @@ type agent struct {
 	waiting         *interpreter
 	forkServer      *forkServer
 	triedForkServer bool
+	// stdinBytes is the size of the latest command's input.
+	stdinBytes int64
 	// running is the latest Exec. While it lasts, it alone uses the fields above.
 	running *execution
 }

@@ -17,24 +17,42 @@ import (
 // serverUID is the fork server's user.
 const serverUID = 999
 
-// spawn starts a program in a session of its own, with files as its first descriptors.
+// spawn starts a program in a new process group, with files as its first descriptors.
 func (c *children) spawn(path string, argv, env []string, dir string, files []int) (int, error) {
 	attributes := processAttributes(env, dir, files)
+	attributes.Sys.Setpgid = true
+	if !c.alone && !wantsToLead(argv) {
+		group, release, err := newGroup()
+		if err != nil {
+			return 0, fmt.Errorf("make a process group: %s", err.Error())
+		}
+		defer release()
+		attributes.Sys.Pgid = group
+	}
 	if c.confined {
 		attributes.Sys.Credential = &syscall.Credential{Uid: runtimes.UID, Gid: runtimes.UID}
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		if err := passOnNothing(); err != nil {
+		if err := passOnNothing(c.capabilities); err != nil {
 			return 0, fmt.Errorf("withhold capabilities: %s", err.Error())
 		}
 	}
-	return c.forkExec(path, argv, attributes)
+	attributes.Sys.Ptrace = c.needsLongerStack(path, dir)
+	pid, err := c.forkExec(path, argv, attributes)
+	if err == nil && attributes.Sys.Ptrace {
+		if err := c.lengthenStack(pid); err != nil {
+			return 0, fmt.Errorf("lengthen the stack: %s", err.Error())
+		}
+	}
+	return pid, err
 }
 
 // spawnServer starts the fork server, whose one capability lets its children become the programs' user.
 func (c *children) spawnServer(path string, argv, env []string, dir string, files []int) (err error) {
 	attributes := processAttributes(env, dir, files)
 	attributes.Sys.Credential = &syscall.Credential{Uid: serverUID, Gid: runtimes.UID}
+	// Its children stay in its group, so they lead none. Their signals to the group do not reach another user.
+	attributes.Sys.Setsid = true
 	attributes.Sys.AmbientCaps = []uintptr{unix.CAP_SETUID}
 	done := make(chan struct{})
 	c.onSpareThread <- func() {
@@ -59,7 +77,7 @@ func keepSpareThread() chan<- func() {
 }
 
 func processAttributes(env []string, dir string, files []int) *syscall.ProcAttr {
-	attributes := &syscall.ProcAttr{Dir: dir, Env: env, Sys: &syscall.SysProcAttr{Setsid: true}}
+	attributes := &syscall.ProcAttr{Dir: dir, Env: env, Sys: &syscall.SysProcAttr{}}
 	for _, fd := range files {
 		attributes.Files = append(attributes.Files, uintptr(fd))
 	}

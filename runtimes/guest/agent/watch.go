@@ -17,6 +17,13 @@ type watch struct {
 	meter   meter
 	storage *storage
 	limit   int64
+	// stdin is the memory that the command's input takes, which is not the program's.
+	stdin int64
+	// samplesOnly is set on gVisor. Its record of a process's peak counts mapped files and untouched
+	// memory, and no cgroup shows by how much, so the guest looks more often instead.
+	samplesOnly bool
+	// steady counts the latest samples at which memory had not grown.
+	steady int
 
 	first, last reading
 	disk        diskUsage
@@ -28,6 +35,7 @@ type watch struct {
 
 func (a *agent) startWatch() (*watch, error) {
 	w := &watch{meter: a.meter, storage: a.storage, limit: int64(a.setup.Size.MemoryMB) << 20}
+	w.stdin, w.samplesOnly = runtimes.Footprint(a.stdinBytes), a.setup.Kernel == wire.GVisor
 	a.children.reaped = reapedUsage{}
 	err := w.read()
 	w.first, w.peak = w.last, w.last.programs
@@ -38,7 +46,7 @@ func (w *watch) read() (err error) {
 	if w.disk, err = w.storage.usage(); err != nil {
 		return err
 	}
-	if w.last, err = w.meter.read(w.disk.files); err != nil {
+	if w.last, err = w.meter.read(w.disk.files + w.stdin); err != nil {
 		return err
 	}
 	if w.last.programs > w.peak {
@@ -54,6 +62,7 @@ func (w *watch) read() (err error) {
 }
 
 func (w *watch) sample() error {
+	before := w.last.programs
 	if err := w.read(); err != nil {
 		return err
 	}
@@ -63,6 +72,10 @@ func (w *watch) sample() error {
 			return err
 		}
 		w.last.programs = min(held, w.last.programs)
+	}
+	const growth = 256 << 10
+	if w.steady++; w.last.programs > before+growth {
+		w.steady = 0
 	}
 	w.peak = max(w.peak, w.last.programs)
 	killed := w.last.oomKills > w.first.oomKills
@@ -90,7 +103,11 @@ func (w *watch) interval() time.Duration {
 		shortest, longest   = 5 * time.Millisecond, 50 * time.Millisecond
 	)
 	left := min(w.limit-w.last.programs, w.disk.left)
-	return min(max(time.Duration(left/bytesPerMillisecond)*time.Millisecond, shortest), longest)
+	interval := time.Duration(left/bytesPerMillisecond) * time.Millisecond
+	if w.samplesOnly {
+		interval = min(interval, time.Duration(w.steady)*shortest/2)
+	}
+	return min(max(interval, shortest), longest)
 }
 
 func (w *watch) eachPressure(report func(runtimes.Limit)) {
@@ -119,6 +136,11 @@ func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
 	}
 	if w.exceeded != runtimes.LimitMemory && w.storage.limited && unseen > w.limit {
 		unseen = 0 // It is plainly overstated.
+	}
+	if w.samplesOnly {
+		// Any process holds about this much, also one that ended before the first sample.
+		const leastBytes = 256 << 10
+		unseen = min(reaped.largestRSS, leastBytes)
 	}
 	outcome.PeakMemoryBytes = max(w.peak, unseen)
 	outcome.CPU = w.meter.programCPU(w.first, w.last, reaped, outcome.Wall)

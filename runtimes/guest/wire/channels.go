@@ -9,9 +9,7 @@ import (
 )
 
 const (
-	// StdinChannel carries a command's input. Each later number is a proxied connection.
-	StdinChannel = 0
-	// MaxChannels is how many a guest opens at once. Further connections wait in its listener's backlog.
+	// MaxChannels is how many proxied connections a guest opens at once. Further connections wait in its listener's backlog.
 	MaxChannels = 128
 	// windowBytes is how far a sender may be ahead of the reader, so a slow one holds up only itself.
 	windowBytes = 256 << 10

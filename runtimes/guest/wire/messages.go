@@ -57,7 +57,7 @@ type File struct {
 	Executable bool
 }
 
-// Exec runs a command. Its input comes on StdinChannel.
+// Exec runs a command. With HasStdin, a body follows, which is its input.
 type Exec struct {
 	Argv, Env       []string
 	Timeout         time.Duration

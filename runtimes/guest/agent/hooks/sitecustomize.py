@@ -62,7 +62,6 @@ def _serve_forks(preload: "list[str]") -> None:
     for number, descriptor in enumerate(received):
         os.dup2(descriptor, number)
         os.close(descriptor)
-    os.setsid()
     os.setresuid(PROGRAM_UID, PROGRAM_UID, PROGRAM_UID)
     # The guest checks that no capability is left.
     version_3, set_dumpable = (0x20080522).to_bytes(8, sys.byteorder), 4
