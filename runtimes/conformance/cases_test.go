@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 
@@ -21,6 +22,10 @@ type object = map[string]any
 type testCase struct {
 	Name string
 	Job  object
+	// Before lists jobs to run first, which must succeed.
+	Before []object
+	// IdleBeforeS is how long a warm sandbox waits for the job.
+	IdleBeforeS float64 `json:"idle_before_s"`
 	// Repeat names string fields of the job, and how many times to repeat each.
 	Repeat map[string]int
 	Expect object
@@ -111,6 +116,8 @@ func compare(result object, key string, want any) (got any, ok bool) {
 	switch key[cut:] {
 	case "_has":
 		ok = strings.Contains(as[string](got), as[string](want))
+	case "_in":
+		ok = slices.Contains(as[[]any](want), got)
 	case "_bytes":
 		got = float64(len(as[string](got)))
 		ok = got == want
@@ -128,11 +135,11 @@ func TestEachKindOfExpectationCanFail(t *testing.T) {
 		"artifacts": []any{object{"path": "a", "base64": "MQ=="}},
 	}
 	right := object{
-		"stdout": "abc", "stdout_has": "b", "stdout_bytes": 3.0, "run_ms_below": 6.0, "run_ms_above": 4.0, "signal": nil,
+		"stdout": "abc", "stdout_has": "b", "stdout_in": []any{"a", "abc"}, "stdout_bytes": 3.0, "run_ms_below": 6.0, "run_ms_above": 4.0, "signal": nil,
 		"steps": []any{object{"kind": "run"}}, "artifacts": object{"a": "1"},
 	}
 	wrong := object{
-		"stdout": "ab", "stdout_has": "d", "stdout_bytes": 2.0, "run_ms_below": 5.0, "run_ms_above": 5.0, "signal": "SIGKILL",
+		"stdout": "ab", "stdout_has": "d", "stdout_in": []any{"a"}, "stdout_bytes": 2.0, "run_ms_below": 5.0, "run_ms_above": 5.0, "signal": "SIGKILL",
 		"steps": []any{object{"kind": "build"}}, "artifacts": object{}, "absent": nil, "absent_below": 1.0, "stdout_unknown": "abc",
 	}
 	if found := mismatches(result, right); len(found) > 0 {

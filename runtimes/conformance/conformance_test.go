@@ -1,8 +1,10 @@
 package conformance_test
 
 import (
+	"maps"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/must"
@@ -19,6 +21,8 @@ func TestConformance(t *testing.T) {
 			s := setUp(t)
 			t.Run("verify", s.verify)
 			t.Run("ordinary", func(t *testing.T) { s.each(t, "ordinary.jsonl", s.ordinary) })
+			t.Run("surprises", func(t *testing.T) { s.each(t, "surprises.jsonl", s.ordinary) })
+			t.Run("processes", func(t *testing.T) { s.each(t, "processes.yaml", s.everyStart) })
 			t.Run("limits", func(t *testing.T) {
 				s.each(t, "limits.yaml", func(t *testing.T, c testCase) { s.run(t, c.Job, c.Expect) })
 			})
@@ -30,10 +34,6 @@ func TestConformance(t *testing.T) {
 
 func (s subject) each(t *testing.T, file string, check func(*testing.T, testCase)) {
 	for _, c := range loadCases(t, file) {
-		// A compiler would take minutes under emulation.
-		if s.emulated && !isScript(c.Job) {
-			continue
-		}
 		t.Run(c.Name, func(t *testing.T) { check(t, c) })
 	}
 }
@@ -48,17 +48,46 @@ func (s subject) verify(t *testing.T) {
 	}
 }
 
-// ordinary stretches run_ms_below for a busy machine. It still tells a job that returned from one that hung.
 func (s subject) ordinary(t *testing.T, c testCase) {
+	for _, job := range c.Before {
+		s.run(t, job, object{"status": "succeeded"})
+	}
+	if c.IdleBeforeS > 0 {
+		s.reused(t, c)
+	} else {
+		s.run(t, c.Job, stretched(c.Expect))
+	}
+}
+
+// stretched loosens run_ms_below for a busy machine. It still tells a job that returned from one that hung.
+func stretched(expect object) object {
 	const stretch = 15
-	if most, set := c.Expect["run_ms_below"]; set && !*exact {
-		c.Expect["run_ms_below"] = as[float64](most) * stretch
+	expect = maps.Clone(expect)
+	if most, set := expect["run_ms_below"]; set && !*exact {
+		expect["run_ms_below"] = as[float64](most) * stretch
 	}
-	// No shell is started ahead, so to a script a scrubbed sandbox is as a fresh one.
-	if s.runtime.Name() == runtimes.GVisor && c.Job["language"] == "bash" && !*exact {
-		c.Job["reuse"] = "ordinary"
+	return expect
+}
+
+// reused runs an interpreter's case in a sandbox that has waited for it. Only a reuse key makes sure of that.
+func (s subject) reused(t *testing.T, c testCase) {
+	job, expect := maps.Clone(c.Job), stretched(c.Expect)
+	job["reuse"], expect["reused"] = "waiting", true
+	s.run(t, object{"language": job["language"], "reuse": job["reuse"], "limits": job["limits"], "code": "0"}, object{"status": "succeeded"})
+	time.Sleep(time.Duration(c.IdleBeforeS * float64(time.Second)))
+	s.run(t, job, expect)
+}
+
+// everyStart runs an interpreter's case in each way that it can start: ahead, forked or ahead after a scrub, and plainly.
+func (s subject) everyStart(t *testing.T, c testCase) {
+	if language := c.Job["language"]; (language != "python" && language != "node") || c.Job["code"] == nil {
+		s.ordinary(t, c)
+		return
 	}
-	s.run(t, c.Job, c.Expect)
+	t.Run("fresh", func(t *testing.T) { s.run(t, c.Job, stretched(c.Expect)) })
+	t.Run("reused", func(t *testing.T) { s.reused(t, c) })
+	c.Job["env"] = object{"TZ": "UTC"} // An interpreter that has already started cannot take this on.
+	t.Run("plain", func(t *testing.T) { s.reused(t, c) })
 }
 
 // hostile offers the next job the very sandbox, if the worker still thinks it fit.

@@ -2,8 +2,9 @@
 // they send the jobs in testdata through NATS to a real worker, and check the recorded results.
 //
 // A case has a name, a job and what to expect. Each key of expect is a field of the result that
-// must be equal, or a field with a suffix: _has (contains), _bytes (length), _below or _above.
-// Under artifacts, paths map to their text. Under steps, each entry is an expect of its own.
+// must be equal, or a field with a suffix: _has (contains), _in (one of), _bytes (length),
+// _below or _above. Under artifacts, paths map to their text. Under steps, each entry is an expect of its own.
+// A case may list jobs to run before it, and say with idle_before_s how long its sandbox waits first.
 //
 // Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package conformance

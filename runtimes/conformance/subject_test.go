@@ -75,7 +75,7 @@ func (s subject) run(t *testing.T, job, expect object) (result object) {
 	for {
 		body, err := json.Marshal(job)
 		must.Succeed(t, err)
-		result = convert[object](t, s.StartMessage(t, broker.Message{Queue: queue, ID: jobs.NewID(), Body: body})())
+		result = convert[object](t, s.StartMessage(t, broker.Message{Queue: queue, ID: cmp.Or(as[string](job["id"]), jobs.NewID()), Body: body})())
 		found = append(mismatches(result, expect), mismatches(result, object{"attempts": 1.0, "runtime": s.runtime.Name()})...)
 		// On a busy machine a short time limit can end a program before it has written all. That one gets longer.
 		timeout := as[float64](limits["timeout_s"])
@@ -93,12 +93,10 @@ func (s subject) run(t *testing.T, job, expect object) (result object) {
 	return result
 }
 
-func isScript(job object) bool { return job["language"] == "python" || job["language"] == "bash" }
-
 // fit adapts a copy of the job to this runtime, and picks its queue.
 func (s subject) fit(original object) (job, limits object, queue string) {
 	job, limits, queue = maps.Clone(original), object{"timeout_s": patientS}, jobs.DefaultQueue
-	if !isScript(job) {
+	if job["language"] != "python" && job["language"] != "bash" {
 		queue = coldQueue
 	}
 	if *exact {
@@ -106,14 +104,20 @@ func (s subject) fit(original object) (job, limits object, queue string) {
 	}
 	if s.emulated {
 		limits["cpus"] = 1
-		// A boot costs seconds here, so cases follow each other in one machine where they can.
-		job["reuse"] = cmp.Or(as[string](job["reuse"]), "emulated")
 	}
 	for name, value := range as[object](job["limits"]) {
 		limits[name] = value
 		if name != "timeout_s" && name != "output_bytes" {
 			queue = coldQueue
 		}
+	}
+	// The cold worker keeps no used sandbox either.
+	if job["reuse"] != nil {
+		queue = jobs.DefaultQueue
+	}
+	// A job can continue only from its own queue.
+	if job["keep_workspace"] != nil || job["from"] != nil {
+		queue = coldQueue
 	}
 	job["limits"], job["runtime"] = limits, s.runtime.Name()
 	return job, limits, queue
