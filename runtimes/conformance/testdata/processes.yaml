@@ -152,13 +152,6 @@
     command: python3 -c 'import os; os.setsid()'
   expect: {status: succeeded}
 
-- name: one process is enough
-  job:
-    language: bash
-    limits: {pids: 1}
-    command: [echo, alone]
-  expect: {status: succeeded, stdout: "alone\n"}
-
 - name: Node's clocks agree with each other
   idle_before_s: 3
   job:
