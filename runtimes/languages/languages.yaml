@@ -60,7 +60,7 @@ typescript:
 
 c:
   extensions: [.c]
-  image: &gcc-image sandpit/gcc:686ba0ea9629
+  image: &gcc-image sandpit/gcc:2fa2dd5285f0
   shell: bash
   main: main.c
   build: [gcc, -std=gnu17, -O2, -pipe, -pthread, -o, main, main.c, -lm]

@@ -140,6 +140,35 @@
   count: 20000
   stdout: "1\n"
 
+- name: C's small writes are not garbled, before and after it starts threads
+  job:
+    language: c
+    command: gcc -O2 main.c && ./a.out | cmp - <(seq 0 599999) && echo same
+    code: |
+      #include <pthread.h>
+      #include <stdio.h>
+      pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+      int next;
+      void *print(void *unused) {
+        for (int i = 0; i < 200000; i++) {
+          char line[16];
+          pthread_mutex_lock(&turn);
+          int length = sprintf(line, "%d", next++);
+          if (i % 2) puts(line);
+          else fwrite(line, 1, length, stdout), putchar('\n');
+          pthread_mutex_unlock(&turn);
+        }
+        return unused;
+      }
+      int main(void) {
+        pthread_t other;
+        print(NULL);
+        pthread_create(&other, NULL, print, NULL);
+        print(NULL);
+        return pthread_join(other, NULL);
+      }
+  stdout: "same\n"
+
 - name: C's unlocked output is not garbled
   job:
     language: c

@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <link.h>
+#include <linux/membarrier.h>
 #include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
@@ -18,7 +19,10 @@
 #include <stdio_ext.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/single_threaded.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <threads.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -39,6 +43,9 @@ static atomic_bool batching, printed;
 // These two are guarded by stdout's lock.
 static int lines;
 static long counting_since_ms;
+// Locks would double the cost of small writes. So while the program is alone, with no second thread of
+// its own, it sets printing in their place. The flushing thread clears may_skip_lock and waits for that.
+static atomic_bool alone, may_skip_lock, printing;
 
 static void sleep_ms(long ms) { nanosleep(&(struct timespec){.tv_nsec = ms * 1000000}, NULL); }
 
@@ -59,16 +66,20 @@ static bool has_our_buffer(void) { return stdout->_IO_buf_base == buffer; }
 
 static void end_batching(void) {
 	if (batching && has_our_buffer()) setvbuf(stdout, buffer, _IOLBF, sizeof buffer);
-	batching = false;
+	batching = may_skip_lock = false;
 }
 
 static void *flush_until_quiet(void *unused) {
 	for (bool quiet = false; !quiet;) {
 		sleep_ms(TICK_MS);
+		may_skip_lock = false;
+		if (alone) syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0); // It spares the program a fence.
+		while (printing) sleep_ms(1);
 		flockfile(stdout);
 		fflush_unlocked(stdout);
 		quiet = !atomic_exchange(&printed, false);
 		if (quiet) end_batching();
+		else may_skip_lock = true;
 		funlockfile(stdout);
 	}
 	return unused;
@@ -97,7 +108,25 @@ static void flush_on_crash(void) {
 	if (on_sanitizer_report) on_sanitizer_report(flush);
 }
 
+static void set_alone(bool value) {
+	alone = value;
+	__fsetlocking(stdin, value ? FSETLOCKING_BYCALLER : FSETLOCKING_INTERNAL);
+}
+
+int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *), void *argument) {
+	if (alone) set_alone(false);
+	return NEXT(pthread_create)(thread, attributes, run, argument);
+}
+
+int thrd_create(thrd_t *thread, thrd_start_t run, void *argument) {
+	if (alone) set_alone(false);
+	return NEXT(thrd_create)(thread, run, argument);
+}
+
 static void start_batching(void) {
+	// A sanitizer checks only the functions that lock.
+	if (__libc_single_threaded && !dlsym(RTLD_DEFAULT, "__sanitizer_set_death_callback"))
+		set_alone(syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0);
 	// The program's signals must go to its own threads.
 	sigset_t all;
 	sigfillset(&all);
@@ -107,12 +136,12 @@ static void start_batching(void) {
 	pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
 	pthread_attr_setstacksize(&attributes, 1 << 20);
 	pthread_t thread;
-	if (pthread_create(&thread, &attributes, flush_until_quiet, NULL) == 0) {
+	if (NEXT(pthread_create)(&thread, &attributes, flush_until_quiet, NULL) == 0) {
 		struct stat out, err;
 		stderr_is_stdout = fstat(1, &out) == 0 && fstat(2, &err) == 0 && out.st_ino == err.st_ino;
 		flush_on_crash();
 		setvbuf(stdout, NULL, _IOFBF, 0);
-		batching = true;
+		batching = may_skip_lock = true;
 	}
 	pthread_attr_destroy(&attributes);
 }
@@ -149,6 +178,22 @@ static inline void after_printing(FILE *stream) {
 		return result; \
 	}
 
+#define PRINTS_QUICKLY(stream, unlocked_call, call) \
+	{ \
+		if (stream == stdout && alone) { \
+			atomic_store_explicit(&printing, true, memory_order_relaxed); \
+			atomic_signal_fence(memory_order_seq_cst); \
+			if (may_skip_lock) { \
+				const __auto_type result = unlocked_call; \
+				atomic_store_explicit(&printed, true, memory_order_relaxed); \
+				atomic_store_explicit(&printing, false, memory_order_release); \
+				return result; \
+			} \
+			printing = false; \
+		} \
+		PRINTS(stream, call) \
+	}
+
 #define FORMATS(stream) \
 	{ \
 		va_list values; \
@@ -159,12 +204,14 @@ static inline void after_printing(FILE *stream) {
 	}
 
 // C++'s cout prints through putc and fwrite.
-int putc(int c, FILE *to) PRINTS(to, NEXT(putc)(c, to))
-int fputc(int c, FILE *to) PRINTS(to, NEXT(fputc)(c, to))
-int putchar(int c) PRINTS(stdout, NEXT(putc)(c, stdout))
-int puts(const char *text) PRINTS(stdout, NEXT(puts)(text))
-int fputs(const char *text, FILE *to) PRINTS(to, NEXT(fputs)(text, to))
-size_t fwrite(const void *data, size_t size, size_t count, FILE *to) PRINTS(to, NEXT(fwrite)(data, size, count, to))
+int putc(int c, FILE *to) PRINTS_QUICKLY(to, __putc_unlocked_body(c, to), NEXT(putc)(c, to))
+int fputc(int c, FILE *to) PRINTS_QUICKLY(to, __putc_unlocked_body(c, to), NEXT(fputc)(c, to))
+int putchar(int c) PRINTS_QUICKLY(stdout, __putc_unlocked_body(c, stdout), NEXT(putc)(c, stdout))
+int puts(const char *text)
+	PRINTS_QUICKLY(stdout, fputs_unlocked(text, stdout) < 0 || __putc_unlocked_body('\n', stdout) < 0 ? EOF : (int)strlen(text) + 1, NEXT(puts)(text))
+int fputs(const char *text, FILE *to) PRINTS_QUICKLY(to, fputs_unlocked(text, to), NEXT(fputs)(text, to))
+size_t fwrite(const void *data, size_t size, size_t count, FILE *to)
+	PRINTS_QUICKLY(to, fwrite_unlocked(data, size, count, to), NEXT(fwrite)(data, size, count, to))
 int vfprintf(FILE *to, const char *format, va_list values) PRINTS(to, NEXT(vfprintf)(to, format, values))
 int vprintf(const char *format, va_list values) { return vfprintf(stdout, format, values); }
 int fprintf(FILE *to, const char *format, ...) FORMATS(to)
