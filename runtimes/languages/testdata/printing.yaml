@@ -73,7 +73,7 @@
       import sys, time
       for i in range(100000):
           print(i)
-          if i % 500 == 0: time.sleep(0.005)
+          if i % 500 == 0: time.sleep(0.01)
       sys.stdout.close()
   count: 100000
 
@@ -88,8 +88,7 @@
     language: python
     code: |
       import sys
-      # A busy machine can spread any one run of lines too thin to be a burst.
-      print(any(print(i) or not sys.stdout.write_through for i in range(20000)), file=sys.stderr)
+      print(any(print(i) or not sys.stdout.write_through for i in range(1000)), file=sys.stderr)
     command: python main.py 2>&1 >/dev/null; PYTHONUNBUFFERED=1 python main.py 2>&1 >/dev/null
   stdout: "True\nFalse\n"
 

@@ -26,8 +26,9 @@
 #include <time.h>
 #include <unistd.h>
 
-// A burst is BURST_LINES lines within BURST_MS.
-enum { BURST_LINES = 100, BURST_MS = 100, TICK_MS = 10 };
+// A burst is BURST_LINES lines within BURST_MS. The time is long because on a busy host one write can
+// take gVisor several milliseconds. In a line that goes on and on, CALLS_PER_LINE calls count as one.
+enum { BURST_LINES = 100, BURST_MS = 2000, CALLS_PER_LINE = 256, TICK_MS = 10 };
 
 // NEXT is the function that one of this file's stands in for.
 #define NEXT(name) \
@@ -165,9 +166,10 @@ static inline void before_printing(FILE *stream) {
 }
 
 static inline void after_printing(FILE *stream) {
+	static _Thread_local unsigned calls;
 	if (!enabled || stream != stdout) return;
 	if (batching) atomic_store_explicit(&printed, true, memory_order_relaxed);
-	else if (__fpending(stream) == 0) count_line();
+	else if (__fpending(stream) == 0 || ++calls % CALLS_PER_LINE == 0) count_line();
 }
 
 #define PRINTS(stream, call) \

@@ -18,8 +18,11 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 # A burst is BURST_WRITES writes within BURST_SECONDS. A print is two writes or more.
-BURST_WRITES, BURST_SECONDS = 256, 0.25
-BATCH_TICKS, TICK_SECONDS = 10, 0.02
+# The time is long because on a busy host one write can take gVisor several milliseconds.
+BURST_WRITES, BURST_SECONDS = 256, 4.0
+# Fewer writes show that a burst goes on after a batch.
+RESUME_WRITES, RESUME_SECONDS = 8, 0.2
+BATCH_TICKS, TICK_SECONDS = 25, 0.02
 # The guest sends this before it kills. It reaches a program that never lets the flushing thread run.
 LAST_CALL = _signal.SIGURG
 # What was printed before one of these audit events must be out before it.
@@ -40,7 +43,7 @@ class Stream:
         self.write_buffered: Callable[[bytes], int] = self.buffer.write
         self.buffer.write = self.write
         self.batching, self.may_batch = False, True
-        self.writes, self.counting_since = 0, 0.0
+        self.writes_left, self.counting_until = 0, 0.0
         self.other = self
         self.reset()
         setattr(sys, name, self.text)
@@ -59,13 +62,12 @@ class Stream:
         self.buffer.flush()
         written: int = self.raw.write(data)
         if self.may_batch:
-            self.writes += 1
-            if self.writes == 1:
-                self.counting_since = monotonic()
-            elif self.writes >= BURST_WRITES:
-                self.writes = 0
-                if monotonic() - self.counting_since < BURST_SECONDS:
-                    self.start_batching()
+            now = monotonic()
+            if now > self.counting_until or self.writes_left <= 0:
+                self.writes_left, self.counting_until = BURST_WRITES, now + BURST_SECONDS
+            self.writes_left -= 1
+            if self.writes_left == 0:
+                self.start_batching()
         return written
 
     def flush(self) -> None:
@@ -113,6 +115,7 @@ class Stream:
         self.set_write_through(True)
         self.flush()
         with self.switching:
+            self.writes_left, self.counting_until = RESUME_WRITES, monotonic() + RESUME_SECONDS
             self.buffer.write, self.batching = self.write, False
         self.flush()
 
