@@ -47,6 +47,8 @@ function leaveOut(heldMs) {
 
 // Worker threads load this file too, by which time the option is gone.
 if (options.startsWith(option)) {
+  // Node would otherwise drop at process.exit what a pipe has not yet taken, in an image that is not ours.
+  for (const stream of [process.stdout, process.stderr]) stream._handle?.setBlocking?.(true);
   const fs = require('fs');
   const [fromGuest, toGuest] = [3, 4];
   if (options === option) delete process.env.NODE_OPTIONS;
