@@ -2,7 +2,6 @@ package store
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"slices"
 	"time"
@@ -10,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 )
 
 // Why a claim is refused, or no longer holds.
@@ -170,10 +170,27 @@ SELECT count(*) FROM committed`
 // Commit records the job's one result, or returns ErrFenced. It checks only the epoch, so a result
 // survives an outage of any length unless the job was taken over. It is safe to repeat.
 func (s *Store) Commit(ctx context.Context, claim Claim, result jobs.Result, workspaceObject string) error {
-	whole, err := json.Marshal(result)
+	whole, size, err := jsonstream.Measure(result, largeBytes)
 	if err != nil {
 		return errors.Join(ErrRefused, err)
 	}
+	if size <= largeBytes {
+		return refused(commit(ctx, s.pool, claim, result, workspaceObject, whole))
+	}
+	return refused(pgx.BeginFunc(ctx, s.pool, func(tx pgx.Tx) error {
+		if err := commit(ctx, tx, claim, result, workspaceObject, nil); err != nil {
+			return err
+		}
+		return streamResult(ctx, tx, claim, result, size)
+	}))
+}
+
+// querier is a pool or a transaction.
+type querier interface {
+	QueryRow(ctx context.Context, sql string, arguments ...any) pgx.Row
+}
+
+func commit(ctx context.Context, db querier, claim Claim, result jobs.Result, workspaceObject string, whole []byte) error {
 	summary, err := cleanJSON(summarize(result))
 	if err != nil {
 		return err
@@ -183,14 +200,14 @@ func (s *Store) Commit(ctx context.Context, claim Claim, result jobs.Result, wor
 		workspaceExpires = result.Workspace.ExpiresAt
 	}
 	var committed int
-	err = s.pool.QueryRow(ctx, commitSQL, claim.Queue, claim.ID, claim.Epoch,
+	err = db.QueryRow(ctx, commitSQL, claim.Queue, claim.ID, claim.Epoch,
 		string(result.Status), cleanText(result.Reason), cleanText(result.Message), cleanText(result.Language), cleanText(result.Runtime),
 		result.Attempts, result.ExitCode, result.QueueMS, result.RunMS, result.CPUMS, result.PeakMemoryMB, summary,
 		workspaceObject, workspaceExpires, whole).Scan(&committed)
 	if err == nil && committed == 0 {
 		return ErrFenced
 	}
-	return refused(err)
+	return err
 }
 
 func summarize(result jobs.Result) jobs.Result {

@@ -24,16 +24,21 @@ func Cookbook() (recipes []Recipe) {
 }
 
 // Answer runs a recipe as psql would, and gives each row as its columns' text with spaces between.
-func (s *Store) Answer(ctx context.Context, recipe Recipe) ([]string, error) {
-	rows, err := s.pool.Query(ctx, recipe.SQL, pgx.QueryExecModeSimpleProtocol)
-	if err != nil {
-		return nil, err
-	}
-	return pgx.CollectRows(rows, func(row pgx.CollectableRow) (string, error) {
-		var columns []string
-		for _, value := range row.RawValues() {
-			columns = append(columns, string(value))
+func (s *Store) Answer(ctx context.Context, recipe Recipe) (lines []string, err error) {
+	err = s.reports.run(ctx, summaries, func(ctx context.Context, tx pgx.Tx) error {
+		rows, err := tx.Query(ctx, recipe.SQL, pgx.QueryExecModeSimpleProtocol)
+		if err == nil {
+			lines, err = pgx.CollectRows(rows, asLine)
 		}
-		return strings.TrimSpace(strings.Join(columns, " ")), nil
+		return err
 	})
+	return lines, err
+}
+
+func asLine(row pgx.CollectableRow) (string, error) {
+	var columns []string
+	for _, value := range row.RawValues() {
+		columns = append(columns, string(value))
+	}
+	return strings.TrimSpace(strings.Join(columns, " ")), nil
 }

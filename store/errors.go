@@ -20,6 +20,7 @@ var ErrRefused = errors.New("the database refused a value")
 const (
 	uniqueViolation     = "23505"
 	readOnlyTransaction = "25006"
+	queryCanceled       = "57014"
 )
 
 // Permanent reports whether the same call would fail again until someone changes the value, the schema or a right.

@@ -2,10 +2,9 @@ package store
 
 import (
 	"context"
-	"fmt"
-	"slices"
-	"strings"
 	"time"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/jobs"
 )
@@ -28,6 +27,8 @@ type Filter struct {
 	// After is the last entry of the page before; only its SubmittedAt, Queue and ID count.
 	After *Entry
 	Limit int
+	// Reader selects nothing. It says who asks: one reader's searches take turns, and hold up no other's.
+	Reader string
 }
 
 // Entry is a row of the view job_history.
@@ -52,64 +53,19 @@ type Entry struct {
 	PeakMemoryMB *float64          `json:"peak_memory_mb"`
 }
 
-// History returns one page of jobs, newest first.
-func (s *Store) History(ctx context.Context, filter Filter) ([]Entry, error) {
-	conditions, arguments, err := filter.conditions()
+// History returns one page of jobs, newest first. It is a report: see ErrReportsBusy and ErrReportTooSlow.
+func (s *Store) History(ctx context.Context, filter Filter) (entries []Entry, err error) {
+	// One more than a page lets a caller see whether another follows.
+	if filter.Limit = min(filter.Limit, MaxPageSize+1); filter.Limit <= 0 {
+		filter.Limit = DefaultPageSize
+	}
+	searches, err := filter.searches()
 	if err != nil {
 		return nil, err
 	}
-	limit := min(filter.Limit, MaxPageSize)
-	if limit <= 0 {
-		limit = DefaultPageSize
-	}
-	return report[Entry](ctx, s, fmt.Sprintf(`
-		SELECT queue, id, status, reason, language, runtime, worker, attempts, exit_code, message, labels,
-		       submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb
-		FROM sandpit_jobs WHERE %s ORDER BY submitted_at DESC, queue DESC, id DESC LIMIT %d`,
-		strings.Join(conditions, " AND "), limit), arguments...)
-}
-
-func (f Filter) conditions() (conditions []string, arguments []any, err error) {
-	conditions = []string{"true"}
-	add := func(condition string, values ...any) {
-		for _, value := range values {
-			arguments = append(arguments, value)
-			condition = strings.Replace(condition, "?", fmt.Sprintf("$%d", len(arguments)), 1)
-		}
-		conditions = append(conditions, condition)
-	}
-	if len(f.Queues) > 0 {
-		add("queue = ANY (?)", cleanAll(f.Queues))
-	}
-	if len(f.Statuses) > 0 {
-		add("status = ANY (?)", cleanAll(f.Statuses))
-		if !slices.ContainsFunc(f.Statuses, jobs.Status.Finished) {
-			// This lets the small index of unfinished jobs serve.
-			add("finished_at IS NULL")
-		}
-	}
-	if f.Language != "" {
-		add("language = ?", cleanText(f.Language))
-	}
-	if f.ID != "" {
-		// Naming every queue lets the primary key serve.
-		add("queue = ANY (ARRAY(SELECT queue FROM sandpit_queues)) AND id = ?", cleanText(f.ID))
-	}
-	if len(f.Labels) > 0 {
-		labels, err := cleanLabels(f.Labels)
-		if err != nil {
-			return nil, nil, err
-		}
-		add("labels <> '{}' AND labels @> ?", labels)
-	}
-	if !f.Since.IsZero() {
-		add("submitted_at >= ?", f.Since)
-	}
-	if !f.Until.IsZero() {
-		add("submitted_at < ?", f.Until)
-	}
-	if f.After != nil {
-		add("(submitted_at, queue, id) < (?, ?, ?)", f.After.SubmittedAt, cleanText(f.After.Queue), cleanText(f.After.ID))
-	}
-	return conditions, arguments, nil
+	err = s.reports.run(ctx, filter.Reader, func(ctx context.Context, tx pgx.Tx) error {
+		entries, err = firstFull(ctx, tx, searches, filter.Limit)
+		return err
+	})
+	return entries, err
 }

@@ -1,9 +1,12 @@
 package store
 
 import (
+	"cmp"
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/pressly/goose/v3"
@@ -20,17 +23,16 @@ var ErrTooOld = errors.New("this sandpit is too old for the database")
 // Migrate brings the schema up to date, and returns its version. Replicas may call it together.
 // A newer schema is left as it is, and accepted unless it says that this version cannot work with it.
 func (s *Store) Migrate(ctx context.Context) (version int64, err error) {
-	// A connection of its own, so that a pool of one is enough. A transaction's lock works through PgBouncer too.
-	db := stdlib.OpenDB(*s.pool.Config().ConnConfig)
+	// Connections of its own, so that a pool of one is enough.
+	config := s.pool.Config().ConnConfig
+	config.DefaultQueryExecMode = unprepared
+	db := stdlib.OpenDB(*config)
 	defer func() { err = errors.Join(err, db.Close()) }()
-	lock, err := db.BeginTx(ctx, nil)
+	lock, err := lockSchema(ctx, db)
 	if err != nil {
 		return 0, err
 	}
 	defer func() { _ = lock.Rollback() }()
-	if _, err := lock.ExecContext(ctx, `SELECT pg_advisory_xact_lock($1)`, int64(migrationLock)); err != nil {
-		return 0, err
-	}
 
 	provider, err := goose.NewProvider(goose.DialectPostgres, db, migrations.Files,
 		goose.WithTableName("sandpit_migrations"), goose.WithAllowOutofOrder(true))
@@ -50,4 +52,27 @@ func (s *Store) Migrate(ctx context.Context) (version int64, err error) {
 		return 0, fmt.Errorf("%w: it knows schema %d, and the database needs at least %d; upgrade this replica", ErrTooOld, known, oldest)
 	}
 	return provider.GetDBVersion(ctx)
+}
+
+// lockSchema takes a transaction's lock, which works through a pooler too. It polls, as replicas
+// that waited in the server could hold all of a pooler's sessions, and leave none to migrate with.
+func lockSchema(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
+	for {
+		lock, err := db.BeginTx(ctx, nil)
+		if err != nil {
+			return nil, err
+		}
+		var taken bool
+		if err = lock.QueryRowContext(ctx, `SELECT pg_try_advisory_xact_lock($1)`, int64(migrationLock)).Scan(&taken); taken {
+			return lock, nil
+		}
+		if err := cmp.Or(err, lock.Rollback()); err != nil {
+			return nil, err
+		}
+		select {
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case <-time.After(50 * time.Millisecond):
+		}
+	}
 }

@@ -33,16 +33,16 @@ func TestTheReadOnlyRole(t *testing.T) {
 
 	// An owner who may not create roles migrates, and an administrator grants the views later.
 	ask(t, admin, `CREATE USER modest PASSWORD 'change me'`)
-	ask(t, admin, `CREATE DATABASE modest OWNER modest`)
+	other, err := pgx.Connect(ctx, cluster.URL)
+	must.Succeed(t, err)
+	defer other.Close(ctx)
+	execute(t, other, `CREATE DATABASE modest OWNER modest`)
 	_, err = connect("modest", "modest").Migrate(ctx)
 	must.Succeed(t, err)
 	ask(t, connect("modest", ""), examples[1][1])
 	checkReader(t, connect("modest", "grafana"))
 
 	// Another database's migration is making the role, and commits while this one waits for it.
-	other, err := pgx.Connect(ctx, cluster.URL)
-	must.Succeed(t, err)
-	defer other.Close(ctx)
 	_, err = other.Exec(ctx, `BEGIN; CREATE ROLE sandpit_reader`)
 	must.Succeed(t, err)
 	migrated, racing := make(chan error, 1), connect("postgres", "")

@@ -43,25 +43,36 @@ func (s *Store) RecordWithin(ctx context.Context, queue, id string, maxBytes int
 	}}
 	result := &record.Result
 	var summary, whole []byte
+	var size int64
 	var workspaceExpires *time.Time
 	err := s.pool.QueryRow(ctx, `
 		SELECT fingerprint, epoch, message_seq, submitted_at, coalesce(workspace_object, ''), workspace_expires_at,
 		       status, labels, language, runtime, worker, attempts, summary,
-		       CASE WHEN size <= $3::bigint THEN result END, CASE WHEN size > $3::bigint THEN size ELSE 0 END
+		       CASE WHEN size <= $3::bigint THEN result END, coalesce(size, 0)
 		FROM sandpit_jobs LEFT JOIN (
 			SELECT result, octet_length(result) AS size FROM sandpit_job_bodies WHERE $3::bigint > 0 AND queue = $1 AND id = $2
 		) body ON true
-		WHERE queue = $1 AND id = $2`, cleanText(queue), cleanText(id), maxBytes,
+		WHERE queue = $1 AND id = $2`, cleanText(queue), cleanText(id), min(maxBytes, largeBytes),
 	).Scan(&record.Fingerprint, &record.Epoch, &record.Seq, &record.Submitted, &record.WorkspaceObject, &workspaceExpires,
-		&result.Status, &result.Labels, &result.Language, &result.Runtime, &result.Worker, &result.Attempts, &summary, &whole, &record.LeftOutBytes)
+		&result.Status, &result.Labels, &result.Language, &result.Runtime, &result.Worker, &result.Attempts, &summary, &whole, &size)
 	if err != nil || summary == nil {
 		return record, notFound(err)
 	}
-	*result = jobs.Result{OutputExpired: maxBytes > 0 && whole == nil && record.LeftOutBytes == 0}
-	if whole == nil {
-		whole = summary
+	*result = jobs.Result{}
+	found := whole != nil
+	switch {
+	case found:
+		err = json.Unmarshal(whole, result)
+	case size > maxBytes && maxBytes > 0:
+		record.LeftOutBytes = size
+	case size > 0:
+		found, err = s.readLargeResult(ctx, cleanText(queue), cleanText(id), result)
 	}
-	if err := json.Unmarshal(whole, result); err != nil {
+	if err == nil && !found {
+		result.OutputExpired = maxBytes > 0 && record.LeftOutBytes == 0
+		err = json.Unmarshal(summary, result)
+	}
+	if err != nil {
 		return Record{}, err
 	}
 	// A release brings the expiry forward.

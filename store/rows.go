@@ -8,7 +8,10 @@ import (
 
 // allRows reads a query whose columns are the fields of Row, in order.
 func allRows[Row any](ctx context.Context, s *Store, query string, arguments ...any) ([]Row, error) {
-	rows, err := s.pool.Query(ctx, query, arguments...)
+	return collect[Row](s.pool.Query(ctx, query, arguments...))
+}
+
+func collect[Row any](rows pgx.Rows, err error) ([]Row, error) {
 	if err != nil {
 		return nil, err
 	}
@@ -25,9 +28,4 @@ func oneRow[Row any](ctx context.Context, s *Store, query string, arguments ...a
 		return row, ErrNotFound
 	}
 	return found[0], nil
-}
-
-// report is allRows, planned for its values each time, as a generic plan is ruinous for a rare status or a short span.
-func report[Row any](ctx context.Context, s *Store, query string, arguments ...any) ([]Row, error) {
-	return allRows[Row](ctx, s, query, append([]any{pgx.QueryExecModeCacheDescribe}, arguments...)...)
 }

@@ -12,10 +12,15 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/semaphore"
 )
 
 // Store is safe for concurrent use.
-type Store struct{ pool *pgxpool.Pool }
+type Store struct {
+	pool       *pgxpool.Pool
+	reports    *reports
+	largeReads *semaphore.Weighted
+}
 
 // Open connects, and fails at once if Postgres cannot be reached. It does not migrate.
 func Open(ctx context.Context, url string) (*Store, error) {
@@ -46,15 +51,27 @@ func New(ctx context.Context, url string) (*Store, error) {
 	if _, named := config.ConnConfig.RuntimeParams["application_name"]; !named {
 		config.ConnConfig.RuntimeParams["application_name"] = "sandpit"
 	}
-	pool, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), config)
+	// Queries fail without the cache that this sizes.
+	config.ConnConfig.DescriptionCacheCapacity = max(config.ConnConfig.DescriptionCacheCapacity, 512)
+	ctx = context.WithoutCancel(ctx)
+	reports, err := newReports(ctx, config.Copy())
 	if err != nil {
 		return nil, err
 	}
-	return &Store{pool: pool}, nil
+	prepareIfDirect(config)
+	pool, err := pgxpool.NewWithConfig(ctx, config)
+	if err != nil {
+		reports.pool.Close()
+		return nil, err
+	}
+	return &Store{pool: pool, reports: reports, largeReads: semaphore.NewWeighted(largeReaders)}, nil
 }
 
 // Close closes the connections.
-func (s *Store) Close() { s.pool.Close() }
+func (s *Store) Close() {
+	s.pool.Close()
+	s.reports.pool.Close()
+}
 
 // Check fails while Postgres is away.
 func (s *Store) Check(ctx context.Context) error {
@@ -68,6 +85,7 @@ func (s *Store) Check(ctx context.Context) error {
 const readySQL = `
 WITH claimed AS (INSERT INTO sandpit_jobs SELECT * FROM sandpit_jobs WHERE false),
      kept AS (INSERT INTO sandpit_job_bodies SELECT * FROM sandpit_job_bodies WHERE false),
+     replaced AS (DELETE FROM sandpit_job_bodies WHERE false),
      committed AS (UPDATE sandpit_jobs SET status = status WHERE false)
 UPDATE sandpit_job_bodies SET result = result WHERE false`
 

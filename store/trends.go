@@ -25,7 +25,7 @@ func (t Trend) Jobs() int64 { return t.Succeeded + t.Failed + t.Limited + t.Unru
 
 // Trends cuts the time since from into intervals. Those in which nothing finished are left out.
 func (s *Store) Trends(ctx context.Context, from time.Time, interval time.Duration) ([]Trend, error) {
-	return report[Trend](ctx, s, `
+	return summary[Trend](ctx, s, `
 		SELECT coalesce(number, -1),
 		       count(*) FILTER (WHERE status = 'succeeded'), count(*) FILTER (WHERE status = 'failed'),
 		       count(*) FILTER (WHERE status IN ('timeout', 'out_of_memory')),
@@ -52,7 +52,7 @@ type LimitHits struct {
 
 // LimitsHit lists the limits that jobs finished since from have hit, the most often hit first.
 func (s *Store) LimitsHit(ctx context.Context, from time.Time, most int) ([]LimitHits, error) {
-	return report[LimitHits](ctx, s, `
+	return summary[LimitHits](ctx, s, `
 		WITH hits AS MATERIALIZED (
 		    SELECT queue, language, kind, limit_name, coalesce(limit_value, 0) AS limit_value,
 		           count(DISTINCT id) AS jobs, (array_agg(id ORDER BY finished_at DESC))[1] AS latest
@@ -75,7 +75,7 @@ type Attempt struct {
 
 // Attempts lists a job's tries in order.
 func (s *Store) Attempts(ctx context.Context, queue, id string) ([]Attempt, error) {
-	return report[Attempt](ctx, s, `
+	return allRows[Attempt](ctx, s, `
 		SELECT attempt, worker, started_at, ended_at, status, reason, message, counted
 		FROM job_attempts WHERE queue = $1 AND id = $2 ORDER BY attempt, ended_at`, cleanText(queue), cleanText(id))
 }
@@ -90,7 +90,7 @@ type Pool struct {
 
 // Pools reads the view worker_pools.
 func (s *Store) Pools(ctx context.Context) ([]Pool, error) {
-	return report[Pool](ctx, s, `
+	return allRows[Pool](ctx, s, `
 		SELECT runtime, image, memory_mb, cpus, sum(idle), sum(reusable), sum(starting), sum(target)
 		FROM worker_pools GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4`)
 }

@@ -14,6 +14,7 @@ var historyPages = []string{
 	"/", "/?span=24h", "/limits", "/queues/default", "/jobs/default/sample-9", "/jobs", "/jobs?id=sample-9",
 	"/jobs?status=failed", "/jobs?status=error", "/jobs?status=running", "/jobs?label=team=team-3", "/jobs?label=run=run-1",
 	"/jobs?label=run=none", "/jobs?queue=default&language=node", "/jobs?language=rust&since=1d",
+	"/jobs?language=rust", "/jobs?queue=default&language=rust", "/jobs?queue=none",
 }
 
 type reading struct {

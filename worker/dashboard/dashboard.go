@@ -10,12 +10,12 @@ import (
 	"fmt"
 	"html/template"
 	"net/http"
-	"time"
 
 	"golang.org/x/sync/semaphore"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/gateway/access"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
@@ -27,7 +27,7 @@ const (
 	contentPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
 		"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 	// pageTimeout also ends the page's queries, so a wide search cannot hold a connection for long.
-	pageTimeout  = 20 * time.Second
+	pageTimeout  = store.ReportTimeout
 	maxFormBytes = 8 << 10
 	maxLoads     = 2
 )
@@ -144,6 +144,12 @@ func (d *dashboard) explain(v *visit, err error) *refusal {
 	}
 	if errors.Is(err, broker.ErrNotFound) || errors.Is(err, broker.ErrUnknownQueue) {
 		return &refusal{http.StatusNotFound, err.Error()}
+	}
+	if errors.Is(err, store.ErrReportsBusy) {
+		return &refusal{http.StatusTooManyRequests, err.Error()}
+	}
+	if errors.Is(err, store.ErrReportTooSlow) {
+		return &refusal{http.StatusServiceUnavailable, err.Error()}
 	}
 	d.ledger.Log.Warn("cannot serve a page", "route", v.request.Pattern, "error", err)
 	if v.ctx.Err() != nil {

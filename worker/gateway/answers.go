@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"context"
+	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
 )
@@ -43,7 +44,9 @@ func (h *hold) load(ctx context.Context, queue, id string) (jobs.Result, error) 
 	if err := h.reserve(ctx, leftOut); err != nil {
 		return jobs.Result{}, err
 	}
-	whole, cancelWhole := context.WithTimeout(ctx, lookupTimeout)
+	// The result is decoded as it arrives, which takes a busy machine a while.
+	const slowestBytesPerSecond = 4 << 20
+	whole, cancelWhole := context.WithTimeout(ctx, lookupTimeout+time.Duration(leftOut/slowestBytesPerSecond)*time.Second)
 	defer cancelWhole()
 	return h.gateway.ledger.Get(whole, queue, id)
 }

@@ -1,9 +1,10 @@
 package gateway
 
 import (
-	"context"
 	"fmt"
 	"net/http"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/sandpit-run/sandpit/store"
@@ -41,9 +42,9 @@ func (g *Gateway) history(c *call) error {
 	if len(filter.Queues) == 0 {
 		filter.Queues = c.caller.Queues
 	}
-	ctx, cancel := context.WithTimeout(c.request.Context(), lookupTimeout)
-	defer cancel()
-	entries, cursor, err := search.Page(ctx, g.ledger.Store, filter)
+	// All tokens for the same queues are one reader, so more tokens give a queue no more connections.
+	filter.Reader = "api " + strings.Join(slices.Sorted(slices.Values(c.caller.Queues)), ",")
+	entries, cursor, err := search.Page(c.request.Context(), g.ledger.Store, filter)
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/gateway/access"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 	"github.com/sandpit-run/sandpit/worker/gateway/upload"
@@ -58,6 +59,8 @@ var knownErrors = []struct {
 	{upload.ErrTooMany, http.StatusBadRequest, ""},
 	{upload.ErrBusy, http.StatusTooManyRequests, ""},
 	{upload.ErrBroken, http.StatusBadRequest, ""},
+	{store.ErrReportsBusy, http.StatusTooManyRequests, ""},
+	{store.ErrReportTooSlow, http.StatusServiceUnavailable, ""},
 	{errStopping, http.StatusServiceUnavailable, ""},
 }
 

@@ -125,14 +125,13 @@ func readBound(parameter, text string) (time.Time, error) {
 
 // Page returns the jobs that a filter from Parse selects, and the cursor of the next page, which is empty on the last.
 func Page(ctx context.Context, history *store.Store, filter store.Filter) (entries []store.Entry, cursor string, err error) {
-	if entries, err = history.History(ctx, filter); err != nil || len(entries) < filter.Limit {
+	size := filter.Limit
+	filter.Limit++
+	if entries, err = history.History(ctx, filter); err != nil || len(entries) <= size {
 		return entries, "", err
 	}
-	last := entries[len(entries)-1]
-	filter.After, filter.Limit = &last, 1
-	if more, err := history.History(ctx, filter); err != nil || len(more) == 0 {
-		return entries, "", err
-	}
+	entries = entries[:size]
+	last := entries[size-1]
 	position := last.SubmittedAt.UTC().Format(time.RFC3339Nano) + " " + last.Queue + " " + last.ID
 	return entries, base64.RawURLEncoding.EncodeToString([]byte(position)), nil
 }
