@@ -68,7 +68,9 @@ func restoreStreams(t *testing.T, release string) (url string) {
 	js, err := jetstream.New(conn, jetstream.WithDefaultTimeout(testenv.Patience))
 	must.Succeed(t, err)
 	for _, stream := range streams {
-		stream.Config.FirstSeq = stream.Messages[0].Seq
+		if len(stream.Messages) > 0 {
+			stream.Config.FirstSeq = stream.Messages[0].Seq
+		}
 		created, err := js.CreateStream(t.Context(), stream.Config)
 		must.Succeed(t, err)
 		for _, consumer := range stream.Consumers {
