@@ -10,8 +10,9 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-// timePerBodyByte is what moving files adds to a request's budget: a second a megabyte.
-const timePerBodyByte = time.Microsecond
+// timePerBodyByte is what moving files adds to a request's budget. It gives 4 ms to the header of an
+// empty file, which takes a dozen system calls, and those are slow on gVisor.
+const timePerBodyByte = 8 * time.Microsecond
 
 // call is one request. Its budget runs only while it waits for the guest, not for the caller's own I/O.
 type call struct {

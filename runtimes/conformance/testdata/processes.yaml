@@ -67,6 +67,7 @@
 - name: a busy leftover neither holds the job open nor makes it a timeout
   job:
     language: bash
+    limits: {timeout_s: 2}
     code: "while :; do :; done & echo started"
   expect: {status: succeeded, stdout: "started\n", run_ms_below: 3000}
 

@@ -150,10 +150,12 @@ func (a *agent) awaitEnd(ctx context.Context, e *execution, output *output) (wir
 // on those that only wait, and on those that do not finish. Running out of time here is no timeout.
 func (a *agent) awaitLeftovers(ctx context.Context, e *execution, output *output) error {
 	// Looks are counted rather than timed, as a CPU quota can stop the guest together with the programs.
-	const longest, lookEvery, idleLooks = 2 * time.Second, 10 * time.Millisecond, 10
+	const lookEvery, idleLooks = 10 * time.Millisecond, 10
 	if !a.children.anyLeft() {
 		return nil
 	}
+	// A step that may take long may also leave more to drain.
+	longest := min(max(e.request.Timeout/30, 2*time.Second), 10*time.Second)
 	deadline := time.Now().Add(min(longest, e.request.Timeout-time.Since(e.started)))
 	tick := time.NewTimer(0)
 	defer tick.Stop()
