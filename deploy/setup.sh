@@ -64,7 +64,10 @@ daemon_address() {
 is_system_daemon() { [[ $1 =~ ^unix://(/var)?/run/docker.sock$ ]]; }
 
 # docker_info asks as root if we are not yet allowed to. Root has contexts of its own, so it is told the address.
-docker_info() { docker info --format "$1" 2>/dev/null || as_root docker --host "$(daemon_address)" info --format "$1" 2>/dev/null; }
+# Some releases of docker info succeed even when they are refused, so docker version decides.
+docker_info() {
+	if docker version >/dev/null; then docker info --format "$1"; else as_root docker --host "$(daemon_address)" info --format "$1"; fi 2>/dev/null
+}
 docker_is_up() { [[ -n $(docker_info '{{.ServerVersion}}') ]]; }
 # A build with no date in its version is taken to be recent.
 runsc_is_recent() { [[ $("$1" --version 2>/dev/null) =~ version\ (.*(20[0-9]{6}))? ]] && ((${BASH_REMATCH[2]:-oldest_runsc} >= oldest_runsc)); }
