@@ -55,11 +55,14 @@ func TestAFullQueueRefusesAndKeepsWhatItHas(t *testing.T) {
 				break
 			}
 		}
-		backlog, err := b.Backlog(ctx, queue)
-		must.Succeed(t, err)
-		if _, err := b.Queued(ctx, queue, "0"); err != nil || accepted > 5 || backlog.Waiting != int64(accepted) || backlog.Oldest.IsZero() {
-			t.Fatalf("%s accepted %d and holds %+v; its first job: %v", queue, accepted, backlog, err)
+		if _, err := b.Queued(ctx, queue, "0"); err != nil || accepted > 5 {
+			t.Fatalf("%s accepted %d; its first job: %v", queue, accepted, err)
 		}
+		// A consumer hears of a message a moment after the stream has acknowledged it.
+		testenv.Eventually(t, "the backlog counts every accepted job", func() bool {
+			backlog, err := b.Backlog(ctx, queue)
+			return err == nil && backlog.Waiting == int64(accepted) && !backlog.Oldest.IsZero()
+		})
 	}
 	_, err := b.Publish(ctx, message("other", "a"))
 	must.Succeed(t, err)
