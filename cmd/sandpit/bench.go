@@ -16,7 +16,7 @@ import (
 )
 
 type benchCommand struct {
-	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, workloads, growth, printing, runtimes, builds, caches, network, http, fleet, history, or all; by default the first two."`
+	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, workloads, growth, printing, runtimes, builds, caches, network, http, fleet, history, memory, or all; by default the first two."`
 
 	JSON     bool            `help:"Print the figures as JSON."`
 	Quick    bool            `help:"Measure a tenth as much, and judge no target."`

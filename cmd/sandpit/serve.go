@@ -50,10 +50,7 @@ Examples:
 }
 
 func (c *serveCommand) Run(ctx context.Context, console *console) error {
-	// Most of the heap is waiting callers, and the collector's default would let it double.
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(50)
-	}
+	collectEarly()
 	servers, err := c.Servers.connect(ctx, console.log)
 	if err != nil {
 		return stoppedCleanly(ctx, err)
@@ -86,4 +83,11 @@ func (c *serveCommand) listen() (listener net.Listener, scheme string, err error
 		return nil, "", err
 	}
 	return tls.NewListener(listener, &tls.Config{Certificates: []tls.Certificate{certificate}, MinVersion: tls.VersionTLS12}), "https://", nil
+}
+
+// collectEarly is for a heap that is mostly waiting callers or large jobs, which the collector's default would let double.
+func collectEarly() {
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50)
+	}
 }

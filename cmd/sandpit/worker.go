@@ -28,6 +28,7 @@ Examples:
 }
 
 func (c *workerCommand) Run(ctx context.Context, console *console) error {
+	collectEarly()
 	var running atomic.Pointer[replica]
 	if c.Listen != "" {
 		// The probes answer from the start, which may take minutes if an image must be built, to the end of the drain.

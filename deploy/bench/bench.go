@@ -66,6 +66,7 @@ var suites = []suite{
 	{"http", overHTTP},
 	{"fleet", fleet},
 	{"history", history},
+	{"memory", memory},
 }
 
 // DefaultSuites take about five minutes.

@@ -25,7 +25,7 @@ func seeded(seed int) dice { return dice{rand.New(rand.NewPCG(uint64(seed), 0))}
 
 // text has a length near one at which the package changes course, and a few of the letters.
 func (d dice) text(letters ...string) string {
-	length := []int{0, 0, 0, 0, 0, 0, 24, 24, 120, 120, 120, 16<<10 - 24, 33 << 10}[d.IntN(13)] + d.IntN(32)
+	length := []int{0, 0, 0, 0, 0, 0, 24, 24, 24, 120, 120, 16<<10 - 24, 33 << 10}[d.IntN(13)] + d.IntN(32)
 	letters = []string{letters[d.IntN(len(letters))], letters[d.IntN(len(letters))], letters[d.IntN(len(letters))]}
 	var text strings.Builder
 	for text.Len() < length {
@@ -109,7 +109,7 @@ func TestAnOutlineHasTheFaultsOfItsSourceInTheirPlaces(t *testing.T) {
 	for seed := range 1500 {
 		d := seeded(seed)
 		literal := func() string {
-			return `"` + d.text("a", "é", "😀", `\u0000`, `\ud83d\ude00`, `\\`, `\"`, `\ufffd`, `\\ud800`) + `"`
+			return `"` + d.text("a", `\u0061`, "é", "😀", `\u0000`, `\ud83d\ude00`, `\\`, `\"`, `\ufffd`, `\\ud800`) + `"`
 		}
 		source := "[" + literal() + d.text(" ", "\n", "\r\n") + "," + literal() + "]" + d.text(" ", "\n")
 		if at := d.IntN(len(source)); d.IntN(8) == 0 {
@@ -138,6 +138,14 @@ func TestAnOutlineHasTheFaultsOfItsSourceInTheirPlaces(t *testing.T) {
 		if wantErr == nil && sound(outline.Text) != sound([]byte(source)) {
 			t.Fatalf("seed %d: the outline and its source differ in whether they are Unicode", seed)
 		}
+	}
+}
+
+func TestAFieldIsFoundHoweverItsNameIsEscaped(t *testing.T) {
+	var job jobs.Job
+	err := jsonstream.Decode(strings.NewReader(`{"\u006c\u0061\u006e\u0067\u0075\u0061\u0067\u0065":"bash"}`), &job)
+	if err != nil || job.Language != "bash" {
+		t.Fatalf("got %+v, %v", job, err)
 	}
 }
 

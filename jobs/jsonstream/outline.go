@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"reflect"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,12 +20,14 @@ import (
 )
 
 const (
-	// Strings and runs of white space up to these lengths stay in an outline. A field's name does, however it is escaped.
-	shortString, shortSpace = 128, 16
+	// Strings and runs of white space up to these lengths stay in an outline. That is enough for a field's name or a time.
+	shortString, shortSpace = 40, 16
 	// A marker is a random prefix and a number. Its length makes it valid base64, so it can stand for bytes too.
-	prefixBytes, markerBytes = 24, 32
+	prefixBytes, markerBytes = 12, 20
 	whiteSpace               = " \t\r\n"
 )
+
+var plainName = regexp.MustCompile(`^\w{1,40}$`)
 
 // Outline is a JSON text whose long strings have been decoded and set aside.
 type Outline struct {
@@ -67,11 +70,16 @@ func Decode(from io.Reader, into any) error {
 }
 
 // ReadOutline reads to the end. An error is the reader's: the text is for a parser of the outline to judge.
-func ReadOutline(from io.Reader) (*Outline, error) {
+func ReadOutline(from io.Reader) (*Outline, error) { return readOutline(from, shortString) }
+
+// ReadCoarseOutline is ReadOutline for a parser that acts on strings before they can be restored. Those of up to 8 KiB stay.
+func ReadCoarseOutline(from io.Reader) (*Outline, error) { return readOutline(from, pieceBytes/2) }
+
+func readOutline(from io.Reader, longestKept int) (*Outline, error) {
 	o := &Outline{prefix: rand.Text()[:prefixBytes]}
 	source := bufio.NewReaderSize(from, pieceBytes)
 	for {
-		window, err := peek(source, shortString)
+		window, err := peek(source, longestKept)
 		if err != nil || len(window) == 0 {
 			return o, err
 		}
@@ -82,7 +90,7 @@ func ReadOutline(from io.Reader) (*Outline, error) {
 			o.skip(source, window[:spaces])
 		} else if window[0] != '"' {
 			o.keep(source, window[:untilToken(window)])
-		} else if length, closed := scanString(window[1:], shortString); closed {
+		} else if length, closed := scanString(window[1:], longestKept); closed {
 			o.keep(source, window[:length+2])
 		} else {
 			o.keep(source, window[:1])
@@ -137,6 +145,7 @@ func (o *Outline) noteCut() {
 
 // setAside reads a string from after its opening quote. A piece with a fault follows the marker, for the parser to find.
 func (o *Outline) setAside(source *bufio.Reader) error {
+	start := len(o.Text)
 	o.Text = fmt.Appendf(o.Text, "%s%0*d", o.prefix, markerBytes-prefixBytes, len(o.strings))
 	o.noteCut()
 	var pieces []string
@@ -165,7 +174,13 @@ func (o *Outline) setAside(source *bufio.Reader) error {
 			o.skip(source, text)
 		}
 		if pieces = append(pieces, piece); closed {
-			o.strings = append(o.strings, strings.Join(pieces, ""))
+			if len(pieces) == 1 && plainName.MatchString(piece) {
+				// It may be a field's name that only escapes made long, and a parser must see that.
+				o.Text = append(o.Text[:start], piece...)
+				o.cuts[len(o.cuts)-1].offset = len(o.Text)
+			} else {
+				o.strings = append(o.strings, strings.Join(pieces, ""))
+			}
 			o.keep(source, window[length:length+1])
 			return nil
 		}
@@ -250,11 +265,15 @@ func (o *Outline) Restore(parsed string) string {
 // Unmarshal is json.Unmarshal for Text or a part of it. What it fills has the source's strings, even
 // after an error. As with Encode, that must be plain data, which has no interface values.
 func (o *Outline) Unmarshal(text []byte, into any) error {
-	err := json.Unmarshal(text, into)
+	return cmp.Or(json.Unmarshal(text, into), o.RestoreAll(into))
+}
+
+// RestoreAll is Restore for every string of the value that parsed points to.
+func (o *Outline) RestoreAll(parsed any) error {
 	if len(o.strings) == 0 {
-		return err
+		return nil
 	}
-	return cmp.Or(err, o.restoreAll(reflect.ValueOf(into)))
+	return o.restoreAll(reflect.ValueOf(parsed))
 }
 
 func (o *Outline) restoreAll(v reflect.Value) (err error) {

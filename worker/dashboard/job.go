@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"maps"
 	"net/http"
 	"slices"
@@ -91,17 +92,20 @@ func (d *dashboard) readInput(ctx context.Context, result jobs.Result) (input, e
 	if result.OutputExpired {
 		return input{Missing: "The job's code has passed its retention."}, nil
 	}
-	body, err := d.ledger.Job(ctx, result.Queue, result.ID)
+	var in input
+	err := d.ledger.ReadJob(ctx, result.Queue, result.ID, func(text io.Reader) error {
+		job, err := broker.DecodeJob(text)
+		if _, invalid := errors.AsType[*jobs.InvalidError](err); invalid {
+			in.Missing = "The job is not valid, so its code cannot be told from its env values, and is not shown."
+			return nil
+		}
+		in = describe(job)
+		return err
+	})
 	if errors.Is(err, broker.ErrNotFound) {
 		return input{Missing: "The job's code is no longer stored."}, nil
 	}
-	if err != nil {
-		return input{}, err
-	}
-	if job, err := jobs.Decode(body); err == nil {
-		return describe(job), nil
-	}
-	return input{Missing: "The job is not valid, so its code cannot be told from its env values, and is not shown."}, nil
+	return in, err
 }
 
 func describe(job jobs.Job) input {
@@ -172,6 +176,11 @@ func viewSteps(result jobs.Result) (views []stepView) {
 			written := max(streamSize(output.Stdout, output.StdoutBase64)+output.StdoutDropped, streamSize(output.Stderr, output.StderrBase64)+output.StderrDropped)
 			view.Gauges = append(view.Gauges,
 				gauge{"Output", byteSize(written), byteSize(int64(limits.OutputBytes)), share(float64(written), float64(limits.OutputBytes))})
+		}
+		// Many steps share the room of a few, as a page is held whole, with its escapes.
+		if len(result.Steps) > 4 {
+			most := 512 << 10 / len(result.Steps)
+			view.Stdout, view.Stderr = clip(most, step.Stdout), clip(most, step.Stderr)
 		}
 		views = append(views, view)
 	}

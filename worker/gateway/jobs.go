@@ -78,26 +78,16 @@ func (g *Gateway) replyResult(c *call, result jobs.Result) error {
 	return c.replyLarge(result)
 }
 
-func (c *call) checkEncoding() error {
-	if encoding := c.request.Header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
-		return refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send plain JSON", encoding)
-	}
-	return nil
-}
-
 func (g *Gateway) receive(c *call, limit int64) (upload.Body, error) {
-	if err := c.checkEncoding(); err != nil {
-		return upload.Body{}, err
+	if encoding := c.request.Header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
+		return upload.Body{}, refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send plain JSON", encoding)
 	}
 	return g.dock.Receive(c.request.Context(), c.caller.ID, c.body, c.request.ContentLength, limit)
 }
 
 // enqueue submits the job that decode finds in the body. Nothing of the body outlives it, so a waiting caller costs little.
 func (g *Gateway) enqueue(c *call, listen bool, decode func(io.Reader) (jobs.Job, error)) (*intake.Ticket, error) {
-	if err := c.checkEncoding(); err != nil {
-		return nil, err
-	}
-	body, err := g.dock.Open(c.request.Context(), c.caller.ID, c.body, c.request.ContentLength, jobs.MaxJSONBytes)
+	body, err := g.receive(c, jobs.MaxJSONBytes)
 	if err != nil {
 		return nil, err
 	}

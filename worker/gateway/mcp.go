@@ -1,11 +1,10 @@
 package gateway
 
 import (
-	"bytes"
 	"context"
-	"io"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/worker/gateway/tools"
 )
 
@@ -19,15 +18,18 @@ func (g *Gateway) mcp(c *call) error {
 	if err != nil {
 		return err
 	}
-	release, err := g.toolCalls.Reserve(c.request.Context(), c.caller.ID, int64(len(body.Data)))
+	release, err := g.toolCalls.Reserve(c.request.Context(), c.caller.ID, body.Content.Size())
+	if err != nil {
+		body.Close()
+		return err
+	}
+	defer release()
+	message, err := jsonstream.ReadCoarseOutline(body.Content)
 	body.Close()
 	if err != nil {
 		return err
 	}
-	defer release()
-	request := c.request.Clone(c.request.Context())
-	request.Body = io.NopCloser(bytes.NewReader(body.Data))
-	g.tools.Serve(c, request, tools.Client{Queue: queue, Reuse: c.caller.ReuseKey(), TraceParent: c.traceParent(), Results: toolResults{g, c}})
+	g.tools.Serve(c, c.request, message, tools.Client{Queue: queue, Reuse: c.caller.ReuseKey(), TraceParent: c.traceParent(), Results: toolResults{g, c}})
 	return nil
 }
 

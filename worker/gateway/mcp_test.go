@@ -98,6 +98,10 @@ func testTools(t *testing.T, d door) {
 	m.call(ctx, "write_file", arguments{"path": "go.sh", "content": "echo two"})
 	contains(t, m.call(ctx, "run_command", arguments{"command": "./go.sh"}), "---\ntwo\n")
 
+	long := strings.Repeat("<\x00é", 10_000)
+	equal(t, "long arguments", m.call(ctx, "run_code", arguments{"code": "#" + strings.Repeat("<", 10_000) + "\nprint(input() == '<\\0é' * 10_000)", "stdin": long}),
+		"succeeded: exit code 0\n--- stdout ---\nTrue\n")
+
 	contains(t, m.call(ctx, "write_file", arguments{"path": "../a", "content": ""}), "<error>", "path")
 	contains(t, m.call(ctx, "run_command", arguments{"command": "true", "workspace": "a.b"}), "<error>workspace")
 	contains(t, m.call(ctx, "run_command", arguments{"command": "true", "language": "cobol"}), "<error>rejected", "cobol")

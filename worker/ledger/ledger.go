@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io"
 	"log/slog"
 	"math"
 	"time"
@@ -76,7 +77,16 @@ func (l *Ledger) Follow(ctx context.Context, queue, id string, after uint64, eac
 
 // Job returns a job's JSON as it was submitted, valid or not, with its env values.
 // It gives broker.ErrNotFound once that has expired.
-func (l *Ledger) Job(ctx context.Context, queue, id string) ([]byte, error) {
+func (l *Ledger) Job(ctx context.Context, queue, id string) (text []byte, err error) {
+	err = l.ReadJob(ctx, queue, id, func(content io.Reader) (err error) {
+		text, err = io.ReadAll(content)
+		return err
+	})
+	return text, err
+}
+
+// ReadJob is Job for a caller that must not hold the whole text. An error of read's must not be a *jobs.InvalidError.
+func (l *Ledger) ReadJob(ctx context.Context, queue, id string, read func(io.Reader) error) error {
 	body, err := l.Store.JobBody(ctx, queue, id)
 	if errors.Is(err, store.ErrNotFound) {
 		var message broker.Message
@@ -84,12 +94,12 @@ func (l *Ledger) Job(ctx context.Context, queue, id string) ([]byte, error) {
 		body = message.Body
 	}
 	if err == nil {
-		body, err = l.Broker.JobBody(ctx, queue, body)
+		err = l.Broker.ReadJob(ctx, queue, body, func(content io.Reader, _ int64) error { return read(content) })
 	}
 	if errors.Is(err, broker.ErrNotFound) || isInvalid(err) {
-		return nil, broker.JobNotFound(queue, id)
+		return broker.JobNotFound(queue, id)
 	}
-	return body, err
+	return err
 }
 
 // ReleaseWorkspace is part of broker.Records.

@@ -4,6 +4,7 @@
 package tools
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -17,6 +18,7 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
+	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 )
@@ -47,6 +49,8 @@ type Client struct {
 	workspace string
 	// present ends when an answer can no longer be delivered. Unlike a cancellation, that leaves a job running.
 	present context.Context
+	// message has the long strings of a request over HTTP.
+	message jsonstream.Outline
 }
 
 type clientKey struct{}
@@ -97,8 +101,9 @@ func (t *Toolbox) Endpoint() Endpoint {
 	})}
 }
 
-// Serve answers one request of a client whom the caller has authenticated.
-func (e Endpoint) Serve(writer http.ResponseWriter, request *http.Request, client Client) {
+// Serve answers one request of a client whom the caller has authenticated. The SDK copies and escapes
+// a message several times over, so it is given only the outline, and a tool's long arguments are restored afterwards.
+func (e Endpoint) Serve(writer http.ResponseWriter, request *http.Request, message *jsonstream.Outline, client Client) {
 	// The id only names a workspace, so no gateway has to remember it.
 	const sessionHeader = "Mcp-Session-Id"
 	session := request.Header.Get(sessionHeader)
@@ -106,5 +111,8 @@ func (e Endpoint) Serve(writer http.ResponseWriter, request *http.Request, clien
 		session = rand.Text()
 		writer.Header().Set(sessionHeader, session)
 	}
-	e.handler.ServeHTTP(writer, request.WithContext(client.inSession(request.Context(), session)))
+	client.message = *message
+	request = request.WithContext(client.inSession(request.Context(), session))
+	request.Body = io.NopCloser(bytes.NewReader(message.Text))
+	e.handler.ServeHTTP(writer, request)
 }

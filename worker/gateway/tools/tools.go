@@ -48,7 +48,11 @@ func add[Input any](t *Toolbox, server *mcp.Server, handle func(context.Context,
 	mcp.AddTool(server, tool, func(ctx context.Context, _ *mcp.CallToolRequest, input Input) (*mcp.CallToolResult, any, error) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		defer context.AfterFunc(clientOf(ctx).present, cancel)()
+		client := clientOf(ctx)
+		defer context.AfterFunc(client.present, cancel)()
+		if err := client.message.RestoreAll(&input); err != nil {
+			return nil, nil, err
+		}
 		result, err := handle(ctx, input)
 		_, invalid := errors.AsType[*jobs.InvalidError](err)
 		switch {

@@ -73,8 +73,6 @@ func namelessFile() (*os.File, error) {
 type Body struct {
 	// Content reads the body until Close.
 	Content *io.SectionReader
-	// Data is set by Receive.
-	Data    []byte
 	release func()
 }
 
@@ -83,22 +81,8 @@ func (b *Body) Close() {
 	b.release()
 }
 
-// Receive is Open for a caller that needs the whole text in memory, as Data.
+// Receive takes in a body whose declared length is -1 if unknown.
 func (d *Dock) Receive(ctx context.Context, holder string, body io.Reader, declared, limit int64) (Body, error) {
-	received, err := d.Open(ctx, holder, body, declared, limit)
-	if err != nil {
-		return Body{}, err
-	}
-	received.Data = make([]byte, received.Content.Size())
-	if _, err := io.ReadFull(received.Content, received.Data); err != nil {
-		received.Close()
-		return Body{}, err
-	}
-	return received, nil
-}
-
-// Open takes in a body whose declared length is -1 if unknown.
-func (d *Dock) Open(ctx context.Context, holder string, body io.Reader, declared, limit int64) (Body, error) {
 	if declared > limit {
 		return Body{}, tooLarge(limit)
 	}

@@ -35,11 +35,14 @@ func TestOnlyRealBracketsCountAsNesting(t *testing.T) {
 		}
 		body, _ := json.Marshal(value)
 		received, err := dock.Receive(context.Background(), "a", iotest.OneByteReader(strings.NewReader(string(body))), -1, 1<<20)
-		if errors.Is(err, ErrTooDeep) != (depth > MaxDepth) || err == nil && string(received.Data) != string(body) {
+		if errors.Is(err, ErrTooDeep) != (depth > MaxDepth) {
 			t.Fatalf("depth %d gave %v", depth, err)
 		}
 		if err == nil {
-			received.Close()
+			defer received.Close()
+			if err := iotest.TestReader(received.Content, body); err != nil {
+				t.Fatal(err)
+			}
 		}
 	})
 }
@@ -75,8 +78,10 @@ func TestLargeBodiesTakeTurnsAndSmallOnesPass(t *testing.T) {
 		dock := newDock(t, memory)
 		receive := func(size int64) (release func()) {
 			body, err := dock.Receive(t.Context(), "a", io.LimitReader(spaces{}, size), size, 2*memory)
-			if err != nil || int64(len(body.Data)) != size {
-				t.Errorf("got %d of %d bytes: %v", len(body.Data), size, err)
+			if err != nil {
+				t.Error(err)
+			} else if read, err := io.Copy(io.Discard, body.Content); read != size {
+				t.Errorf("got %d of %d bytes: %v", read, size, err)
 			}
 			return body.Close
 		}
