@@ -16,7 +16,7 @@ import (
 
 const (
 	defaultPatience = 15 * time.Second
-	// startPatience multiplies it for requests that start an interpreter, which gets half of that time.
+	// startPatience multiplies it for requests that search the workspace, or start an interpreter, which gets half of that time.
 	startPatience = 4
 )
 

@@ -71,7 +71,8 @@ func (c *Client) Export(ctx context.Context, to io.Writer, maxBytes int64) error
 
 // fetch makes a request that is answered by a body, which read must take to its end.
 func (c *Client) fetch(ctx context.Context, request wire.Frame, read func(body io.Reader) error) (reply wire.Reply, err error) {
-	err = c.request(ctx, c.patience, func(call *call) error {
+	// A large folder is listed whole before the first byte comes.
+	err = c.request(ctx, startPatience*c.patience, func(call *call) error {
 		if err := call.send(request); err != nil {
 			return err
 		}
