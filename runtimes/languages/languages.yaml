@@ -4,7 +4,7 @@
 python:
   aliases: [py, python3, py3]
   extensions: [.py]
-  image: sandpit/python:d84490aa0354
+  image: sandpit/python:cc7ed59d9b76
   shell: bash
   main: main.py
   check: [python3, -c, "compile(open('main.py', 'rb').read(), 'main.py', 'exec')"]
@@ -60,7 +60,7 @@ typescript:
 
 c:
   extensions: [.c]
-  image: &gcc-image sandpit/gcc:d35f08438080
+  image: &gcc-image sandpit/gcc:5a7d55c56203
   shell: bash
   main: main.c
   build: [gcc, -std=gnu17, -O2, -pipe, -pthread, -o, main, main.c, -lm]

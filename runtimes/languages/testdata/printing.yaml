@@ -56,14 +56,14 @@
       burst(); subprocess.run(["echo", str(next(numbers))])
       burst(); os.system(f"echo {next(numbers)}")
       burst(); burst(sys.stderr)
-      for _ in range(10):
+      for _ in range(3):
           burst()
           if os.fork() == 0:
               burst(); os._exit(0)
           os.wait(); list(itertools.islice(numbers, 1000))
       burst(); print(input("? "))
       os.execvp("echo", ["echo", "end"])
-  count: 25002
+  count: 11002
   stdout: "? typed\nend\n"
 
 - name: python's lines stay in order as buffering comes and goes

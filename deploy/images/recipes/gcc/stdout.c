@@ -142,7 +142,7 @@ static void start_batching(void) {
 		stderr_is_stdout = fstat(1, &out) == 0 && fstat(2, &err) == 0 && out.st_ino == err.st_ino;
 		flush_on_crash();
 		setvbuf(stdout, NULL, _IOFBF, 0);
-		batching = may_skip_lock = true;
+		batching = printed = true; // Only the new thread may set may_skip_lock, as it may be waiting for the lock already.
 	}
 	pthread_attr_destroy(&attributes);
 }

@@ -10,7 +10,7 @@ printf '%s\n' '[global]' 'disable-pip-version-check = true' 'no-cache-dir = true
 # Each of these would be imported at every start.
 rm -f "$packages"/*.pth /usr/lib/python3.*/sitecustomize.py
 
-install -m 644 sitecustomize.py /usr/lib/python3.*/
+for dir in /usr/lib/python3.*; do install -m 644 buffering.py "$dir/sitecustomize.py"; done
 
 # numpy.testing imports from numpy/_core/tests.
 find "$packages/numpy" "$packages/pandas" "$packages/matplotlib" "$packages/mpl_toolkits" \

@@ -5,7 +5,6 @@ buffered. A thread then flushes it on a tick, and so does whatever would end the
 another. This runs at every start, so it imports only built-in modules until a burst comes.
 """
 
-import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
 import io
@@ -17,6 +16,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
+_signal = __import__("_signal")  # The signal module itself imports enum.
+
 # A burst is BURST_WRITES writes within BURST_SECONDS. A print is two writes or more.
 # The time is long because on a busy host one write can take gVisor several milliseconds.
 BURST_WRITES, BURST_SECONDS = 256, 4.0
@@ -26,7 +27,7 @@ BATCH_TICKS, TICK_SECONDS = 25, 0.02
 # The guest sends this before it kills. It reaches a program that never lets the flushing thread run.
 LAST_CALL = _signal.SIGURG
 # What was printed before one of these audit events must be out before it.
-EVENTS = frozenset({"os.exec", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "signal.pthread_kill", "subprocess.Popen"})
+EVENTS = {"os.exec", "os.kill", "os.killpg", "os.posix_spawn", "os.system", "signal.pthread_kill", "subprocess.Popen"}
 # Bound now, as libraries such as gevent replace them.
 allocate_lock, start_thread = _thread.allocate_lock, getattr(_thread, "start_joinable_thread")
 
@@ -162,9 +163,10 @@ def guard_once() -> None:
 def flush_on_crash() -> "list[object]":
     """Handles crashes through the C library, as a handler of the signal module would run too late."""
     native = __import__("_ctypes")  # ctypes itself takes ten times as long to import.
-    word = type("Word", (native._SimpleCData,), {"_type_": "L"})
+    word: "Any" = type("Word", (native._SimpleCData,), {"_type_": "L"})
     number = type("Number", (native._SimpleCData,), {"_type_": "i"})
-    callback = type("Callback", (native.CFuncPtr,), {"_argtypes_": (number,), "_restype_": None, "_flags_": native.FUNCFLAG_CDECL})
+    signature = {"_argtypes_": (number,), "_restype_": None, "_flags_": native.FUNCFLAG_CDECL}
+    callback = type("Callback", (native.CFuncPtr,), signature)
     sigaction, sigaltstack = (native.dlsym(native.dlopen(None), name) for name in ("sigaction", "sigaltstack"))
 
     def on_crash(signal: int) -> None:
@@ -186,7 +188,8 @@ def flush_on_crash() -> "list[object]":
     return [native.Py_INCREF(handler), native.Py_INCREF(stack)]
 
 
-if os.environ.get("PYTHONUNBUFFERED") == "adaptive" and sys.stdout and sys.stderr and isinstance(sys.stdout.buffer, io.FileIO):
+wanted = os.environ.get("PYTHONUNBUFFERED") == "adaptive"
+if wanted and sys.stdout and sys.stderr and isinstance(sys.stdout.buffer, io.FileIO):
     streams += Stream("stdout"), Stream("stderr")
     streams[1].other = streams[0]
     atexit.register(streams[0].finish)
