@@ -1,149 +1,362 @@
 package worker
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
-	"github.com/sandpit-run/sandpit/worker/faults"
+	"github.com/sandpit-run/sandpit/worker/internal/capacity"
+	"github.com/sandpit-run/sandpit/worker/internal/frames"
+	"github.com/sandpit-run/sandpit/worker/internal/health"
+	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
 const (
-	defaultMaxAttempts = 3
-	// writeTimeout bounds one try at a write, which may carry the largest result.
-	writeTimeout = 30 * time.Second
+	// queryTimeout bounds one try at a small write to Postgres.
+	queryTimeout = 10 * time.Second
+	// lookupTimeout leaves time to fetch the largest job or result.
+	lookupTimeout = 2 * time.Minute
 )
 
-// attempt claims the job, runs it, and records and publishes what came of it.
-func (t *task) attempt(life lifetimes, order order) error {
-	claim, err := t.takeClaim(life.writing, order)
-	if err != nil {
-		ctx, cancel := context.WithTimeout(life.writing, writeTimeout)
-		defer cancel()
-		return t.ledger.AnswerRefusal(ctx, t.submission, err)
-	}
-	t.claim.Store(&claim)
-	t.lap("claim")
-	faults.DieClaimed.Strike()
-
-	run := t.newRun(order, claim)
-	// Refill and removal wait for this, so they never delay the answer.
-	defer run.releaseSandbox()
-	if claim.Attempts > t.maxAttempts() {
-		run.result.Attempts--
-		run.fail(claim.LastFault)
-	} else if !claim.Tried && t.submission.Overdue() {
-		// The claim had to wait for Postgres.
-		run.result.Attempts--
-		run.conclude(t.submission.Expired())
-	} else if err := run.execute(life.running); err != nil {
-		if err := t.handleFault(life, run, err); err != nil {
-			return err
-		}
-	}
-	if t.submission.Job.Reuse != "" {
-		// The scrub can overlap the commit, so the next job finds the sandbox ready.
-		run.releaseSandbox()
-	}
-	return t.record(life.writing, run)
+type claimStore interface {
+	Claim(ctx context.Context, request store.ClaimRequest) (store.Claim, error)
+	Renew(ctx context.Context, claim store.Claim, lease time.Duration) error
+	Release(ctx context.Context, claim store.Claim, fault store.Fault, refund bool) error
+	Check(ctx context.Context) error
 }
 
-func (t *task) maxAttempts() int { return cmp.Or(t.submission.Job.MaxAttempts, defaultMaxAttempts) }
+type jobChannels interface {
+	objectStore
+	Cancelled(ctx context.Context, queue, id string) (bool, error)
+	PublishFrame(queue, id string, frame jobs.Frame) error
+}
+
+// services are what all the attempts of one worker share.
+type services struct {
+	workerID          string
+	lease             time.Duration
+	workspaceLifetime time.Duration
+	hooks             Hooks
+
+	store    claimStore
+	broker   jobChannels
+	ledger   *ledger.Ledger
+	admitter *admitter
+	budget   *capacity.Budget
+	runner   *runner.Runner
+	health   *health.State
+	active   *registry
+}
+
+// attempt takes one delivery of a job from its pull to its ack or hand-back.
+type attempt struct {
+	*services
+	delivery *broker.Delivery
+	log      *slog.Logger
+	retrier  retrier
+	stages   timeline
+	// stop ends the program, or the wait to start it. The heartbeat and cancels call it.
+	stop context.CancelCauseFunc
+	// claim is nil until the job is claimed.
+	claim atomic.Pointer[store.Claim]
+
+	job           admitted
+	releaseMemory func()
+	live          *frames.Writer
+	run           *runner.Run
+	outcome       ledger.Outcome
+}
+
+// shutdown holds three contexts that end one after the other when the worker drains.
+type shutdown struct {
+	// admitting covers the wait for memory, running the program, and writing the calls to NATS and Postgres.
+	admitting, running, writing context.Context
+}
+
+func newAttempt(shared *services, log *slog.Logger, delivery *broker.Delivery) *attempt {
+	log = log.With("queue", delivery.Queue, "job", delivery.ID)
+	return &attempt{
+		services: shared, delivery: delivery, log: log, stages: newTimeline(delivery.Submitted),
+		retrier: retrier{health: shared.health, log: log, queue: delivery.Queue}, releaseMemory: func() {},
+	}
+}
+
+// handle does the work, decides the job's fate, records it, and only then answers NATS.
+func (a *attempt) handle(phases shutdown) {
+	phases.running, a.stop = context.WithCancelCause(phases.running)
+	defer a.stop(nil)
+	defer a.active.add(a)()
+	stopHeartbeat := a.heartbeat(phases.writing)
+
+	err := a.work(phases)
+	happened := events{
+		err: err, stopped: context.Cause(phases.running), worker: a.workerID, submission: a.job.Submission,
+		deliveries: a.delivery.Count, claim: a.claim.Load(), started: a.run != nil && a.run.Started,
+	}
+	fate := decide(happened)
+	if happened.recordErr = a.record(phases.writing, fate); happened.recordErr != nil {
+		fate = decide(happened)
+	}
+
+	stopHeartbeat()
+	// Removing the sandbox and refilling the pool have waited for this, so they never delay the result.
+	a.run.Close()
+	a.releaseMemory()
+
+	switch fate.action {
+	case finish, answerDuplicate:
+		a.health.SetFailure(a.delivery.Queue, nil)
+		a.delivery.Ack()
+	case retry, handBack:
+		if fate.unexpected {
+			a.log.Warn("job handed back", "error", fate.cause)
+			a.health.SetFailure(a.delivery.Queue, fate.cause)
+		}
+		a.delivery.HandBack(fate.delay)
+	case abandon:
+		// Acks go by sequence, not by holder, so any answer from here would affect the new holder's delivery.
+		a.log.Warn("another replica has taken the job over")
+	}
+}
+
+// work admits, claims and runs the job. It returns nil if the program gave a verdict.
+func (a *attempt) work(phases shutdown) (err error) {
+	if a.job, err = a.admitter.admit(phases.writing, a.delivery.Message); err != nil {
+		return err
+	}
+	if err := a.reserveMemory(phases); err != nil {
+		return err
+	}
+	a.stages.lap("admit")
+
+	claim, err := a.takeClaim(phases.writing)
+	if err != nil {
+		return err
+	}
+	a.stages.lap("claim")
+	a.claim.Store(&claim)
+	a.outcome = ledger.Outcome{Claim: claim, Seq: a.delivery.Seq, Result: a.blankResult(claim)}
+	a.live = frames.NewWriter(jobs.Frame{Epoch: claim.Epoch, Attempt: claim.Attempts}, a.publishFrame)
+	if claim.Attempts > maxAttempts(a.job.Job) {
+		return errAttemptsUsedUp
+	}
+	if !claim.Tried && a.job.Overdue() {
+		// The deadline passed while the job waited for memory or for Postgres.
+		return errExpired
+	}
+	return a.execute(phases.running, claim)
+}
+
+// reserveMemory waits for the most memory that the job can hold.
+func (a *attempt) reserveMemory(phases shutdown) error {
+	ctx, cancel := context.WithCancelCause(phases.running)
+	defer cancel(nil)
+	defer context.AfterFunc(phases.admitting, func() { cancel(health.ErrDraining) })()
+	release, err := a.budget.Reserve(ctx, a.job.request.PeakMB())
+	if err == nil {
+		a.releaseMemory = release
+	}
+	return err
+}
 
 // takeClaim outlasts an outage: a try whose reply was lost has cost an attempt, which only its repeat can use.
-func (t *task) takeClaim(ctx context.Context, order order) (claim store.Claim, err error) {
-	lease := t.config.Topology.Lease
-	request := t.ledger.ClaimRequest(t.submission)
-	request.Attempt, request.Language, request.Runtime = true, order.Language, order.Runtime
-	err = t.persistSQL(ctx, "claim the job", writeTimeout/3, func(ctx context.Context) (err error) {
+func (a *attempt) takeClaim(ctx context.Context) (claim store.Claim, err error) {
+	request := a.ledger.ClaimRequest(a.job.Submission)
+	request.Attempt, request.Language, request.Runtime = true, a.job.request.Language, a.job.request.Runtime
+	err = a.retrier.do(ctx, "claim the job", sqlPatience, func() (err error) {
+		ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+		defer cancel()
 		// After a pause, a worker can be handed the job that it is still running, before it has renewed the lease.
-		request.SpareHolders = t.health.recovering(lease) || t.tasks.claimed(request.Queue, request.ID)
-		claim, err = t.config.Store.Claim(ctx, request)
+		request.SpareHolders = a.health.Recovering(a.lease) || a.active.claimed(request.Queue, request.ID)
+		claim, err = a.store.Claim(ctx, request)
 		return err
 	}, store.ErrFinished, store.ErrConflict, store.ErrHeld)
 	return claim, err
 }
 
-// handleFault deals with a run that gave no verdict. It returns nil if the run now has one to record.
-func (t *task) handleFault(life lifetimes, run *run, cause error) error {
-	run.discardSandbox()
-	stopped := context.Cause(life.running)
-	fault := store.Fault{Reason: jobs.ReasonSandboxLost, Message: cause.Error()}
-	refund, outcome := false, errNotNow
-	switch {
-	case errors.Is(stopped, store.ErrFenced):
-		return store.ErrFenced
-	case errors.Is(stopped, errCancelled):
-		run.conclude(ledger.Cancelled)
-		return nil
-	case errors.Is(stopped, errDraining):
-		fault = store.Fault{Reason: jobs.ReasonWorkerLost, Message: "worker " + t.config.ID + " was stopped before the job finished"}
-		refund, outcome = !run.started || t.maxAttempts() > 1, errDraining
-	case errors.Is(cause, errOutage):
-		refund = !run.started
+// execute fetches the workspace that the job starts from, runs its steps, and stores what they leave.
+func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
+	objects := objects{store: a.broker, retrier: a.retrier, claim: claim}
+	request := a.job.request
+	if a.job.origin != "" {
+		origin, err := objects.fetchOrigin(ctx, a.job, a.runner.WorkspaceMB)
+		a.stages.lap("load")
+		if err != nil {
+			return err
+		}
+		defer origin.Close()
+		request.Origin = origin.Section(0)
 	}
-	if !refund && t.config.Hooks.Retried != nil {
-		t.config.Hooks.Retried(t.submission.Queue, fault.Reason)
-	}
-	if !refund && run.claim.Attempts >= t.maxAttempts() {
-		run.fail(fault)
-		return nil
-	}
-	t.log.Warn("job handed back", "attempt", run.claim.Attempts, "counted", !refund, "cause", fault.Message)
-	if refund && !run.started {
-		fault = store.Fault{}
-	}
-	run.live.close()
-	err := t.persistSQL(life.writing, "release the claim", writeTimeout, func(ctx context.Context) error {
-		return t.config.Store.Release(ctx, run.claim, fault, refund)
-	})
-	return cmp.Or(err, outcome)
-}
-
-// record commits and then publishes. Both outlast an outage.
-func (t *task) record(ctx context.Context, run *run) error {
-	run.finishResult()
-	err := t.commit(ctx, run)
-	if errors.Is(err, store.ErrRefused) || store.Permanent(err) {
-		run.result = t.submission.Result(ledger.Verdict{})
-		run.result.Worker, run.result.Attempts, run.keptObject = t.config.ID, run.claim.Attempts, ""
-		run.conclude(ledger.Verdict{Status: jobs.StatusError, Reason: "result_refused", Message: fmt.Sprintf("The result could not be recorded: %v.", err)})
-		err = t.commit(ctx, run)
-	}
-	if err != nil {
-		run.live.abandon()
+	request.OnStart, request.OnOutput, request.OnStage = a.live.Start, a.live.Write, a.stages.lap
+	if a.run, err = a.runner.Run(ctx, request, &a.outcome.Result); err != nil {
 		return err
 	}
-	t.lap("commit")
-	faults.DieCommitted.Strike()
-
-	// Giving up costs nothing here: whoever is handed the job next finds the result, and publishes it.
-	err = t.retry(ctx, "publish the result", 0, checkInterval, func(error) bool { return true }, func(ctx context.Context) error {
-		return t.config.Broker.PublishResult(ctx, run.result, t.submission.Seq)
-	})
-	t.lap("publish")
-	run.live.close(ledger.EndFrame(run.result, run.claim.Epoch))
-	t.log.Info("job finished", "status", run.result.Status, "reason", run.result.Reason, "language", run.result.Language,
-		"attempts", run.result.Attempts, "warm", run.result.Warm, "run_ms", run.result.RunMS)
-	t.report(Report{Result: run.result, TraceParent: t.submission.TraceParent, Stages: t.stages})
+	if len(request.Artifacts) > 0 || request.KeepWorkspace {
+		defer a.stages.lap("collect")
+	}
+	if err := objects.storeArtifacts(ctx, a.run.Artifacts, &a.outcome.Result); err != nil {
+		return err
+	}
+	a.outcome.WorkspaceObject, err = objects.storeWorkspace(ctx, a.run.Workspace, a.outcome.Result.Workspace, a.workspaceLifetime)
 	return err
 }
 
-func (t *task) commit(ctx context.Context, run *run) error {
-	return t.persistSQL(ctx, "commit the result", writeTimeout, func(ctx context.Context) error {
-		claim := run.claim
-		if faults.BreakFencing.Set() {
-			newest, err := t.config.Store.Summary(ctx, claim.Queue, claim.ID)
-			if err != nil {
-				return err
-			}
-			claim.Epoch = newest.Epoch
+// record writes a fate to Postgres, and publishes the result if it has one.
+func (a *attempt) record(ctx context.Context, fate fate) error {
+	if fate.counted && fate.fault.Reason != "" {
+		a.hooks.Retried(a.delivery.Queue, fate.fault.Reason)
+	}
+	claim := a.claim.Load()
+	switch {
+	case fate.action == finish && claim != nil:
+		return a.finish(ctx, fate)
+	case fate.action == retry:
+		a.log.Warn("job handed back", "attempt", claim.Attempts, "counted", fate.counted, "cause", fate.cause)
+		a.live.Close()
+		return a.retrier.do(ctx, "release the claim", sqlPatience, func() error {
+			ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+			defer cancel()
+			return a.store.Release(ctx, *claim, fate.fault, !fate.counted)
+		})
+	}
+	// Nothing is held for these, so an error only means that the job is delivered again.
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	switch fate.action {
+	case finish:
+		return a.ledger.Settle(ctx, a.job.Submission, fate.verdict)
+	case answerDuplicate:
+		return a.ledger.AnswerDuplicate(ctx, a.job.Submission, fate.cause)
+	}
+	return nil
+}
+
+// finish commits and publishes the result of a claimed job. It holds the result through an outage of any length.
+func (a *attempt) finish(ctx context.Context, fate fate) error {
+	outcome := &a.outcome
+	a.completeResult(fate)
+	if a.job.Job.Reuse != "" {
+		// The scrub can overlap the commit, so the next job finds the sandbox ready.
+		a.run.Close()
+	}
+	patience := func(err error) time.Duration {
+		if outcome.Committed.IsZero() {
+			return sqlPatience(err)
 		}
-		return t.config.Store.Commit(ctx, claim, run.result, run.keptObject)
-	}, store.ErrFenced, store.ErrRefused)
+		// Giving up now costs nothing: whoever gets the job next finds the result, and publishes it.
+		return health.CheckInterval
+	}
+	commitAndPublish := func() error { return a.ledger.Finish(ctx, outcome) }
+	err := a.retrier.do(ctx, "record the result", patience, commitAndPublish, store.ErrFenced, store.ErrRefused)
+	if outcome.Committed.IsZero() && (errors.Is(err, store.ErrRefused) || store.Permanent(err)) {
+		outcome.Result, outcome.WorkspaceObject = a.job.Result(resultRefused(err)), ""
+		outcome.Result.Worker, outcome.Result.Attempts = a.workerID, outcome.Claim.Attempts
+		err = a.retrier.do(ctx, "record the result", patience, commitAndPublish, store.ErrFenced, store.ErrRefused)
+	}
+	if outcome.Committed.IsZero() {
+		a.live.Discard()
+		return err
+	}
+	a.stages.lapAt("commit", outcome.Committed)
+	a.stages.lap("publish")
+	result := outcome.Result
+	a.live.Close(ledger.EndFrame(result, outcome.Claim.Epoch))
+	a.log.Info("job finished", "status", result.Status, "reason", result.Reason, "language", result.Language,
+		"attempts", result.Attempts, "warm", result.Warm, "run_ms", result.RunMS)
+	a.hooks.Finished(Report{Result: result, TraceParent: a.delivery.TraceParent, Stages: a.stages})
+	return err
+}
+
+// blankResult holds what is known of the job before anything has run.
+func (a *attempt) blankResult(claim store.Claim) jobs.Result {
+	request, result := a.job.request, a.job.Result(ledger.Verdict{})
+	result.Language, result.Runtime = request.Language, request.Runtime
+	result.Worker, result.Attempts = a.workerID, claim.Attempts
+	for _, cache := range request.CacheMounts {
+		result.Caches[cache.Name] = cache.Version
+	}
+	if request.KeepWorkspace {
+		result.Workspace = &jobs.Workspace{Reason: "the job's sandbox was stopped before the workspace could be saved"}
+	}
+	return result
+}
+
+// completeResult lays the fate over what the run has written.
+func (a *attempt) completeResult(fate fate) {
+	result := &a.outcome.Result
+	if fate.verdict.Status == jobs.StatusError {
+		// The output and measurements of a broken try are not the program's. Its connections did happen.
+		broken := *result
+		*result, a.outcome.WorkspaceObject = a.blankResult(a.outcome.Claim), ""
+		result.QueueMS, result.Egress, result.EgressDropped = broken.QueueMS, broken.Egress, broken.EgressDropped
+		a.stages = slices.DeleteFunc(a.stages, func(stage Stage) bool { return stage.Name == "exec" })
+	}
+	if fate.verdict.Status != "" {
+		result.Status, result.Reason, result.Message = fate.verdict.Status, fate.verdict.Reason, fate.verdict.Message
+	}
+	if !fate.counted {
+		result.Attempts--
+	}
+	result.StageMS = a.stages.totals()
+}
+
+func (a *attempt) publishFrame(frame jobs.Frame) {
+	if err := a.broker.PublishFrame(a.delivery.Queue, a.delivery.ID, frame); err != nil {
+		a.log.Debug("live output dropped", "error", err)
+	}
+}
+
+// heartbeat keeps the delivery and the claim, and stops the job if it is cancelled or taken over.
+// The two beats run apart, so that an outage of NATS does not cost the lease in Postgres.
+func (a *attempt) heartbeat(ctx context.Context) (stop func()) {
+	// A replica that is cut off from Postgres must not keep the job from those that are not.
+	var cutOff atomic.Bool
+	keepDelivery := func(ctx context.Context) {
+		if !cutOff.Load() {
+			a.delivery.Keep()
+		}
+		// The subscription misses a cancel that is sent while the connection is down.
+		if cancelled, _ := a.broker.Cancelled(ctx, a.delivery.Queue, a.delivery.ID); cancelled {
+			a.stop(errCancelled)
+		}
+	}
+	keepClaim := func(ctx context.Context) {
+		var err error
+		if claim := a.claim.Load(); claim == nil {
+			err = a.store.Check(ctx)
+		} else if err = a.store.Renew(ctx, *claim, a.lease); errors.Is(err, store.ErrFenced) {
+			a.stop(store.ErrFenced)
+		}
+		cutOff.Store(err != nil)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	var group sync.WaitGroup
+	group.Go(func() { every(ctx, a.lease/3, keepDelivery) })
+	group.Go(func() { every(ctx, a.lease/3, keepClaim) })
+	return func() {
+		cancel()
+		group.Wait()
+	}
+}
+
+// every calls beat at each interval until ctx ends, and gives it one interval to return.
+func every(ctx context.Context, interval time.Duration, beat func(context.Context)) {
+	for ticks := time.Tick(interval); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticks:
+			beatCtx, cancel := context.WithTimeout(ctx, interval)
+			beat(beatCtx)
+			cancel()
+		}
+	}
 }

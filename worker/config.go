@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"strings"
@@ -14,6 +16,8 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/egress"
+	"github.com/sandpit-run/sandpit/worker/internal/health"
+	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -27,8 +31,8 @@ const (
 
 // Config sets up a worker. Broker, Store, Runtimes, Offer and Log are required.
 type Config struct {
-	Broker *broker.Broker
-	Store  *store.Store
+	Broker Broker
+	Store  Store
 	// Runtimes are those offered; the first is the default.
 	Runtimes []runtimes.Runtime
 	// Offer comes from the config file. The worker fills in runtimes and capacity.
@@ -60,6 +64,28 @@ type Config struct {
 	Hooks Hooks
 }
 
+// Broker is the sum of what the worker's parts need of NATS. Each part declares, and is given, only its own share.
+type Broker interface {
+	jobSource
+	queueReader
+	jobChannels
+	health.Broker
+	ledger.Broker
+	OnCancel(queue string, cancelled func(id string)) (stop func(), err error)
+	Flush(ctx context.Context) error
+}
+
+// Store is the same for Postgres.
+type Store interface {
+	claimStore
+	recordReader
+	workerLister
+	ledger.Store
+	Migrate(ctx context.Context) (version int64, err error)
+	CheckIn(ctx context.Context, worker store.Worker) (store.Neighbours, error)
+	Borrow(ctx context.Context, worker, host string, memoryMB int) (bool, error)
+}
+
 // Caches finds package caches by name; an unknown one is a *jobs.InvalidError. The env that sets
 // the tools up depends on the hosts that a step may reach.
 type Caches interface {
@@ -70,9 +96,9 @@ type Caches interface {
 type Hooks struct {
 	// Started is called once, when the worker has begun to pull.
 	Started func()
-	// Finished hears of each result that this worker records.
+	// Finished is given each result that this worker records.
 	Finished func(Report)
-	// Retried hears of each try that a fault of ours ended.
+	// Retried is told of each try that a fault of ours ended.
 	Retried        func(queue, reason string)
 	SandboxStarted func(runtime string, took time.Duration, err error)
 }
@@ -85,19 +111,30 @@ type Report struct {
 	Stages []Stage
 }
 
-// Stage is a part of a job's path: queue, admit, claim, sandbox, load, exec, collect, commit or publish.
-type Stage struct {
-	Name       string
-	Start, End time.Time
-}
-
 // NewID gives a name that tells this process from the others in the records.
 func NewID() string {
 	host, _ := os.Hostname()
 	return cmp.Or(host, "sandpit") + "-" + strings.ToLower(rand.Text()[:6])
 }
 
-func (c Config) withDefaults() Config {
+// complete fills in the defaults, and what depends on the default runtime's host.
+func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err error) {
+	if len(c.Runtimes) == 0 {
+		return c, host, errors.New("a worker needs a runtime")
+	}
+	c.Offer.Runtimes = nil
+	for i, runtime := range c.Runtimes {
+		found, err := runtime.Check(ctx)
+		if err != nil {
+			return c, host, fmt.Errorf("runtime %s: %w", runtime.Name(), err)
+		}
+		if i == 0 {
+			host, c.Offer.DefaultRuntime = found, runtime.Name()
+		}
+		c.Offer.Runtimes = append(c.Offer.Runtimes, runtime.Name())
+	}
+	c.Offer.CPUs, c.Offer.CapacityMB = host.CPUs, cmp.Or(c.MemoryMB, host.MemoryMB*8/10)
+	c.Slots = cmp.Or(c.Slots, 2*host.CPUs)
 	c.ID = cmp.Or(c.ID, NewID())
 	if len(c.Queues) == 0 {
 		c.Queues = []Queue{{Name: jobs.DefaultQueue, Weight: 1}}
@@ -107,7 +144,19 @@ func (c Config) withDefaults() Config {
 	c.WorkspaceLifetime = cmp.Or(c.WorkspaceLifetime, DefaultWorkspaceLifetime)
 	c.WorkspaceMB = cmp.Or(c.WorkspaceMB, DefaultWorkspaceMB)
 	c.ArtifactsMB = cmp.Or(c.ArtifactsMB, DefaultArtifactsMB)
-	return c
+	if c.Hooks.Started == nil {
+		c.Hooks.Started = func() {}
+	}
+	if c.Hooks.Finished == nil {
+		c.Hooks.Finished = func(Report) {}
+	}
+	if c.Hooks.Retried == nil {
+		c.Hooks.Retried = func(string, string) {}
+	}
+	if c.Proxy == nil {
+		c.Proxy, err = egress.New(egress.Config{})
+	}
+	return c, host, err
 }
 
 func (c Config) queueNames() []string {

@@ -7,64 +7,64 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 
-// listenTime is short, as a pull cannot be taken back and a drain waits for it.
-const listenTime = time.Second
+// longPoll is short, as a pull cannot be taken back and a drain waits for it.
+const longPoll = time.Second
 
-type pulled = *broker.Delivery
-
-// source is the part of broker.Source that the dispatcher needs.
-type source interface {
-	Pull(wait time.Duration) (*broker.Delivery, error)
+type jobSource interface {
+	PullJob(queue string, wait time.Duration) (*broker.Delivery, error)
 }
 
-// lane is a queue with its place in the turns.
-type lane struct {
-	Queue
-	source  source
-	running int
-	// pass rises by 1/Weight with each job. The lane with the lowest goes next.
-	pass float64
-	// listening is set while a long pull is open. Such a lane is taken to be empty.
-	listening bool
-}
-
-// dispatcher gives free slots to the queues in weighted turns. A queue that may have jobs is asked
-// when a slot is free; an empty one gets a long pull that reserves no slot, so it holds up no other.
+// dispatcher gives free slots to the queues in weighted turns, by stride scheduling. A queue that may have
+// jobs is asked when a slot is free; an empty one gets a long poll that reserves no slot, so it holds up no other.
 type dispatcher struct {
-	lanes []*lane
-	free  int
-	// clock is the pass of the latest turn. A lane that was idle starts from it, with no credit saved up.
+	source jobSource
+	// paused is set for a queue whose jobs must not be pulled just now. Call wake when that may have changed.
+	paused func(queue string) bool
+	// failed is told of each pull that fails.
+	failed func(error)
+
+	queues []*queueState
+	free   int
+	// clock is the pass of the latest turn. A queue that was idle starts from it, with no credit saved up.
 	clock    float64
 	woken    chan struct{}
-	finished chan *lane
-	heard    chan hearing
+	finished chan *queueState
+	polled   chan pollResult
 }
 
-// hearing is how a long pull ended.
-type hearing struct {
-	lane     *lane
-	delivery pulled
+// queueState is a queue with its place in the turns.
+type queueState struct {
+	Queue
+	running int
+	// pass rises by 1/Weight with each job. The queue with the lowest goes next.
+	pass float64
+	// polling is set while a long poll is open. Such a queue is taken to be empty.
+	polling bool
 }
 
-// dispatch is what the dispatcher needs of the worker.
-type dispatch struct {
-	paused func(queue string) bool
-	failed func(error)
-	// start must call done once, when the job's slot is free again.
-	start    func(delivery pulled, done func())
-	stopping func()
+func (q *queueState) hasRoom() bool { return q.Cap == 0 || q.running < q.Cap }
+
+type pollResult struct {
+	queue *queueState
+	// delivery is nil if no job came.
+	delivery *broker.Delivery
 }
 
-func newDispatcher(queues []Queue, slots int) *dispatcher {
-	d := &dispatcher{free: slots, woken: make(chan struct{}, 1), finished: make(chan *lane, slots), heard: make(chan hearing, len(queues))}
+// startFunc starts work on a job. It must call done once, when the job's slot is free again.
+type startFunc func(delivery *broker.Delivery, done func())
+
+func newDispatcher(source jobSource, queues []Queue, slots int) *dispatcher {
+	d := &dispatcher{
+		source: source, free: slots,
+		woken: make(chan struct{}, 1), finished: make(chan *queueState, slots), polled: make(chan pollResult, len(queues)),
+	}
 	for _, queue := range queues {
 		queue.Weight = max(queue.Weight, 1)
-		d.lanes = append(d.lanes, &lane{Queue: queue})
+		d.queues = append(d.queues, &queueState{Queue: queue})
 	}
 	return d
 }
 
-// wake makes the dispatcher ask again whether it is paused.
 func (d *dispatcher) wake() {
 	select {
 	case d.woken <- struct{}{}:
@@ -73,96 +73,93 @@ func (d *dispatcher) wake() {
 }
 
 // run returns when ctx has ended and no pull is open. Started jobs may still be running.
-func (d *dispatcher) run(ctx context.Context, worker dispatch) {
+func (d *dispatcher) run(ctx context.Context, start startFunc) {
 	for ctx.Err() == nil {
-		if d.free > 0 && len(d.heard) == 0 && len(d.finished) == 0 {
-			if next := d.next(worker.paused); next != nil {
-				d.ask(next, worker)
+		if d.free > 0 && len(d.polled) == 0 && len(d.finished) == 0 {
+			if queue := d.next(); queue != nil {
+				d.pull(queue, start)
 				continue
 			}
 		}
 		select {
 		case <-ctx.Done():
 		case <-d.woken:
-		case lane := <-d.finished:
+		case queue := <-d.finished:
 			d.free++
-			lane.running--
-		case heard := <-d.heard:
-			d.hear(heard, worker)
+			queue.running--
+		case result := <-d.polled:
+			d.endPoll(result, start)
 		}
 	}
-	worker.stopping()
-	for _, lane := range d.lanes {
-		if !lane.listening {
+	for _, queue := range d.queues {
+		if !queue.polling {
 			continue
 		}
-		if heard := <-d.heard; heard.delivery != nil {
-			heard.delivery.HandBack(0)
+		if result := <-d.polled; result.delivery != nil {
+			result.delivery.HandBack(0)
 		}
 	}
 }
 
-func (l *lane) hasRoom() bool { return l.Cap == 0 || l.running < l.Cap }
-
-// next picks whose turn it is, or nil. A tie goes to the lane with fewer jobs running.
-func (d *dispatcher) next(paused func(queue string) bool) *lane {
-	var best *lane
-	for _, lane := range d.lanes {
-		lane.pass = max(lane.pass, d.clock)
-		if lane.listening || !lane.hasRoom() || paused(lane.Name) {
+// next picks whose turn it is, or nil. A tie goes to the queue with fewer jobs running.
+func (d *dispatcher) next() (best *queueState) {
+	for _, queue := range d.queues {
+		queue.pass = max(queue.pass, d.clock)
+		if queue.polling || !queue.hasRoom() || d.paused(queue.Name) {
 			continue
 		}
-		if best == nil || lane.pass < best.pass || (lane.pass == best.pass && lane.running < best.running) {
-			best = lane
+		if best == nil || queue.pass < best.pass || (queue.pass == best.pass && queue.running < best.running) {
+			best = queue
 		}
 	}
 	return best
 }
 
-func (d *dispatcher) ask(lane *lane, worker dispatch) {
-	delivery, err := lane.source.Pull(0)
+func (d *dispatcher) pull(queue *queueState, start startFunc) {
+	delivery, err := d.source.PullJob(queue.Name, 0)
+	if err != nil {
+		d.failed(err)
+	}
 	if delivery == nil {
-		if err != nil {
-			worker.failed(err)
-		}
-		d.listen(lane, worker)
+		d.startPoll(queue)
 		return
 	}
-	d.clock = lane.pass
-	d.start(lane, delivery, worker)
+	d.clock = queue.pass
+	d.assign(queue, delivery, start)
 }
 
-func (d *dispatcher) listen(lane *lane, worker dispatch) {
-	lane.listening = true
+func (d *dispatcher) startPoll(queue *queueState) {
+	queue.polling = true
 	go func() {
-		delivery, err := lane.source.Pull(listenTime)
+		delivery, err := d.source.PullJob(queue.Name, longPoll)
 		if err != nil {
-			worker.failed(err)
-			// Or a queue that fails at once would be asked in a tight loop.
-			time.Sleep(listenTime / 4)
+			d.failed(err)
+			// Without a pause, a queue that fails at once would be asked in a tight loop.
+			time.Sleep(longPoll / 4)
 		}
-		d.heard <- hearing{lane, delivery}
+		d.polled <- pollResult{queue, delivery}
 	}()
 }
 
-func (d *dispatcher) hear(heard hearing, worker dispatch) {
-	heard.lane.listening = false
+func (d *dispatcher) endPoll(result pollResult, start startFunc) {
+	result.queue.polling = false
 	switch {
-	case heard.delivery == nil:
-	case d.free == 0 || worker.paused(heard.lane.Name):
-		// Another replica may have room; if not, this lane is now in line for the next slot.
-		heard.delivery.HandBack(0)
+	case result.delivery == nil:
+	case d.free == 0 || d.paused(result.queue.Name):
+		// Another replica may have room; if not, this queue is now in line for the next slot.
+		result.delivery.HandBack(0)
 	default:
-		d.start(heard.lane, heard.delivery, worker)
+		d.assign(result.queue, result.delivery, start)
 	}
 }
 
-func (d *dispatcher) start(lane *lane, delivery pulled, worker dispatch) {
+// assign gives a job a slot.
+func (d *dispatcher) assign(queue *queueState, delivery *broker.Delivery, start startFunc) {
 	d.free--
-	lane.running++
-	lane.pass = max(lane.pass, d.clock) + 1/float64(lane.Weight)
-	worker.start(delivery, func() { d.finished <- lane })
-	if !delivery.More && d.free > 0 && lane.hasRoom() {
-		d.listen(lane, worker)
+	queue.running++
+	queue.pass = max(queue.pass, d.clock) + 1/float64(queue.Weight)
+	start(delivery, func() { d.finished <- queue })
+	if !delivery.More && d.free > 0 && queue.hasRoom() {
+		d.startPoll(queue)
 	}
 }

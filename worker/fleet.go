@@ -12,8 +12,18 @@ import (
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
-// fleet remembers what the other replicas offer.
+type workerLister interface {
+	WorkersSeen(ctx context.Context, within time.Duration) ([]store.Worker, error)
+}
+
+// fleet knows what the other replicas offer.
 type fleet struct {
+	store workerLister
+	self  string
+	began time.Time
+	// recovering reports a recent outage, after which the others may not have checked in again.
+	recovering func() bool
+
 	mutex sync.Mutex
 	read  time.Time
 	peers []peer
@@ -26,32 +36,35 @@ type peer struct {
 	unreadable bool
 }
 
-// anotherCanRun reports whether some other replica of the job's queue would take it.
-func (w *Worker) anotherCanRun(ctx context.Context, job jobs.Job) (bool, error) {
-	w.fleet.mutex.Lock()
-	defer w.fleet.mutex.Unlock()
+// checkElsewhere gives errElsewhere if another replica of the job's queue may take it.
+func (f *fleet) checkElsewhere(ctx context.Context, job jobs.Job) error {
+	f.mutex.Lock()
+	defer f.mutex.Unlock()
 	// A yes may be a little stale, as the job is only handed back. A no rejects it, so it must be fresh.
-	if time.Since(w.fleet.read) < time.Second && w.fleet.takes(job) {
-		return true, nil
+	if time.Since(f.read) < time.Second && f.takes(job) {
+		return errElsewhere
 	}
 	within := store.WorkerPresence
-	if time.Since(w.began) < within {
+	if time.Since(f.began) < within {
 		// The whole fleet may be starting, and this replica only be the first.
 		within = 24 * time.Hour
 	}
-	rows, err := w.config.Store.WorkersSeen(ctx, within)
+	rows, err := f.store.WorkersSeen(ctx, within)
 	if err != nil {
-		return false, err
+		return err
 	}
-	w.fleet.read, w.fleet.peers = time.Now(), nil
+	f.read, f.peers = time.Now(), nil
 	for _, row := range rows {
-		if row.ID != w.config.ID {
+		if row.ID != f.self {
 			other := peer{queues: row.Queues}
 			other.unreadable = json.Unmarshal(row.Offer, &other.offer) != nil
-			w.fleet.peers = append(w.fleet.peers, other)
+			f.peers = append(f.peers, other)
 		}
 	}
-	return w.fleet.takes(job), nil
+	if f.takes(job) || f.recovering() {
+		return errElsewhere
+	}
+	return nil
 }
 
 func (f *fleet) takes(job jobs.Job) bool {

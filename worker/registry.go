@@ -2,49 +2,46 @@ package worker
 
 import "sync"
 
-// registry holds the tasks in hand, so that a cancel can reach them.
+// registry holds the attempts that are under way, so that a cancel can reach them.
 type registry struct {
-	mutex sync.Mutex
-	tasks map[*task]struct{}
+	mutex    sync.Mutex
+	attempts map[*attempt]struct{}
 }
 
-func (r *registry) add(t *task) (remove func()) {
+func newRegistry() *registry { return &registry{attempts: map[*attempt]struct{}{}} }
+
+func (r *registry) add(a *attempt) (remove func()) {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	if r.tasks == nil {
-		r.tasks = map[*task]struct{}{}
-	}
-	r.tasks[t] = struct{}{}
+	r.attempts[a] = struct{}{}
 	return func() {
 		r.mutex.Lock()
 		defer r.mutex.Unlock()
-		delete(r.tasks, t)
+		delete(r.attempts, a)
+	}
+}
+
+func (r *registry) each(queue, id string, visit func(*attempt)) {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	for a := range r.attempts {
+		if a.delivery.Queue == queue && a.delivery.ID == id {
+			visit(a)
+		}
 	}
 }
 
 func (r *registry) cancel(queue, id string) {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	for t := range r.tasks {
-		if t.delivery.Queue == queue && t.delivery.ID == id {
-			t.stop(errCancelled)
-		}
-	}
+	r.each(queue, id, func(a *attempt) { a.stop(errCancelled) })
 }
 
-func (r *registry) claimed(queue, id string) bool {
-	r.mutex.Lock()
-	defer r.mutex.Unlock()
-	for t := range r.tasks {
-		if t.delivery.Queue == queue && t.delivery.ID == id && t.claim.Load() != nil {
-			return true
-		}
-	}
-	return false
+func (r *registry) claimed(queue, id string) (claimed bool) {
+	r.each(queue, id, func(a *attempt) { claimed = claimed || a.claim.Load() != nil })
+	return claimed
 }
 
 func (r *registry) count() int {
 	r.mutex.Lock()
 	defer r.mutex.Unlock()
-	return len(r.tasks)
+	return len(r.attempts)
 }

@@ -1,12 +1,11 @@
-// Package worker runs jobs: it pulls one for each free slot, claims it in Postgres, runs it in a
-// sandbox, commits the result, publishes it, and only then acks.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
+// Package worker runs jobs. The dispatcher pulls one for each free slot, and an attempt claims it in
+// Postgres, runs it in a sandbox, commits the result, publishes it, and only then acks.
 package worker
 
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,94 +13,72 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/pool"
-	"github.com/sandpit-run/sandpit/worker/egress"
+	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/internal/capacity"
+	"github.com/sandpit-run/sandpit/worker/internal/health"
+	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
-// Worker is one replica.
+// Worker is one replica. It joins the parts, starts and drains them, and keeps its row in Postgres fresh.
 type Worker struct {
 	config     Config
 	host       runtimes.Host
-	runtimes   map[string]runtimes.Runtime
 	ledger     *ledger.Ledger
 	pool       *pool.Pool
-	budget     *budget
-	health     *health
+	budget     *capacity.Budget
+	health     *health.State
+	checker    *health.Checker
 	dispatcher *dispatcher
-	tasks      registry
-	fleet      fleet
-	canary     canary
-	began      time.Time
+	active     *registry
 }
 
 // New checks that every runtime can enforce its limits on this host. It starts nothing.
 func New(ctx context.Context, config Config) (*Worker, error) {
-	if len(config.Runtimes) == 0 {
-		return nil, errors.New("a worker needs a runtime")
-	}
-	w := &Worker{config: config.withDefaults(), runtimes: map[string]runtimes.Runtime{}}
-	if err := w.survey(ctx); err != nil {
+	config, host, err := config.complete(ctx)
+	if err != nil {
 		return nil, err
 	}
-	if w.config.Proxy == nil {
-		var err error
-		if w.config.Proxy, err = egress.New(egress.Config{}); err != nil {
-			return nil, err
-		}
-	}
-	config = w.config
+	w := &Worker{config: config, host: host, active: newRegistry(), dispatcher: newDispatcher(config.Broker, config.Queues, config.Slots)}
 	w.ledger = &ledger.Ledger{
 		Broker: config.Broker, Store: config.Store, Name: config.ID, Lease: config.Topology.Lease, Log: config.Log,
-		OnSettled: func(result jobs.Result) { w.report(Report{Result: result}) },
+		OnSettled: func(result jobs.Result) { config.Hooks.Finished(Report{Result: result}) },
 	}
 	w.pool = pool.New(pool.Config{
-		Runtimes: config.Runtimes, Slots: config.Slots, MemoryMB: config.PoolMemoryMB, CPUs: w.host.CPUs,
+		Runtimes: config.Runtimes, Slots: config.Slots, MemoryMB: config.PoolMemoryMB, CPUs: host.CPUs,
 		Log: config.Log, OnStart: config.Hooks.SandboxStarted,
 	})
+	w.health = health.NewState(config.Log, w.dispatcher.wake)
+	w.checker = &health.Checker{
+		State: w.health, Broker: config.Broker, Runtimes: config.Runtimes, Queues: config.queueNames(), Topology: config.Topology,
+		CheckIn: w.checkIn, Log: config.Log,
+	}
 	if spec, err := config.Offer.WarmSpec("bash"); err == nil {
-		w.canary.fallback = &spec
+		w.checker.Canary.Fallback = &spec
 	}
-	w.dispatcher = newDispatcher(config.Queues, config.Slots)
-	w.health = newHealth(config.Log, w.dispatcher.wake)
-	w.budget = newBudget(config.Offer.CapacityMB, w.borrow, w.health.doubt, w.dispatcher.wake)
+	w.budget = capacity.NewBudget(config.Offer.CapacityMB, capacity.Hooks{Borrow: w.borrow, Repaid: w.health.RequestCheck, WaitEnded: w.dispatcher.wake})
+	w.dispatcher.paused = func(queue string) bool { return !w.health.Accepts(queue) || w.budget.Usage().Waiting }
+	w.dispatcher.failed = func(err error) {
+		config.Log.Debug("a pull failed", "error", err)
+		w.health.RequestCheck()
+	}
 	return w, nil
-}
-
-// survey fills in what depends on the host.
-func (w *Worker) survey(ctx context.Context) error {
-	offer := &w.config.Offer
-	offer.Runtimes = nil
-	for i, runtime := range w.config.Runtimes {
-		host, err := runtime.Check(ctx)
-		if err != nil {
-			return fmt.Errorf("runtime %s: %w", runtime.Name(), err)
-		}
-		if i == 0 {
-			w.host, offer.DefaultRuntime = host, runtime.Name()
-		}
-		w.runtimes[runtime.Name()] = runtime
-		offer.Runtimes = append(offer.Runtimes, runtime.Name())
-	}
-	offer.CPUs = w.host.CPUs
-	offer.CapacityMB = cmp.Or(w.config.MemoryMB, w.host.MemoryMB*8/10)
-	w.config.Slots = cmp.Or(w.config.Slots, 2*w.host.CPUs)
-	return nil
 }
 
 // Run migrates the database, creates the queues, and works until ctx ends. Then it drains: it stops
 // pulling, gives running jobs the grace period, hands the rest back, and removes the pool.
-func (w *Worker) Run(ctx context.Context) (err error) {
-	w.began = time.Now()
+func (w *Worker) Run(ctx context.Context) error {
 	if err := w.prepare(ctx); err != nil {
 		return err
 	}
-	// These outlive ctx: a draining job still needs its sandbox, its cancel and its heartbeat.
-	services, stopServices := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopServices()
-	for _, queue := range w.config.Queues {
-		stop, err := w.config.Broker.OnCancel(queue.Name, func(id string) { w.tasks.cancel(queue.Name, id) })
+	// These outlive ctx, as a draining job still needs its sandbox, its cancel and its heartbeat.
+	background, stopBackground := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopBackground()
+	for _, queue := range w.config.queueNames() {
+		stop, err := w.config.Broker.OnCancel(queue, func(id string) { w.active.cancel(queue, id) })
 		if err != nil {
 			return err
 		}
@@ -109,26 +86,24 @@ func (w *Worker) Run(ctx context.Context) (err error) {
 	}
 	var group sync.WaitGroup
 	var poolErr, ledgerErr error
-	answering := make(chan struct{})
-	answer := sync.OnceFunc(func() { close(answering) })
-	group.Go(func() { poolErr = w.pool.Run(services) })
-	group.Go(func() { w.watch(services) })
+	ledgerReady := make(chan struct{})
+	signalReady := sync.OnceFunc(func() { close(ledgerReady) })
+	group.Go(func() { poolErr = w.pool.Run(background) })
+	group.Go(func() { w.checker.Run(background) })
 	group.Go(func() {
-		defer answer()
-		ledgerErr = w.ledger.Run(ctx, w.config.queueNames(), answer)
+		defer signalReady()
+		ledgerErr = w.ledger.Run(ctx, w.config.queueNames(), signalReady)
 	})
-	<-answering
+	<-ledgerReady
 
 	w.config.Log.Info("worker started", "worker", w.config.ID, "queues", w.config.queueNames(), "slots", w.config.Slots,
-		"runtime", w.config.Offer.DefaultRuntime, "memory_mb", w.budget.state().limitMB)
-	if w.config.Hooks.Started != nil {
-		w.config.Hooks.Started()
-	}
+		"runtime", w.config.Offer.DefaultRuntime, "memory_mb", w.budget.Usage().LimitMB)
+	w.config.Hooks.Started()
 	w.work(ctx)
 
-	stopServices()
+	stopBackground()
 	group.Wait()
-	w.signOff()
+	w.checkOut()
 	return errors.Join(poolErr, ledgerErr)
 }
 
@@ -136,19 +111,15 @@ func (w *Worker) prepare(ctx context.Context) error {
 	if _, err := w.config.Store.Migrate(ctx); err != nil {
 		return err
 	}
-	for _, lane := range w.dispatcher.lanes {
-		err := w.config.Broker.Ensure(ctx, lane.Name, w.config.Topology)
-		if err != nil {
-			return err
-		}
-		if lane.source, err = w.config.Broker.Jobs(ctx, lane.Name); err != nil {
+	for _, queue := range w.config.queueNames() {
+		if err := w.config.Broker.Ensure(ctx, queue, w.config.Topology); err != nil {
 			return err
 		}
 	}
 	if err := w.checkIn(ctx, nil); err != nil {
 		return err
 	}
-	w.health.start()
+	w.health.Start()
 	return w.keepWarm(ctx)
 }
 
@@ -159,7 +130,7 @@ func (w *Worker) keepWarm(ctx context.Context) error {
 		if err != nil {
 			return fmt.Errorf("keep %q warm: %w", language, err)
 		}
-		w.canary.learn(offer.DefaultRuntime, spec)
+		w.checker.SandboxStarted(offer.DefaultRuntime, spec)
 		if names := offer.Profiles[language].Caches; len(names) > 0 && w.config.Caches != nil {
 			// The pool learns of a cache that is filled later from the jobs that use it.
 			if spec.Caches, _, err = w.config.Caches.Resolve(ctx, slices.Sorted(slices.Values(names))); err != nil {
@@ -172,43 +143,53 @@ func (w *Worker) keepWarm(ctx context.Context) error {
 	return nil
 }
 
-// work returns once every pulled job has been answered or handed back.
+// work returns once ctx has ended and every pulled job has been answered or handed back.
 func (w *Worker) work(ctx context.Context) {
-	// After the grace period programs are stopped; a little later, so is the wait for a server that is away.
-	const lastWrites = 10 * time.Second
 	running, stopRunning := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer stopRunning(nil)
 	writing, stopWriting := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopWriting()
-
-	var tasks sync.WaitGroup
-	w.dispatcher.run(ctx, dispatch{
-		paused: func(queue string) bool { return !w.health.accepts(queue) || w.budget.state().waiting },
-		failed: func(err error) {
-			w.config.Log.Debug("a pull failed", "error", err)
-			w.health.doubt()
-		},
-		start: func(delivery pulled, done func()) {
-			tasks.Go(func() {
-				w.newTask(delivery).handle(lifetimes{admitting: ctx, running: running, writing: writing}, done)
-			})
-		},
-		stopping: func() {
-			w.config.Log.Info("draining", "running", w.tasks.count(), "grace", w.config.Grace.String())
-			w.health.drain()
-		},
+	drain := sync.OnceFunc(func() {
+		w.config.Log.Info("draining", "running", w.active.count(), "grace", w.config.Grace.String())
+		w.health.Drain()
 	})
-	defer time.AfterFunc(w.config.Grace, func() { stopRunning(errDraining) }).Stop()
+	context.AfterFunc(ctx, drain)
+
+	shared := w.newServices()
+	var attempts sync.WaitGroup
+	w.dispatcher.run(ctx, func(delivery *broker.Delivery, done func()) {
+		attempts.Go(func() {
+			defer done()
+			newAttempt(shared, w.config.Log, delivery).handle(shutdown{admitting: ctx, running: running, writing: writing})
+		})
+	})
+	drain()
+	// After the grace period programs are stopped; a little later, so is the wait for a server that is away.
+	const lastWrites = 10 * time.Second
+	defer time.AfterFunc(w.config.Grace, func() { stopRunning(health.ErrDraining) }).Stop()
 	defer time.AfterFunc(w.config.Grace+lastWrites, stopWriting).Stop()
-	tasks.Wait()
+	attempts.Wait()
+}
+
+func (w *Worker) newServices() *services {
+	config, lease := w.config, w.config.Topology.Lease
+	return &services{
+		workerID: config.ID, lease: lease, workspaceLifetime: config.WorkspaceLifetime, hooks: config.Hooks,
+		store: config.Store, broker: config.Broker, ledger: w.ledger, budget: w.budget, health: w.health, active: w.active,
+		admitter: &admitter{
+			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches,
+			fleet: &fleet{store: config.Store, self: config.ID, began: time.Now(), recovering: func() bool { return w.health.Recovering(lease) }},
+		},
+		runner: &runner.Runner{
+			Pool: w.pool, Proxy: config.Proxy, Health: w.checker,
+			Slots: config.Slots, CapacityMB: config.Offer.CapacityMB, WorkspaceMB: config.WorkspaceMB, ArtifactsMB: config.ArtifactsMB,
+		},
+	}
 }
 
 // Ready is nil while a job of any of the worker's queues would run, and otherwise says why it would not.
 func (w *Worker) Ready() error {
-	if err := w.config.Broker.Check(); err != nil {
-		return err
-	}
-	return cmp.Or(w.health.problem(), w.health.queueProblem())
+	return cmp.Or(w.config.Broker.Check(), w.health.Problem(), w.health.QueueProblem())
 }
 
 // State is a worker's load at one moment.
@@ -220,12 +201,60 @@ type State struct {
 
 // State reports the worker's load.
 func (w *Worker) State() State {
-	budget := w.budget.state()
-	return State{Slots: w.config.Slots, Busy: w.tasks.count(), BudgetMB: budget.limitMB, ReservedMB: budget.usedMB, Pools: w.pool.Stats()}
+	usage := w.budget.Usage()
+	return State{Slots: w.config.Slots, Busy: w.active.count(), BudgetMB: usage.LimitMB, ReservedMB: usage.UsedMB, Pools: w.pool.Stats()}
 }
 
-func (w *Worker) report(report Report) {
-	if w.config.Hooks.Finished != nil {
-		w.config.Hooks.Finished(report)
+// checkIn shows operators the worker's state, given the outage that a check has found, if any.
+func (w *Worker) checkIn(ctx context.Context, outage error) error {
+	switch {
+	case errors.Is(w.health.Problem(), health.ErrDraining):
+		return w.saveRow(ctx, store.WorkerDraining, nil)
+	case outage != nil:
+		return w.saveRow(ctx, store.WorkerWaiting, outage)
 	}
+	return w.saveRow(ctx, store.WorkerReady, w.health.QueueProblem())
+}
+
+// checkOut is a courtesy: without it, hand-backs wait out their lease and the row goes stale by itself.
+func (w *Worker) checkOut() {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+	defer cancel()
+	if err := errors.Join(w.saveRow(ctx, store.WorkerStopped, nil), w.config.Broker.Flush(ctx)); err != nil {
+		w.config.Log.Warn("cannot sign off", "error", err)
+	}
+}
+
+// saveRow also learns how many replicas share the host's memory.
+func (w *Worker) saveRow(ctx context.Context, state string, problem error) error {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	load := w.State()
+	offer, offerErr := json.Marshal(w.config.Offer)
+	pools, poolsErr := json.Marshal(append([]pool.Stat{}, load.Pools...))
+	if err := errors.Join(offerErr, poolsErr); err != nil {
+		return err
+	}
+	row := store.Worker{
+		ID: w.config.ID, Host: w.host.ID, Version: w.config.Version, Queues: w.config.queueNames(), State: state,
+		Slots: load.Slots, Busy: load.Busy, MemoryMB: load.BudgetMB, BorrowedMB: w.budget.Usage().BorrowedMB, Offer: offer, Pools: pools,
+	}
+	if problem != nil {
+		row.Problem = problem.Error()
+	}
+	neighbours, err := w.config.Store.CheckIn(ctx, row)
+	if err == nil && w.config.MemoryMB == 0 {
+		w.budget.Share(neighbours.Count, neighbours.BorrowedMB)
+	}
+	return err
+}
+
+func (w *Worker) borrow(ctx context.Context, mb int) bool {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	granted, err := w.config.Store.Borrow(ctx, w.config.ID, w.host.ID, mb)
+	if err != nil {
+		w.health.RequestCheck()
+	}
+	return granted
 }

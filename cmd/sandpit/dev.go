@@ -131,7 +131,7 @@ func (d *dev) start(ctx context.Context, group *errgroup.Group) error {
 	// The gateway runs it, and so answers for every queue, with or without a worker.
 	ledger := d.servers.ledger("dev", d.console)
 	ledger.Lease = d.Queues.Lease
-	door, err := d.Gateway.build(d.console, ledger, d.workerReady)
+	door, err := d.Gateway.build(d.console, d.servers, ledger, d.workerReady)
 	if err != nil {
 		return err
 	}
@@ -201,7 +201,7 @@ func (d *dev) startJanitor(ctx context.Context, group *errgroup.Group, deploymen
 	if err != nil {
 		return err
 	}
-	run, err := d.Janitor.service(d.console, backends, d.servers.ledger("dev", d.console))
+	run, err := d.Janitor.service(d.console, backends, d.servers, "dev")
 	if err != nil {
 		backends.Close()
 		return err

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/worker/janitor"
-	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
 // janitorSettings are those of a janitor, alone or in a worker.
@@ -24,13 +23,13 @@ func (s janitorSettings) config(console *console, backends *backends) janitor.Co
 }
 
 // service is the janitor of a worker.
-func (s janitorSettings) service(console *console, backends *backends, ledger *ledger.Ledger) (run func(context.Context) error, err error) {
+func (s janitorSettings) service(console *console, backends *backends, servers *servers, name string) (run func(context.Context) error, err error) {
 	schedule, err := janitor.ParseSchedule(cmp.Or(s.Schedule, janitor.DefaultSchedule))
 	if err != nil {
 		return nil, err
 	}
 	config := s.config(console, backends)
-	config.Ledger = ledger
+	config.Ledger, config.Broker, config.Store = servers.ledger(name, console), servers.broker, servers.store
 	sweeper := janitor.New(config)
 	return func(ctx context.Context) error { return sweeper.Run(ctx, schedule) }, nil
 }

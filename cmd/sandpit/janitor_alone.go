@@ -58,7 +58,7 @@ func (c *janitorCommand) Run(ctx context.Context, console *console) (err error) 
 	config := c.Janitor.config(console, backends)
 	config.DryRun = c.DryRun
 	if servers.store != nil {
-		config.Ledger = servers.ledger(worker.NewID(), console)
+		config.Ledger, config.Broker, config.Store = servers.ledger(worker.NewID(), console), servers.broker, servers.store
 		console.metrics.WatchDeployment(servers.store)
 	}
 	if schedule != nil {
@@ -130,7 +130,7 @@ func (c *janitorCommand) serve(ctx context.Context, console *console, config jan
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return janitor.New(config).Run(ctx, schedule) })
 	// With no worker up, this answers get requests, and settles cancels without waiting for a sweep.
-	if ledger := config.Ledger; ledger != nil && ledger.Broker != nil && !c.DryRun {
+	if ledger := config.Ledger; ledger != nil && config.Broker != nil && !c.DryRun {
 		group.Go(func() error { return ledger.Run(ctx, nil, nil) })
 	}
 	return group.Wait()

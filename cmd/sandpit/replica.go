@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/faults"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
@@ -43,13 +44,14 @@ func (s *replicaSettings) build(ctx context.Context, console *console, servers *
 		return nil, err
 	}
 	r.runtime = config.Runtimes[0].Name()
-	if r.janitor, err = s.Janitor.service(console, r.backends, servers.ledger(config.ID, console)); err != nil {
+	if r.janitor, err = s.Janitor.service(console, r.backends, servers, config.ID); err != nil {
 		return nil, err
 	}
 	if config.Hooks, r.stopTracing, err = s.Tracing.hooks(ctx, console); err != nil {
 		return nil, err
 	}
 	config.Hooks.Started = func() { r.started() }
+	faults.Inject(&config)
 	if r.worker, err = worker.New(ctx, config); err != nil {
 		return nil, err
 	}

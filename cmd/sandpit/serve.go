@@ -30,12 +30,12 @@ type gatewaySettings struct {
 	Grace    time.Duration `name:"http-grace" env:"SANDPIT_HTTP_GRACE" default:"5s" min:"1ms" help:"How long requests get to finish when the gateway stops. Their jobs run on."`
 }
 
-func (s gatewaySettings) build(console *console, ledger *ledger.Ledger, workerReady func() error) (*gateway.Gateway, error) {
-	console.metrics.WatchDeployment(ledger.Store)
+func (s gatewaySettings) build(console *console, servers *servers, ledger *ledger.Ledger, workerReady func() error) (*gateway.Gateway, error) {
+	console.metrics.WatchDeployment(servers.store)
 	return gateway.New(gateway.Config{
-		Ledger: ledger, Version: buildVersion(), BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
+		Ledger: ledger, Broker: servers.broker, Store: servers.store, Version: buildVersion(), BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
 		Metrics: console.metrics.Handler(), Observe: console.metrics.Request,
-		Dashboard: dashboard.New(ledger), WorkerReady: workerReady,
+		Dashboard: dashboard.New(ledger, servers.broker, servers.store), WorkerReady: workerReady,
 	})
 }
 
@@ -56,7 +56,7 @@ func (c *serveCommand) Run(ctx context.Context, console *console) error {
 		return stoppedCleanly(ctx, err)
 	}
 	defer servers.Close()
-	door, err := c.Gateway.build(console, servers.ledger(worker.NewID(), console), nil)
+	door, err := c.Gateway.build(console, servers, servers.ledger(worker.NewID(), console), nil)
 	if err != nil {
 		return err
 	}

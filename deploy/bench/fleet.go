@@ -32,17 +32,13 @@ func (l *lab) serverCosts(ctx context.Context) error {
 	if err := l.broker.Ensure(ctx, queue, broker.Topology{}); err != nil {
 		return err
 	}
-	source, err := l.broker.Jobs(ctx, queue)
-	if err != nil {
-		return err
-	}
 	body := []byte(`{"language":"python","code":"print(1)"}`)
 	inNATS := func(ctx context.Context, _ int) (float64, error) {
 		began := time.Now()
 		if _, err := l.broker.Publish(ctx, broker.Message{Queue: queue, ID: jobs.NewID(), Body: body}); err != nil {
 			return 0, err
 		}
-		job, err := source.Pull(time.Minute)
+		job, err := l.broker.PullJob(queue, time.Minute)
 		if job == nil {
 			return 0, errors.Join(errors.New("a published job was not delivered"), err)
 		}

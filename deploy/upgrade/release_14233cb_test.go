@@ -17,7 +17,6 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker"
-	"github.com/sandpit-run/sandpit/worker/gateway/access"
 )
 
 // The files in testdata/14233cb are what the program built at that commit wrote. If a test fails, mend the code and leave them.
@@ -25,10 +24,6 @@ func TestTheJobsOf14233cbAreFoundWholeAndRunOnce(t *testing.T) {
 	const release, schema = "14233cb", 5
 	r, ctx := rig.Open(t, restoreStreams(t, release), restoreDatabase(t, release, schema)), t.Context()
 	testenv.Image(t, "bash")
-	caller, err := access.NewAuthenticator(r.Store).Authenticate(ctx, strings.TrimSpace(string(frozen(t, release+"/token.txt"))))
-	if err != nil || caller.Name != "agent" {
-		t.Errorf("the token is that of %+v: %v", caller, err)
-	}
 	published, err := r.Broker.JetStream().Stream(ctx, "SANDPIT_RESULTS_default")
 	must.Succeed(t, err)
 	r.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 1})
@@ -62,6 +57,7 @@ func TestTheJobsOf14233cbAreFoundWholeAndRunOnce(t *testing.T) {
 	if err != nil || queued.Stdout != "ran\n750\n1000000000\n 00 ff\n" {
 		t.Errorf("the job that waited gave %+v: %v", queued, err)
 	}
+	wantAgentToken(t, r, release)
 }
 
 func TestMigratingChangesNoViewAndAdmitsTheReplicasOf14233cb(t *testing.T) {

@@ -15,7 +15,6 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker"
-	"github.com/sandpit-run/sandpit/worker/gateway/access"
 )
 
 // The files in testdata/first-release are what that release wrote. If this test fails, mend the code and leave them.
@@ -37,9 +36,6 @@ func TestTheFirstReleasesDataIsFoundWhole(t *testing.T) {
 		return fmt.Sprint(result.Status, " ", result.Attempts, " ", strings.TrimSpace(result.Stdout+result.Stderr))
 	}
 
-	caller, err := access.NewAuthenticator(r.Store).Authenticate(ctx, strings.TrimSpace(string(frozen(t, release+"/token.txt"))))
-	must.Succeed(t, err)
-	equal("the token", []any{caller.Name, caller.Queues, caller.Operator}, "[agent [default] false]")
 	entries, err := r.Store.History(ctx, store.Filter{Labels: map[string]string{"release": "first"}})
 	must.Succeed(t, err)
 	equal("rows in history", len(entries), 4)
@@ -82,4 +78,5 @@ func TestTheFirstReleasesDataIsFoundWhole(t *testing.T) {
 	again := r.StartMessage(t, broker.Message{Queue: "default", ID: "failed", Body: body})()
 	equal("a repeat", []any{again.Status, again.Worker}, "[failed first-release]")
 	equal("another job under its id", r.Run(t, jobs.Job{ID: "failed", Language: "bash", Code: ":"}).Reason, jobs.ReasonIDConflict)
+	wantAgentToken(t, r, release)
 }

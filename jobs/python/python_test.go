@@ -2,8 +2,6 @@
 package python_test
 
 import (
-	"context"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -16,13 +14,11 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/testenv/fleet"
 	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker"
-	"github.com/sandpit-run/sandpit/worker/gateway"
-	"github.com/sandpit-run/sandpit/worker/gateway/access"
 )
 
 // systemPython is the one that the set-up script gives httpx and the wheel tools.
@@ -56,20 +52,13 @@ func serve(t *testing.T) (address *url.URL, token string) {
 	r := rig.New(t)
 	testenv.Image(t, "bash")
 	r.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}})
-	_, token, err := access.Create(t.Context(), r.Store, store.Token{Queues: []string{"default"}})
+	create := exec.Command(testenv.Sandpit(t), "token", "create", "--reuse")
+	create.Env = testenv.Environ("SANDPIT_NATS_URL="+r.NATSURL, "SANDPIT_DATABASE_URL="+r.DatabaseURL)
+	secret, err := create.Output()
 	must.Succeed(t, err)
-	door, err := gateway.New(gateway.Config{Ledger: r.Ledger})
+	address, err = url.Parse(fleet.StartGateway(t, r.NATSURL, r.DatabaseURL))
 	must.Succeed(t, err)
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must.Succeed(t, err)
-	ctx, stop := context.WithCancel(context.Background())
-	ended := make(chan error)
-	go func() { ended <- door.Run(ctx, listener, func() {}) }()
-	t.Cleanup(func() {
-		stop()
-		must.Succeed(t, <-ended)
-	})
-	return &url.URL{Scheme: "http", Host: listener.Addr().String()}, token
+	return address, strings.TrimSpace(string(secret))
 }
 
 // cutWriter drops the connection once some bytes of the answer have gone out.

@@ -34,6 +34,8 @@ const (
 
 type dashboard struct {
 	ledger   *ledger.Ledger
+	broker   *broker.Broker
+	store    *store.Store
 	tokens   *access.Authenticator
 	sessions *sessions
 	pages    map[string]*template.Template
@@ -42,9 +44,9 @@ type dashboard struct {
 }
 
 // New returns the handler of every page. It checks its callers itself.
-func New(ledger *ledger.Ledger) http.Handler {
+func New(ledger *ledger.Ledger, broker *broker.Broker, store *store.Store) http.Handler {
 	d := &dashboard{
-		ledger: ledger, tokens: access.NewAuthenticator(ledger.Store), sessions: newSessions(ledger.Store), pages: parsePages(),
+		ledger: ledger, broker: broker, store: store, tokens: access.NewAuthenticator(store), sessions: newSessions(store), pages: parsePages(),
 		loads: semaphore.NewWeighted(maxLoads),
 	}
 	mux := http.NewServeMux()

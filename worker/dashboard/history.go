@@ -56,7 +56,7 @@ func (d *dashboard) history(v *visit) error {
 		return d.render(v, http.StatusBadRequest, "history", "History", page)
 	}
 	var cursor string
-	if page.Entries, cursor, err = search.Page(v.ctx, d.ledger.Store, filter); err != nil {
+	if page.Entries, cursor, err = search.Page(v.ctx, d.store, filter); err != nil {
 		return err
 	}
 	if len(page.Entries) == 0 && jobs.CheckID(filter.ID) == nil {
@@ -77,12 +77,12 @@ func (d *dashboard) history(v *visit) error {
 func (d *dashboard) findWaiting(ctx context.Context, filter store.Filter) (found []store.Entry, err error) {
 	queues := filter.Queues
 	if len(queues) == 0 {
-		if queues, err = d.ledger.Broker.Queues(ctx); err != nil {
+		if queues, err = d.broker.Queues(ctx); err != nil {
 			return nil, err
 		}
 	}
 	for _, queue := range queues {
-		message, err := d.ledger.Broker.Queued(ctx, queue, filter.ID)
+		message, err := d.broker.Queued(ctx, queue, filter.ID)
 		if errors.Is(err, broker.ErrNotFound) || errors.Is(err, broker.ErrUnknownQueue) {
 			continue
 		}
@@ -101,7 +101,7 @@ func (d *dashboard) findWaiting(ctx context.Context, filter store.Filter) (found
 // entryOf describes a job that is still in its queue.
 func (d *dashboard) entryOf(ctx context.Context, message broker.Message) (store.Entry, error) {
 	entry := store.Entry{Queue: message.Queue, ID: message.ID, Status: jobs.StatusQueued, SubmittedAt: message.Submitted}
-	record, err := d.ledger.Store.Summary(ctx, message.Queue, message.ID)
+	record, err := d.store.Summary(ctx, message.Queue, message.ID)
 	if errors.Is(err, store.ErrNotFound) {
 		job := ledger.Glance(message.Body)
 		entry.Language, entry.Labels = job.Language, job.Labels
@@ -124,7 +124,7 @@ func (d *dashboard) queue(v *visit) error {
 		return err
 	}
 	var failure error
-	err := d.ledger.Broker.Scan(v.ctx, page.Name, 1, func(message broker.Message) bool {
+	err := d.broker.Scan(v.ctx, page.Name, 1, func(message broker.Message) bool {
 		if page.More = len(page.Entries) == store.DefaultPageSize; page.More {
 			return false
 		}

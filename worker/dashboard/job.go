@@ -68,17 +68,17 @@ func (d *dashboard) job(v *visit) error {
 		return err
 	}
 	page.Language = cmp.Or(page.Language, page.Input.Language)
-	if page.Tries, err = d.ledger.Store.Attempts(v.ctx, result.Queue, result.ID); err != nil {
+	if page.Tries, err = d.store.Attempts(v.ctx, result.Queue, result.ID); err != nil {
 		return err
 	}
 	// The page is worth showing without these two, which a job's next move or an outage of NATS can take away.
-	if record, err := d.ledger.Store.Summary(v.ctx, result.Queue, result.ID); err == nil {
+	if record, err := d.store.Summary(v.ctx, result.Queue, result.ID); err == nil {
 		page.Submitted = record.Submitted
-	} else if message, err := d.ledger.Broker.Queued(v.ctx, result.Queue, result.ID); err == nil {
+	} else if message, err := d.broker.Queued(v.ctx, result.Queue, result.ID); err == nil {
 		page.Submitted = message.Submitted
 	}
-	if !result.Status.Finished() && d.ledger.Broker.Check() == nil {
-		page.Cancelling, _ = d.ledger.Broker.Cancelled(v.ctx, result.Queue, result.ID)
+	if !result.Status.Finished() && d.broker.Check() == nil {
+		page.Cancelling, _ = d.broker.Cancelled(v.ctx, result.Queue, result.ID)
 	}
 	for _, record := range result.Egress {
 		if !record.Allowed {

@@ -19,13 +19,13 @@ func (d *dashboard) cancel(v *visit) error {
 		return err
 	}
 	if !result.Status.Finished() {
-		if err := d.ledger.Broker.Cancel(v.ctx, result.Queue, result.ID); err != nil {
+		if err := d.broker.Cancel(v.ctx, result.Queue, result.ID); err != nil {
 			return err
 		}
 		// Most cancels take effect at once. If this one does not, the page says that it is under way.
 		ctx, stop := context.WithTimeout(v.ctx, time.Second)
 		defer stop()
-		_, _ = d.ledger.Broker.Wait(ctx, result.Queue, result.ID, d.ledger.State)
+		_, _ = d.broker.Wait(ctx, result.Queue, result.ID, d.ledger.State)
 	}
 	return v.redirect(jobPath(result.Queue, result.ID))
 }
@@ -44,7 +44,7 @@ func (d *dashboard) output(v *visit) error {
 	v.writer.Header().Set("X-Accel-Buffering", "no")
 	encoder, control := json.NewEncoder(v.writer), http.NewResponseController(v.writer)
 	// After the end frame the page is loaded again, so needs none of the result's output here.
-	err = d.ledger.Broker.Follow(v.ctx, result.Queue, result.ID, after, d.ledger.State, func(frame jobs.Frame) error {
+	err = d.broker.Follow(v.ctx, result.Queue, result.ID, after, d.ledger.State, func(frame jobs.Frame) error {
 		return cmp.Or(encoder.Encode(frame), control.Flush())
 	})
 	if err != nil && v.ctx.Err() == nil {
@@ -80,5 +80,5 @@ func (d *dashboard) openArtifact(v *visit, name string) (content io.ReadCloser, 
 		return nil, 0, &refusal{http.StatusGone, "The job's artifacts have passed their retention."}
 	}
 	// A download may take longer than a page.
-	return d.ledger.Broker.OpenArtifact(v.request.Context(), result, name)
+	return d.broker.OpenArtifact(v.request.Context(), result, name)
 }

@@ -52,13 +52,13 @@ func (d *dashboard) overview(v *visit) (err error) {
 	if page.Span, err = v.span("1h"); err != nil {
 		return err
 	}
-	if page.Queues, err = d.ledger.Store.Queues(v.ctx); err != nil {
+	if page.Queues, err = d.store.Queues(v.ctx); err != nil {
 		return err
 	}
-	if page.Workers, err = d.ledger.Store.Workers(v.ctx); err != nil {
+	if page.Workers, err = d.store.Workers(v.ctx); err != nil {
 		return err
 	}
-	if page.Pools, err = d.ledger.Store.Pools(v.ctx); err != nil {
+	if page.Pools, err = d.store.Pools(v.ctx); err != nil {
 		return err
 	}
 	for _, queue := range page.Queues {
@@ -74,7 +74,7 @@ func (d *dashboard) overview(v *visit) (err error) {
 	interval := page.Span.interval
 	line := timeline{from: time.Now().Truncate(interval).Add(interval - page.Span.length), interval: interval}
 	line.trends = make([]store.Trend, page.Span.length/interval)
-	trends, err := d.ledger.Store.Trends(v.ctx, line.from, interval)
+	trends, err := d.store.Trends(v.ctx, line.from, interval)
 	if err != nil {
 		return err
 	}
@@ -100,7 +100,7 @@ func (d *dashboard) limits(v *visit) (err error) {
 	if page.Span, err = v.span("24h"); err != nil {
 		return err
 	}
-	if page.Hits, err = d.ledger.Store.LimitsHit(v.ctx, time.Now().Add(-page.Span.length), mostRows); err != nil {
+	if page.Hits, err = d.store.LimitsHit(v.ctx, time.Now().Add(-page.Span.length), mostRows); err != nil {
 		return err
 	}
 	return d.render(v, http.StatusOK, "limits", "Limits", page)

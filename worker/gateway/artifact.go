@@ -20,7 +20,7 @@ func (g *Gateway) artifact(c *call) error {
 		return refuse(http.StatusGone, "", "the job's output and artifacts have passed their retention")
 	}
 	name := c.request.PathValue("path")
-	content, size, err := g.ledger.Broker.OpenArtifact(c.request.Context(), result, name)
+	content, size, err := g.config.Broker.OpenArtifact(c.request.Context(), result, name)
 	if err != nil {
 		return err
 	}

@@ -16,6 +16,8 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/gateway/access"
 	"github.com/sandpit-run/sandpit/worker/gateway/intake"
 	"github.com/sandpit-run/sandpit/worker/gateway/tools"
@@ -30,10 +32,12 @@ const (
 	DefaultGrace    = 5 * time.Second
 )
 
-// Config sets up a gateway. Only Ledger is required, and its database must have been migrated.
+// Config sets up a gateway. Ledger, Broker and Store are required, and the database must have been migrated.
 type Config struct {
 	// Ledger is run beside the gateway, for every queue. Its Log is the gateway's.
 	Ledger  *ledger.Ledger
+	Broker  *broker.Broker
+	Store   *store.Store
 	Version string
 	// BodiesMB bounds, each by itself, the large bodies being decoded, the large MCP calls in progress, and the large answers.
 	BodiesMB int
@@ -81,10 +85,10 @@ func New(config Config) (*Gateway, error) {
 	g := &Gateway{
 		config: config, log: config.Ledger.Log, ledger: config.Ledger, dock: dock,
 		toolCalls: upload.NewRoom(memory, config.Patience), answers: upload.NewRoom(memory, config.Patience),
-		auth: access.NewAuthenticator(config.Ledger.Store),
-		desk: intake.Desk{Ledger: config.Ledger, Offers: &intake.Offers{Store: config.Ledger.Store}},
+		auth: access.NewAuthenticator(config.Store),
+		desk: intake.Desk{Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Offers: &intake.Offers{Store: config.Store}},
 	}
-	g.tools = (&tools.Toolbox{Broker: g.ledger.Broker, Languages: g.desk.Offers.Languages, Version: config.Version, Log: g.log}).Endpoint()
+	g.tools = (&tools.Toolbox{Broker: g.config.Broker, Languages: g.desk.Offers.Languages, Version: config.Version, Log: g.log}).Endpoint()
 	g.mux = g.newMux()
 	return g, nil
 }

@@ -43,6 +43,7 @@ func (d door) another(t *testing.T, config gateway.Config) door {
 	if config.Ledger == nil {
 		config.Ledger = d.Ledger
 	}
+	config.Broker, config.Store = d.Broker, d.Store
 	if config.Patience == 0 {
 		config.Patience = testenv.Patience
 	}

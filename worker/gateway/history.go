@@ -44,7 +44,7 @@ func (g *Gateway) history(c *call) error {
 	}
 	// All tokens for the same queues are one reader, so more tokens give a queue no more connections.
 	filter.Reader = "api " + strings.Join(slices.Sorted(slices.Values(c.caller.Queues)), ",")
-	entries, cursor, err := search.Page(c.request.Context(), g.ledger.Store, filter)
+	entries, cursor, err := search.Page(c.request.Context(), g.config.Store, filter)
 	if err != nil {
 		return err
 	}

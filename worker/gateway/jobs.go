@@ -181,7 +181,7 @@ func (g *Gateway) await(c *call, first func(queue, id string) error) (jobs.Resul
 	if err := first(state.Queue, state.ID); err != nil || wait == nil {
 		return state, err
 	}
-	result, err := g.ledger.Broker.Wait(wait, state.Queue, state.ID, c.answer.load)
+	result, err := g.config.Broker.Wait(wait, state.Queue, state.ID, c.answer.load)
 	return g.orState(c, wait, state.Queue, state.ID, result, err)
 }
 
@@ -194,7 +194,7 @@ func (g *Gateway) get(c *call) error {
 }
 
 func (g *Gateway) cancel(c *call) error {
-	result, err := g.await(c, func(queue, id string) error { return g.ledger.Broker.Cancel(c.request.Context(), queue, id) })
+	result, err := g.await(c, func(queue, id string) error { return g.config.Broker.Cancel(c.request.Context(), queue, id) })
 	if err != nil {
 		return err
 	}
@@ -208,7 +208,7 @@ func (g *Gateway) release(c *call) error {
 	}
 	ctx, cancel := context.WithTimeout(c.request.Context(), lookupTimeout)
 	defer cancel()
-	if err := g.ledger.Store.ExpireWorkspace(ctx, queue, id, time.Now()); err != nil {
+	if err := g.config.Store.ExpireWorkspace(ctx, queue, id, time.Now()); err != nil {
 		return err
 	}
 	result, err := g.lookUp(c, queue, id)

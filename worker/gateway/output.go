@@ -47,7 +47,7 @@ func (g *Gateway) output(c *call) error {
 		defer stop()
 		g.keepAlive(ctx, events)
 	})
-	return g.ledger.Broker.Follow(ctx, queue, id, after, c.answer.load, events.send)
+	return g.config.Broker.Follow(ctx, queue, id, after, c.answer.load, events.send)
 }
 
 // keepAlive stops proxies from closing a quiet stream. It returns once the caller, or the caller's token, is gone.

@@ -45,7 +45,7 @@ func (g *Gateway) runCode(c *call) error {
 	}
 	files := map[string]io.Reader{}
 	for name, artifact := range wanted {
-		content, _, err := g.ledger.Broker.OpenArtifact(c.request.Context(), result, artifact.Path)
+		content, _, err := g.config.Broker.OpenArtifact(c.request.Context(), result, artifact.Path)
 		if err != nil {
 			return err
 		}
@@ -68,7 +68,7 @@ func inFusionTerms(err error) error {
 func (g *Gateway) drop(ctx context.Context, queue, id string) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 	defer cancel()
-	if err := g.ledger.Broker.Cancel(ctx, queue, id); err != nil {
+	if err := g.config.Broker.Cancel(ctx, queue, id); err != nil {
 		g.log.Warn("cannot drop a job whose caller was turned away", "queue", queue, "job", id, "error", err)
 	}
 }

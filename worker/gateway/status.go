@@ -48,7 +48,7 @@ func (g *Gateway) ready(c *call) error {
 	if g.stopping.Load() {
 		return errStopping
 	}
-	if err := g.ledger.Broker.Check(); err != nil {
+	if err := g.config.Broker.Check(); err != nil {
 		return err
 	}
 	// The route is open, so callers that come together share one check.
@@ -62,7 +62,7 @@ func (g *Gateway) ready(c *call) error {
 func (g *Gateway) checkServices() error {
 	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Second)
 	defer cancel()
-	if err := g.ledger.Store.Ready(ctx); err != nil {
+	if err := g.config.Store.Ready(ctx); err != nil {
 		return errors.New(store.Cause(err))
 	}
 	if err := g.checkQueues(ctx); err != nil {
@@ -78,12 +78,12 @@ func (g *Gateway) checkServices() error {
 
 // checkQueues succeeds if any queue is whole, so that one tenant's trouble does not take the gateway from the others.
 func (g *Gateway) checkQueues(ctx context.Context) error {
-	queues, err := g.ledger.Broker.Queues(ctx)
+	queues, err := g.config.Broker.Queues(ctx)
 	if err == nil && len(queues) == 0 {
 		return errors.New("there is none; a worker or sandpit migrate creates them")
 	}
 	for _, queue := range queues {
-		if err = g.ledger.Broker.CheckQueue(ctx, queue); err == nil {
+		if err = g.config.Broker.CheckQueue(ctx, queue); err == nil {
 			break
 		}
 	}

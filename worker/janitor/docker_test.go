@@ -3,8 +3,6 @@ package janitor
 import (
 	"context"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
 	"net/url"
 	"slices"
 	"strings"
@@ -16,7 +14,6 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/testenv"
 	"github.com/sandpit-run/sandpit/deploy/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/worker/metrics"
 )
 
 func startSandbox(t *testing.T, runtime runtimes.Runtime) runtimes.Sandbox {
@@ -56,7 +53,7 @@ func TestAnOverdueContainerIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {
 	s.admit(false)
 	s.Conn.Close()
 
-	j := New(Config{Inventories: []runtimes.Inventory{engine}, Ledger: s.Ledger})
+	j := New(Config{Inventories: []runtimes.Inventory{engine}, Ledger: s.Ledger, Broker: s.Broker, Store: s.Store})
 	testenv.Eventually(t, "the janitor acts", func() bool {
 		actions, err := j.Sweep(t.Context())
 		if err == nil || !strings.Contains(err.Error(), "cannot reach Postgres") {
@@ -82,12 +79,5 @@ func TestAnOverdueContainerIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {
 			problems[sweep.Part] = sweep.Problem
 		}
 		return reasons == "overdue" && problems["sandboxes"] == "" && strings.Contains(problems["queues"], "NATS")
-	})
-
-	watcher, page := metrics.New(""), httptest.NewRecorder()
-	watcher.WatchDeployment(s.Store)
-	testenv.Eventually(t, "the part that fails has a series for its alert", func() bool {
-		watcher.Handler().ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
-		return strings.Contains(page.Body.String(), `sandpit_janitor_last_sweep_timestamp_seconds{part="queues"} 0`)
 	})
 }

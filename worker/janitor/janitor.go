@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
@@ -28,8 +29,10 @@ const (
 // Config sets a janitor up. A part whose source is missing is not swept.
 type Config struct {
 	Inventories []runtimes.Inventory
-	// Ledger gives Postgres, NATS and the janitor's name. Its Broker may be nil. Neither server need be up.
+	// Ledger, which gives the janitor's name, and Store go together. Broker may be nil. Neither server need be up.
 	Ledger *ledger.Ledger
+	Store  *store.Store
+	Broker *broker.Broker
 	// Grace is how long a stopped sandbox or an unused volume is left to its worker.
 	Grace time.Duration
 	// HistoryRetention is how long a finished job keeps its row, and so its id. OutputRetention is
@@ -78,7 +81,7 @@ func (j *Janitor) parts() (parts []part) {
 	if j.config.Ledger == nil {
 		return parts
 	}
-	if j.config.Ledger.Broker != nil {
+	if j.config.Broker != nil {
 		parts = append(parts, part{name: "queues", sweep: (*sweep).queues, turn: 5 * time.Second})
 	}
 	return append(parts, part{name: "retention", sweep: (*sweep).retention, turn: min(time.Minute, j.config.OutputRetention)})

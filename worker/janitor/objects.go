@@ -35,7 +35,7 @@ func (s *sweep) objects(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	workspaces, err := s.config.Ledger.Store.ExpiredWorkspaces(ctx, maxWorkspaces)
+	workspaces, err := s.config.Store.ExpiredWorkspaces(ctx, maxWorkspaces)
 	if err != nil {
 		return err
 	}
@@ -57,12 +57,12 @@ func (s *sweep) objects(ctx context.Context) error {
 }
 
 func (s *sweep) expiredObjects(ctx context.Context, queue string) (expired []garbage, err error) {
-	objects, err := s.config.Ledger.Broker.Objects(ctx, queue)
+	objects, err := s.config.Broker.Objects(ctx, queue)
 	if err != nil || len(objects) == 0 {
 		return nil, err
 	}
 	rules := lifetimes{now: time.Now(), output: s.config.OutputRetention}
-	if rules.results, err = s.config.Ledger.Broker.ResultRetention(ctx, queue); err != nil {
+	if rules.results, err = s.config.Broker.ResultRetention(ctx, queue); err != nil {
 		return nil, err
 	}
 	for batch := range slices.Chunk(objects, batchSize) {
@@ -70,7 +70,7 @@ func (s *sweep) expiredObjects(ctx context.Context, queue string) (expired []gar
 		for i, object := range batch {
 			ids[i] = object.JobID
 		}
-		owners, err := s.config.Ledger.Store.ObjectOwners(ctx, queue, ids)
+		owners, err := s.config.Store.ObjectOwners(ctx, queue, ids)
 		if err != nil {
 			return nil, err
 		}
@@ -120,13 +120,13 @@ func (s *sweep) deleteUnneeded(ctx context.Context, queue string, all []garbage)
 			continue
 		}
 		err := s.do(Action{Kind: "object", Name: queue + "/" + g.name, Reason: g.reason, Detail: g.detail}, func() error {
-			if err := s.config.Ledger.Broker.DeleteObject(ctx, queue, g.name); err != nil && !errors.Is(err, broker.ErrUnknownQueue) {
+			if err := s.config.Broker.DeleteObject(ctx, queue, g.name); err != nil && !errors.Is(err, broker.ErrUnknownQueue) {
 				return err
 			}
 			if g.workspace == nil {
 				return nil
 			}
-			return s.config.Ledger.Store.ForgetWorkspace(ctx, *g.workspace)
+			return s.config.Store.ForgetWorkspace(ctx, *g.workspace)
 		})
 		if err != nil {
 			return err
@@ -148,7 +148,7 @@ func (s *sweep) needs(ctx context.Context, queue string, all []garbage) (inputs,
 	anyInput := slices.ContainsFunc(all, func(g garbage) bool { return g.mayBeInput })
 	inputs, origins = map[string]bool{}, map[string]bool{}
 	var failure error
-	err = s.config.Ledger.Broker.Scan(ctx, queue, 1, func(message broker.Message) bool {
+	err = s.config.Broker.Scan(ctx, queue, 1, func(message broker.Message) bool {
 		inputs[broker.PointedObject(message.Body)] = true
 		if message.Submitted.After(lastRight) {
 			return anyInput
@@ -164,10 +164,10 @@ func (s *sweep) needs(ctx context.Context, queue string, all []garbage) (inputs,
 }
 
 func (s *sweep) brokenUploads(ctx context.Context, queue string) error {
-	uploads, err := s.config.Ledger.Broker.BrokenUploads(ctx, queue, time.Now().Add(-uploadGrace))
+	uploads, err := s.config.Broker.BrokenUploads(ctx, queue, time.Now().Add(-uploadGrace))
 	for _, upload := range uploads {
 		action := Action{Kind: "object", Name: queue + "/" + upload, Reason: "orphaned", Detail: "its upload never finished"}
-		if err := s.do(action, func() error { return s.config.Ledger.Broker.DeleteUpload(ctx, queue, upload) }); err != nil {
+		if err := s.do(action, func() error { return s.config.Broker.DeleteUpload(ctx, queue, upload) }); err != nil {
 			return err
 		}
 	}

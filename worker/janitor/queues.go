@@ -24,7 +24,7 @@ func (s *sweep) queues(ctx context.Context) {
 		s.settleWaiting(ctx, queue)
 	}
 	// A queue that NATS has lost may still have rows.
-	seen, err := s.config.Ledger.Store.Queues(ctx)
+	seen, err := s.config.Store.Queues(ctx)
 	s.failed(err)
 	for _, status := range seen {
 		existing = append(existing, status.Queue)
@@ -37,10 +37,10 @@ func (s *sweep) queues(ctx context.Context) {
 }
 
 func (s *sweep) existingQueues(ctx context.Context) ([]string, error) {
-	if err := s.config.Ledger.Broker.Check(); err != nil {
+	if err := s.config.Broker.Check(); err != nil {
 		return nil, err
 	}
-	return s.config.Ledger.Broker.Queues(ctx)
+	return s.config.Broker.Queues(ctx)
 }
 
 func (s *sweep) settleWaiting(ctx context.Context, queue string) {

@@ -33,7 +33,7 @@ func newSite(t *testing.T) site { return site{rig.New(t), t} }
 
 func (s site) sweep(config Config) []Action {
 	s.t.Helper()
-	config.Ledger = s.Ledger
+	config.Ledger, config.Broker, config.Store = s.Ledger, s.Broker, s.Store
 	actions, err := New(config).Sweep(s.t.Context())
 	must.Succeed(s.t, err)
 	return actions
@@ -201,7 +201,9 @@ func TestJanitorsSweepTogetherAndRecordEachThingOnce(t *testing.T) {
 	errs := make([]error, 4)
 	var janitors sync.WaitGroup
 	for i := range errs {
-		janitors.Go(func() { _, errs[i] = New(Config{Ledger: s.Ledger}).Sweep(t.Context()) })
+		janitors.Go(func() {
+			_, errs[i] = New(Config{Ledger: s.Ledger, Broker: s.Broker, Store: s.Store}).Sweep(t.Context())
+		})
 	}
 	janitors.Wait()
 	must.Succeed(t, errors.Join(errs...))

@@ -19,7 +19,7 @@ const (
 
 // retention removes what has had its time. Objects go first, as their jobs' rows tell their age.
 func (s *sweep) retention(ctx context.Context) {
-	if s.config.Ledger.Broker != nil {
+	if s.config.Broker != nil {
 		// Whatever holds the objects up, the rows still get their turn.
 		objectsCtx, cancel := context.WithTimeout(ctx, 5*time.Minute)
 		s.failed(s.objects(objectsCtx))
@@ -47,11 +47,11 @@ func (s *sweep) retention(ctx context.Context) {
 
 func (s *sweep) deleteOlder(ctx context.Context, set store.Aging, age time.Duration) (total int64, err error) {
 	if s.config.DryRun {
-		return s.config.Ledger.Store.CountOlder(ctx, set, age)
+		return s.config.Store.CountOlder(ctx, set, age)
 	}
 	for {
 		began := time.Now()
-		deleted, err := s.config.Ledger.Store.DeleteOlder(ctx, set, age, batchSize)
+		deleted, err := s.config.Store.DeleteOlder(ctx, set, age, batchSize)
 		if total += deleted; err != nil || deleted < batchSize {
 			return total, err
 		}

@@ -49,13 +49,13 @@ func (j *Janitor) sweep(ctx context.Context, p part, scheduled bool) ([]Action, 
 func (s *sweep) takeTurn(ctx context.Context, p part) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, databaseTimeout)
 	defer cancel()
-	if err := reach(ctx, s.config.Ledger.Store); err != nil {
+	if err := reach(ctx, s.config.Store); err != nil {
 		return false, err
 	}
 	if !s.scheduled || s.config.DryRun {
 		return true, nil
 	}
-	return s.config.Ledger.Store.TakeTurn(ctx, p.name, p.turn)
+	return s.config.Store.TakeTurn(ctx, p.name, p.turn)
 }
 
 func reach(ctx context.Context, database *store.Store) error {
@@ -81,10 +81,10 @@ func (j *Janitor) record(ctx context.Context, p part, s *sweep) error {
 	if err := joinDistinct(s.errs); err != nil {
 		swept.Problem = err.Error()
 	}
-	err := reach(ctx, j.config.Ledger.Store)
+	err := reach(ctx, j.config.Store)
 	for err == nil {
 		batch := actions[:min(len(actions), batchSize)]
-		if err = j.config.Ledger.Store.SaveSweep(ctx, swept, batch); err != nil {
+		if err = j.config.Store.SaveSweep(ctx, swept, batch); err != nil {
 			break
 		}
 		if actions = actions[len(batch):]; len(actions) == 0 {

@@ -17,12 +17,8 @@ const earlyCancelLife = time.Minute
 
 // SettleCancels deals once with each cancel that waits in a queue, and returns the ids that it settled.
 func (l *Ledger) SettleCancels(ctx context.Context, queue string) (settled []string, err error) {
-	cancels, err := l.Broker.Cancels(ctx, queue)
-	if err != nil {
-		return nil, err
-	}
 	for seen := map[uint64]bool{}; ctx.Err() == nil; {
-		cancel, err := cancels.Pull(0)
+		cancel, err := l.Broker.PullCancel(queue, 0)
 		if cancel == nil {
 			return settled, err
 		}

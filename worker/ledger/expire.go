@@ -13,6 +13,14 @@ import (
 
 const batchSize = 500
 
+type deadlineStore interface {
+	Scanned(ctx context.Context, queue string, stream time.Time) (seq uint64, err error)
+	SaveDeadlines(ctx context.Context, queue string, stream time.Time, seq uint64, deadlines []store.Deadline) error
+	DueDeadlines(ctx context.Context, queue string, limit int) ([]store.Deadline, error)
+	ForgetDeadline(ctx context.Context, queue string, deadline store.Deadline) error
+	Abandoned(ctx context.Context, queue string, limit int) ([]string, error)
+}
+
 // ExpireOverdue ends the queued jobs that are past start_within_s, and returns their ids.
 // It searches new messages for deadlines for up to searchTime; all ledgers share that search's progress.
 func (l *Ledger) ExpireOverdue(ctx context.Context, queue string, searchTime time.Duration, dryRun bool) (expired []string, err error) {

@@ -30,7 +30,7 @@ func TestAFingerprintIsTheHashOfWhatEncodingJSONWrites(t *testing.T) {
 			{broker.Message{Queue: "q", ID: "a", Body: text}, append(text, '\n'), 0},
 			{broker.Message{Queue: "q", ID: "a", Body: invalid}, invalid, 1000},
 		} {
-			got, err := new(ledger.Ledger).Read(t.Context(), c.message)
+			got, err := (&ledger.Ledger{Broker: &broker.Broker{}}).Read(t.Context(), c.message)
 			must.Succeed(t, err)
 			if want := sha256.Sum256(c.hashed); !bytes.Equal(got.Fingerprint, want[:]) || len(got.Job.Labels["k"]) != c.label {
 				t.Errorf("%.60s, %d times: got %x with labels %.20q, want %x", c.hashed, repeats, got.Fingerprint, got.Job.Labels, want)

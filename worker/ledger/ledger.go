@@ -18,16 +18,45 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 )
 
+// Broker is what a ledger needs of NATS.
+type Broker interface {
+	publisher
+	Queued(ctx context.Context, queue, id string) (broker.Message, error)
+	Scan(ctx context.Context, queue string, from uint64, each func(broker.Message) bool) error
+	ReadJob(ctx context.Context, queue string, body []byte, read func(text io.Reader, size int64) error) error
+	Remove(ctx context.Context, message broker.Message) error
+	Wait(ctx context.Context, queue, id string, lookup broker.Lookup) (jobs.Result, error)
+	Follow(ctx context.Context, queue, id string, after uint64, lookup broker.Lookup, each func(jobs.Frame) error) error
+	Cancel(ctx context.Context, queue, id string) error
+	PullCancel(queue string, wait time.Duration) (*broker.Delivery, error)
+	Serve(ctx context.Context, records broker.Records, subscribed func()) error
+	Queues(ctx context.Context) ([]string, error)
+	Created(ctx context.Context, queue string) (time.Time, error)
+	Backlog(ctx context.Context, queue string) (broker.Backlog, error)
+}
+
+// Store is what a ledger needs of Postgres.
+type Store interface {
+	claimStore
+	deadlineStore
+	Summary(ctx context.Context, queue, id string) (store.Record, error)
+	RecordWithin(ctx context.Context, queue, id string, maxBytes int64) (store.Record, error)
+	JobBody(ctx context.Context, queue, id string) ([]byte, error)
+	ExpireWorkspace(ctx context.Context, queue, id string, at time.Time) error
+	Running(ctx context.Context, queue string) (int64, error)
+	SaveBacklog(ctx context.Context, queue string, backlog int64, oldest time.Time) error
+}
+
 // Ledger is safe for concurrent use.
 type Ledger struct {
-	Broker *broker.Broker
-	Store  *store.Store
+	Broker Broker
+	Store  Store
 	// Name is recorded as the worker of the jobs that this ledger settles.
 	Name string
 	// Lease defaults to broker.DefaultLease.
 	Lease time.Duration
 	Log   *slog.Logger
-	// OnSettled, if set, hears of each result that this ledger records for a job that it did not run.
+	// OnSettled, if set, is given each result that this ledger records for a job that it did not run.
 	OnSettled func(jobs.Result)
 }
 

@@ -7,9 +7,9 @@ import (
 )
 
 const (
-	tendInterval = 2 * time.Second
-	// searchShare keeps the search for deadlines in a long backlog from slowing the jobs.
-	searchShare = tendInterval / 50
+	watchInterval = 2 * time.Second
+	// searchTime keeps the search for deadlines in a long backlog from slowing the jobs.
+	searchTime = watchInterval / 50
 )
 
 // Run answers get and release requests until ctx ends. For the given queues, or all if there are
@@ -25,49 +25,48 @@ func (l *Ledger) Run(ctx context.Context, queues []string, ready func()) error {
 			ready()
 		}
 		for _, queue := range queues {
-			l.tend(ctx, &group, queue)
+			l.watch(ctx, &group, queue)
 		}
 		if len(queues) == 0 {
-			group.Go(func() { l.tendAll(ctx, &group) })
+			group.Go(func() { l.watchAll(ctx, &group) })
 		}
 	})
 }
 
-func (l *Ledger) tendAll(ctx context.Context, group *sync.WaitGroup) {
-	tended := map[string]bool{}
-	l.repeat(ctx, "list the queues", tendInterval, func() error {
+func (l *Ledger) watchAll(ctx context.Context, group *sync.WaitGroup) {
+	watched := map[string]bool{}
+	l.repeat(ctx, "list the queues", watchInterval, func() error {
 		queues, err := l.Broker.Queues(ctx)
 		for _, queue := range queues {
-			if !tended[queue] {
-				tended[queue] = true
-				l.tend(ctx, group, queue)
+			if !watched[queue] {
+				watched[queue] = true
+				l.watch(ctx, group, queue)
 			}
 		}
 		return err
 	})
 }
 
-func (l *Ledger) tend(ctx context.Context, group *sync.WaitGroup, queue string) {
+func (l *Ledger) watch(ctx context.Context, group *sync.WaitGroup, queue string) {
 	group.Go(func() {
 		l.repeat(ctx, "settle cancels of "+queue, time.Second, func() error { return l.followCancels(ctx, queue) })
 	})
 	group.Go(func() {
-		l.repeat(ctx, "watch the backlog of "+queue, tendInterval, func() error {
+		l.repeat(ctx, "watch the backlog of "+queue, watchInterval, func() error {
 			ctx, cancel := context.WithTimeout(ctx, time.Minute)
 			defer cancel()
 			waiting, err := l.Observe(ctx, queue)
 			if err == nil && waiting > 0 {
-				_, err = l.ExpireOverdue(ctx, queue, searchShare, false)
+				_, err = l.ExpireOverdue(ctx, queue, searchTime, false)
 			}
 			return err
 		})
 	})
 }
 
-func (l *Ledger) followCancels(ctx context.Context, queue string) error {
-	cancels, err := l.Broker.Cancels(ctx, queue)
+func (l *Ledger) followCancels(ctx context.Context, queue string) (err error) {
 	for err == nil && ctx.Err() == nil {
-		cancel, pullErr := cancels.Pull(time.Second)
+		cancel, pullErr := l.Broker.PullCancel(queue, time.Second)
 		if err = pullErr; cancel != nil {
 			applyCtx, done := context.WithTimeout(ctx, l.lease())
 			_, err = l.applyCancel(applyCtx, cancel)

@@ -32,8 +32,8 @@ type Broker struct {
 	conn *nats.Conn
 	js   jetstream.JetStream
 
-	streams sync.Map // by name, as each costs a request to open
-	buckets sync.Map
+	// These hold handles by name, as each costs a request to open.
+	streams, buckets, consumers sync.Map
 }
 
 // Dial connects at once or fails, and from then on reconnects for ever.

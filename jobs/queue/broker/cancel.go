@@ -3,6 +3,7 @@ package broker
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/nats-io/nats.go"
 )
@@ -28,9 +29,9 @@ func (b *Broker) Cancelled(ctx context.Context, queue, id string) (bool, error) 
 	return err == nil, err
 }
 
-// Cancels opens the stored cancels of a queue.
-func (b *Broker) Cancels(ctx context.Context, queue string) (*Source, error) {
-	return b.source(ctx, cancelChannel, queue)
+// PullCancel is PullJob for the stored cancels of a queue.
+func (b *Broker) PullCancel(queue string, wait time.Duration) (*Delivery, error) {
+	return b.pull(cancelChannel, queue, wait)
 }
 
 // OnCancel reports cancels as they are published. It misses those sent while the connection is down.

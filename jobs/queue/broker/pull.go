@@ -7,9 +7,6 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 )
 
-// Source hands out the jobs, or the cancels, of one queue.
-type Source struct{ consumer jetstream.Consumer }
-
 // Delivery is a pulled message. Unless it is acked or kept, it is delivered again after a lease.
 // A lost ack, hand-back or keep only brings a redelivery, which is always safe, so none reports an error.
 type Delivery struct {
@@ -21,28 +18,36 @@ type Delivery struct {
 	msg  jetstream.Msg
 }
 
-// Jobs opens the jobs of a queue.
-func (b *Broker) Jobs(ctx context.Context, queue string) (*Source, error) {
-	return b.source(ctx, jobsChannel, queue)
-}
-
-func (b *Broker) source(ctx context.Context, c channel, queue string) (*Source, error) {
-	consumer, err := b.consumer(ctx, c, queue)
-	if err != nil {
-		return nil, err
-	}
-	return &Source{consumer: consumer}, nil
-}
-
-// Pull takes one message, or returns nil if none comes within wait, which may be zero.
+// PullJob takes one job, or returns nil if none comes within wait, which may be zero.
 // It cannot be cancelled, as a message already on its way would then be stranded for a lease.
-func (s *Source) Pull(wait time.Duration) (*Delivery, error) {
+func (b *Broker) PullJob(queue string, wait time.Duration) (*Delivery, error) {
+	return b.pull(jobsChannel, queue, wait)
+}
+
+func (b *Broker) pull(c channel, queue string, wait time.Duration) (*Delivery, error) {
+	cached, _ := b.consumers.Load(c.stream(queue))
+	consumer, ok := cached.(jetstream.Consumer)
+	if !ok {
+		var err error
+		if consumer, err = b.consumer(context.Background(), c, queue); err != nil {
+			return nil, err
+		}
+		b.consumers.Store(c.stream(queue), consumer)
+	}
+	delivery, err := fetchOne(consumer, wait)
+	if err != nil {
+		b.consumers.Delete(c.stream(queue))
+	}
+	return delivery, err
+}
+
+func fetchOne(consumer jetstream.Consumer, wait time.Duration) (*Delivery, error) {
 	var batch jetstream.MessageBatch
 	var err error
 	if wait == 0 {
-		batch, err = s.consumer.FetchNoWait(1)
+		batch, err = consumer.FetchNoWait(1)
 	} else {
-		batch, err = s.consumer.Fetch(1, jetstream.FetchMaxWait(wait))
+		batch, err = consumer.Fetch(1, jetstream.FetchMaxWait(wait))
 	}
 	if err != nil {
 		return nil, err

@@ -25,6 +25,8 @@ const submitTimeout = 2 * time.Minute
 // Desk is safe for concurrent use.
 type Desk struct {
 	Ledger *ledger.Ledger
+	Broker *broker.Broker
+	Store  *store.Store
 	Offers *Offers
 }
 
@@ -35,6 +37,7 @@ type Ticket struct {
 	Status jobs.Status
 
 	ledger  *ledger.Ledger
+	broker  *broker.Broker
 	pending *broker.Pending
 }
 
@@ -57,11 +60,11 @@ func (d Desk) submit(ctx context.Context, job jobs.Job, traceParent string, list
 		return nil, err
 	}
 	// The client would otherwise buffer the job, and send it after the caller was told that it failed.
-	if err := d.Ledger.Broker.Check(); err != nil {
+	if err := d.Broker.Check(); err != nil {
 		return nil, err
 	}
 	message.TraceParent = traceParent
-	ticket := &Ticket{Queue: message.Queue, ID: message.ID, Status: jobs.StatusQueued, ledger: d.Ledger}
+	ticket := &Ticket{Queue: message.Queue, ID: message.ID, Status: jobs.StatusQueued, ledger: d.Ledger, broker: d.Broker}
 	if job.ID != "" {
 		if known, err := d.recognise(ctx, message, ticket); known || err != nil {
 			return ticket, err
@@ -71,10 +74,10 @@ func (d Desk) submit(ctx context.Context, job jobs.Job, traceParent string, list
 		return nil, err
 	}
 	if listen {
-		ticket.pending, err = d.Ledger.Broker.Start(ctx, message)
+		ticket.pending, err = d.Broker.Start(ctx, message)
 		return ticket, err
 	}
-	if message.Seq, err = d.Ledger.Broker.Publish(ctx, message); err != nil || job.ID == "" {
+	if message.Seq, err = d.Broker.Publish(ctx, message); err != nil || job.ID == "" {
 		return ticket, err
 	}
 	// Two jobs that race for an id both get this far, and the loser must not be told that it was accepted.
@@ -85,12 +88,12 @@ func (d Desk) submit(ctx context.Context, job jobs.Job, traceParent string, list
 // recognise reports whether a message other than this one owns the id, and ErrConflict if that is another job.
 func (d Desk) recognise(ctx context.Context, message broker.Message, ticket *Ticket) (known bool, err error) {
 	// The queue first: a job leaves it only after it has a row.
-	first, err := d.Ledger.Broker.Queued(ctx, message.Queue, message.ID)
+	first, err := d.Broker.Queued(ctx, message.Queue, message.ID)
 	if err != nil && !errors.Is(err, broker.ErrNotFound) {
 		return false, err
 	}
 	known = err == nil && first.Seq != message.Seq
-	record, err := d.Ledger.Store.Summary(ctx, message.Queue, message.ID)
+	record, err := d.Store.Summary(ctx, message.Queue, message.ID)
 	if err == nil {
 		known, ticket.Status = message.Seq == 0 || record.Seq != message.Seq, record.Result.Status
 	} else if !errors.Is(err, store.ErrNotFound) {
@@ -112,7 +115,7 @@ func (t *Ticket) conflict() error { return fmt.Errorf("id: %q: %w", t.ID, ErrCon
 // Result waits for the job's result. A job that was known already may have one, which lookup finds.
 func (t *Ticket) Result(ctx context.Context, lookup broker.Lookup) (jobs.Result, error) {
 	if t.pending == nil {
-		return t.ledger.Broker.Wait(ctx, t.Queue, t.ID, lookup)
+		return t.broker.Wait(ctx, t.Queue, t.ID, lookup)
 	}
 	result, err := t.pending.Result(ctx)
 	if err == nil && result.Reason == jobs.ReasonIDConflict {

@@ -1,4 +1,4 @@
-package worker
+package runner
 
 import (
 	"fmt"
@@ -7,12 +7,17 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
+// verdict is how a step ended.
+type verdict struct {
+	status          jobs.Status
+	reason, message string
+}
+
 // judge says whose fault a step's end was.
-func judge(step plan.Step, outcome runtimes.Outcome, oneOfSeveral bool) ledger.Verdict {
+func judge(step plan.Step, outcome runtimes.Outcome, oneOfSeveral bool) verdict {
 	// Of a step that builds and also runs, nobody can tell which part ended it.
 	subject, onlyBuilds := "The program", step.Kind == jobs.KindBuild && !step.AlsoRuns
 	if oneOfSeveral {
@@ -24,15 +29,15 @@ func judge(step plan.Step, outcome runtimes.Outcome, oneOfSeveral bool) ledger.V
 	if outcome.Signal != "" {
 		ending = "was killed by " + outcome.Signal
 	}
-	verdict := func(status jobs.Status, reason, format string, values ...any) ledger.Verdict {
-		return ledger.Verdict{Status: status, Reason: reason, Message: subject + " " + fmt.Sprintf(format, values...) + "."}
+	ended := func(status jobs.Status, reason, format string, values ...any) verdict {
+		return verdict{status: status, reason: reason, message: subject + " " + fmt.Sprintf(format, values...) + "."}
 	}
-	atLimit := func(status jobs.Status, reason, format string, values ...any) ledger.Verdict {
+	atLimit := func(status jobs.Status, reason, format string, values ...any) verdict {
 		if onlyBuilds {
 			// Otherwise the reader raises the job's limits, to no effect.
 			format += ". A build is under build_limits, unless its step has limits of its own"
 		}
-		return verdict(status, reason, format, values...)
+		return ended(status, reason, format, values...)
 	}
 	limits := step.Limits
 	switch {
@@ -41,21 +46,21 @@ func judge(step plan.Step, outcome runtimes.Outcome, oneOfSeveral bool) ledger.V
 	case outcome.Limit == runtimes.LimitMemory:
 		return atLimit(jobs.StatusOutOfMemory, jobs.ReasonMemoryLimit, "needed more than its memory limit, memory_mb, of %d MB", limits.MemoryMB)
 	case outcome.Signal == "" && outcome.ExitCode == 0:
-		return ledger.Verdict{Status: jobs.StatusSucceeded}
+		return verdict{status: jobs.StatusSucceeded}
 	case outcome.Limit == runtimes.LimitDisk:
 		return atLimit(jobs.StatusFailed, jobs.ReasonDiskFull, "filled its disk limit, disk_mb, of %d MB, and %s", limits.DiskMB, ending)
 	case outcome.Limit == runtimes.LimitProcesses:
 		return atLimit(jobs.StatusFailed, jobs.ReasonProcessLimit, "reached its limit of %d processes and threads, pids, and %s", limits.Pids, ending)
 	case onlyBuilds:
-		return verdict(jobs.StatusFailed, jobs.ReasonBuildFailed, "failed: it %s", ending)
+		return ended(jobs.StatusFailed, jobs.ReasonBuildFailed, "failed: it %s", ending)
 	case outcome.Signal != "":
-		return verdict(jobs.StatusFailed, jobs.ReasonSignal, "%s", ending)
+		return ended(jobs.StatusFailed, jobs.ReasonSignal, "%s", ending)
 	}
-	return verdict(jobs.StatusFailed, jobs.ReasonExit, "%s", ending)
+	return ended(jobs.StatusFailed, jobs.ReasonExit, "%s", ending)
 }
 
 // addStep makes a step the result's last. The output of the one before moves into its own entry.
-func addStep(result *jobs.Result, step plan.Step, outcome runtimes.Outcome, verdict ledger.Verdict) {
+func addStep(result *jobs.Result, step plan.Step, outcome runtimes.Outcome, verdict verdict) {
 	if count := len(result.Steps); count > 0 {
 		room := earlierOutputBytes
 		for _, earlier := range result.Steps {
@@ -65,7 +70,7 @@ func addStep(result *jobs.Result, step plan.Step, outcome runtimes.Outcome, verd
 		result.Steps[count-1].Output = fitOutput(result.Output, room)
 	}
 	entry := jobs.StepResult{
-		Name: step.Name, Kind: step.Kind, Rule: step.Rule, Status: verdict.Status, Reason: verdict.Reason, Limits: step.Limits,
+		Name: step.Name, Kind: step.Kind, Rule: step.Rule, Status: verdict.status, Reason: verdict.reason, Limits: step.Limits,
 		WallMS: milliseconds(outcome.Wall), CPUMS: milliseconds(outcome.CPU), ThrottledMS: milliseconds(outcome.Throttled),
 		PeakMemoryMB: math.Round(float64(outcome.PeakMemoryBytes)/(1<<20)*10) / 10,
 	}

@@ -1,4 +1,4 @@
-package worker
+package frames
 
 import (
 	"bytes"
@@ -11,14 +11,13 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
-	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 func TestFramesCarryEveryByteAndKeepTextWhole(t *testing.T) {
 	pieces := []string{"a", "€", "😀", "\x00", strings.Repeat("é€", 9000), "\xff", "\xe2\x82"}
 	rapid.Check(t, func(t *rapid.T) {
 		got, binary := map[string][]byte{}, map[string]bool{}
-		live := newLiveOutput(jobs.Frame{}, func(frame jobs.Frame) {
+		live := NewWriter(jobs.Frame{}, func(frame jobs.Frame) {
 			key := fmt.Sprint(frame.Step, frame.Type)
 			got[key] = append(append(got[key], frame.Data...), frame.Base64...)
 			binary[key] = binary[key] || frame.Base64 != nil || len(frame.Data) > broker.MaxFrameBytes
@@ -33,35 +32,17 @@ func TestFramesCarryEveryByteAndKeepTextWhole(t *testing.T) {
 			for len(left[0])+len(left[1]) > 0 {
 				i := rapid.IntRange(0, 1).Draw(t, "stream")
 				size := min(rapid.SampledFrom([]int{1, 2, 5, 1 << 20}).Draw(t, "size"), len(left[i]))
-				live.write(step, i == 1, left[i][:size])
+				live.Write(step, i == 1, left[i][:size])
 				if left[i] = left[i][size:]; rapid.Bool().Draw(t, "flush") {
 					live.flush(false)
 				}
 			}
 		}
-		live.close()
+		live.Close()
 		for key, data := range want {
 			if !bytes.Equal(got[key], data) || binary[key] == utf8.Valid(data) {
 				t.Fatalf("%s: %d of %d bytes arrived; as base64: %v", key, len(got[key]), len(data), binary[key])
 			}
-		}
-	})
-}
-
-func TestEarlierOutputFitsItsRoomAndCountsWhatIsCut(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		stream := func(name string) runtimes.Captured {
-			return runtimes.Captured{Data: rapid.SliceOfN(rapid.Byte(), 0, 40).Draw(t, name), Dropped: 3}
-		}
-		stdout, stderr, room := stream("stdout"), stream("stderr"), rapid.IntRange(0, 90).Draw(t, "room")
-		gotOut, gotErr := captures(fitOutput(newOutput(stdout, stderr), room))
-		if kept := len(gotOut.Data) + len(gotErr.Data); kept != min(room, len(stdout.Data)+len(stderr.Data)) {
-			t.Fatalf("kept %d bytes", kept)
-		}
-		half := len(gotOut.Data) / 2
-		if !bytes.HasPrefix(stdout.Data, gotOut.Data[:half]) || !bytes.HasSuffix(stdout.Data, gotOut.Data[half:]) ||
-			int(gotOut.Dropped)+len(gotOut.Data) != 3+len(stdout.Data) {
-			t.Fatalf("stdout became %+v", gotOut)
 		}
 	})
 }

@@ -1,4 +1,4 @@
-package worker
+package runner
 
 import (
 	"slices"

@@ -1,4 +1,4 @@
-package worker
+package runner
 
 import (
 	"strings"
@@ -16,11 +16,11 @@ func TestOnlyAStepThatOnlyBuildsIsCalledTheBuild(t *testing.T) {
 	} {
 		for alsoRuns, subject := range map[bool]string{false: "The build ", true: "The program "} {
 			verdict := judge(plan.Step{Kind: jobs.KindBuild, AlsoRuns: alsoRuns}, outcome, false)
-			if !strings.HasPrefix(verdict.Message, subject) || (alsoRuns && verdict.Reason == jobs.ReasonBuildFailed) {
+			if !strings.HasPrefix(verdict.message, subject) || (alsoRuns && verdict.reason == jobs.ReasonBuildFailed) {
 				t.Errorf("%+v: got %+v, want it to start with %q", outcome, verdict, subject)
 			}
-			if want := !alsoRuns && outcome.Limit != ""; strings.Contains(verdict.Message, "build_limits") != want {
-				t.Errorf("%+v: got %q, and naming build_limits should be %t", outcome, verdict.Message, want)
+			if want := !alsoRuns && outcome.Limit != ""; strings.Contains(verdict.message, "build_limits") != want {
+				t.Errorf("%+v: got %q, and naming build_limits should be %t", outcome, verdict.message, want)
 			}
 		}
 	}

@@ -1,0 +1,147 @@
+package health
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+const (
+	// CheckInterval is the time between two checks while all is well.
+	CheckInterval = 3 * time.Second
+	// checkPause is the least time between two checks, and so their rate during an outage.
+	checkPause   = 250 * time.Millisecond
+	checkTimeout = 10 * time.Second
+)
+
+// Broker is what a Checker needs of NATS.
+type Broker interface {
+	Check() error
+	CheckQueue(ctx context.Context, queue string) error
+	Ensure(ctx context.Context, queue string, topology broker.Topology) error
+}
+
+// Checker checks NATS, the runtimes and Postgres, and keeps a State up to date.
+type Checker struct {
+	State    *State
+	Broker   Broker
+	Runtimes []runtimes.Runtime
+	Queues   []string
+	Topology broker.Topology
+	Canary   Canary
+	// CheckIn writes what a check has found to Postgres, and so is the check of Postgres.
+	CheckIn func(ctx context.Context, outage error) error
+	Log     *slog.Logger
+}
+
+// Run checks until ctx ends.
+func (c *Checker) Run(ctx context.Context) {
+	for sleep(ctx, checkPause) == nil {
+		select {
+		case <-ctx.Done():
+			return
+		case <-c.State.checkRequested:
+		case <-time.After(CheckInterval):
+		}
+		outage := c.checkServices(ctx)
+		if err := c.CheckIn(ctx, outage); err != nil && outage == nil {
+			outage = fmt.Errorf("cannot use Postgres: %w", err)
+		}
+		if ctx.Err() == nil {
+			c.State.setOutage(outage)
+		}
+	}
+}
+
+// SandboxStarted gives the canary a spec that is known to work.
+func (c *Checker) SandboxStarted(runtime string, spec runtimes.Spec) {
+	c.Canary.remember(runtime, spec)
+}
+
+// FindOutage looks for a cause of a failed start that is not the job's own, and stops the worker from pulling if there is one.
+func (c *Checker) FindOutage(ctx context.Context, name string, thorough bool) error {
+	// A sandbox's caches come from NATS.
+	outage := c.Broker.Check()
+	for _, runtime := range c.Runtimes {
+		if outage == nil && runtime.Name() == name {
+			outage = c.checkRuntime(ctx, runtime, thorough)
+		}
+	}
+	if outage == nil || ctx.Err() != nil {
+		return nil
+	}
+	c.State.setOutage(outage)
+	return outage
+}
+
+func (c *Checker) checkServices(ctx context.Context) error {
+	if err := c.Broker.Check(); err != nil {
+		return err
+	}
+	for _, runtime := range c.Runtimes {
+		failing := c.Canary.failing(runtime.Name())
+		if failing {
+			// Starting a sandbox costs more than the other checks, so it is done less often.
+			_ = sleep(ctx, time.Second)
+		}
+		if err := c.checkRuntime(ctx, runtime, failing); err != nil {
+			return err
+		}
+	}
+	return c.checkQueues(ctx)
+}
+
+func (c *Checker) checkRuntime(ctx context.Context, runtime runtimes.Runtime, startSandbox bool) error {
+	checkCtx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	_, err := runtime.Check(checkCtx)
+	if err == nil && startSandbox {
+		err = c.Canary.try(ctx, runtime)
+	}
+	if err != nil {
+		return fmt.Errorf("runtime %s: %w", runtime.Name(), err)
+	}
+	return nil
+}
+
+// checkQueues makes again what NATS has lost. One broken queue does not stop the others, so it is an outage only if all are.
+func (c *Checker) checkQueues(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	problems := make([]error, len(c.Queues))
+	var group sync.WaitGroup
+	for i, queue := range c.Queues {
+		group.Go(func() {
+			err := c.Broker.CheckQueue(ctx, queue)
+			if errors.Is(err, broker.ErrUnknownQueue) {
+				c.Log.Warn("a part of the queue is gone from NATS; creating it again", "queue", queue, "error", err)
+				err = c.Broker.Ensure(ctx, queue, c.Topology)
+			}
+			problems[i] = err
+		})
+	}
+	group.Wait()
+	if !slices.Contains(problems, nil) {
+		return fmt.Errorf("queue %s: %w", c.Queues[0], problems[0])
+	}
+	for i, queue := range c.Queues {
+		c.State.setBroken(queue, problems[i])
+	}
+	return nil
+}
+
+func sleep(ctx context.Context, duration time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(duration):
+		return nil
+	}
+}

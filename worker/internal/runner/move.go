@@ -1,0 +1,135 @@
+package runner
+
+import (
+	"archive/tar"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/pool"
+	"github.com/sandpit-run/sandpit/worker/plan"
+)
+
+var (
+	// errUnmovable is the program's doing, and so a verdict.
+	errUnmovable = errors.New("the workspace cannot move to the next step's sandbox")
+	errMoreRoom  = errors.New("the workspace needs a sandbox with room for more entries")
+)
+
+// needsMove reports whether next needs a sandbox of its own. What a build has added must not count against a run step's disk.
+func needsMove(step, next plan.Step, grew bool) bool {
+	a, b := step.Limits, next.Limits
+	a.TimeoutS, a.OutputBytes = b.TimeoutS, b.OutputBytes
+	return a != b || (grew && step.Kind == jobs.KindBuild && next.Kind != jobs.KindBuild)
+}
+
+// PeakMB is the most memory that the steps can hold, with their files. Each move carries all that was
+// written so far, and holds it twice for a moment.
+func (r Request) PeakMB() (peak int) {
+	carried := int(r.InputBytes >> 20)
+	for i, step := range r.Steps {
+		if i > 0 && needsMove(r.Steps[i-1], step, true) {
+			carried += r.Steps[i-1].Limits.DiskMB
+			peak = max(peak, 2*carried)
+		}
+		peak = max(peak, carried+step.Limits.MemoryMB+step.Limits.DiskMB+len(step.Stdin)>>20)
+	}
+	return peak
+}
+
+// moveWorkspace carries the workspace over to a sandbox of the next step's size.
+func (r *Run) moveWorkspace(ctx context.Context, step, next plan.Step) error {
+	// The reservation was cut to the worker's capacity, so that is the bound.
+	heldMB := int((r.workspaceBytes + r.entryBytes(next)) >> 20)
+	if room := max(r.runner.CapacityMB-next.Limits.MemoryMB-next.Limits.DiskMB, step.Limits.DiskMB+int(r.request.InputBytes>>20)); heldMB > room {
+		return fmt.Errorf("%w: it has grown to %d MB, and this worker has room for %d", errUnmovable, heldMB, room)
+	}
+	ctx, cancel := context.WithTimeout(ctx, TransferTimeout)
+	defer cancel()
+	r.sandbox.SetDeadline(time.Now().Add(TransferTimeout))
+	target, err := r.openSandbox(ctx, next, func(ctx context.Context, target *pool.Lease) error { return r.copyWorkspace(ctx, step, next, target) })
+	if errors.Is(err, errMoreRoom) {
+		return r.moveWorkspace(ctx, step, next)
+	}
+	if err != nil {
+		return err
+	}
+	r.releaseSandbox(!r.hitLimit)
+	r.sandbox, r.result.Reused = target, r.result.Reused || target.Reused
+	return nil
+}
+
+func (r *Run) copyWorkspace(ctx context.Context, step, next plan.Step, target *pool.Lease) error {
+	// Twice leaves room for the archive's headers. A sparse file takes no disk, but travels at its full length.
+	limit := 2*(r.workspaceBytes+int64(step.Limits.DiskMB)<<20) + r.entryBytes(step) + 64<<20
+	toLoad, forLoad := io.Pipe()
+	toCount, forCount := io.Pipe()
+	exported, counted := make(chan error, 1), make(chan int, 1)
+	go func() {
+		err := r.sandbox.Export(ctx, io.MultiWriter(forLoad, forCount), limit)
+		forLoad.CloseWithError(err)
+		forCount.CloseWithError(err)
+		exported <- err
+	}()
+	go func() {
+		counted <- countEntries(toCount)
+		_, _ = io.Copy(io.Discard, toCount)
+	}()
+	loadErr := target.Load(ctx, runtimes.Load{Archive: toLoad})
+	// Load may stop early. Export must run to its end, or its sandbox is of no more use.
+	_, _ = io.Copy(io.Discard, toLoad)
+	exportErr, room := <-exported, r.spec(next).Size.CarryEntries
+	r.request.CarriedEntries = <-counted
+	refused, isRefused := errors.AsType[*runtimes.LoadError](loadErr)
+	unwritable, isUnwritable := errors.AsType[*runtimes.ExportError](exportErr)
+	switch {
+	case isUnwritable:
+		return final{fmt.Errorf("%w: %.300s", errUnmovable, unwritable.Problem)}
+	case errors.Is(exportErr, runtimes.ErrTooLarge):
+		return final{fmt.Errorf("%w: its sparse files pass %d MB", errUnmovable, limit>>20)}
+	case exportErr != nil:
+		return final{fmt.Errorf("the workspace could not be moved to the next step's sandbox: %w", exportErr)}
+	case r.spec(next).Size.CarryEntries > room:
+		// Entries seldom need room of their own, so they are only counted on the way.
+		return final{errMoreRoom}
+	case isRefused:
+		return final{fmt.Errorf("%w: %.300s", errUnmovable, refused.Problem)}
+	case loadErr != nil:
+		return fmt.Errorf("the workspace could not be moved to the next step's sandbox: %w", loadErr)
+	}
+	return nil
+}
+
+// entryBytes is the memory that a step's sandbox allows for a great number of carried entries.
+func (r *Run) entryBytes(step plan.Step) int64 {
+	return int64(r.spec(step).Size.CarryEntries) * runtimes.EntryBytes
+}
+
+// countOrigin has the first sandbox made with room for the entries of a kept workspace, which its recorded size leaves out.
+func (r *Run) countOrigin() error {
+	archive, err := decompress(r.request.Origin)
+	if err != nil {
+		return err
+	}
+	defer archive.Close()
+	// No larger archive is kept, but a queue's publishers can write to its bucket.
+	r.request.CarriedEntries = countEntries(io.LimitReader(archive, int64(r.runner.WorkspaceMB)<<20))
+	if capacity := r.runner.CapacityMB; r.entryBytes(r.request.Steps[0])>>20 > int64(capacity) {
+		problem := fmt.Sprintf("the workspace's %d files and folders need more than the worker's capacity of %d MB", r.request.CarriedEntries, capacity)
+		return &jobs.InvalidError{Field: "from", Problem: problem}
+	}
+	return nil
+}
+
+// countEntries stops where a tar stream is damaged, and leaves it to Load to say so.
+func countEntries(archive io.Reader) (count int) {
+	for entries := tar.NewReader(archive); ; count++ {
+		if _, err := entries.Next(); err != nil {
+			return count
+		}
+	}
+}

@@ -1,0 +1,276 @@
+// Package runner runs a plan's steps in sandboxes, and collects what they leave. It knows no queue and no database.
+package runner
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/pool"
+	"github.com/sandpit-run/sandpit/worker/egress"
+	"github.com/sandpit-run/sandpit/worker/internal/spool"
+	"github.com/sandpit-run/sandpit/worker/plan"
+)
+
+const (
+	// TransferTimeout bounds the moving of a workspace or of artifacts.
+	TransferTimeout = 5 * time.Minute
+	// janitorSlack is how long after a step's own timeout a janitor may kill its sandbox.
+	janitorSlack = 15 * time.Second
+)
+
+// ErrOutage marks a fault that every job would meet just now.
+var ErrOutage = errors.New("a service is away")
+
+// Health tells a sandbox that fails for one job from a runtime that fails for all.
+type Health interface {
+	// SandboxStarted reports a spec that works.
+	SandboxStarted(runtime string, spec runtimes.Spec)
+	// FindOutage is nil if the runtime is well. To be thorough it starts a sandbox.
+	FindOutage(ctx context.Context, runtime string, thorough bool) error
+}
+
+// Runner is safe for concurrent use.
+type Runner struct {
+	Pool   *pool.Pool
+	Proxy  *egress.Proxy
+	Health Health
+	// Slots is how many jobs run at once, and CapacityMB the most memory that one can have.
+	Slots, CapacityMB int
+	// WorkspaceMB and ArtifactsMB limit what one job may take out of its sandbox.
+	WorkspaceMB, ArtifactsMB int
+}
+
+// Request is a plan, with what goes into its sandbox and what comes out.
+type Request struct {
+	plan.Plan
+	// Origin is the kept workspace to start from, or nil. The paths in Remove are taken out of it.
+	Origin *io.SectionReader
+	Remove []string
+	// InputBytes is the room that the origin and the files take.
+	InputBytes  int64
+	CacheMounts []runtimes.Cache
+	// CacheEnv, if set, adds to a step's environment what its tools need to find the caches.
+	CacheEnv func(allow, own []string) []string
+	// OperatorAllow bounds the hosts that a step may ask for.
+	OperatorAllow []string
+	// ReuseKey, unless empty, allows a scrubbed sandbox that has served only this key.
+	ReuseKey      string
+	Artifacts     []string
+	KeepWorkspace bool
+
+	// OnStart is called before the first step, and OnStage at the end of each stage: sandbox, load or exec.
+	OnStart  func()
+	OnStage  func(name string)
+	OnOutput func(step int, stderr bool, data []byte)
+}
+
+// Run is one pass through a request's steps. It holds their last sandbox until Close.
+type Run struct {
+	// Started is set once a program may have begun.
+	Started   bool
+	Artifacts []Artifact
+	// Workspace is the archive to keep, or nil.
+	Workspace *io.SectionReader
+
+	runner  *Runner
+	request Request
+	result  *jobs.Result
+	egress  *egress.Session
+	spool   spool.Spool
+	sandbox *pool.Lease
+	// hitLimit is set once a step in this sandbox has hit a limit. Such a sandbox is not reused.
+	hitLimit       bool
+	workspaceBytes int64
+}
+
+// Run writes the steps' output, measurements and verdict into result. A *jobs.InvalidError blames the
+// job's files; any other error is a fault of ours, or the end of ctx. Either way the caller closes the run.
+func (r *Runner) Run(ctx context.Context, request Request, result *jobs.Result) (*Run, error) {
+	run := &Run{runner: r, request: request, result: result, workspaceBytes: request.InputBytes}
+	err := run.runSteps(ctx)
+	if err == nil {
+		err = run.collect(ctx)
+	}
+	if err != nil {
+		run.releaseSandbox(false)
+	}
+	if run.egress != nil {
+		records, dropped := run.egress.Records()
+		result.Egress, result.EgressDropped = append(result.Egress, records...), dropped
+	}
+	return run, err
+}
+
+// Close gives the sandbox back, and drops the artifacts and workspace. It may be called twice, or on nil.
+func (r *Run) Close() {
+	if r != nil {
+		r.releaseSandbox(!r.hitLimit)
+		r.spool.Close()
+	}
+}
+
+func (r *Run) runSteps(ctx context.Context) error {
+	steps := r.request.Steps
+	if err := r.loadInput(ctx); err != nil {
+		return err
+	}
+	r.request.OnStart()
+	for i, step := range steps {
+		before := r.workspaceBytes
+		if err := r.runStep(ctx, i, step); err != nil {
+			return err
+		}
+		if i == len(steps)-1 || r.sandbox == nil || (r.result.Status != jobs.StatusSucceeded && !step.ContinueOnFailure) {
+			break
+		}
+		if !needsMove(step, steps[i+1], r.workspaceBytes > before) {
+			continue
+		}
+		if err := r.moveWorkspace(ctx, step, steps[i+1]); errors.Is(err, errUnmovable) {
+			r.conclude(verdict{jobs.StatusFailed, jobs.ReasonDiskFull, fmt.Sprintf("After step %q %v.", step.Name, err)})
+			break
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// loadInput takes the first step's sandbox, and fills its workspace.
+func (r *Run) loadInput(ctx context.Context) (err error) {
+	if r.request.Origin != nil {
+		if err := r.countOrigin(); err != nil {
+			return err
+		}
+	}
+	r.sandbox, err = r.openSandbox(ctx, r.request.Steps[0], func(ctx context.Context, sandbox *pool.Lease) error {
+		r.result.Warm, r.result.Reused, r.result.Image = sandbox.Warm, sandbox.Reused, sandbox.ImageDigest()
+		load := runtimes.Load{Remove: r.request.Remove, Files: r.request.Files}
+		if r.request.Origin != nil {
+			archive, err := decompress(r.request.Origin)
+			if err != nil {
+				return err
+			}
+			defer archive.Close()
+			load.Archive = archive
+		}
+		err := sandbox.Load(ctx, load)
+		if refused, ok := errors.AsType[*runtimes.LoadError](err); ok {
+			return final{&jobs.InvalidError{Field: "files", Problem: refused.Problem}}
+		}
+		return err
+	})
+	return err
+}
+
+// final wraps an error that another sandbox would give too.
+type final struct{ error }
+
+// openSandbox takes a sandbox for a step, and has load fill it. It tries several, at no cost to the
+// job, as any number of warm ones may have died unnoticed.
+func (r *Run) openSandbox(ctx context.Context, step plan.Step, load func(context.Context, *pool.Lease) error) (*pool.Lease, error) {
+	const coldTries = 3
+	// The bound on warm ones is above what a pool holds, and only ends a job that fails in every sandbox.
+	for coldLeft, warmLeft := coldTries, 4*r.runner.Slots+coldTries; ; {
+		spec := r.spec(step)
+		sandbox, err := r.runner.Pool.Acquire(ctx, pool.Request{Runtime: r.request.Runtime, Spec: spec, ReuseKey: r.request.ReuseKey})
+		r.request.OnStage("sandbox")
+		if err != nil {
+			err = fmt.Errorf("no sandbox could be started: %w", err)
+		} else {
+			r.runner.Health.SandboxStarted(r.request.Runtime, spec)
+			loadCtx, cancel := context.WithTimeout(ctx, TransferTimeout)
+			err = load(loadCtx, sandbox)
+			cancel()
+			r.request.OnStage("load")
+			if err == nil {
+				return sandbox, nil
+			}
+			sandbox.Release(false)
+		}
+		if lasting, ok := errors.AsType[final](err); ok {
+			return nil, lasting.error
+		}
+		if ctx.Err() != nil {
+			return nil, err
+		}
+		if warmLeft--; sandbox == nil || !sandbox.Warm || warmLeft < 0 {
+			coldLeft--
+		}
+		// An image that cannot be had says nothing of the runtime.
+		thorough := coldLeft == 0 && !errors.Is(err, runtimes.ErrNoImage)
+		if outage := r.runner.Health.FindOutage(ctx, r.request.Runtime, thorough); outage != nil {
+			return nil, fmt.Errorf("%w: %w", ErrOutage, outage)
+		}
+		if coldLeft == 0 {
+			return nil, err
+		}
+	}
+}
+
+func (r *Run) spec(step plan.Step) runtimes.Spec {
+	spec := r.request.Spec(step, r.workspaceBytes)
+	spec.Caches = r.request.CacheMounts
+	return spec
+}
+
+func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
+	exec := runtimes.Exec{
+		Argv: step.Argv, Env: step.Env, Stdin: step.Stdin,
+		Timeout: time.Duration(step.Limits.TimeoutS * float64(time.Second)), OutputBytes: step.Limits.OutputBytes,
+		OnOutput: func(stderr bool, data []byte) { r.request.OnOutput(index, stderr, data) },
+	}
+	if r.request.CacheEnv != nil {
+		exec.Env = r.request.CacheEnv(step.Allow, exec.Env)
+	}
+	if len(step.Allow) > 0 {
+		if r.egress == nil {
+			r.egress = r.runner.Proxy.Session(r.request.OperatorAllow)
+		}
+		serve, env, end := r.egress.Step(step.Allow)
+		defer end()
+		exec.Proxy, exec.Env = serve, slices.Concat(env, exec.Env)
+	}
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	r.sandbox.SetDeadline(time.Now().Add(exec.Timeout + janitorSlack))
+	r.Started = true
+	began := time.Now()
+	outcome, err := r.sandbox.Exec(ctx, exec)
+	r.request.OnStage("exec")
+	if err != nil {
+		if ctx.Err() != nil {
+			// A cancelled job still shows what it had printed.
+			outcome.Signal, outcome.Wall = "SIGKILL", time.Since(began)
+			addStep(r.result, step, outcome, verdict{status: jobs.StatusCancelled, reason: jobs.ReasonCancelled})
+		}
+		return fmt.Errorf("the sandbox was lost: %w", err)
+	}
+	verdict := judge(step, outcome, len(r.request.Steps) > 1)
+	addStep(r.result, step, outcome, verdict)
+	r.conclude(verdict)
+	r.workspaceBytes, r.hitLimit = outcome.WorkspaceBytes, r.hitLimit || outcome.Limit != ""
+	if outcome.SandboxEnded {
+		r.releaseSandbox(false)
+	}
+	return nil
+}
+
+func (r *Run) conclude(v verdict) {
+	r.result.Status, r.result.Reason, r.result.Message = v.status, v.reason, v.message
+}
+
+// releaseSandbox destroys the sandbox at once, unless it is clean.
+func (r *Run) releaseSandbox(clean bool) {
+	if r.sandbox != nil {
+		r.sandbox.Release(clean)
+	}
+	r.sandbox, r.hitLimit = nil, false
+}

@@ -1,0 +1,65 @@
+// Package spool holds bytes on their way between a sandbox and the object store.
+package spool
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+)
+
+const memoryBytes = 1 << 20
+
+// ErrWrite reports a temporary folder that is full or cannot be written.
+var ErrWrite = errors.New("the worker cannot write to its temporary folder")
+
+// Spool keeps a few bytes in memory, and more in a file with no name. The zero value is empty.
+type Spool struct {
+	memory []byte
+	file   *os.File
+	size   int64
+}
+
+func (s *Spool) Write(data []byte) (int, error) {
+	if s.file == nil && len(s.memory)+len(data) <= memoryBytes {
+		s.memory = append(s.memory, data...)
+	} else if err := s.writeFile(data); err != nil {
+		return 0, fmt.Errorf("%w: %w", ErrWrite, err)
+	}
+	s.size += int64(len(data))
+	return len(data), nil
+}
+
+func (s *Spool) writeFile(data []byte) (err error) {
+	if s.file == nil {
+		if s.file, err = os.CreateTemp("", "sandpit-spool-"); err != nil {
+			return err
+		}
+		if err := os.Remove(s.file.Name()); err != nil {
+			return err
+		}
+		data, s.memory = append(s.memory, data...), nil
+	}
+	_, err = s.file.Write(data)
+	return err
+}
+
+// Size is how much has been written.
+func (s *Spool) Size() int64 { return s.size }
+
+// Section gives what has been written so far, from an offset on. It stays valid until Close.
+func (s *Spool) Section(from int64) *io.SectionReader {
+	if s.file != nil {
+		return io.NewSectionReader(s.file, from, s.size-from)
+	}
+	return io.NewSectionReader(bytes.NewReader(s.memory), from, s.size-from)
+}
+
+// Close empties the spool, which can then be used again.
+func (s *Spool) Close() {
+	if s.file != nil {
+		_ = s.file.Close()
+	}
+	*s = Spool{}
+}

@@ -1,0 +1,103 @@
+package worker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strconv"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/internal/runner"
+	"github.com/sandpit-run/sandpit/worker/internal/spool"
+)
+
+type objectStore interface {
+	OpenObject(ctx context.Context, queue, name string) (content io.ReadCloser, size int64, err error)
+	PutObject(ctx context.Context, queue, name string, content io.Reader) error
+}
+
+// objects moves one attempt's workspaces and large artifacts to and from its queue's bucket.
+// What it stores is named by the claim's epoch, so an attempt that has lost its claim can overwrite nothing.
+type objects struct {
+	store   objectStore
+	retrier retrier
+	claim   store.Claim
+}
+
+func objectPatience(error) time.Duration { return 30 * time.Second }
+
+// fetchOrigin downloads the kept workspace that the job starts from.
+func (o objects) fetchOrigin(ctx context.Context, job admitted, workspaceMB int) (*spool.Spool, error) {
+	origin := &spool.Spool{}
+	err := o.retrier.do(ctx, "fetch the kept workspace", objectPatience, func() error {
+		origin.Close()
+		content, size, err := o.store.OpenObject(ctx, o.claim.Queue, job.origin)
+		if err != nil {
+			return err
+		}
+		defer content.Close()
+		// An archive's headers can outweigh its files, but not by this much.
+		if size > 2*job.request.InputBytes+int64(workspaceMB)<<20 {
+			return broker.ErrObjectDamaged
+		}
+		_, err = io.Copy(origin, io.LimitReader(content, size+1))
+		return err
+	}, broker.ErrNotFound, broker.ErrObjectDamaged, spool.ErrWrite)
+	switch {
+	case err == nil:
+		return origin, nil
+	case errors.Is(err, broker.ErrNotFound):
+		err = badOrigin(job.Job.From, originExpired)
+	case errors.Is(err, broker.ErrObjectDamaged):
+		err = fmt.Errorf("the workspace of job %q cannot be read: %w", job.Job.From, err)
+	}
+	origin.Close()
+	return nil, err
+}
+
+// storeArtifacts lists the artifacts in the result, and stores those that are too large to travel in it.
+func (o objects) storeArtifacts(ctx context.Context, artifacts []runner.Artifact, result *jobs.Result) (err error) {
+	for i, artifact := range artifacts {
+		if artifact.Content != nil {
+			artifact.Object, err = o.put(ctx, broker.ObjectArtifact, "-"+strconv.Itoa(i), artifact.Content)
+			if errors.Is(err, broker.ErrBucketFull) {
+				result.ArtifactsOmitted = "large files were left out, as " + broker.ErrBucketFull.Error()
+				continue
+			}
+			if err != nil {
+				return err
+			}
+		}
+		result.Artifacts = append(result.Artifacts, artifact.Artifact)
+	}
+	return nil
+}
+
+// storeWorkspace stores an archive, if there is one, and notes in kept whether it could.
+func (o objects) storeWorkspace(ctx context.Context, archive *io.SectionReader, kept *jobs.Workspace, lifetime time.Duration) (name string, err error) {
+	if archive == nil {
+		return "", nil
+	}
+	if name, err = o.put(ctx, broker.ObjectWorkspace, ".tar.zst", archive); errors.Is(err, broker.ErrBucketFull) {
+		kept.Reason = broker.ErrBucketFull.Error()
+		return "", nil
+	} else if err != nil {
+		return "", err
+	}
+	expires := time.Now().Add(lifetime).UTC().Truncate(time.Millisecond)
+	kept.Kept, kept.ExpiresAt, kept.Reason = true, &expires, ""
+	return name, nil
+}
+
+func (o objects) put(ctx context.Context, kind broker.ObjectKind, suffix string, content *io.SectionReader) (name string, err error) {
+	name = kind.Name(o.claim.ID, strconv.FormatInt(o.claim.Epoch, 10)+suffix)
+	return name, o.retrier.do(ctx, "store "+name, objectPatience, func() error {
+		ctx, cancel := context.WithTimeout(ctx, runner.TransferTimeout)
+		defer cancel()
+		return o.store.PutObject(ctx, o.claim.Queue, name, io.NewSectionReader(content, 0, content.Size()))
+	}, broker.ErrBucketFull)
+}
