@@ -71,7 +71,7 @@ linters:
           files:
             - "!$test"
             - "!${base-path}/cmd/**"
-            - "!${base-path}/deploy/testenv/**"
+            - "!${base-path}/deploy/test/testenv/**"
             - "!${base-path}/runtimes/docker/**"
             - "!${base-path}/runtimes/microvm/**"
             - "!${base-path}/runtimes/native/**"
@@ -93,8 +93,8 @@ linters:
             - "!$test"
             - "!${base-path}/store/**"
             - "!${base-path}/migrations/**"
-            - "!${base-path}/deploy/embedded/**"
-            - "!${base-path}/deploy/testenv/**"
+            - "!${base-path}/deploy/devstack/**"
+            - "!${base-path}/deploy/test/testenv/**"
           deny:
             - pkg: github.com/jackc/pgx
               desc: all SQL is in store and migrations

@@ -7,7 +7,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 ARCH ?= $(shell go env GOARCH)
 DIST ?= dist
 # Those that wait longest start first.
-PACKAGES ?= ./deploy/faults ./deploy/chaos ./...
+PACKAGES ?= ./deploy/test/faults ./deploy/test/chaos ./...
 TEST_FLAGS ?=
 JOBS ?= 5000
 SEED ?= 1
@@ -71,7 +71,7 @@ lint: ## Run the Go, shell and Python linters
 	git ls-files -z '*.py' ':!:*/testdata/*' ':!:*/tests/*' | xargs -0 mypy --strict
 
 chaos: ## Send jobs through 3 workers and a NATS cluster under faults, then check every promise (JOBS, SEED)
-	@$(setup) run -- go test -count=1 -timeout 2h -v -run '^TestChaos$$' ./deploy/chaos -jobs=$(JOBS) -seed=$(SEED)
+	@$(setup) run -- go test -count=1 -timeout 2h -v -run '^TestChaos$$' ./deploy/test/chaos -jobs=$(JOBS) -seed=$(SEED)
 
 bench: ## Measure latency, throughput and memory on this machine (BENCH_FLAGS)
 	@$(setup) run gvisor
@@ -83,7 +83,7 @@ dist: ## Pack both programs, the docs and the files for deploying them into dist
 	rm -rf '$(DIST)/$(archive)'
 	GOOS=linux GOARCH=$(ARCH) $(go_build) -o '$(DIST)/$(archive)/' $(programs)
 	cp -R README.md docs deploy/systemd deploy/Dockerfile '$(DIST)/$(archive)/'
-	cp -R --parents deploy/setup.sh deploy/images/keys deploy/alerts/rules.yml '$(DIST)/$(archive)/'
+	cp -R --parents deploy/setup.sh runtimes/images/keys deploy/alerts/rules.yml '$(DIST)/$(archive)/'
 	tar -C '$(DIST)' --owner=0 --group=0 --sort=name --remove-files -czf '$(DIST)/$(archive).tar.gz' '$(archive)'
 
 clean: ## Remove what was built

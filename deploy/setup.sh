@@ -193,7 +193,7 @@ unpack_program() {
 # The program is static, so it suits any release. apt gets a state of its own, and the machine's sources stay as they are.
 install_runsc() {
 	local mirror options=(-o Dir::Etc::SourceList="$scratch/sources.list" -o Dir::Etc::SourceParts=/dev/null
-		-o Dir::Etc::Trusted=/dev/null -o Dir::Etc::TrustedParts="$root/deploy/images/keys"
+		-o Dir::Etc::Trusted=/dev/null -o Dir::Etc::TrustedParts="$root/runtimes/images/keys"
 		-o Dir::State::Lists="$scratch/lists" -o Dir::Cache="$scratch/cache" -o Acquire::Languages=none)
 	# shellcheck disable=SC2016 # apt fills it in
 	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 )
 
 // machine is a copy of the set-up script, with stubs for all through which it would change the real machine.

@@ -1,6 +1,4 @@
 // Package migrations holds the database schema as numbered SQL files. A released file is never edited.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package migrations
 
 import "embed"

@@ -1,6 +1,4 @@
 // Package runtimes defines what every kind of sandbox offers. It knows nothing of queues or SQL.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package runtimes
 
 import (

@@ -8,16 +8,16 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/sandpit-run/sandpit/deploy/embedded"
-	"github.com/sandpit-run/sandpit/deploy/testenv"
-	"github.com/sandpit-run/sandpit/deploy/testenv/must"
+	"github.com/sandpit-run/sandpit/deploy/devstack"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/store"
 )
 
 // Roles belong to a cluster, so this test has one of its own, in which sandpit_reader does not exist yet.
 func TestTheReadOnlyRole(t *testing.T) {
 	ctx := t.Context()
-	cluster, err := embedded.StartPostgres(ctx, embedded.Config{Dir: t.TempDir(), NoSync: true})
+	cluster, err := devstack.StartPostgres(ctx, devstack.Config{Dir: t.TempDir(), NoSync: true})
 	must.Succeed(t, err)
 	t.Cleanup(func() { must.Succeed(t, cluster.Close()) })
 	connect := func(database, user string) *store.Store {

@@ -1,6 +1,4 @@
 // Package store holds all of Sandpit's SQL.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package store
 
 import (

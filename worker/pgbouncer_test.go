@@ -3,8 +3,8 @@ package worker_test
 import (
 	"testing"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv"
-	"github.com/sandpit-run/sandpit/deploy/testenv/rig"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/worker"

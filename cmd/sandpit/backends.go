@@ -8,13 +8,13 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/sandpit-run/sandpit/deploy/images"
+	"github.com/sandpit-run/sandpit/cmd/internal/config"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/docker"
+	"github.com/sandpit-run/sandpit/runtimes/images"
 	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
 	"github.com/sandpit-run/sandpit/store"
-	"github.com/sandpit-run/sandpit/worker/config"
 )
 
 // configFlag names the config file. A client command needs it only for an operator's own languages, and for the embedded worker.

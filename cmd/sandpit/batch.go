@@ -9,10 +9,10 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/sandpit-run/sandpit/deploy/terminal"
+	"github.com/sandpit-run/sandpit/cmd/internal/batch"
+	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/jobs/batch"
-	"github.com/sandpit-run/sandpit/jobs/jobfile"
 )
 
 type batchCommand struct {

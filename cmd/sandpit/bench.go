@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sandpit-run/sandpit/deploy/bench"
+	"github.com/sandpit-run/sandpit/cmd/internal/bench"
+	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/jobs/jobfile"
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 

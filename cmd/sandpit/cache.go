@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandpit-run/sandpit/deploy/terminal"
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/caches"

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/batch"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/jobs/batch"
 )
 
 type cancelCommand struct {

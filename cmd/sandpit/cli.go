@@ -10,7 +10,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/sandpit-run/sandpit/worker/metrics"
+	"github.com/sandpit-run/sandpit/cmd/internal/metrics"
 )
 
 // commandLine is the tree of commands. Each has Run(context.Context, *console) error, and Help() with its examples.

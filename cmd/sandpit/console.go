@@ -10,8 +10,8 @@ import (
 
 	"github.com/lmittmann/tint"
 
-	"github.com/sandpit-run/sandpit/deploy/terminal"
-	"github.com/sandpit-run/sandpit/worker/metrics"
+	"github.com/sandpit-run/sandpit/cmd/internal/metrics"
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 )
 
 // console is what every command is given. Data goes to stdout; notes and logs go to stderr.

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/sandpit-run/sandpit/deploy/ondemand"
+	"github.com/sandpit-run/sandpit/deploy/devstack/ondemand"
 )
 
 // dirSettings say where the embedded stack lives.

@@ -10,10 +10,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sandpit-run/sandpit/deploy/embedded"
-	"github.com/sandpit-run/sandpit/deploy/ondemand"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/dashboard"
+	"github.com/sandpit-run/sandpit/deploy/devstack"
+	"github.com/sandpit-run/sandpit/deploy/devstack/ondemand"
 	"github.com/sandpit-run/sandpit/runtimes/pool"
-	"github.com/sandpit-run/sandpit/worker/dashboard"
 )
 
 type devCommand struct {
@@ -48,7 +48,7 @@ func (c *devCommand) Run(ctx context.Context, console *console) (err error) {
 	}
 	post, err := dir.servers().Occupy(stay)
 	if errors.Is(err, ondemand.ErrOccupied) {
-		return fmt.Errorf("data directory %s: %w; stop that one, or choose another with --dir", dir, embedded.ErrInUse)
+		return fmt.Errorf("data directory %s: %w; stop that one, or choose another with --dir", dir, devstack.ErrInUse)
 	}
 	if err != nil {
 		return err
@@ -63,7 +63,7 @@ func (c *devCommand) Run(ctx context.Context, console *console) (err error) {
 		return err
 	}
 	defer listener.Close()
-	stack, err := embedded.Start(ctx, embedded.Config{Dir: string(dir), PostgresImage: c.PostgresImage, Log: console.log})
+	stack, err := devstack.Start(ctx, devstack.Config{Dir: string(dir), PostgresImage: c.PostgresImage, Log: console.log})
 	if err != nil {
 		return err
 	}
@@ -90,7 +90,7 @@ type dev struct {
 	*devCommand
 	console  *console
 	dir      dataDir
-	stack    *embedded.Stack
+	stack    *devstack.Stack
 	servers  *servers
 	listener net.Listener
 	// workerReady is nil without a worker.

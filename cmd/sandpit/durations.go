@@ -6,7 +6,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/sandpit-run/sandpit/worker/gateway/search"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/search"
 )
 
 // durationsInDays lets any duration be given in days too, as in 30d.

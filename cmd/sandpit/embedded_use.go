@@ -8,7 +8,7 @@ import (
 	"os/exec"
 	"strings"
 
-	"github.com/sandpit-run/sandpit/deploy/ondemand"
+	"github.com/sandpit-run/sandpit/deploy/devstack/ondemand"
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 

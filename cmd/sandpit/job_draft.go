@@ -12,9 +12,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
+	"github.com/sandpit-run/sandpit/cmd/internal/project"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/jobs/jobfile"
-	"github.com/sandpit-run/sandpit/jobs/project"
 	"github.com/sandpit-run/sandpit/runtimes/languages"
 )
 

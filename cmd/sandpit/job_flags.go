@@ -10,9 +10,9 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/search"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/worker/gateway/search"
 )
 
 // jobFlags set a job's fields, over what a job file says.

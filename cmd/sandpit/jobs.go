@@ -9,8 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/search"
 	"github.com/sandpit-run/sandpit/store"
-	"github.com/sandpit-run/sandpit/worker/gateway/search"
 )
 
 type jobsCommand struct {

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"os"
 
-	"github.com/sandpit-run/sandpit/worker/gateway/intake"
-	"github.com/sandpit-run/sandpit/worker/gateway/tools"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/tools"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 )
 
 func TestWithoutGVisorTheDefaultWarnsOnceAndANamedOneFails(t *testing.T) {

@@ -12,10 +12,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandpit-run/sandpit/deploy/terminal"
+	"github.com/sandpit-run/sandpit/cmd/internal/printer"
+	"github.com/sandpit-run/sandpit/cmd/internal/project"
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/jobs/live"
-	"github.com/sandpit-run/sandpit/jobs/project"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 )
@@ -60,12 +60,12 @@ func (c *runCommand) Run(ctx context.Context, console *console) error {
 	}
 	defer servers.Close()
 
-	var printer *live.Printer
+	var live *printer.Printer
 	if !c.JSON {
-		printer, c.Out = console.printer(), cmp.Or(c.Out, "artifacts")
+		live, c.Out = console.printer(), cmp.Or(c.Out, "artifacts")
 	}
 	stopHint := hintIfUnserved(ctx, console, servers.broker, submission.Queue)
-	result, err := live.Run(ctx, servers.broker, submission.Message, printer)
+	result, err := printer.Run(ctx, servers.broker, submission.Message, live)
 	stopHint()
 	if errors.As(err, new(*jobs.InvalidError)) || (submission.Invalid != nil && errors.Is(err, broker.ErrUnknownQueue)) {
 		result, err = submission.Refused(err), nil
@@ -137,8 +137,8 @@ func exitCodeOf(result jobs.Result) int {
 }
 
 // printer passes a job's output on exactly, except to a terminal, which must not obey it.
-func (c *console) printer() *live.Printer {
-	return &live.Printer{Stdout: output{terminal.Guard(c.stdout)}, Stderr: output{terminal.Guard(c.stderr)}, Note: c.note}
+func (c *console) printer() *printer.Printer {
+	return &printer.Printer{Stdout: output{terminal.Guard(c.stdout)}, Stderr: output{terminal.Guard(c.stderr)}, Note: c.note}
 }
 
 // saveArtifacts does nothing without a folder.

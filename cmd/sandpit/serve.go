@@ -10,9 +10,9 @@ import (
 	"runtime/debug"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/dashboard"
 	"github.com/sandpit-run/sandpit/worker"
-	"github.com/sandpit-run/sandpit/worker/dashboard"
-	"github.com/sandpit-run/sandpit/worker/gateway"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 

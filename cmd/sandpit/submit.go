@@ -8,8 +8,8 @@ import (
 	"io"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/jobs/jobfile"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/tracing"
 	"github.com/sandpit-run/sandpit/worker"
-	"github.com/sandpit-run/sandpit/worker/tracing"
 )
 
 type tracingSettings struct {

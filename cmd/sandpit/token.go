@@ -7,9 +7,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
-	"github.com/sandpit-run/sandpit/worker/gateway/access"
 )
 
 type tokenCommand struct {

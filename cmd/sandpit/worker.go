@@ -5,7 +5,7 @@ import (
 	"errors"
 	"sync/atomic"
 
-	"github.com/sandpit-run/sandpit/deploy/ondemand"
+	"github.com/sandpit-run/sandpit/deploy/devstack/ondemand"
 )
 
 type workerCommand struct {

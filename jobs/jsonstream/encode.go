@@ -1,8 +1,6 @@
 // Package jsonstream reads and writes JSON without holding its text, which escapes can make six times
 // the size of the data. encoding/json buffers each string whole, but stored fingerprints and our error messages
 // depend on its escapes and its syntax checks. So this package hands it long strings in pieces.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package jsonstream
 
 import (

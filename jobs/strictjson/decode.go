@@ -1,7 +1,5 @@
 // Package strictjson reads the JSON of a job, and names the place and cause of each fault. It knows a job only by
 // reflection, so that package jobs can import it without offering users more than jobs.Decode.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package strictjson
 
 import (

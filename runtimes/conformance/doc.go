@@ -5,6 +5,4 @@
 // must be equal, or a field with a suffix: _has (contains), _in (one of), _bytes (length),
 // _below or _above. Under artifacts, paths map to their text. Under steps, each entry is an expect of its own.
 // A case may list jobs to run before it, and say with idle_before_s how long its sandbox waits first.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package conformance

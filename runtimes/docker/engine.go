@@ -1,7 +1,5 @@
 // Package docker runs sandboxes as Docker containers, under runc or gVisor, and is the only place
 // that talks to the Docker daemon.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package docker
 
 import (

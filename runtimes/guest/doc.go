@@ -16,6 +16,4 @@
 //
 // The guest is not trusted. The worker bounds every frame, total and wait, and checks every path.
 // On any fault it closes the stream, at which the guest exits and the sandbox with it.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package guest

@@ -1,5 +1,5 @@
 # The built-in profiles, as they would be written under `languages` in the config file.
-# An image's tag is the hash of its recipe in deploy/images, whose tests hold the two together.
+# An image's tag is the hash of its recipe in runtimes/images, whose tests hold the two together.
 
 python:
   aliases: [py, python3, py3]

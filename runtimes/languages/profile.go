@@ -1,6 +1,4 @@
 // Package languages says how each language's code is saved, built and run. Profiles are data.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package languages
 
 import (

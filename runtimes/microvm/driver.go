@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes/guest"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/monitor"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/monitor"
 )
 
 // The values of Config.Monitor.

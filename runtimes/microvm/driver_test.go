@@ -9,8 +9,8 @@ import (
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/jail"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/monitor"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/jail"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/monitor"
 )
 
 // scripted is a monitor whose machine is a shell script, with the stream as descriptor 3.

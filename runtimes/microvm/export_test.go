@@ -4,7 +4,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/sandpit-run/sandpit/runtimes/microvm/monitor"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/monitor"
 )
 
 // PretendInstalled has the runtime find these monitors, by name, and no others.

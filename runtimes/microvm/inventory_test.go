@@ -12,12 +12,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv"
-	"github.com/sandpit-run/sandpit/deploy/testenv/must"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/docker"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/jail"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/jail"
 )
 
 func TestMain(m *testing.M) {

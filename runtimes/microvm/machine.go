@@ -14,11 +14,11 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/disk"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/filecache"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/jail"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/kernel"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/monitor"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/disk"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/filecache"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/jail"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/kernel"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/monitor"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/vminit"
 )
 

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/filecache"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/jail"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/filecache"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/jail"
 )
 
 // deadlineFile holds when the machine must be gone, in Unix seconds.

@@ -3,8 +3,6 @@
 // A machine boots the guest as init (package vminit) from a kernel and an initramfs (kernel), and
 // mounts its image, caches and shared folders as read-only disks (disk). All of those are made once
 // for a host (filecache). The program that runs the machine (monitor) is confined (jail).
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package microvm
 
 import (
@@ -17,7 +15,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/filecache"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/filecache"
 )
 
 // DefaultDir is Config.Dir's default.

@@ -13,7 +13,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
-	"github.com/sandpit-run/sandpit/runtimes/microvm/disk"
+	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/disk"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/vminit"
 )
 

@@ -1,7 +1,5 @@
 // Package native runs commands as plain child processes, as a baseline for benchmarks. It is no
 // sandbox: a program has the worker's user, files and network, and only time and output are limited.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package native
 
 import (

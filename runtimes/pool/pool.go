@@ -3,8 +3,6 @@
 // Sandboxes of one runtime and spec share a shelf. Acquire and Release only move them about under
 // a lock. One loop, in Run, compares each shelf with its demand and starts the slow work (starts,
 // scrubs and removals) in goroutines of its own.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package pool
 
 import (

@@ -1,7 +1,5 @@
 // Package verify proves on this host that a runtime's walls and limits hold, by trying them from
 // inside real sandboxes.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package verify
 
 import (

@@ -2,8 +2,6 @@
 //
 // A Filler runs the tool in a sandbox and takes what it downloaded. The Catalog stores that tree as a tar
 // in NATS, named by its hash, and lists it in Postgres, so every replica can mount it.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package caches
 
 import (

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv/must"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 )
 
 func TestPackKeepsOnlyNamesContentAndTheExecutableBit(t *testing.T) {

@@ -7,6 +7,4 @@
 //  2. The job is within its caps.
 //  3. The name is resolved once, and only addresses that pass the address check are dialled.
 //  4. In a tunnel, the TLS server name or the Host header names the host that was asked for.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package egress

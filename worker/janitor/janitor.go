@@ -1,7 +1,5 @@
 // Package janitor removes what workers leave behind, with no help from them. Any number of
 // janitors may sweep one deployment at once.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package janitor
 
 import (

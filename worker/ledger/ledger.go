@@ -1,7 +1,5 @@
 // Package ledger keeps the queue and the record in step. It does all that can be done for a job
 // without running it, so workers, gateways and janitors each hold one.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package ledger
 
 import (

@@ -1,6 +1,4 @@
 // Package plan turns a job into the steps that a sandbox runs.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package plan
 
 import (

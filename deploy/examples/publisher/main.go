@@ -1,6 +1,4 @@
 // Command publisher runs one job with a plain NATS client, and none of Sandpit's code.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package main
 
 import (

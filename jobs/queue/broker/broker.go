@@ -1,7 +1,5 @@
 // Package broker is Sandpit's use of NATS JetStream: the streams of each queue, and both the
 // publisher's and the worker's side of them.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package broker
 
 import (

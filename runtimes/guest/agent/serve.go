@@ -2,8 +2,6 @@
 
 // Package agent is the guest's end of the stream: the first process of a sandbox, which lays out
 // files, runs commands, watches their limits and cleans up after them.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package agent
 
 import (

@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv/must"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 )
 

@@ -1,6 +1,4 @@
 // Package tree moves folders in and out of tar streams. It trusts neither the folder nor the stream.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package tree
 
 import (

@@ -1,6 +1,4 @@
 // Package wire is the protocol between a worker and a guest. Package guest describes it.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package wire
 
 import (

@@ -3,8 +3,6 @@
 //
 // Before the guest's own protocol, three lines of JSON cross the stream: init says that the kernel
 // has booted, the host sends a Plan, and init says that it has carried that out, or why not.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package vminit
 
 import (

@@ -2,8 +2,6 @@
 // part of the guest binary, so it works in any image, and imports little.
 //
 // A probe that gets through does no harm: it touches only what verify made, and each has a bound.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package probe
 
 import (

@@ -1,7 +1,5 @@
 // Package localregistry serves packages to npm, pip, cargo and Go from memory, for tests and benchmarks that must not
 // depend on a public registry.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
 package localregistry
 
 import (

@@ -1,0 +1,116 @@
+// Package bench is the one source of Sandpit's published figures. It starts real processes on a
+// private stack, checks every output, and states each target as a ratio within one run.
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+// Config says what to measure.
+type Config struct {
+	// Program is the path of sandpit, and Env the settings that its processes get.
+	Program string
+	Env     []string
+	// Suites defaults to DefaultSuites; "all" means every one.
+	Suites []string
+	// Runtime is the one that jobs run on.
+	Runtime string
+	// Runtimes are compared by the suite of that name.
+	Runtimes []Candidate
+	// Scale multiplies every count and duration. Targets are judged only at 1 and above.
+	Scale float64
+	// Samples, if set, is how many programs latency is taken over, and Loops how often each runtime is started.
+	Samples, Loops int
+	// Interval, if set, is the time between arrivals. The latency targets are then not judged.
+	Interval time.Duration
+	// Jobs, if set, replace the built-in workloads.
+	Jobs []Program
+	// TrustJobs lets those run with no sandbox too, as the baseline.
+	TrustJobs bool
+	// GoJudge is the URL of a peer to measure too.
+	GoJudge  string
+	Progress func(line string)
+}
+
+// Candidate is a runtime to compare. Caveat marks its figures, as for an emulated one.
+type Candidate struct {
+	runtimes.Runtime
+	Caveat string
+}
+
+type suite struct {
+	name string
+	run  func(context.Context, *lab) error
+}
+
+var suites = []suite{
+	{"latency", latency},
+	{"rate", rate},
+	{"workloads", workloads},
+	{"growth", growth},
+	{"printing", printingCost},
+	{"runtimes", compareRuntimes},
+	{"builds", builds},
+	{"caches", packageCaches},
+	{"network", network},
+	{"http", overHTTP},
+	{"fleet", fleet},
+	{"history", history},
+	{"memory", memory},
+}
+
+// DefaultSuites take about five minutes.
+var DefaultSuites = []string{"latency", "rate"}
+
+// Choose resolves the names of suites.
+func Choose(names []string) ([]string, error) {
+	var known []string
+	for _, suite := range suites {
+		known = append(known, suite.name)
+	}
+	if slices.Contains(names, "all") {
+		return known, nil
+	}
+	for _, name := range names {
+		if !slices.Contains(known, name) {
+			return nil, fmt.Errorf("there is no suite %q; there are %s, and all", name, strings.Join(known, ", "))
+		}
+	}
+	if len(names) == 0 {
+		return DefaultSuites, nil
+	}
+	return names, nil
+}
+
+// Run measures each suite on a stack of its own. A wrong output is an error; a missed target is not.
+// The report holds what was measured even after an error.
+func Run(ctx context.Context, config Config) (*Report, error) {
+	names, err := Choose(config.Suites)
+	if err != nil {
+		return nil, err
+	}
+	config.Scale, config.Runtime = cmp.Or(config.Scale, 1), cmp.Or(config.Runtime, runtimes.Docker)
+	report := &Report{Machine: describeMachine(), Runtime: config.Runtime, Scale: config.Scale, Figures: []Figure{}}
+	var failures []error
+	for _, suite := range suites {
+		if !slices.Contains(names, suite.name) || ctx.Err() != nil {
+			continue
+		}
+		lab, err := openLab(ctx, config, suite.name, report)
+		if err == nil {
+			err = errors.Join(suite.run(ctx, lab), lab.close())
+		}
+		if err != nil {
+			failures = append(failures, fmt.Errorf("%s: %w", suite.name, err))
+		}
+	}
+	return report, errors.Join(append(failures, ctx.Err())...)
+}

@@ -1,0 +1,166 @@
+package gateway_test
+
+import (
+	"bytes"
+	"io"
+	"log/slog"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/store"
+)
+
+type description struct {
+	Paths map[string]map[string]struct {
+		Parameters []struct{ Name string }
+	}
+	Components struct {
+		Schemas map[string]struct {
+			Properties           map[string]map[string]any
+			Required             []string
+			AdditionalProperties bool
+		}
+	}
+}
+
+// The routes come from the description, so a new one is tested without being named here.
+func TestEveryRouteWithNoTokenAndWithAnotherQueues(t *testing.T) {
+	t.Parallel()
+	owner := newDoor(t, gateway.Config{Metrics: http.NotFoundHandler()})
+	stranger := owner.with(t, store.Token{Queues: []string{"other"}})
+	owner.send(t, "POST /v1/jobs", asJSON(t, shell("theirs", "true"))).want(t, http.StatusAccepted)
+	body, checked := asJSON(t, map[string]string{"language": "bash", "code": "true"}), 0
+	for path, operations := range read[description](t, owner.send(t, "GET /openapi.json", ""), http.StatusOK).Paths {
+		for method, operation := range operations {
+			line := strings.ToUpper(method) + " " + strings.NewReplacer("{id}", "theirs", "{path}", "a.txt").Replace(path)
+			checked++
+			t.Run(line, func(t *testing.T) {
+				if path == "/healthz" || path == "/readyz" {
+					owner.withSecret("").send(t, line, "").want(t, http.StatusOK)
+					return
+				}
+				for _, secret := range []string{"", "guess", owner.token + "a"} {
+					refusal := owner.withSecret(secret).send(t, line, body)
+					refusal.problem(t, http.StatusUnauthorized, "")
+					contains(t, refusal.header.Get("WWW-Authenticate"), "Bearer")
+				}
+				if path == "/v1/ping" || path == "/openapi.json" {
+					equal(t, "parameters of a route that has no queue", len(operation.Parameters), 0)
+					return
+				}
+				stranger.send(t, line+"?queue=default", body).problem(t, http.StatusForbidden, "")
+				if strings.Contains(path, "{id}") {
+					stranger.send(t, line, "").problem(t, http.StatusNotFound, "")
+				}
+			})
+		}
+	}
+	if checked < 15 {
+		t.Errorf("only %d routes are described", checked)
+	}
+	for _, line := range []string{"GET /", "GET /v1/nothing", "PUT /v1/jobs", "POST /guess/run_code", "GET /guess/v1/ping"} {
+		owner.withSecret("").send(t, line, "").problem(t, http.StatusUnauthorized, "")
+	}
+	stranger.send(t, "POST /v1/jobs", `{"language":"bash","code":"true","queue":"default"}`).problem(t, http.StatusForbidden, "")
+	stranger.send(t, "GET /v1/jobs?queue=other,default", "").problem(t, http.StatusForbidden, "")
+	owner.withSecret("").send(t, "POST /"+stranger.token+"/run_code?queue=default", body).problem(t, http.StatusForbidden, "")
+
+	equal(t, "status", read[jobs.Result](t, owner.send(t, "GET /v1/jobs/theirs", ""), http.StatusOK).Status, jobs.StatusQueued)
+	owner.send(t, "POST /v1/jobs/theirs/cancel?wait=true", "").want(t, http.StatusOK)
+	equal(t, "the owner's history", len(read[gateway.Page](t, owner.send(t, "GET /v1/jobs", ""), http.StatusOK).Jobs), 1)
+	equal(t, "the stranger's history", len(read[gateway.Page](t, stranger.send(t, "GET /v1/jobs", ""), http.StatusOK).Jobs), 0)
+}
+
+func TestTheQueueOfARequest(t *testing.T) {
+	t.Parallel()
+	d := newDoor(t, gateway.Config{})
+	both, other := store.Token{Queues: []string{"other", "default"}}, store.Token{Queues: []string{"other"}}
+	for _, c := range []struct {
+		token             store.Token
+		query, body, want string
+	}{
+		{other, "", "", "other"},
+		{both, "", "", "default"},
+		{both, "?queue=other", "", "other"},
+		{both, "", "other", "other"},
+		{store.Token{Operator: true}, "", "", "default"},
+		{store.Token{Operator: true}, "?queue=other", "other", "other"},
+	} {
+		sent := d.with(t, c.token).send(t, "POST /v1/jobs"+c.query, asJSON(t, jobs.Job{Queue: c.body, Language: "bash", Code: "true"}))
+		equal(t, "queue", read[gateway.Receipt](t, sent, http.StatusAccepted).Queue, c.want)
+	}
+	operator := d.with(t, store.Token{Operator: true})
+	operator.send(t, "POST /v1/jobs?queue=other", `{"language":"bash","code":"true","queue":"default"}`).problem(t, http.StatusBadRequest, "queue")
+	operator.send(t, "POST /v1/jobs?queue=nowhere", `{"language":"bash","code":"true"}`).problem(t, http.StatusNotFound, "queue")
+	operator.send(t, "GET /v1/jobs/a?queue=*", "").problem(t, http.StatusBadRequest, "queue")
+}
+
+func TestRevocationHoldsAtOnceAndEndsStreams(t *testing.T) {
+	t.Parallel()
+	d := newDoor(t, gateway.Config{})
+	d.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
+	stream, err := d.another(t, gateway.Config{Patience: 4 * time.Second}).open(t.Context(), "GET /v1/jobs/a/output", "")
+	must.Succeed(t, err)
+	defer stream.Body.Close()
+	equal(t, "status", stream.StatusCode, http.StatusOK)
+	d.send(t, "GET /v1/ping", "").want(t, http.StatusOK)
+	_, err = access.Revoke(t.Context(), d.Store, d.token)
+	must.Succeed(t, err)
+	d.send(t, "GET /v1/ping", "").problem(t, http.StatusUnauthorized, "")
+	_, err = io.ReadAll(stream.Body)
+	must.Succeed(t, err)
+}
+
+func TestTokensStayOutOfLogs(t *testing.T) {
+	t.Parallel()
+	d := newDoor(t, gateway.Config{})
+	var log bytes.Buffer
+	ledger := *d.Ledger
+	ledger.Log = slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))
+	logged := d.another(t, gateway.Config{Ledger: &ledger}).withSecret("")
+	equal(t, "ping", logged.send(t, "GET /"+d.token+"/v1/ping", "").want(t, http.StatusOK).body, "\"pong\"\n")
+	logged.send(t, "POST /any/prefix/"+d.token+"/run_code", "{}").problem(t, http.StatusBadRequest, "code")
+	logged.send(t, "GET /"+d.token+"/run_code", "").problem(t, http.StatusMethodNotAllowed, "")
+	logged.send(t, "POST /"+d.token+"/mistyped", "{}").problem(t, http.StatusUnauthorized, "")
+	logged.stop()
+	contains(t, log.String(), "POST /run_code")
+	if strings.Contains(log.String(), d.token[strings.LastIndex(d.token, "_"):]) {
+		t.Errorf("the log holds the token: %s", &log)
+	}
+}
+
+func TestMetricsAndDashboardAreHandedOn(t *testing.T) {
+	t.Parallel()
+	says := func(text string) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, text) })
+	}
+	observed := make(chan string, 8)
+	d := newDoor(t, gateway.Config{Metrics: says("metrics"), Dashboard: says("dashboard"), Observe: func(route string, status int, _ time.Duration) {
+		observed <- route + " " + http.StatusText(status)
+	}})
+	equal(t, "/metrics", d.with(t, store.Token{Operator: true}).send(t, "GET /metrics", "").body, "metrics")
+	equal(t, "observed", <-observed, "GET /metrics OK")
+	equal(t, "a page", d.withSecret("").send(t, "GET /login", "").body, "dashboard")
+	equal(t, "observed", <-observed, "dashboard OK")
+	d.send(t, "GET /v1/nothing", "").problem(t, http.StatusNotFound, "")
+	equal(t, "observed", <-observed, "unknown Not Found")
+}
+
+func TestDescriptionFollowsTheTypes(t *testing.T) {
+	t.Parallel()
+	schemas := read[description](t, newDoor(t, gateway.Config{}).send(t, "GET /openapi.json", ""), http.StatusOK).Components.Schemas
+	job, result := schemas["Job"], schemas["Result"]
+	equal(t, "required of a job", strings.Join(job.Required, ","), "language")
+	equal(t, "a job takes unknown fields", job.AdditionalProperties, false)
+	equal(t, "a result may gain fields", result.AdditionalProperties, true)
+	contains(t, asJSON(t, job.Properties["command"]), "oneOf", "string", "array")
+	contains(t, asJSON(t, result.Properties["status"]), "out_of_memory")
+	contains(t, asJSON(t, result.Properties["exit_code"]), "null")
+	contains(t, asJSON(t, result.Properties["stdout"]), "string")
+}

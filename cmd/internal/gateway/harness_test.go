@@ -1,0 +1,207 @@
+package gateway_test
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/store"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+// door is a gateway, as the holder of one token sees it.
+type door struct {
+	*rig.Rig
+	address, token string
+	stop           func()
+}
+
+// newDoor starts a gateway with no worker, on the queues default and other. Its token reaches default.
+func newDoor(t *testing.T, config gateway.Config) door {
+	t.Helper()
+	return door{Rig: rig.New(t, "other")}.another(t, config).with(t, store.Token{Queues: []string{jobs.DefaultQueue}})
+}
+
+// another starts one more gateway of the same deployment.
+func (d door) another(t *testing.T, config gateway.Config) door {
+	t.Helper()
+	if config.Ledger == nil {
+		config.Ledger = d.Ledger
+	}
+	config.Broker, config.Store = d.Broker, d.Store
+	if config.Patience == 0 {
+		config.Patience = testenv.Patience
+	}
+	served, err := gateway.New(config)
+	must.Succeed(t, err)
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	must.Succeed(t, err)
+	ctx, cancel := context.WithCancel(context.Background())
+	ready, ended := make(chan struct{}), make(chan error, 1)
+	go func() { ended <- served.Run(ctx, listener, func() { close(ready) }) }()
+	<-ready
+	d.address, d.stop = listener.Addr().String(), sync.OnceFunc(func() {
+		cancel()
+		if err := <-ended; err != nil {
+			t.Errorf("gateway: %v", err)
+		}
+	})
+	t.Cleanup(d.stop)
+	return d
+}
+
+func (d door) with(t *testing.T, token store.Token) door {
+	t.Helper()
+	var err error
+	_, d.token, err = access.Create(t.Context(), d.Store, token)
+	must.Succeed(t, err)
+	return d
+}
+
+func (d door) withSecret(secret string) door {
+	d.token = secret
+	return d
+}
+
+func (d door) url() string { return "http://" + d.address }
+
+// RoundTrip adds the token.
+func (d door) RoundTrip(request *http.Request) (*http.Response, error) {
+	request = request.Clone(request.Context())
+	request.Close = true
+	if d.token != "" {
+		request.Header.Set("Authorization", "Bearer "+d.token)
+	}
+	return http.DefaultTransport.RoundTrip(request)
+}
+
+// open sends "METHOD /path", with headers as pairs.
+func (d door) open(ctx context.Context, line, body string, headers ...string) (*http.Response, error) {
+	method, path, _ := strings.Cut(line, " ")
+	request, err := http.NewRequestWithContext(ctx, method, d.url()+path, strings.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	for i := 0; i < len(headers); i += 2 {
+		request.Header.Set(headers[i], headers[i+1])
+	}
+	return (&http.Client{Transport: d, Timeout: testenv.Patience}).Do(request)
+}
+
+type answer struct {
+	status int
+	header http.Header
+	body   string
+}
+
+// send may be called from any goroutine. A failure shows as the status 0.
+func (d door) send(t *testing.T, line, body string, headers ...string) answer {
+	response, err := d.open(t.Context(), line, body, headers...)
+	if err != nil {
+		return answer{body: err.Error()}
+	}
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
+	if err != nil {
+		return answer{body: err.Error()}
+	}
+	return answer{response.StatusCode, response.Header, string(text)}
+}
+
+func (d door) later(t *testing.T, line, body string) <-chan answer {
+	answered := make(chan answer, 1)
+	go func() { answered <- d.send(t, line, body) }()
+	return answered
+}
+
+func (a answer) want(t *testing.T, status int) answer {
+	t.Helper()
+	if a.status != status {
+		t.Fatalf("status %d, want %d: %.600s", a.status, status, a.body)
+	}
+	return a
+}
+
+func read[T any](t *testing.T, a answer, status int) (value T) {
+	t.Helper()
+	must.Succeed(t, json.Unmarshal([]byte(a.want(t, status).body), &value))
+	return value
+}
+
+func (a answer) problem(t *testing.T, status int, field string) gateway.Problem {
+	t.Helper()
+	problem := read[gateway.Problem](t, a, status)
+	if a.header.Get("Content-Type") != "application/problem+json" || problem.Status != status || problem.Field != field || problem.Detail == "" {
+		t.Fatalf("got %s %s, want a problem with the field %q", a.header.Get("Content-Type"), a.body, field)
+	}
+	return problem
+}
+
+func (d door) run(t *testing.T, job jobs.Job) jobs.Result {
+	t.Helper()
+	return read[jobs.Result](t, d.send(t, "POST /v1/jobs?wait=true", asJSON(t, job)), http.StatusOK)
+}
+
+// awaitBacklog waits until the default queue holds that many jobs.
+func (d door) awaitBacklog(t *testing.T, count int64) {
+	t.Helper()
+	testenv.Eventually(t, "the queue holds the jobs", func() bool {
+		backlog, err := d.Broker.Backlog(t.Context(), jobs.DefaultQueue)
+		return err == nil && backlog.Waiting == count
+	})
+}
+
+func shell(id, code string) jobs.Job {
+	return jobs.Job{ID: id, Language: "bash", Code: code, Limits: jobs.Limits{TimeoutS: testenv.Patience.Seconds()}}
+}
+
+func asJSON(t *testing.T, value any) string {
+	t.Helper()
+	data, err := json.Marshal(value)
+	must.Succeed(t, err)
+	return string(data)
+}
+
+// example gives the first block of a language in a page of the docs.
+func example(t *testing.T, page, language string) string {
+	t.Helper()
+	text, err := os.ReadFile(filepath.Join(testenv.Root(t), "docs", page))
+	must.Succeed(t, err)
+	_, rest, _ := strings.Cut(string(text), "```"+language+"\n")
+	block, _, found := strings.Cut(rest, "```")
+	if !found {
+		t.Fatalf("%s has no %s block", page, language)
+	}
+	return block
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %.400s, want %.400s", what, fmt.Sprint(got), fmt.Sprint(want))
+	}
+}
+
+func contains(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("%q is missing from %.1500q", part, text)
+		}
+	}
+}

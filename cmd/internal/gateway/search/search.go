@@ -1,0 +1,148 @@
+// Package search reads the filters of history, for the API, the dashboard and the command line alike.
+package search
+
+import (
+	"context"
+	"encoding/base64"
+	"fmt"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes/languages"
+	"github.com/sandpit-run/sandpit/store"
+)
+
+var (
+	repeatable = []string{"queue", "status", "label"}
+	parameters = append([]string{"id", "language", "since", "until", "limit", "cursor"}, repeatable...)
+)
+
+func refuse(parameter, format string, args ...any) error {
+	return &jobs.InvalidError{Field: parameter, Problem: fmt.Sprintf(format, args...)}
+}
+
+// Parse reads a query string, in which an empty value is no filter. An error is a *jobs.InvalidError that names the parameter.
+func Parse(query url.Values) (filter store.Filter, err error) {
+	for name, values := range query {
+		if !slices.Contains(parameters, name) {
+			return filter, refuse(fmt.Sprintf("%.64s", name), "unknown filter; there are %s", strings.Join(parameters, ", "))
+		}
+		if len(values) > 1 && !slices.Contains(repeatable, name) {
+			return filter, refuse(name, "appears twice")
+		}
+	}
+	one := func(name string) string { return strings.TrimSpace(query.Get(name)) }
+	filter = store.Filter{Queues: list(query["queue"]), ID: one("id"), Language: Language(one("language")), Limit: store.DefaultPageSize}
+	for _, queue := range filter.Queues {
+		if err := jobs.CheckQueue(queue); err != nil {
+			return filter, err
+		}
+	}
+	if filter.Statuses, err = Statuses(list(query["status"])); err != nil {
+		return filter, refuse("status", "%v", err)
+	}
+	if filter.Labels, err = readLabels(query["label"]); err != nil {
+		return filter, err
+	}
+	if text := one("limit"); text != "" {
+		if filter.Limit, err = strconv.Atoi(text); err != nil || filter.Limit < 1 || filter.Limit > store.MaxPageSize {
+			return filter, refuse("limit", "must be a whole number from 1 to %d, not %.32q", store.MaxPageSize, text)
+		}
+	}
+	if filter.Since, err = readBound("since", one("since")); err != nil {
+		return filter, err
+	}
+	if filter.Until, err = readBound("until", one("until")); err != nil {
+		return filter, err
+	}
+	if !filter.Until.IsZero() && filter.Until.Before(filter.Since) {
+		return filter, refuse("until", "is before since")
+	}
+	filter.After, err = readCursor(one("cursor"))
+	return filter, err
+}
+
+// list reads a parameter that may be repeated, or hold commas.
+func list(values []string) []string {
+	return strings.FieldsFunc(strings.Join(values, ","), func(r rune) bool { return r == ',' || r == ' ' })
+}
+
+// Language turns an alias of a built-in language into the name that history holds.
+func Language(text string) string {
+	if name, known := languages.BuiltIn().Find(text); known {
+		return name
+	}
+	return text
+}
+
+// Statuses reads the names of statuses, in any letter case.
+func Statuses(names []string) (statuses []jobs.Status, err error) {
+	for _, name := range names {
+		status := jobs.Status(strings.ToLower(name))
+		if !slices.Contains(store.Statuses, status) {
+			return nil, fmt.Errorf("%.32q is not one of %s", name, strings.Trim(fmt.Sprint(store.Statuses), "[]"))
+		}
+		statuses = append(statuses, status)
+	}
+	return statuses, nil
+}
+
+func readLabels(pairs []string) (map[string]string, error) {
+	labels := map[string]string{}
+	for _, pair := range pairs {
+		if pair == "" {
+			continue
+		}
+		name, value, ok := strings.Cut(pair, "=")
+		if earlier, repeated := labels[name]; !ok || repeated && earlier != value {
+			return nil, refuse("label", "must be name=value, with each name once, not %.80q", pair)
+		}
+		labels[name] = value
+	}
+	return labels, nil
+}
+
+func readBound(parameter, text string) (time.Time, error) {
+	if text == "" {
+		return time.Time{}, nil
+	}
+	// The plus of a time zone arrives as a space unless the caller escaped it.
+	if zone := strings.LastIndex(text, " "); zone > len(time.DateOnly) {
+		text = text[:zone] + "+" + text[zone+1:]
+	}
+	moment, err := Moment(text, time.UTC)
+	if err != nil {
+		return moment, refuse(parameter, "%v", err)
+	}
+	return moment, nil
+}
+
+// Page returns the jobs that a filter from Parse selects, and the cursor of the next page, which is empty on the last.
+func Page(ctx context.Context, history *store.Store, filter store.Filter) (entries []store.Entry, cursor string, err error) {
+	size := filter.Limit
+	filter.Limit++
+	if entries, err = history.History(ctx, filter); err != nil || len(entries) <= size {
+		return entries, "", err
+	}
+	entries = entries[:size]
+	last := entries[size-1]
+	position := last.SubmittedAt.UTC().Format(time.RFC3339Nano) + " " + last.Queue + " " + last.ID
+	return entries, base64.RawURLEncoding.EncodeToString([]byte(position)), nil
+}
+
+func readCursor(cursor string) (*store.Entry, error) {
+	if cursor == "" {
+		return nil, nil
+	}
+	text, err := base64.RawURLEncoding.DecodeString(cursor)
+	if parts := strings.SplitN(string(text), " ", 3); err == nil && len(parts) == 3 {
+		if submitted, err := time.Parse(time.RFC3339Nano, parts[0]); err == nil {
+			return &store.Entry{SubmittedAt: submitted, Queue: parts[1], ID: parts[2]}, nil
+		}
+	}
+	return nil, refuse("cursor", "is not the next_cursor of a page")
+}

@@ -1,0 +1,161 @@
+// Package project moves files between the caller's disk and a job: input in, artifacts out.
+package project
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"unicode/utf8"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// What jobs.Job.Validate allows.
+const (
+	maxInputBytes = 64 << 20
+	maxFiles      = 10000
+)
+
+// Input gathers a job's files, and stops as soon as they pass what a job may hold.
+type Input struct {
+	Files []jobs.File
+	// Skipped hears of each entry of a folder that is left out, unless Git would ignore it too.
+	Skipped func(path, why string)
+
+	index map[string]int
+	bytes int64
+}
+
+// Read reads something else that counts as input, such as code or stdin.
+func (in *Input) Read(name string, content io.Reader) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(content, maxInputBytes-in.bytes+1))
+	if in.bytes += int64(len(data)); in.bytes > maxInputBytes {
+		return nil, fmt.Errorf("with %s the job's input passes its limit of %d MiB", name, maxInputBytes>>20)
+	}
+	return data, err
+}
+
+// Add takes in a file or a folder under the name target, which is "." for the workspace itself.
+// A later file replaces an earlier one of the same name.
+func (in *Input) Add(source, target string) error {
+	file, err := os.Open(source)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	if info.IsDir() {
+		return in.addFolder(source, target)
+	}
+	return in.addFile(file, source, target, info.Mode())
+}
+
+func (in *Input) addFile(content io.Reader, source, target string, mode fs.FileMode) error {
+	if !utf8.ValidString(target) {
+		return fmt.Errorf("the name %q is not UTF-8: rename the file, or list it in .gitignore", source)
+	}
+	data, err := in.Read(source, content)
+	if err != nil {
+		return err
+	}
+	file := jobs.File{Path: path.Clean(target), Executable: mode&0o100 != 0}
+	if file.Content, file.Base64 = Encode(data); in.index == nil {
+		in.index = map[string]int{}
+	}
+	if i, known := in.index[file.Path]; known {
+		in.Files[i] = file
+		return nil
+	}
+	if len(in.Files) == maxFiles {
+		return fmt.Errorf("with %s the job passes its limit of %d files: list what it does not need in .gitignore", source, maxFiles)
+	}
+	in.index[file.Path], in.Files = len(in.Files), append(in.Files, file)
+	return nil
+}
+
+// Encode gives data as text, or as bytes where it is not text or would swell more in a JSON string than in base64.
+func Encode(data []byte) (text string, exact []byte) {
+	escapes := 0
+	for _, b := range data {
+		if b == '\n' || b == '\r' || b == '\t' || b == '"' || b == '\\' {
+			escapes++
+		} else if b < ' ' {
+			escapes += len(`u0000`)
+		}
+	}
+	const small = 1024
+	if !utf8.Valid(data) || escapes > max(small, len(data)/3) {
+		return "", data
+	}
+	return string(data), nil
+}
+
+// addFolder follows no link that leads out of the folder.
+func (in *Input) addFolder(source, target string) error {
+	folder, err := filepath.Abs(source)
+	if err != nil {
+		return err
+	}
+	root, err := os.OpenRoot(folder)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	rules, _ := inherited(folder)
+	return filepath.WalkDir(folder+string(filepath.Separator), func(full string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		name, err := filepath.Rel(folder, full)
+		switch {
+		case err != nil:
+			return err
+		case name != "." && (entry.Name() == ".git" || rules.ignore(full, entry.IsDir())):
+			if entry.IsDir() {
+				return fs.SkipDir
+			}
+			return nil
+		case entry.IsDir():
+			return rules.read(root, name)
+		}
+		return in.addEntry(root, name, filepath.Join(source, name), path.Join(target, name))
+	})
+}
+
+// read adds the .gitignore of a folder in root. One that cannot be read is an error, as it may keep secrets out.
+func (r *rules) read(root *os.Root, folder string) error {
+	name := filepath.Join(folder, ".gitignore")
+	if info, err := root.Lstat(name); errors.Is(err, fs.ErrNotExist) || (err == nil && !info.Mode().IsRegular()) {
+		return nil
+	}
+	text, err := root.ReadFile(name)
+	r.add(filepath.Join(root.Name(), folder), text)
+	return err
+}
+
+func (in *Input) addEntry(root *os.Root, name, source, target string) error {
+	info, err := root.Stat(name)
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return err
+	case err != nil:
+		in.Skipped(source, "it is a link that leads out of the folder, or nowhere")
+		return nil
+	case !info.Mode().IsRegular():
+		in.Skipped(source, "it is not a plain file")
+		return nil
+	}
+	file, err := root.Open(name)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return in.addFile(file, source, target, info.Mode())
+}

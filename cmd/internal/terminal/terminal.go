@@ -1,0 +1,117 @@
+// Package terminal prints text that came from a job, so that it cannot move the cursor, set the
+// clipboard or reorder what is shown.
+package terminal
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"unicode"
+	"unicode/utf8"
+
+	"golang.org/x/term"
+)
+
+// Is reports whether a reader or writer is a terminal.
+func Is(stream any) bool {
+	file, ok := stream.(*os.File)
+	return ok && term.IsTerminal(int(file.Fd()))
+}
+
+func acts(c rune) bool {
+	return unicode.IsControl(c) || unicode.In(c, unicode.Bidi_Control, unicode.Zl, unicode.Zp)
+}
+
+// Line spells out every character that a terminal would act on, line ends among them.
+func Line(text string) string { return escape(text, "") }
+
+// Text is Line for a program's output, which keeps its tabs and line ends.
+func Text(text string) string { return escape(text, "\t\r\n") }
+
+func escape(text, kept string) string {
+	var out strings.Builder
+	for len(text) > 0 {
+		c, size := utf8.DecodeRuneInString(text)
+		if (c == utf8.RuneError && size == 1) || (acts(c) && !strings.ContainsRune(kept, c)) {
+			out.WriteString(strings.Trim(strconv.QuoteToASCII(text[:size]), `"`))
+		} else {
+			out.WriteString(text[:size])
+		}
+		text = text[size:]
+	}
+	return out.String()
+}
+
+// Guard passes bytes on unchanged, unless out is a terminal: there they go through Text.
+func Guard(out io.Writer) io.Writer {
+	if Is(out) {
+		return guard{out}
+	}
+	return out
+}
+
+type guard struct{ out io.Writer }
+
+func (g guard) Write(data []byte) (int, error) {
+	_, err := io.WriteString(g.out, Text(string(data)))
+	return len(data), err
+}
+
+// Table prints aligned columns, each cell through Line.
+func Table(out io.Writer, heading []string, rows [][]string) error {
+	var table bytes.Buffer
+	columns := tabwriter.NewWriter(&table, 0, 0, 2, ' ', 0)
+	for _, row := range append([][]string{heading}, rows...) {
+		cells := make([]string, len(row))
+		for i, cell := range row {
+			cells[i] = Line(cell)
+		}
+		fmt.Fprintln(columns, strings.Join(cells, "\t"))
+	}
+	_ = columns.Flush() // a buffer cannot fail
+	var trimmed strings.Builder
+	for line := range strings.Lines(table.String()) {
+		trimmed.WriteString(strings.TrimRight(line, " \n") + "\n")
+	}
+	_, err := io.WriteString(out, trimmed.String())
+	return err
+}
+
+// JSON prints a value on one line, or indented if out is a terminal.
+func JSON(out io.Writer, value any) error {
+	indent := ""
+	if Is(out) {
+		indent = "  "
+	}
+	line, err := EncodeJSON(value, indent)
+	if err == nil {
+		_, err = out.Write(line)
+	}
+	return err
+}
+
+// EncodeJSON ends with a line end. It also escapes the characters that JSON allows but a terminal
+// acts on, or that some readers take for the end of a line.
+func EncodeJSON(value any, indent string) ([]byte, error) {
+	var buffer bytes.Buffer
+	encoder := json.NewEncoder(&buffer)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", indent)
+	if err := encoder.Encode(value); err != nil {
+		return nil, err
+	}
+	var safe []byte
+	for rest := buffer.Bytes(); ; {
+		i := bytes.IndexFunc(rest, func(c rune) bool { return c > '~' && acts(c) })
+		if i < 0 {
+			return append(safe, rest...), nil
+		}
+		c, size := utf8.DecodeRune(rest[i:])
+		safe, rest = fmt.Appendf(append(safe, rest[:i]...), `\u%04x`, c), rest[i+size:]
+	}
+}

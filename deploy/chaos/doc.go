@@ -1,5 +1,0 @@
-// Package chaos holds the test that sends jobs through three workers and a NATS cluster while it breaks them, and the
-// checker that then holds the outcome against Sandpit's promise. `make chaos` runs its long form.
-//
-// Internal to Sandpit: only jobs and jobs/queue are offered to users.
-package chaos

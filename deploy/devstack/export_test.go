@@ -1,0 +1,3 @@
+package devstack
+
+func (n *NATS) SyncsAlways() bool { return n.server.JetStreamConfig().SyncAlways }

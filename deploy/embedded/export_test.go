@@ -1,3 +1,0 @@
-package embedded
-
-func (n *NATS) SyncsAlways() bool { return n.server.JetStreamConfig().SyncAlways }

@@ -1,0 +1,117 @@
+package chaos
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/fleet"
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+var (
+	jobCount = flag.Int("jobs", 204, "how many jobs TestChaos sends, with a fault for every 75 and at least one of each kind")
+	seed     = flag.Uint64("seed", 1, "decides the jobs and the faults")
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+func TestChaos(t *testing.T) {
+	t.Parallel()
+	const slots, jobsPerFault = 2, 75
+	random := rand.New(rand.NewPCG(*seed, 0))
+	kinds, total := slices.Sorted(maps.Keys(faults)), *jobCount
+	strikes := plan(random, kinds, max(len(kinds), total/jobsPerFault))
+	s := newStorm(t, fleet.Config{NATSNodes: 3, OwnPostgres: true, Env: []string{fmt.Sprint("SANDPIT_SLOTS=", slots)}}, 3)
+	began := time.Now()
+	for round, k := range strikes {
+		// The first jobs of a round fill every slot, and the rest arrive during the fault.
+		var tasks []task
+		for n := round * total / len(strikes); n < (round+1)*total/len(strikes); n++ {
+			tasks = append(tasks, randomTask(random, fmt.Sprint("job-", n), len(tasks) < slots*len(s.workers)))
+		}
+		s.submit(tasks[:len(tasks)/2]...)
+		time.Sleep(300 * time.Millisecond)
+		t.Logf("%4.0f s, %4d sent: %s, for %s", time.Since(began).Seconds(), len(s.tasks), k.name, k.lasts)
+		mend, until := faults[k.name](s, k), time.After(k.lasts)
+		s.submit(tasks[len(tasks)/2:]...)
+		<-until
+		mend()
+		s.awaitReady()
+		s.settle(slots * len(s.workers))
+	}
+
+	v := s.check()
+	v.found[leftBehind] = s.Sweep()
+	t.Logf("seed %d: %d jobs and %d faults in %.0f s; %v; %d were run again, and %d results were published again",
+		*seed, len(s.tasks), len(strikes), time.Since(began).Seconds(), v.statuses, v.retried, v.republished)
+	for _, breach := range breaches {
+		found := v.found[breach]
+		t.Logf("%d %s", len(found), breach)
+		for _, detail := range found[:min(len(found), 10)] {
+			t.Error(breach, "-", detail)
+		}
+	}
+	if v.retried == 0 {
+		t.Error("no fault struck a running job, so the run shows nothing")
+	}
+}
+
+// breakOnPurpose has a worker with that defect start a job, and lets harm come to it.
+func breakOnPurpose(t *testing.T, defect, program string, harm func(*storm, *fleet.Worker)) verdict {
+	t.Parallel()
+	s := newStorm(t, fleet.Config{Env: []string{"SANDPIT_FAULT=break:" + defect}}, 1)
+	s.submit(newTask("job", 6, 7, program))
+	testenv.Eventually(t, "the job runs", func() bool { return s.Row("job").Status == jobs.StatusRunning })
+	time.Sleep(time.Second)
+	harm(s, s.workers[0])
+	return s.check()
+}
+
+func TestTheCheckerSeesBrokenFencing(t *testing.T) {
+	v := breakOnPurpose(t, "fencing", "sleep 5", func(s *storm, w *fleet.Worker) {
+		w.Freeze()
+		s.workers = append(s.workers, s.StartWorker())
+		s.settle(0)
+		w.Thaw()
+	})
+	if len(v.found[twoResults]) != 1 {
+		t.Errorf("the checker found %v", v.found)
+	}
+}
+
+func TestTheCheckerSeesABrokenAckOrder(t *testing.T) {
+	v := breakOnPurpose(t, "ack-order", "sleep infinity", func(s *storm, w *fleet.Worker) {
+		s.settle(0)
+		w.Kill()
+		s.workers[0] = s.StartWorker().AwaitReady()
+	})
+	if len(v.found[lost]) != 1 {
+		t.Errorf("the checker found %v", v.found)
+	}
+}
+
+func TestTheCheckerSeesFalseVerdicts(t *testing.T) {
+	zero, killed := 0, 137
+	for name, c := range map[string]struct {
+		result jobs.Result
+		breach string
+	}{
+		"right":          {jobs.Result{Status: jobs.StatusSucceeded, ExitCode: &zero, Output: jobs.Output{Stdout: "42\n"}}, ""},
+		"cut short":      {jobs.Result{Status: jobs.StatusSucceeded, ExitCode: &zero, Output: jobs.Output{Stdout: "4"}}, wrong},
+		"killed":         {jobs.Result{Status: jobs.StatusFailed, ExitCode: &killed, Output: jobs.Output{Stdout: "42\n"}}, blamed},
+		"timed out":      {jobs.Result{Status: jobs.StatusTimeout}, blamed},
+		"out of memory":  {jobs.Result{Status: jobs.StatusOutOfMemory}, blamed},
+		"cancel unasked": {jobs.Result{Status: jobs.StatusCancelled}, blamed},
+		"given up":       {jobs.Result{Status: jobs.StatusError}, lost},
+	} {
+		if breach, _ := judge(newTask("job", 6, 7, ""), []jobs.Result{c.result}, fleet.Row{ID: "job", Status: c.result.Status}); breach != c.breach {
+			t.Errorf("%s: got %q, want %q", name, breach, c.breach)
+		}
+	}
+}

@@ -1,0 +1,139 @@
+package chaos
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/fleet"
+)
+
+// storm is a fleet under faults, and the tasks that it has accepted.
+type storm struct {
+	*fleet.Fleet
+	t       *testing.T
+	workers []*fleet.Worker
+	tasks   []task
+}
+
+func newStorm(t *testing.T, config fleet.Config, workers int) *storm {
+	s := &storm{Fleet: fleet.New(t, config), t: t}
+	for range workers {
+		s.workers = append(s.workers, s.StartWorker())
+	}
+	s.awaitReady()
+	return s
+}
+
+func (s *storm) awaitReady() {
+	for _, w := range s.workers {
+		w.AwaitReady()
+	}
+}
+
+func (s *storm) submit(tasks ...task) {
+	for _, t := range tasks {
+		s.Submit(t.job)
+		if t.repeated {
+			s.Submit(t.job)
+		}
+		if t.cancel {
+			s.Cancel(t.job.ID)
+		}
+		s.tasks = append(s.tasks, t)
+	}
+}
+
+// strike is one fault with its random choices made, so that a seed gives the same plan whatever the timing.
+type strike struct {
+	name         string
+	worker, node int
+	lasts        time.Duration
+}
+
+// faults each break something, and return what mends it.
+var faults = map[string]func(*storm, strike) (mend func()){
+	"kill a worker": func(s *storm, k strike) func() {
+		s.workers[k.worker].Kill()
+		return func() { s.workers[k.worker] = s.StartWorker() }
+	},
+	"drain a worker": func(s *storm, k strike) func() {
+		s.workers[k.worker].Drain()
+		s.workers[k.worker] = s.StartWorker()
+		return func() {}
+	},
+	"freeze a worker": func(s *storm, k strike) func() {
+		s.workers[k.worker].Freeze()
+		return s.workers[k.worker].Thaw
+	},
+	"die after a pull":   dieWhen("pulled"),
+	"die after a claim":  dieWhen("claimed"),
+	"die after a commit": dieWhen("committed"),
+	"die before an ack":  dieWhen("published"),
+	"cut off NATS":       onLink(func(w *fleet.Worker) fleet.Breakable { return w.NATS }, fleet.Breakable.Cut),
+	"stall NATS":         onLink(func(w *fleet.Worker) fleet.Breakable { return w.NATS }, fleet.Breakable.Stall),
+	"cut off Postgres":   onLink(func(w *fleet.Worker) fleet.Breakable { return w.Postgres }, fleet.Breakable.Cut),
+	"stall Postgres":     onLink(func(w *fleet.Worker) fleet.Breakable { return w.Postgres }, fleet.Breakable.Stall),
+	"cut off Docker":     onLink(func(w *fleet.Worker) fleet.Breakable { return w.Docker }, fleet.Breakable.Cut),
+	"stall Docker":       onLink(func(w *fleet.Worker) fleet.Breakable { return w.Docker }, fleet.Breakable.Stall),
+	"restart Docker":     func(s *storm, _ strike) func() { return s.RestartDocker(s.workers...) },
+	"crash Postgres":     func(s *storm, _ strike) func() { s.Postgres.Crash(); return s.Postgres.Start },
+	"kill a NATS node": func(s *storm, k strike) func() {
+		node := s.NATS[k.node]
+		node.Kill()
+		return func() { node.Start(); node.AwaitHealthy() }
+	},
+	"freeze a NATS node": func(s *storm, k strike) func() {
+		node := s.NATS[k.node]
+		node.Freeze()
+		return func() { node.Thaw(); node.AwaitHealthy() }
+	},
+}
+
+func onLink(link func(*fleet.Worker) fleet.Breakable, fail func(fleet.Breakable)) func(*storm, strike) func() {
+	return func(s *storm, k strike) func() {
+		fail(link(s.workers[k.worker]))
+		return link(s.workers[k.worker]).Mend
+	}
+}
+
+// dieWhen replaces a worker with one that kills itself in that window of its first job.
+func dieWhen(window string) func(*storm, strike) func() {
+	return func(s *storm, k strike) func() {
+		s.workers[k.worker].Kill()
+		doomed := s.StartWorker("SANDPIT_FAULT=die:" + window)
+		return func() {
+			// The others may have taken every job so far.
+			testenv.Eventually(s.t, "the worker dies when "+window, func() bool {
+				if !doomed.Exited() && s.Unacked() == 0 {
+					s.submit(newTask(fmt.Sprint("extra-", len(s.tasks)), 6, 7, ""))
+				}
+				return doomed.Exited()
+			})
+			s.workers[k.worker] = s.StartWorker()
+		}
+	}
+}
+
+// plan deals the named faults in a random order, and again, until there are that many.
+func plan(random *rand.Rand, names []string, count int) (strikes []strike) {
+	for len(strikes) < count {
+		for _, i := range random.Perm(len(names)) {
+			// Some end within a lease, and most outlast it.
+			lasts := time.Duration((0.25 + 2*random.Float64()) * float64(fleet.Lease))
+			strikes = append(strikes, strike{names[i], random.IntN(3), random.IntN(3), lasts.Round(time.Millisecond)})
+		}
+	}
+	return strikes[:count]
+}
+
+// settle waits until the queue is that short, for as long as it keeps shrinking.
+func (s *storm) settle(atMost int) {
+	for left, since := s.Unacked(), time.Now(); left > atMost && time.Since(since) < testenv.Patience; time.Sleep(100 * time.Millisecond) {
+		if now := s.Unacked(); now < left {
+			left, since = now, time.Now()
+		}
+	}
+}

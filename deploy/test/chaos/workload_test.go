@@ -1,0 +1,63 @@
+package chaos
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"strings"
+
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// maxAttempts is more than the faults can use up on one job, so every job must get its program's own verdict.
+const maxAttempts = 10
+
+// task is a job, what the caller does with it, and what must come of it.
+type task struct {
+	job              jobs.Job
+	repeated, cancel bool
+	status           jobs.Status
+	exitCode         int
+	stdout           string
+}
+
+// newTask makes a program whose stdout is known beforehand, and whose stderr differs from run to run, so that a second
+// recorded run cannot pass for the first.
+func newTask(id string, a, b int, rest string) task {
+	return task{
+		job: jobs.Job{
+			ID: id, Language: "bash", MaxAttempts: maxAttempts, Stdin: fmt.Sprintln(a, b),
+			Code:   `read -r a b; echo $((a * b)); echo "$SRANDOM$SRANDOM" >&2; ` + rest,
+			Limits: jobs.Limits{TimeoutS: testenv.Patience.Seconds()},
+		},
+		status: jobs.StatusSucceeded, stdout: fmt.Sprintln(a * b),
+	}
+}
+
+// randomTask mostly reuses a sandbox, which is quick. A long task is there to be running when a fault strikes.
+func randomTask(random *rand.Rand, id string, long bool) task {
+	a, b := random.IntN(1e6), random.IntN(1e6)
+	var t task
+	switch draw := random.IntN(100); {
+	case long:
+		t = newTask(id, a, b, "sleep 1")
+	case draw < 10:
+		code := 1 + random.IntN(140)
+		t = newTask(id, a, b, fmt.Sprint("exit ", code))
+		t.status, t.exitCode = jobs.StatusFailed, code
+	case draw < 11:
+		// Too large for one NATS message.
+		const size = 1_200_000
+		t = newTask(id, a, b, fmt.Sprintf("head -c %d /dev/zero | tr '\\0' x", size))
+		t.job.Limits.OutputBytes, t.stdout = 2*size, t.stdout+strings.Repeat("x", size)
+	case draw < 30:
+		t = newTask(id, a, b, fmt.Sprintf("sleep 0.%02d", random.IntN(30)))
+	default:
+		t = newTask(id, a, b, "")
+	}
+	if random.IntN(10) > 0 {
+		t.job.Reuse = "chaos"
+	}
+	t.repeated, t.cancel = random.IntN(100) < 5, random.IntN(100) < 3
+	return t
+}

@@ -1,0 +1,64 @@
+package e2e
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+)
+
+func page(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err != nil {
+		t.Error(err)
+	}
+	return string(text)
+}
+
+func TestTheREADMEsPublisherWorks(t *testing.T) {
+	t.Parallel()
+	root := testenv.Root(t)
+	_, shown, _ := strings.Cut(page(t, filepath.Join(root, "README.md")), "```go\n")
+	shown, _, _ = strings.Cut(shown, "```")
+	source := strings.ReplaceAll(page(t, filepath.Join(root, "deploy/examples/publisher/main.go")), "\t", "")
+	if !strings.Contains(source, "func main() {\n"+shown+"}") {
+		t.Fatalf("the README does not show the example's main, but:\n%s", shown)
+	}
+	// Built as the programs are, whose packages are then already compiled.
+	publisher := exec.CommandContext(t.Context(), "go", "run", "-trimpath", "./deploy/examples/publisher")
+	publisher.Dir, publisher.Env = root, append(os.Environ(), "CGO_ENABLED=0", "SANDPIT_NATS_URL="+SharedDev(t).Env["SANDPIT_NATS_URL"])
+	if output, err := publisher.CombinedOutput(); err != nil || !strings.Contains(string(output), `"stdout":"42\n"`) {
+		t.Fatalf("%v\n%s", err, output)
+	}
+}
+
+func TestTheManualsLinksLeadSomewhere(t *testing.T) {
+	root := testenv.Root(t)
+	readme := filepath.Join(root, "README.md")
+	pages, _ := filepath.Glob(filepath.Join(root, "docs", "*.md"))
+	link, heading, punctuation := regexp.MustCompile(`\]\(([\w./-]*)(?:#([\w-]+))?\)`), regexp.MustCompile(`(?m)^#+ (.*)`), regexp.MustCompile(`[^\w -]`)
+	for _, path := range append(pages, readme) {
+		if path != readme && !strings.Contains(page(t, readme), "(docs/"+filepath.Base(path)+")") {
+			t.Errorf("the README does not list %s", filepath.Base(path))
+		}
+		for _, found := range link.FindAllStringSubmatch(page(t, path), -1) {
+			target, anchor := path, found[2]
+			if found[1] != "" {
+				target = filepath.Join(filepath.Dir(path), found[1])
+			}
+			for _, title := range heading.FindAllStringSubmatch(page(t, target), -1) {
+				if strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(title[1]), ""), " ", "-") == anchor {
+					anchor = ""
+				}
+			}
+			if anchor != "" {
+				t.Errorf("%s: %s has no such heading", filepath.Base(path), found[0])
+			}
+		}
+	}
+}

@@ -1,0 +1,151 @@
+package faults
+
+import (
+	"bytes"
+	"os/exec"
+	"reflect"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/fleet"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+// patientLease is for tests in which no takeover is due: on a loaded machine a healthy worker can miss a short one.
+const patientLease = "SANDPIT_LEASE=10s"
+
+// pooled is for tests in which warm sandboxes matter. The others are spared starting them.
+const pooled = "SANDPIT_POOL_MEMORY_MB="
+
+// scene is a fleet, with programs that run for exactly as long as the test wants.
+type scene struct {
+	*fleet.Fleet
+	t *testing.T
+	// starts holds each sandbox in which a gated program has been seen.
+	starts []string
+	// announced counts the gated programs that have said that they wait.
+	announced atomic.Int64
+}
+
+func newScene(t *testing.T, config fleet.Config) *scene {
+	t.Parallel()
+	config.Env = append([]string{"SANDPIT_POOL_MEMORY_MB=1"}, config.Env...)
+	s := &scene{Fleet: fleet.New(t, config), t: t}
+	_, err := s.JS.Conn().Subscribe("sandpit.output.default.*", func(frame *nats.Msg) {
+		if bytes.Contains(frame.Data, []byte("at the gate")) {
+			s.announced.Add(1)
+		}
+	})
+	must.Succeed(t, err)
+	return s
+}
+
+func echo(id string) jobs.Job {
+	return jobs.Job{ID: id, Language: "bash", Code: "echo " + id, Limits: jobs.Limits{TimeoutS: testenv.Patience.Seconds()}}
+}
+
+// gated is a job that waits for a word from the test, and prints it. The word tells its runs apart.
+func gated(id string) jobs.Job {
+	job := echo(id)
+	job.Code = `mkfifo gate; echo at the gate >&2; read -r word <gate; echo "$word"`
+	return job
+}
+
+func withAttempts(attempts int, job jobs.Job) jobs.Job {
+	job.MaxAttempts = attempts
+	return job
+}
+
+// awaitStart returns the sandbox of the next run of a gated job.
+func (s *scene) awaitStart() (sandbox string) {
+	s.t.Helper()
+	looked := time.Now()
+	testenv.Eventually(s.t, "a gated program starts", func() bool {
+		// Looking inside is costly, so it waits for the program's word, unless a fault may have lost that.
+		if int(s.announced.Load()) <= len(s.starts) && time.Since(looked) < 10*time.Second {
+			return false
+		}
+		looked = time.Now()
+		for _, sandbox = range s.Sandboxes() {
+			if !slices.Contains(s.starts, sandbox) && inside(sandbox, "test -p /workspace/gate").Run() == nil {
+				return true
+			}
+		}
+		return false
+	})
+	s.starts = append(s.starts, sandbox)
+	return sandbox
+}
+
+func inside(sandbox, script string) *exec.Cmd {
+	return exec.Command("docker", "exec", "--user=1000", sandbox, "sh", "-c", script)
+}
+
+// finish lets a gated program print word and exit.
+func (s *scene) finish(sandbox, word string) {
+	s.t.Helper()
+	// The sandbox may be gone before the command has been seen to exit. The job's result shows whether it worked.
+	_ = inside(sandbox, "echo "+word+" >/workspace/gate").Run()
+}
+
+func (s *scene) awaitGone(sandbox string) {
+	s.t.Helper()
+	testenv.Eventually(s.t, "the sandbox stops", func() bool { return !slices.Contains(s.Sandboxes(), sandbox) })
+}
+
+// outlastLeases is long enough for whatever a lapsed lease would bring about.
+func outlastLeases() { time.Sleep(2*fleet.Lease + time.Second) }
+
+type outcome struct {
+	status   jobs.Status
+	stdout   string
+	attempts int
+}
+
+func printed(word string, attempts int) outcome {
+	return outcome{jobs.StatusSucceeded, word + "\n", attempts}
+}
+
+// want waits for a job's result, and checks that every copy of it, and its row, say the same.
+func (s *scene) want(id string, want outcome) jobs.Result {
+	s.t.Helper()
+	var results []jobs.Result
+	testenv.Eventually(s.t, id+" has a result", func() bool { results = s.Published(id); return len(results) > 0 })
+	result := results[0]
+	if got := (outcome{result.Status, result.Stdout, result.Attempts}); got != want {
+		s.t.Fatalf("%s ended as %+v (%s: %s), want %+v", id, got, result.Reason, result.Message, want)
+	}
+	for _, again := range results[1:] {
+		if !reflect.DeepEqual(again, result) {
+			s.t.Errorf("%s has two results:\n%+v\n%+v", id, result, again)
+		}
+	}
+	if row := s.Row(id); row.Status != result.Status || row.Attempts != result.Attempts {
+		s.t.Errorf("%s has the row %+v, but ended as %+v", id, row, want)
+	}
+	return result
+}
+
+func (s *scene) wantNoContainers() {
+	s.t.Helper()
+	containers, _, err := testenv.Leftovers(s.Deployment)
+	must.Succeed(s.t, err)
+	if len(containers) > 0 {
+		s.t.Errorf("containers are left: %s", containers)
+	}
+}
+
+func (s *scene) wantSwept() {
+	s.t.Helper()
+	if left := s.Sweep(); len(left) > 0 {
+		s.t.Errorf("the janitor left %s", left)
+	}
+}
