@@ -62,3 +62,45 @@ func TestTheManualsLinksLeadSomewhere(t *testing.T) {
 		}
 	}
 }
+
+func TestTheManualsPathsExist(t *testing.T) {
+	root := testenv.Root(t)
+	pages, _ := filepath.Glob(filepath.Join(root, "docs", "*.md"))
+	// A path of the repository starts with one of its top folders, and is not the end of a longer path or URL.
+	path := regexp.MustCompile("(?m)(?:^|[ `(\\[])(?:\\./)?((?:\\.ci|cmd|deploy|docs|jobs|migrations|runtimes|store|worker)/[\\w./@-]*)")
+	checked := 0
+	for _, name := range append(pages, filepath.Join(root, "README.md")) {
+		for _, found := range path.FindAllStringSubmatch(page(t, name), -1) {
+			checked++
+			if _, err := os.Stat(filepath.Join(root, strings.TrimRight(found[1], "."))); err != nil {
+				t.Errorf("%s names %s, which does not exist", filepath.Base(name), found[1])
+			}
+		}
+	}
+	if checked == 0 {
+		t.Error("no path was found in the manual")
+	}
+}
+
+// Each numbered section of the walk names a file in its heading, and that file's functions and types in its text.
+func TestTheWalkOfAJobNamesWhatItsFilesHold(t *testing.T) {
+	root := testenv.Root(t)
+	heading, name := regexp.MustCompile("^## \\d\\. .*`(.*\\.go)`"), regexp.MustCompile("`(?:\\w+\\.)?([A-Za-z]+)`")
+	files := 0
+	for section := range strings.SplitSeq(page(t, filepath.Join(root, "docs/architecture.md")), "\n#") {
+		file := heading.FindStringSubmatch(section)
+		if file == nil {
+			continue
+		}
+		files++
+		source := page(t, filepath.Join(root, file[1]))
+		for _, found := range name.FindAllStringSubmatch(strings.TrimPrefix(section, file[0]), -1) {
+			if !regexp.MustCompile(`\b` + found[1] + `\b`).MatchString(source) {
+				t.Errorf("%s is not in %s", found[0], file[1])
+			}
+		}
+	}
+	if files == 0 || files > 8 {
+		t.Errorf("the walk has %d files, want 1 to 8", files)
+	}
+}
