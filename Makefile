@@ -7,7 +7,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 ARCH ?= $(shell go env GOARCH)
 DIST ?= dist
 # Those that wait longest start first.
-PACKAGES ?= ./deploy/test/faults ./deploy/test/chaos ./...
+PACKAGES ?= ./deploy/test/secondhost ./deploy/test/faults ./deploy/test/chaos ./...
 TEST_FLAGS ?=
 JOBS ?= 5000
 SEED ?= 1
