@@ -95,13 +95,18 @@ func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbo
 	return started, nil
 }
 
-// explainSnap names the cause if a snap's confinement kept the guest from starting.
-func explainSnap(info system.Info, err error) error {
-	if err == nil || !strings.HasPrefix(info.DockerRootDir, "/var/snap/") || !strings.Contains(err.Error(), "operation not permitted") {
-		return err
+// explainHost names the cause of a failed start, if it is a known fault of the host's.
+func explainHost(info system.Info, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case strings.HasPrefix(info.DockerRootDir, "/var/snap/") && strings.Contains(err.Error(), "operation not permitted"):
+		return fmt.Errorf("this Docker is a snap, whose AppArmor profile lets no container start under no-new-privileges, "+
+			"which every sandbox needs: install Docker from apt in its place: %w", err)
+	case strings.Contains(err.Error(), "network enabled in root network namespace"):
+		return fmt.Errorf("this runsc cannot set a network up on this kernel: add --network=none to its runtimeArgs in Docker's daemon.json: %w", err)
 	}
-	return fmt.Errorf("this Docker is a snap, whose AppArmor profile lets no container start under no-new-privileges, "+
-		"which every sandbox needs: install Docker from apt in its place: %w", err)
+	return err
 }
 
 func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err error) {
@@ -109,7 +114,7 @@ func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err
 	if err != nil {
 		return nil, err
 	}
-	defer func() { err = explainSnap(info, err) }()
+	defer func() { err = explainHost(info, err) }()
 	image, err := r.engine.image(ctx, spec.Image)
 	if err != nil {
 		return nil, err

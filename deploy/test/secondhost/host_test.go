@@ -15,8 +15,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv"
-	"github.com/sandpit-run/sandpit/deploy/testenv/must"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 )
 
 // patience only ends a command that hangs. Emulation on a busy machine is very slow.
@@ -54,7 +54,7 @@ func bootFiles(t *testing.T) (dir string) {
 // payload packs what the host finds in /opt: this tree's programs and set-up script, and the default image of bash.
 func payload(t *testing.T) (archive string) {
 	dir := t.TempDir()
-	runHere(t, "cp", testenv.Sandpit(t), testenv.Guest(t), "../setup.sh", "testdata/serve.sh", dir)
+	runHere(t, "cp", testenv.Sandpit(t), testenv.Guest(t), "../../setup.sh", "testdata/serve.sh", dir)
 	runHere(t, "docker", "save", "--output", filepath.Join(dir, "image.tar"), testenv.Image(t, "bash"))
 	archive = filepath.Join(t.TempDir(), "payload.tar")
 	runHere(t, "tar", "--create", "--file", archive, "--mode=a+rX", "--directory", dir, ".")

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/sandpit-run/sandpit/deploy/testenv"
-	"github.com/sandpit-run/sandpit/deploy/testenv/must"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
@@ -18,8 +18,7 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 
 func TestSecondHost(t *testing.T) {
 	h := boot(t)
-	// This is how gVisor's own guide registers it: with no arguments. The first host has what setup.sh registers.
-	h.run(t, "root", "runsc install && systemctl reload docker")
+	h.registerRunsc(t, "--network=none")
 	h.run(t, "user", "docker load --input /opt/image.tar")
 
 	t.Run("is of another kind", h.isOfAnotherKind)
@@ -28,6 +27,23 @@ func TestSecondHost(t *testing.T) {
 		t.Run("verify passes on "+runtime, func(t *testing.T) { h.verifyPasses(t, runtime) })
 	}
 	t.Run("each limit holds", h.eachLimitHolds)
+	t.Run("runsc registered in other ways", h.otherRegistrations)
+}
+
+func (h host) registerRunsc(t *testing.T, argument string) {
+	h.run(t, "root", fmt.Sprintf(`runsc install -- %[1]s; systemctl reload docker
+		until [[ $(docker info --format '{{.Runtimes.runsc.Args}}') == '[%[1]s]' ]]; do sleep 1; done`, argument))
+}
+
+func (h host) otherRegistrations(t *testing.T) {
+	// gVisor's own guide gives no arguments. Debian's runsc then starts nothing on Debian's kernel.
+	h.registerRunsc(t, "")
+	if status, stdout, stderr := h.try(t, "user", "sandpit verify --runtime gvisor"); status != 0 && !strings.Contains(stderr, "add --network=none") {
+		t.Errorf("with no arguments, verify neither passed nor named the cause:\n%s\n%s", stdout, stderr)
+	}
+	// In this mode too, runsc has only the devices that Docker has brought up in the container.
+	h.registerRunsc(t, "--network=host")
+	h.verifyPasses(t, runtimes.GVisor)
 }
 
 func (h host) isOfAnotherKind(t *testing.T) {
@@ -39,7 +55,7 @@ func (h host) isOfAnotherKind(t *testing.T) {
 		{"id --user; id --groups --name; sudo --non-interactive true 2>/dev/null || echo no sudo", "1000\nuser docker\nno sudo"},
 		{"ls /sys/class/net", "docker0\nlo"},
 		{info + `'{{.CgroupVersion}} {{.CgroupDriver}} {{index .SecurityOptions 0}} {{.Runtimes.runsc.Path}} {{.Runtimes.runsc.Args}}'`,
-			"2 systemd name=apparmor /usr/bin/runsc []"},
+			"2 systemd name=apparmor /usr/bin/runsc [--network=none]"},
 	} {
 		if got := h.run(t, "user", c.script); got != c.want {
 			t.Errorf("%s gave %q, want %q", c.script, got, c.want)

@@ -7,7 +7,7 @@ mkdir -p "$(dirname "$1")"
 exec 9>"$1.lock"
 flock 9
 [[ ! -d $1 ]] || exit 0
-keys=$(cd "$(dirname "${BASH_SOURCE[0]}")/../../images/keys" && pwd)
+keys=$(cd "$(dirname "${BASH_SOURCE[0]}")/../../../../runtimes/images/keys" && pwd)
 work=$(mktemp -d "$1.XXXXXX")
 trap 'rm -rf --one-file-system "$work"' EXIT
 chmod 755 "$work"
