@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/cenkalti/backoff/v7"
 	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/pressly/goose/v3"
 
@@ -57,22 +58,20 @@ func (s *Store) Migrate(ctx context.Context) (version int64, err error) {
 // lockSchema takes a transaction's lock, which works through a pooler too. It polls, as replicas
 // that waited in the server could hold all of a pooler's sessions, and leave none to migrate with.
 func lockSchema(ctx context.Context, db *sql.DB) (*sql.Tx, error) {
-	for {
+	errHeld := errors.New("another replica holds the lock")
+	lock, err := backoff.Retry(ctx, func() (*sql.Tx, error) {
 		lock, err := db.BeginTx(ctx, nil)
 		if err != nil {
-			return nil, err
+			return nil, backoff.Permanent(err)
 		}
 		var taken bool
 		if err = lock.QueryRowContext(ctx, `SELECT pg_try_advisory_xact_lock($1)`, int64(migrationLock)).Scan(&taken); taken {
 			return lock, nil
 		}
-		if err := cmp.Or(err, lock.Rollback()); err != nil {
-			return nil, err
-		}
-		select {
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		case <-time.After(50 * time.Millisecond):
-		}
+		return nil, cmp.Or(backoff.Permanent(cmp.Or(err, lock.Rollback())), errHeld)
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(50*time.Millisecond)), backoff.WithMaxElapsedTime(0))
+	if err != nil {
+		return nil, cmp.Or(context.Cause(ctx), backoff.AsRetryError(err).LastErr)
 	}
+	return lock, nil
 }

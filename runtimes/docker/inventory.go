@@ -14,6 +14,7 @@ import (
 	"github.com/docker/docker/api/types/volume"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
 // Resources lists the deployment's containers and volumes, and the default images.
@@ -143,19 +144,14 @@ func (e *Engine) Remove(ctx context.Context, resource runtimes.Resource) error {
 
 // removeContainer returns once the container is gone, whoever removes it.
 func (e *Engine) removeContainer(ctx context.Context, id string) error {
-	const retryAfter = 20 * time.Millisecond
-	for {
-		err := e.client.ContainerRemove(ctx, id, container.RemoveOptions{Force: true, RemoveVolumes: true})
-		if err == nil || errdefs.IsNotFound(err) {
-			return nil
-		}
-		if errdefs.IsConflict(err) { // Its removal is already in progress.
-			select {
-			case <-time.After(retryAfter):
-				continue
-			case <-ctx.Done():
-			}
-		}
+	var err error
+	// A conflict means that its removal is already in progress. If ctx ends first, err holds that conflict.
+	_ = poll.Every(ctx, 20*time.Millisecond, func() (bool, error) {
+		err = e.client.ContainerRemove(ctx, id, container.RemoveOptions{Force: true, RemoveVolumes: true})
+		return !errdefs.IsConflict(err), nil
+	})
+	if err != nil && !errdefs.IsNotFound(err) {
 		return e.failed("remove the container "+id, err)
 	}
+	return nil
 }

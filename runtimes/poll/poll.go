@@ -7,20 +7,35 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/cenkalti/backoff/v7"
 )
+
+var errNotYet = errors.New("not done yet")
 
 // Until calls check until it is done or fails, or ctx ends. The longer it has waited, the less often it asks.
 func Until(ctx context.Context, check func() (done bool, err error)) error {
-	for began := time.Now(); ; {
-		if done, err := check(); done || err != nil {
-			return err
+	return repeat(ctx, &backoff.ExponentialBackOff{InitialInterval: 5 * time.Millisecond, Multiplier: 1.02, MaxInterval: 100 * time.Millisecond}, check)
+}
+
+// Every is Until with a fixed pause between the calls.
+func Every(ctx context.Context, pause time.Duration, check func() (done bool, err error)) error {
+	return repeat(ctx, backoff.NewConstantBackOff(pause), check)
+}
+
+// repeat returns check's own error or the cause of ctx, without the library's wrapping, as users read these errors.
+func repeat(ctx context.Context, pauses backoff.BackOff, check func() (done bool, err error)) error {
+	var failure error
+	_, err := backoff.Retry(ctx, func() (done bool, _ error) {
+		if done, failure = check(); !done && failure == nil {
+			return false, errNotYet
 		}
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(min(max(time.Since(began)/50, 5*time.Millisecond), 100*time.Millisecond)):
-		}
+		return true, nil
+	}, backoff.WithBackOff(pauses), backoff.WithMaxElapsedTime(0))
+	if err != nil {
+		return context.Cause(ctx)
 	}
+	return failure
 }
 
 // TryLock takes a lock that the kernel drops when the last process with this file open ends.

@@ -1,6 +1,10 @@
 package pool
 
-import "time"
+import (
+	"time"
+
+	"github.com/cenkalti/backoff/v7"
+)
 
 // A start or a removal takes far more CPU time than a short job, and would slow one that ran
 // beside it. So while the pool keeps up, these chores wait for a lull, and leave half the cores free.
@@ -64,6 +68,7 @@ func (c *pace) allows(since time.Time) bool {
 // maxChores bounds the starts in one runtime, and the removals. Both spend part of their time waiting.
 func (p *Pool) maxChores() int { return min(2*p.config.CPUs, 32) }
 
-func backOff(failures int) time.Duration {
-	return min(firstRetry<<min(failures-1, 10), lastRetry)
+// newBackOff gives the pauses after failed starts or removals.
+func newBackOff() backoff.BackOff {
+	return &backoff.ExponentialBackOff{InitialInterval: firstRetry, Multiplier: 2, MaxInterval: lastRetry}
 }

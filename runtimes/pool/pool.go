@@ -145,7 +145,7 @@ func (p *Pool) shelfFor(runtime string, spec runtimes.Spec) (*shelf, error) {
 	key := shelfKey{runtime, spec.Key()}
 	s := p.shelves[key]
 	if s == nil {
-		s = &shelf{key: key, backend: b, chains: map[string]*chain{}}
+		s = &shelf{key: key, backend: b, chains: map[string]*chain{}, backOff: newBackOff()}
 		p.shelves[key] = s
 	}
 	// An equal spec may still carry a newer way to open its caches.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cenkalti/backoff/v7"
 	"golang.org/x/sync/errgroup"
 )
 
@@ -21,9 +22,10 @@ type removal struct {
 	member *member
 	since  time.Time
 	// urgent is set if a program may still be running in it.
-	urgent   bool
-	failures int
-	retryAt  time.Time
+	urgent bool
+	// backOff is nil until a removal has failed.
+	backOff backoff.BackOff
+	retryAt time.Time
 }
 
 func (p *Pool) retire(members ...*member) {
@@ -64,11 +66,11 @@ func (p *Pool) remove(ctx context.Context, r *removal) {
 	if err == nil {
 		return
 	}
-	if r.failures == 0 {
+	if r.backOff == nil {
+		r.backOff = newBackOff()
 		p.config.Log.Warn("cannot remove a sandbox; will try again", "sandbox", r.member.sandbox.ID(), "error", err)
 	}
-	r.failures++
-	r.urgent, r.retryAt = false, time.Now().Add(backOff(r.failures))
+	r.urgent, r.retryAt = false, time.Now().Add(r.backOff.NextBackOff())
 	p.toRemove = append(p.toRemove, r)
 }
 
@@ -76,11 +78,7 @@ func (p *Pool) remove(ctx context.Context, r *removal) {
 func (p *Pool) removeAll(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
 	defer cancel()
-	var err error
-	for try := range stopTries {
-		if try > 0 {
-			time.Sleep(firstRetry)
-		}
+	_, err := backoff.Retry(ctx, func() (struct{}, error) {
 		var group errgroup.Group
 		group.SetLimit(p.maxChores())
 		for i, r := range p.toRemove {
@@ -92,11 +90,12 @@ func (p *Pool) removeAll(ctx context.Context) error {
 				return nil
 			})
 		}
-		err = group.Wait()
+		err := group.Wait()
 		p.toRemove = slices.DeleteFunc(p.toRemove, func(r *removal) bool { return r == nil })
-		if err == nil {
-			return nil
-		}
+		return struct{}{}, err
+	}, backoff.WithBackOff(backoff.NewConstantBackOff(firstRetry)), backoff.WithMaxTries(stopTries))
+	if err != nil {
+		return fmt.Errorf("%d sandboxes are left for a janitor to remove: %w", len(p.toRemove), backoff.AsRetryError(err).LastErr)
 	}
-	return fmt.Errorf("%d sandboxes are left for a janitor to remove: %w", len(p.toRemove), err)
+	return nil
 }

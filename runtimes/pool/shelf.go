@@ -4,6 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cenkalti/backoff/v7"
+
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
@@ -36,6 +38,7 @@ type shelf struct {
 	// shortSince is when the shelf last fell below its target.
 	shortSince time.Time
 	failures   int
+	backOff    backoff.BackOff
 	retryAt    time.Time
 }
 

@@ -117,6 +117,7 @@ func (p *Pool) start(ctx context.Context, attempt start) {
 
 func (p *Pool) shelve(s *shelf, m *member) {
 	s.failures, s.retryAt = 0, time.Time{}
+	s.backOff.Reset()
 	switch {
 	case p.closed:
 		p.retire(m)
@@ -133,7 +134,7 @@ func (p *Pool) startFailed(attempt start, err error) {
 		s.backend.images[attempt.spec.Image] = imageUntried
 	}
 	s.failures++
-	s.retryAt = time.Now().Add(backOff(s.failures))
+	s.retryAt = time.Now().Add(s.backOff.NextBackOff())
 	// Logging at powers of two keeps a long outage to a few lines.
 	if s.failures&(s.failures-1) == 0 {
 		p.config.Log.Warn("cannot start a sandbox", "runtime", s.key.runtime, "image", attempt.spec.Image, "failures", s.failures, "error", err)

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
 // process is a sandpit that the lab started.
@@ -67,17 +69,18 @@ func lastLine(text string) string {
 }
 
 func (p *process) await(ctx context.Context, ready func() bool) error {
-	for !ready() {
+	return poll.Every(ctx, 50*time.Millisecond, func() (bool, error) {
+		if ready() {
+			return true, nil
+		}
 		select {
-		case <-ctx.Done():
-			return ctx.Err()
 		case <-p.exited:
 			log, _ := os.ReadFile(p.log)
-			return fmt.Errorf("sandpit %s stopped: %s", p.cmd.Args[1], lastLine(string(log)))
-		case <-time.After(50 * time.Millisecond):
+			return false, fmt.Errorf("sandpit %s stopped: %s", p.cmd.Args[1], lastLine(string(log)))
+		default:
+			return false, nil
 		}
-	}
-	return nil
+	})
 }
 
 func (p *process) stop() {

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/cenkalti/backoff/v7"
 )
 
 // shared is what the tests of one binary have in common.
@@ -68,12 +70,11 @@ const Patience = 6 * time.Minute
 // Eventually waits until holds is true, and fails the test if that takes longer than Patience.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	pause := 10 * time.Millisecond
-	for deadline := time.Now().Add(Patience); !holds(); pause = min(2*pause, 400*time.Millisecond) {
+	pauses := backoff.ExponentialBackOff{InitialInterval: 10 * time.Millisecond, Multiplier: 2, MaxInterval: 400 * time.Millisecond}
+	for deadline := time.Now().Add(Patience); !holds(); time.Sleep(pauses.NextBackOff()) {
 		if time.Now().After(deadline) {
 			t.Fatalf("waited %s in vain until %s", Patience, what)
 		}
-		time.Sleep(pause)
 	}
 }
 

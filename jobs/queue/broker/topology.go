@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cenkalti/backoff/v7"
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sandpit-run/sandpit/jobs"
@@ -53,24 +54,21 @@ func (b *Broker) Ensure(ctx context.Context, queue string, topology Topology) er
 		return err
 	}
 	// A replica that loses a race to create, or meets an election, succeeds a moment later.
-	const tries = 6
-	for try := 1; ; try++ {
+	pauses := &backoff.ExponentialBackOff{InitialInterval: 150 * time.Millisecond, Multiplier: 1.6, MaxInterval: time.Second}
+	_, err := backoff.Retry(ctx, func() (struct{}, error) {
 		err := b.ensure(ctx, queue, topology)
-		if err == nil {
-			return nil
-		}
 		if errors.Is(err, jetstream.ErrJetStreamNotEnabled) || errors.Is(err, jetstream.ErrJetStreamNotEnabledForAccount) {
-			return fmt.Errorf("%w: start nats-server with -js", err)
+			err = backoff.Permanent(err)
 		}
-		if try == tries {
-			return fmt.Errorf("set up queue %q: %w", queue, err)
-		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("set up queue %q: %w", queue, err)
-		case <-time.After(time.Duration(try) * 150 * time.Millisecond):
-		}
+		return struct{}{}, err
+	}, backoff.WithBackOff(pauses), backoff.WithMaxTries(6))
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, backoff.ErrPermanent):
+		return fmt.Errorf("%w: start nats-server with -js", backoff.AsRetryError(err).LastErr)
 	}
+	return fmt.Errorf("set up queue %q: %w", queue, backoff.AsRetryError(err).LastErr)
 }
 
 func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) error {

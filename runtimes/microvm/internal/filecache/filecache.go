@@ -15,6 +15,8 @@ import (
 	"regexp"
 	"syscall"
 	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
 const (
@@ -86,12 +88,8 @@ func (c Cache) build(ctx context.Context, item Item, path string) error {
 		return err
 	}
 	defer func() { _ = part.Close() }()
-	for !tryLock(part) {
-		select {
-		case <-time.After(20 * time.Millisecond):
-		case <-ctx.Done():
-			return fmt.Errorf("wait for the %s: %w", item.Family, ctx.Err())
-		}
+	if err := poll.Lock(ctx, part, syscall.LOCK_EX); err != nil {
+		return fmt.Errorf("wait for the %s: %w", item.Family, err)
 	}
 	if !stillNamed(part) {
 		return nil

@@ -11,6 +11,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
 const (
@@ -27,6 +29,8 @@ type Limits struct {
 }
 
 // Cgroup is one machine's control group, on cgroup v1 or v2. Its name alone finds it again.
+// It does without opencontainers/cgroups, whose v1 manager fails on a host that does not account for swap,
+// and whose v2 manager takes no folder but the real one, so that its limits could not be tested on a v1 host.
 type Cgroup struct {
 	mount, name string
 	unified     bool
@@ -123,18 +127,19 @@ func (c Cgroup) Pids() []int {
 // Remove kills what is in the group, and succeeds if it is already gone.
 func (c Cgroup) Remove(ctx context.Context) error {
 	for _, dir := range c.dirs() {
-		for {
-			err := os.Remove(dir)
-			if err == nil || errors.Is(err, fs.ErrNotExist) {
-				break
-			}
-			if !errors.Is(err, syscall.EBUSY) || ctx.Err() != nil {
-				return err
+		var err error
+		// If ctx ends first, err says that the group is still busy.
+		_ = poll.Every(ctx, 5*time.Millisecond, func() (bool, error) {
+			if err = os.Remove(dir); !errors.Is(err, syscall.EBUSY) {
+				return true, nil
 			}
 			for _, pid := range c.Pids() {
 				_ = syscall.Kill(pid, syscall.SIGKILL) // The next round shows whether it worked.
 			}
-			time.Sleep(5 * time.Millisecond)
+			return false, nil
+		})
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
 		}
 	}
 	return nil

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes/microvm/vminit"
+	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
 // firecrackerBootArgs reset through the keyboard controller, which is all that Firecracker has of one.
@@ -64,18 +65,14 @@ func send(ctx context.Context, socket string, requests []request) error {
 	return nil
 }
 
-func dialOnceListening(ctx context.Context, socket string) (net.Conn, error) {
-	for {
-		conn, err := net.Dial("unix", socket)
-		if !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.ECONNREFUSED) {
-			return conn, err
+func dialOnceListening(ctx context.Context, socket string) (conn net.Conn, err error) {
+	err = poll.Every(ctx, 2*time.Millisecond, func() (done bool, err error) {
+		if conn, err = net.Dial("unix", socket); errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED) {
+			return false, nil
 		}
-		select {
-		case <-time.After(2 * time.Millisecond):
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		}
-	}
+		return true, err
+	})
+	return conn, err
 }
 
 func (r request) put(ctx context.Context, client *http.Client) error {
