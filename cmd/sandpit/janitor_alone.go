@@ -58,7 +58,10 @@ func (c *janitorCommand) Run(ctx context.Context, console *console) (err error) 
 	config := c.Janitor.config(console, backends)
 	config.DryRun = c.DryRun
 	if servers.store != nil {
-		config.Ledger, config.Broker, config.Store = servers.ledger(worker.NewID(), console), servers.broker, servers.store
+		config.Ledger, config.Store = servers.ledger(worker.NewID(), console), servers.store
+		if servers.broker != nil {
+			config.Broker = servers.broker
+		}
 		console.metrics.WatchDeployment(servers.store)
 	}
 	if schedule != nil {

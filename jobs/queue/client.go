@@ -21,11 +21,23 @@ var (
 	ErrUnknownQueue = broker.ErrUnknownQueue
 )
 
+// jobBroker is the publisher's side of the broker.
+type jobBroker interface {
+	Publish(ctx context.Context, message broker.Message) (seq uint64, err error)
+	Run(ctx context.Context, message broker.Message) (jobs.Result, error)
+	Get(ctx context.Context, queue, id string) (jobs.Result, error)
+	Wait(ctx context.Context, queue, id string, lookup broker.Lookup) (jobs.Result, error)
+	Follow(ctx context.Context, queue, id string, after uint64, lookup broker.Lookup, each func(jobs.Frame) error) error
+	Cancel(ctx context.Context, queue, id string) error
+	Release(ctx context.Context, queue, id string) (jobs.Result, error)
+	OpenArtifact(ctx context.Context, result jobs.Result, path string) (content io.ReadCloser, size int64, err error)
+}
+
 // Client submits jobs and reads their results. It is safe for concurrent use.
 // As in a job, an empty queue name means jobs.DefaultQueue.
 type Client struct {
 	conn   *nats.Conn
-	broker *broker.Broker
+	broker jobBroker
 }
 
 // Connect connects to NATS, and from then on reconnects by itself until Close.

@@ -23,14 +23,22 @@ var (
 	validVersion = regexp.MustCompile(fmt.Sprintf(`^[0-9a-f]{%d}$`, versionLength))
 )
 
+// Store is what a catalog needs of Postgres.
+type Store interface {
+	AddCache(ctx context.Context, cache store.Cache) (store.Cache, error)
+	Cache(ctx context.Context, name, version string) (store.Cache, error)
+	Caches(ctx context.Context) ([]store.Cache, error)
+	RemoveCache(ctx context.Context, name, version string) (versions []string, err error)
+}
+
 // Catalog is a deployment's caches. It is safe for concurrent use.
 type Catalog struct {
-	store *store.Store
+	store Store
 	trees trees
 }
 
 // New does no I/O. The first fill makes the bucket.
-func New(db *store.Store, js jetstream.JetStream) *Catalog {
+func New(db Store, js jetstream.JetStream) *Catalog {
 	return &Catalog{store: db, trees: trees{js: js}}
 }
 

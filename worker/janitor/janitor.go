@@ -24,13 +24,39 @@ const (
 	DefaultOutputRetention  = 7 * 24 * time.Hour
 )
 
+// Broker is what a janitor needs of NATS.
+type Broker interface {
+	Check() error
+	Queues(ctx context.Context) ([]string, error)
+	Scan(ctx context.Context, queue string, from uint64, each func(broker.Message) bool) error
+	ResultRetention(ctx context.Context, queue string) (time.Duration, error)
+	Objects(ctx context.Context, queue string) ([]broker.Object, error)
+	DeleteObject(ctx context.Context, queue, name string) error
+	BrokenUploads(ctx context.Context, queue string, before time.Time) ([]string, error)
+	DeleteUpload(ctx context.Context, queue, upload string) error
+}
+
+// Store is what a janitor needs of Postgres.
+type Store interface {
+	Check(ctx context.Context) error
+	TakeTurn(ctx context.Context, part string, interval time.Duration) (bool, error)
+	SaveSweep(ctx context.Context, sweep store.JanitorSweep, actions []Action) error
+	Queues(ctx context.Context) ([]store.QueueStatus, error)
+	CountOlder(ctx context.Context, set store.Aging, age time.Duration) (int64, error)
+	DeleteOlder(ctx context.Context, set store.Aging, age time.Duration, limit int) (int64, error)
+	ExpiredWorkspaces(ctx context.Context, limit int) ([]store.KeptWorkspace, error)
+	ForgetWorkspace(ctx context.Context, workspace store.KeptWorkspace) error
+	ObjectOwners(ctx context.Context, queue string, ids []string) (map[string]store.ObjectOwner, error)
+}
+
 // Config sets a janitor up. A part whose source is missing is not swept.
 type Config struct {
 	Inventories []runtimes.Inventory
-	// Ledger, which gives the janitor's name, and Store go together. Broker may be nil. Neither server need be up.
+	// Set both Ledger, which gives the janitor its name, and Store, or neither. Without NATS, leave Broker unset:
+	// a nil pointer in it would count as a broker. Neither server need be up.
 	Ledger *ledger.Ledger
-	Store  *store.Store
-	Broker *broker.Broker
+	Store  Store
+	Broker Broker
 	// Grace is how long a stopped sandbox or an unused volume is left to its worker.
 	Grace time.Duration
 	// HistoryRetention is how long a finished job keeps its row, and so its id. OutputRetention is

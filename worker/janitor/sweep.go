@@ -58,7 +58,7 @@ func (s *sweep) takeTurn(ctx context.Context, p part) (bool, error) {
 	return s.config.Store.TakeTurn(ctx, p.name, p.turn)
 }
 
-func reach(ctx context.Context, database *store.Store) error {
+func reach(ctx context.Context, database Store) error {
 	if err := database.Check(ctx); err != nil {
 		return fmt.Errorf("cannot reach Postgres: %w", err)
 	}

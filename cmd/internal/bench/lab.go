@@ -20,7 +20,30 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 )
 
-// lab is a private stack with the embedded defaults, which sync every write.
+// queues is what the suites need of NATS. They submit jobs, and one times the calls that a worker makes.
+type queues interface {
+	Ensure(ctx context.Context, queue string, topology broker.Topology) error
+	Publish(ctx context.Context, message broker.Message) (seq uint64, err error)
+	Run(ctx context.Context, message broker.Message) (jobs.Result, error)
+	Backlog(ctx context.Context, queue string) (broker.Backlog, error)
+	PullJob(queue string, wait time.Duration) (*broker.Delivery, error)
+	Queued(ctx context.Context, queue, id string) (broker.Message, error)
+	Cancelled(ctx context.Context, queue, id string) (bool, error)
+	PublishFrame(queue, id string, frame jobs.Frame) error
+	PublishResult(ctx context.Context, result jobs.Result, answers uint64) error
+}
+
+// database is what the suites need of Postgres.
+type database interface {
+	Claim(ctx context.Context, request store.ClaimRequest) (store.Claim, error)
+	Commit(ctx context.Context, claim store.Claim, result jobs.Result, workspaceObject string) error
+	AddSampleHistory(ctx context.Context, first, end int, newest time.Time, gap time.Duration) error
+	Answer(ctx context.Context, recipe store.Recipe) (lines []string, err error)
+	Close()
+}
+
+// lab is a private NATS and Postgres, and the processes that one suite starts on them.
+// The servers have the embedded defaults, which sync every write.
 type lab struct {
 	Config
 	suite  string
@@ -30,8 +53,8 @@ type lab struct {
 	settings  map[string]string
 	processes []*process
 	conn      *nats.Conn
-	broker    *broker.Broker
-	store     *store.Store
+	broker    queues
+	store     database
 }
 
 func openLab(ctx context.Context, config Config, suite string, report *Report) (_ *lab, err error) {
@@ -65,8 +88,12 @@ func openLab(ctx context.Context, config Config, suite string, report *Report) (
 	if l.broker, err = broker.New(l.conn); err != nil {
 		return nil, err
 	}
-	l.store, err = store.Open(ctx, l.settings["SANDPIT_DATABASE_URL"])
-	return l, err
+	opened, err := store.Open(ctx, l.settings["SANDPIT_DATABASE_URL"])
+	if err != nil {
+		return nil, err
+	}
+	l.store = opened
+	return l, nil
 }
 
 func (l *lab) close() error {

@@ -3,14 +3,11 @@ package broker
 import (
 	"bytes"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"strings"
-	"time"
 
 	"github.com/nats-io/nats.go"
 	"github.com/nats-io/nats.go/jetstream"
@@ -78,24 +75,6 @@ func (b *Broker) PutObject(ctx context.Context, queue, name string, content io.R
 		return fmt.Errorf("%w: %w", ErrBucketFull, err)
 	}
 	return err
-}
-
-// putByContent stores data under a name made from its hash, so a repeat replaces nothing that a reader needs.
-func (b *Broker) putByContent(ctx context.Context, kind ObjectKind, queue, id string, data []byte) (string, error) {
-	hash := sha256.Sum256(data)
-	// The hour in the name keeps a repeat from leaning on an object that is about to expire.
-	name := kind.Name(id, time.Now().UTC().Format("2006010215-")+hex.EncodeToString(hash[:12]))
-	// A refused upload can leave its name without its content.
-	present, size, err := b.OpenObject(ctx, queue, name)
-	if err == nil && size != int64(len(data)) {
-		err = ErrObjectDamaged
-	} else if err == nil {
-		_, err = io.Copy(io.Discard, present)
-	}
-	if !isLost(err) {
-		return name, err
-	}
-	return name, b.PutObject(ctx, queue, name, bytes.NewReader(data))
 }
 
 // isLost reports an object that no further try will bring back.
