@@ -74,7 +74,7 @@ func TestVersionsAreImmutableAndReachEveryReplica(t *testing.T) {
 	_, err = here.Remove(t.Context(), "deps")
 	wantError(t, err, `there is no cache "deps"`)
 	expect("deps-2", "second")
-	objects, err := here.trees.js.ObjectStore(t.Context(), bucket)
+	objects, err := here.archives.js.ObjectStore(t.Context(), bucket)
 	must.Succeed(t, err)
 	if left, err := objects.List(t.Context()); err != nil || len(left) != 1 {
 		t.Errorf("%d objects are left, %v", len(left), err)
@@ -109,7 +109,7 @@ func TestResolveBlamesTheJobOnlyForItsOwnFaults(t *testing.T) {
 		t.Errorf("one version named twice gave %+v, %v", mounts, err)
 	}
 
-	catalog.store.Close()
+	catalog.store.(*store.Store).Close()
 	_, _, err := catalog.Resolve(t.Context(), []string{"web"})
 	if _, blamed := errors.AsType[*jobs.InvalidError](err); err == nil || blamed {
 		t.Errorf("with no database: %v", err)
@@ -123,7 +123,7 @@ func TestAChangedTreeIsNeverReadWhole(t *testing.T) {
 	t.Parallel()
 	catalog, _ := twoReplicas(t)
 	cache := add(t, catalog, "deps", "pip", "good")
-	objects, err := catalog.trees.js.ObjectStore(t.Context(), bucket)
+	objects, err := catalog.archives.js.ObjectStore(t.Context(), bucket)
 	must.Succeed(t, err)
 	for _, other := range []io.Reader{workspaceOf(t, file("package", "evil")), strings.NewReader("")} {
 		_, err = objects.Put(t.Context(), jetstream.ObjectMeta{Name: objectName(cache.Name, cache.Version)}, other)

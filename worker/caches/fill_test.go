@@ -22,15 +22,15 @@ import (
 	"github.com/sandpit-run/sandpit/worker/egress"
 )
 
-// fillRig fills from one site of the test's own, which is on loopback under every name, over HTTP and TLS.
-type fillRig struct {
+// fillFixture fills from one site of the test's own, which is on loopback under every name, over HTTP and TLS.
+type fillFixture struct {
 	t                   *testing.T
 	filler              Filler
 	plainURL, secureURL string
 	ca                  []byte
 }
 
-func newFillRig(t *testing.T, catalog *Catalog, runtime runtimes.Runtime, site http.Handler) fillRig {
+func newFillFixture(t *testing.T, catalog *Catalog, runtime runtimes.Runtime, site http.Handler) fillFixture {
 	t.Helper()
 	plain, secure := httptest.NewServer(site), httptest.NewTLSServer(site)
 	t.Cleanup(plain.Close)
@@ -43,7 +43,7 @@ func newFillRig(t *testing.T, catalog *Catalog, runtime runtimes.Runtime, site h
 	})
 	must.Succeed(t, err)
 	secureHost := fmt.Sprint("example.com:", secure.Listener.Addr().(*net.TCPAddr).Port)
-	return fillRig{
+	return fillFixture{
 		t: t, plainURL: plain.URL, secureURL: "https://" + secureHost,
 		ca:     pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: secure.Certificate().Raw}),
 		filler: Filler{Catalog: catalog, Runtime: runtime, Proxy: proxy, Allow: []string{plain.Listener.Addr().String(), secureHost}},
@@ -51,7 +51,7 @@ func newFillRig(t *testing.T, catalog *Catalog, runtime runtimes.Runtime, site h
 }
 
 // fill reads one file, with no other beside it. An error comes with the tool's output.
-func (r fillRig) fill(fill Fill, name, content string) (store.Cache, error) {
+func (r fillFixture) fill(fill Fill, name, content string) (store.Cache, error) {
 	r.t.Helper()
 	var err error
 	fill.Manifest, err = ReadManifest(filepath.Join(folderWith(r.t, texts{name: content}), name))
@@ -109,7 +109,7 @@ func TestRealToolsBuildFromACacheWithNoNetwork(t *testing.T) {
 			var registry localregistry.Registry
 			project, engine := publish(&registry), testenv.Engine(t)
 			here, there := twoReplicas(t)
-			rig := newFillRig(t, here, engine.Runtime(runtimes.Docker), &registry)
+			rig := newFillFixture(t, here, engine.Runtime(runtimes.Docker), &registry)
 			for _, c := range []struct {
 				fill         Fill
 				file, script string
@@ -147,7 +147,7 @@ func TestAFailedFillSaysWhyAndStoresNothing(t *testing.T) {
 	site.Handle("/moved/", http.RedirectHandler("http://downloads.test/", http.StatusFound))
 	site.HandleFunc("/stuck/", func(_ http.ResponseWriter, request *http.Request) { <-request.Context().Done() })
 	catalog, _ := twoReplicas(t)
-	rig := newFillRig(t, catalog, testenv.Engine(t).Runtime(runtimes.Docker), site)
+	rig := newFillFixture(t, catalog, testenv.Engine(t).Runtime(runtimes.Docker), site)
 	const needsOne = "module app\nrequire modules.test/outer v1.0.0\n"
 	for _, c := range []struct {
 		path, manifest, want string

@@ -26,8 +26,8 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-// bench is a real sandbox, a proxy for which every name is at loopback, and a site there over HTTP and TLS.
-type bench struct {
+// sandboxFixture is a real sandbox, a proxy for which every name is at loopback, and a site there over HTTP and TLS.
+type sandboxFixture struct {
 	t             *testing.T
 	sandbox       runtimes.Sandbox
 	proxy         *egress.Proxy
@@ -35,12 +35,12 @@ type bench struct {
 	plain, secure int
 }
 
-func newBench(t *testing.T, runtime runtimes.Runtime, language string) *bench {
+func newSandboxFixture(t *testing.T, runtime runtimes.Runtime, language string) *sandboxFixture {
 	t.Helper()
 	var registry localregistry.Registry
 	registry.AddWheel(localregistry.Package{Name: "greeting", Version: "1.0", Files: map[string]string{"greeting.py": "print('hello')"}})
 	registry.AddNPM(localregistry.Package{Name: "greeting", Version: "1.0.0", Files: map[string]string{"index.js": "hello"}})
-	b := &bench{t: t, site: http.NewServeMux()}
+	b := &sandboxFixture{t: t, site: http.NewServeMux()}
 	b.site.Handle("/", &registry)
 	b.site.HandleFunc("/hello", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "hello") })
 	plain, secure := httptest.NewServer(b.site), httptest.NewUnstartedServer(b.site)
@@ -75,11 +75,11 @@ func newBench(t *testing.T, runtime runtimes.Runtime, language string) *bench {
 }
 
 // allowed names the site as httptest's certificate does.
-func (b *bench) allowed() []string {
+func (b *sandboxFixture) allowed() []string {
 	return []string{fmt.Sprint("example.com:", b.plain), fmt.Sprint("example.com:", b.secure)}
 }
 
-func (b *bench) run(script string, allow []string, onOutput func(bool, []byte)) (output string, exitCode int, records []jobs.Egress) {
+func (b *sandboxFixture) run(script string, allow []string, onOutput func(bool, []byte)) (output string, exitCode int, records []jobs.Egress) {
 	b.t.Helper()
 	session := b.proxy.Session(allow)
 	serve, env, end := session.Step(allow)
@@ -104,7 +104,7 @@ var clients = map[string]string{
 		cat node_modules/greeting/index.js`,
 }
 
-func (b *bench) checkClient(client string) {
+func (b *sandboxFixture) checkClient(client string) {
 	b.t.Helper()
 	for _, c := range []struct {
 		scheme, host string
@@ -129,32 +129,32 @@ func (b *bench) checkClient(client string) {
 }
 
 // onContainers runs each check in a new sandbox of each runtime.
-func onContainers(t *testing.T, language string, checks map[string]func(*bench)) {
+func onContainers(t *testing.T, language string, checks map[string]func(*sandboxFixture)) {
 	t.Parallel()
 	engine := testenv.Engine(t)
 	for _, runtime := range []string{runtimes.Docker, runtimes.GVisor} {
 		t.Run(runtime, func(t *testing.T) {
 			t.Parallel()
 			for name, check := range checks {
-				t.Run(name, func(t *testing.T) { check(newBench(t, engine.Runtime(runtime), language)) })
+				t.Run(name, func(t *testing.T) { check(newSandboxFixture(t, engine.Runtime(runtime), language)) })
 			}
 		})
 	}
 }
 
 func TestInThePythonImage(t *testing.T) {
-	onContainers(t, "python", map[string]func(*bench){
-		"curl":                                  func(b *bench) { b.checkClient("curl") },
-		"urllib":                                func(b *bench) { b.checkClient("urllib") },
-		"pip":                                   func(b *bench) { b.checkClient("pip") },
-		"the proxy is the only way out":         (*bench).checkOnlyWayOut,
-		"the sandbox's own localhost works":     (*bench).checkOwnLocalhost,
-		"a stalled download holds up no output": (*bench).checkStalledDownload,
+	onContainers(t, "python", map[string]func(*sandboxFixture){
+		"curl":                                  func(b *sandboxFixture) { b.checkClient("curl") },
+		"urllib":                                func(b *sandboxFixture) { b.checkClient("urllib") },
+		"pip":                                   func(b *sandboxFixture) { b.checkClient("pip") },
+		"the proxy is the only way out":         (*sandboxFixture).checkOnlyWayOut,
+		"the sandbox's own localhost works":     (*sandboxFixture).checkOwnLocalhost,
+		"a stalled download holds up no output": (*sandboxFixture).checkStalledDownload,
 	})
 }
 
 func TestInTheNodeImage(t *testing.T) {
-	onContainers(t, "node", map[string]func(*bench){"npm": func(b *bench) { b.checkClient("npm") }})
+	onContainers(t, "node", map[string]func(*sandboxFixture){"npm": func(b *sandboxFixture) { b.checkClient("npm") }})
 }
 
 func TestCurlInAMicroVM(t *testing.T) {
@@ -165,10 +165,10 @@ func TestCurlInAMicroVM(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	newBench(t, vms, "bash").checkClient("curl")
+	newSandboxFixture(t, vms, "bash").checkClient("curl")
 }
 
-func (b *bench) checkOnlyWayOut() {
+func (b *sandboxFixture) checkOnlyWayOut() {
 	const noConnection, noName = 7, 6
 	site := fmt.Sprint("127.0.0.1:", b.plain)
 	allow := append(b.allowed(), site)
@@ -194,7 +194,7 @@ func (b *bench) checkOnlyWayOut() {
 	}
 }
 
-func (b *bench) checkOwnLocalhost() {
+func (b *sandboxFixture) checkOwnLocalhost() {
 	const script = `python3 - <<'END'
 import http.server, threading, urllib.request
 server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
@@ -208,7 +208,7 @@ END`
 }
 
 // The download cannot end before the output has arrived, and the step ends with another tunnel still open.
-func (b *bench) checkStalledDownload() {
+func (b *sandboxFixture) checkStalledDownload() {
 	printed, closed := make(chan struct{}), make(chan struct{})
 	b.site.HandleFunc("/endless", func(w http.ResponseWriter, _ *http.Request) {
 		defer close(closed)

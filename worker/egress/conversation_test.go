@@ -28,7 +28,7 @@ func TestOnlyTheHostsAgreementEndsTheChecks(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r, arrived := newRig(t, Config{}, "example.com"), make(chan string, 1)
+			r, arrived := newFixture(t, Config{}, "example.com"), make(chan string, 1)
 			r.host(httpPort, listen(t, func(conn net.Conn) {
 				_, _ = io.CopyN(io.Discard, conn, int64(len(c.requests)))
 				_, _ = io.WriteString(conn, c.responses)

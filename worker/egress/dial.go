@@ -1,12 +1,19 @@
 package egress
 
 import (
+	"bufio"
 	"context"
+	"crypto/tls"
+	"encoding/base64"
 	"errors"
+	"fmt"
+	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"net/url"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -142,4 +149,220 @@ func describe(err error) string {
 		return "the step ended"
 	}
 	return "no answer in time"
+}
+
+var (
+	globalIPv6 = netip.MustParsePrefix("2000::/3")
+	nat64      = netip.MustParsePrefix("64:ff9b::/96")
+	sixToFour  = netip.MustParsePrefix("2002::/16")
+
+	// reserved follows IANA's special-purpose registries. IPv6 outside globalIPv6 needs no entry.
+	reserved = []netip.Prefix{
+		netip.MustParsePrefix("0.0.0.0/8"),
+		netip.MustParsePrefix("10.0.0.0/8"),
+		netip.MustParsePrefix("100.64.0.0/10"), // carrier-grade NAT
+		netip.MustParsePrefix("127.0.0.0/8"),
+		netip.MustParsePrefix("168.63.129.16/32"), // Azure's host agent, though the range is public
+		netip.MustParsePrefix("169.254.0.0/16"),   // link-local, with most clouds' metadata
+		netip.MustParsePrefix("172.16.0.0/12"),
+		netip.MustParsePrefix("192.0.0.0/24"),
+		netip.MustParsePrefix("192.0.2.0/24"),
+		netip.MustParsePrefix("192.88.99.0/24"),
+		netip.MustParsePrefix("192.168.0.0/16"),
+		netip.MustParsePrefix("198.18.0.0/15"),
+		netip.MustParsePrefix("198.51.100.0/24"),
+		netip.MustParsePrefix("203.0.113.0/24"),
+		netip.MustParsePrefix("224.0.0.0/3"), // multicast, the reserved block and broadcast
+		netip.MustParsePrefix("2001::/23"),   // protocol assignments, with Teredo
+		netip.MustParsePrefix("2001:db8::/32"),
+		netip.MustParsePrefix("3fff::/20"),
+	}
+)
+
+// ParsePrivate reads the non-public ranges that the proxy may dial. A bare address is a range of one.
+func ParsePrivate(texts []string) ([]netip.Prefix, error) {
+	var prefixes []netip.Prefix
+	for _, text := range texts {
+		text = strings.TrimSpace(text)
+		if text == "" {
+			continue
+		}
+		if address, err := netip.ParseAddr(text); err == nil {
+			text = fmt.Sprintf("%s/%d", address.Unmap(), address.Unmap().BitLen())
+		}
+		prefix, err := netip.ParsePrefix(text)
+		if err != nil || prefix.Addr().Is4In6() {
+			return nil, fmt.Errorf("%q is not a range of addresses such as 10.20.0.0/16 or fd00::/8", text)
+		}
+		prefixes = append(prefixes, prefix.Masked())
+	}
+	return prefixes, nil
+}
+
+// addressPolicy decides which addresses may be dialled. It does no I/O.
+type addressPolicy struct {
+	private []netip.Prefix
+	own     []netip.Addr
+}
+
+func (p addressPolicy) permits(address netip.Addr) bool {
+	// No prefix contains an address with a zone, so one would pass for public.
+	if !address.IsValid() || address.Zone() != "" {
+		return false
+	}
+	address = address.Unmap()
+	return within(p.private, address) || p.isPublic(address)
+}
+
+func (p addressPolicy) isPublic(address netip.Addr) bool {
+	if slices.Contains(p.own, address) || within(reserved, address) {
+		return false
+	}
+	if address.Is4() {
+		return true
+	}
+	for _, inner := range embeddedIPv4(address) {
+		if !p.isPublic(inner) {
+			return false
+		}
+	}
+	return globalIPv6.Contains(address) || nat64.Contains(address)
+}
+
+// embeddedIPv4 gives the IPv4 addresses that a gateway would deliver an IPv6 address's packets to.
+func embeddedIPv4(address netip.Addr) []netip.Addr {
+	bytes := address.As16()
+	var inner []netip.Addr
+	if sixToFour.Contains(address) {
+		inner = append(inner, netip.AddrFrom4([4]byte(bytes[2:6])))
+	}
+	isatap := bytes[8]&^0x03 == 0 && bytes[9] == 0 && bytes[10] == 0x5e && bytes[11] == 0xfe
+	if isatap || nat64.Contains(address) {
+		inner = append(inner, netip.AddrFrom4([4]byte(bytes[12:])))
+	}
+	return inner
+}
+
+func within(prefixes []netip.Prefix, address netip.Addr) bool {
+	return slices.ContainsFunc(prefixes, func(prefix netip.Prefix) bool { return prefix.Contains(address) })
+}
+
+// interfaceAddresses is asked for each connection, as a host gains addresses while it runs.
+func interfaceAddresses() ([]netip.Addr, error) {
+	found, err := net.InterfaceAddrs()
+	if err != nil {
+		return nil, err
+	}
+	var own []netip.Addr
+	for _, each := range found {
+		if prefix, err := netip.ParsePrefix(each.String()); err == nil {
+			own = append(own, prefix.Addr().Unmap())
+		}
+	}
+	return own, nil
+}
+
+// upstream is the operator's proxy. Its own address is trusted, and is not checked.
+type upstream struct {
+	address target
+	user    *url.Userinfo
+	// tls is nil for an http:// proxy.
+	tls  *tls.Config
+	dial func(ctx context.Context, network, address string) (net.Conn, error)
+}
+
+// upstreamError names no address or password, so a job may see it.
+type upstreamError string
+
+func (e upstreamError) Error() string { return string(e) }
+
+func newUpstream(text string, dial func(context.Context, string, string) (net.Conn, error)) (*upstream, error) {
+	// The URL may hold a password, so no error repeats it.
+	errForm := errors.New("the upstream proxy must be a URL such as http://proxy.example.com:3128, with http or https")
+	parsed, err := url.Parse(text)
+	if err != nil {
+		return nil, errForm
+	}
+	defaultPort, known := map[string]int{"http": httpPort, "https": httpsPort}[parsed.Scheme]
+	address, err := parseTarget(parsed.Host, defaultPort)
+	if !known || err != nil {
+		return nil, errForm
+	}
+	proxy := &upstream{address: address, user: parsed.User, dial: dial}
+	if parsed.Scheme == "https" {
+		proxy.tls = &tls.Config{ServerName: address.host, MinVersion: tls.VersionTLS12}
+	}
+	return proxy, nil
+}
+
+func (u *upstream) open(ctx context.Context) (net.Conn, error) {
+	conn, err := u.dial(ctx, "tcp", u.address.String())
+	if err != nil {
+		return nil, upstreamError("the upstream proxy is unreachable: " + describe(err))
+	}
+	if u.tls == nil {
+		return conn, nil
+	}
+	secured := tls.Client(conn, u.tls)
+	if err := secured.HandshakeContext(ctx); err != nil {
+		_ = conn.Close()
+		return nil, upstreamError("the TLS handshake with the upstream proxy failed")
+	}
+	return secured, nil
+}
+
+func (u *upstream) tunnel(ctx context.Context, to target) (net.Conn, error) {
+	conn, err := u.open(ctx)
+	if err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	err = u.requestTunnel(conn, to)
+	if !stop() {
+		return nil, ctx.Err()
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (u *upstream) requestTunnel(conn net.Conn, to target) error {
+	const errNoAnswer = upstreamError("the upstream proxy gave no valid answer")
+	request := fmt.Sprintf("CONNECT %s HTTP/1.1\r\nHost: %[1]s\r\n", to)
+	if u.user != nil {
+		password, _ := u.user.Password()
+		request += "Proxy-Authorization: Basic " + base64.StdEncoding.EncodeToString([]byte(u.user.Username()+":"+password)) + "\r\n"
+	}
+	if _, err := io.WriteString(conn, request+"\r\n"); err != nil {
+		return errNoAnswer
+	}
+	head, err := readHead(conn)
+	if err != nil {
+		return errNoAnswer
+	}
+	response, err := http.ReadResponse(bufio.NewReader(strings.NewReader(head)), nil)
+	if err != nil {
+		return errNoAnswer
+	}
+	_ = response.Body.Close()
+	if response.StatusCode/100 != 2 {
+		return upstreamError(fmt.Sprintf("the upstream proxy answered %d", response.StatusCode))
+	}
+	return nil
+}
+
+// readHead reads a byte at a time, so that it takes nothing of the tunnel that follows.
+func readHead(from io.Reader) (string, error) {
+	var head strings.Builder
+	limited := io.LimitReader(from, maxHeaderBytes)
+	next := make([]byte, 1)
+	for !strings.HasSuffix(head.String(), "\n\r\n") && !strings.HasSuffix(head.String(), "\n\n") {
+		if _, err := io.ReadFull(limited, next); err != nil {
+			return "", err
+		}
+		head.Write(next)
+	}
+	return head.String(), nil
 }

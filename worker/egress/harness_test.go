@@ -24,8 +24,8 @@ const patience = time.Minute
 
 var loopback = netip.MustParseAddr("127.0.0.1")
 
-// world is a resolver and a dialer that record what they are asked, and connect only to the test's own servers.
-type world struct {
+// fakeNetwork is a resolver and a dialer that record what they are asked, and connect only to the test's own servers.
+type fakeNetwork struct {
 	mu sync.Mutex
 	// answers are given one a lookup, the last for ever. With none, every name is at loopback.
 	answers          [][]netip.Addr
@@ -33,7 +33,7 @@ type world struct {
 	resolved, dialed []string
 }
 
-func (w *world) resolve(_ context.Context, host string) ([]netip.Addr, error) {
+func (w *fakeNetwork) resolve(_ context.Context, host string) ([]netip.Addr, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.resolved = append(w.resolved, host)
@@ -43,7 +43,7 @@ func (w *world) resolve(_ context.Context, host string) ([]netip.Addr, error) {
 	return w.answers[min(len(w.resolved), len(w.answers))-1], nil
 }
 
-func (w *world) dial(ctx context.Context, network, address string) (net.Conn, error) {
+func (w *fakeNetwork) dial(ctx context.Context, network, address string) (net.Conn, error) {
 	w.mu.Lock()
 	w.dialed = append(w.dialed, address)
 	server, ours := w.servers[address]
@@ -54,19 +54,19 @@ func (w *world) dial(ctx context.Context, network, address string) (net.Conn, er
 	return new(net.Dialer).DialContext(ctx, network, server)
 }
 
-// rig is one step's proxy on a loopback port, where a sandbox's guest would be.
-type rig struct {
-	*world
+// fixture is one step's proxy on a loopback port, where a sandbox's guest would be.
+type fixture struct {
+	*fakeNetwork
 	t       *testing.T
 	session *Session
 	address string
 	end     func()
 }
 
-// newRig lets the operator allow every host under example.com, the name in httptest's certificate.
-func newRig(t *testing.T, config Config, allow ...string) *rig {
+// newFixture lets the operator allow every host under example.com, the name in httptest's certificate.
+func newFixture(t *testing.T, config Config, allow ...string) *fixture {
 	t.Helper()
-	r := &rig{t: t, world: &world{servers: map[string]string{}}}
+	r := &fixture{t: t, fakeNetwork: &fakeNetwork{servers: map[string]string{}}}
 	config.Resolve, config.Dial = r.resolve, r.dial
 	if config.Private == nil {
 		config.Private = []netip.Prefix{netip.PrefixFrom(loopback, 32)}
@@ -80,23 +80,23 @@ func newRig(t *testing.T, config Config, allow ...string) *rig {
 	return r
 }
 
-func (r *rig) step(allow ...string) {
+func (r *fixture) step(allow ...string) {
 	serve, _, end := r.session.Step(allow)
 	r.address, r.end = listen(r.t, serve), end
 	r.t.Cleanup(end)
 }
 
 // host puts a server of the test's behind a port, at every name.
-func (r *rig) host(port int, server string) {
+func (r *fixture) host(port int, server string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.servers[target{host: loopback.String(), port: port}.String()] = server
 }
 
 // website serves the handler on 80 and 443, and returns a client that trusts it and uses the proxy.
-func (r *rig) website(handler http.HandlerFunc) *http.Client {
+func (r *fixture) website(handler http.HandlerFunc) *http.Client {
 	plain, secure := httptest.NewServer(handler), httptest.NewUnstartedServer(handler)
-	secure.Config.ErrorLog = quietLog
+	secure.Config.ErrorLog = discardLog
 	secure.StartTLS()
 	r.t.Cleanup(plain.Close)
 	r.t.Cleanup(secure.Close)
@@ -112,7 +112,7 @@ func (r *rig) website(handler http.HandlerFunc) *http.Client {
 	return client
 }
 
-func (r *rig) send(text string) (*net.TCPConn, *bufio.Reader) {
+func (r *fixture) send(text string) (*net.TCPConn, *bufio.Reader) {
 	r.t.Helper()
 	conn, err := new(net.Dialer).DialContext(r.t.Context(), "tcp", r.address)
 	if err != nil {
@@ -125,7 +125,7 @@ func (r *rig) send(text string) (*net.TCPConn, *bufio.Reader) {
 }
 
 // ask returns all that the proxy answers before it closes the connection.
-func (r *rig) ask(text string) string {
+func (r *fixture) ask(text string) string {
 	r.t.Helper()
 	_, answer := r.send(text)
 	return readToEnd(r.t, answer)
@@ -135,7 +135,7 @@ func connectTo(address string) string {
 	return fmt.Sprintf("CONNECT %s HTTP/1.1\r\nHost: %[1]s\r\n\r\n", address)
 }
 
-func (r *rig) tunnel(address string) *net.TCPConn {
+func (r *fixture) tunnel(address string) *net.TCPConn {
 	r.t.Helper()
 	conn, _ := r.send(connectTo(address))
 	if head, err := readHead(conn); err != nil || head != "HTTP/1.1 200 Connection established\r\n\r\n" {
@@ -145,7 +145,7 @@ func (r *rig) tunnel(address string) *net.TCPConn {
 }
 
 // expect ends the step and compares its records, each as "host:port allowed reason count", in any order.
-func (r *rig) expect(want ...string) []jobs.Egress {
+func (r *fixture) expect(want ...string) []jobs.Egress {
 	r.t.Helper()
 	r.end()
 	records, _ := r.session.Records()

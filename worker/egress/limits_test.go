@@ -15,7 +15,7 @@ import (
 func TestConnectionsAreCappedOverAllSteps(t *testing.T) {
 	t.Parallel()
 	const server = "example.com:2222"
-	r := newRig(t, Config{Limits: Limits{Connections: 3, Open: 2}}, server)
+	r := newFixture(t, Config{Limits: Limits{Connections: 3, Open: 2}}, server)
 	r.host(2222, listen(t, echo))
 	r.tunnel(server)
 	r.tunnel(server)
@@ -35,7 +35,7 @@ func TestBytesAreCapped(t *testing.T) {
 	t.Parallel()
 	const limit = 100_000
 	for address, record := range map[string]string{"http://example.com/": "example.com:80", "https://example.com/": "example.com:443"} {
-		r := newRig(t, Config{Limits: Limits{Bytes: limit}}, "example.com")
+		r := newFixture(t, Config{Limits: Limits{Bytes: limit}}, "example.com")
 		client := r.website(func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, 3*limit)) })
 		if _, body, err := get(t, client, address); err == nil || len(body) > limit {
 			t.Errorf("%s gave %d bytes, %v", address, len(body), err)
@@ -55,7 +55,7 @@ func TestBytesAreCapped(t *testing.T) {
 
 func TestAnUploadCountsTowardsTheByteCap(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{Limits: Limits{Bytes: 1000}}, "example.com:2222")
+	r := newFixture(t, Config{Limits: Limits{Bytes: 1000}}, "example.com:2222")
 	arrived := make(chan int64, 1)
 	r.host(2222, listen(t, func(conn net.Conn) {
 		n, _ := io.Copy(io.Discard, conn)
@@ -88,7 +88,7 @@ func TestIdleConnectionsAreClosed(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r := newRig(t, Config{Limits: Limits{Idle: 2 * time.Second}}, "example.com:2222")
+			r := newFixture(t, Config{Limits: Limits{Idle: 2 * time.Second}}, "example.com:2222")
 			var serve func(net.Conn)
 			serve, _, r.end = r.session.Step([]string{"example.com:2222"})
 			var want []string
@@ -109,7 +109,7 @@ func TestIdleConnectionsAreClosed(t *testing.T) {
 
 func TestRecordsAreBounded(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com")
+	r := newFixture(t, Config{}, "example.com")
 	for i := range maxRecords + 5 {
 		r.ask(connectTo(fmt.Sprintf("host%d.test:443", i)))
 	}

@@ -23,7 +23,7 @@ func addresses(texts ...string) (parsed []netip.Addr) {
 func TestAnAllowedHostIsReachedAndRecorded(t *testing.T) {
 	t.Parallel()
 	var observed atomic.Int64
-	r := newRig(t, Config{Observe: func(e jobs.Egress) { observed.Add(e.BytesReceived) }}, "Example.com.")
+	r := newFixture(t, Config{Observe: func(e jobs.Egress) { observed.Add(e.BytesReceived) }}, "Example.com.")
 	client := r.website(hello)
 	for _, address := range []string{"http://example.com/", "http://example.com/again", "https://example.com/"} {
 		if status, body, err := get(t, client, address); status != http.StatusOK || body != "hello from example.com" {
@@ -38,7 +38,7 @@ func TestAnAllowedHostIsReachedAndRecorded(t *testing.T) {
 
 func TestAPlainRequestArrivesAsItWasSent(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com")
+	r := newFixture(t, Config{}, "example.com")
 	r.website(func(w http.ResponseWriter, request *http.Request) {
 		body, _ := io.ReadAll(request.Body)
 		_, _ = fmt.Fprint(w, request.Host, " ", request.RequestURI, " ", request.Header, " ", string(body))
@@ -52,7 +52,7 @@ func TestAPlainRequestArrivesAsItWasSent(t *testing.T) {
 
 func TestADenialNamesTheListAndResolvesNothing(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com", "other.test")
+	r := newFixture(t, Config{}, "example.com", "other.test")
 	for address, want := range map[string]string{
 		"a.example.com:443": "a.example.com:443 is not in the job's network.allow\r\n",
 		"example.com:2222":  "example.com:2222 is not in the job's network.allow\r\n",
@@ -75,7 +75,7 @@ func TestADenialNamesTheListAndResolvesNothing(t *testing.T) {
 
 func TestANonPublicAddressIsNeverDialled(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{Private: []netip.Prefix{}}, "example.com", "169.254.169.254")
+	r := newFixture(t, Config{Private: []netip.Prefix{}}, "example.com", "169.254.169.254")
 	r.answers = [][]netip.Addr{addresses("10.0.0.7", "127.0.0.1", "::ffff:169.254.169.254", "8.8.4.4")}
 	r.session.proxy.dialer.ownAddresses = func() ([]netip.Addr, error) { return addresses("8.8.4.4"), nil }
 	for _, address := range []string{"example.com:443", "169.254.169.254:80"} {
@@ -92,7 +92,7 @@ func TestANonPublicAddressIsNeverDialled(t *testing.T) {
 
 func TestAChangingAnswerCannotMoveAConnection(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com")
+	r := newFixture(t, Config{}, "example.com")
 	r.answers = [][]netip.Addr{addresses("10.0.0.7", "8.8.8.8", "2600::1"), addresses("169.254.169.254"), nil}
 	for _, want := range []string{"502 Bad Gateway: example.com:80 could not be reached", "403", "502 Bad Gateway: the name example.com"} {
 		if answer := r.ask("GET http://example.com/ HTTP/1.0\r\n\r\n"); !strings.HasPrefix(answer, "HTTP/1.1 "+want) {
@@ -107,7 +107,7 @@ func TestAChangingAnswerCannotMoveAConnection(t *testing.T) {
 
 func TestARedirectIsTheClientsToFollow(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com")
+	r := newFixture(t, Config{}, "example.com")
 	client := r.website(func(w http.ResponseWriter, request *http.Request) {
 		if request.Host != "example.com" {
 			t.Errorf("%s was reached", request.Host)
@@ -122,7 +122,7 @@ func TestARedirectIsTheClientsToFollow(t *testing.T) {
 
 func TestPolicyIsForEachStep(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com:2222")
+	r := newFixture(t, Config{}, "example.com:2222")
 	r.host(2222, listen(t, echo))
 	open := r.tunnel("example.com:2222")
 	unfinished, _ := r.send("CONNECT exam")
@@ -162,7 +162,7 @@ func TestProxyVariables(t *testing.T) {
 
 func TestBadInputCostsOnlyItsConnection(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com")
+	r := newFixture(t, Config{}, "example.com")
 	client := r.website(hello)
 	r.send("GET http://example.com/ HTTP/1.1\r\nHo")
 	for request, want := range map[string]string{

@@ -1,3 +1,12 @@
+// Package egress is the only way out of a sandbox: an HTTP and CONNECT proxy that runs in the worker.
+//
+// A request passes these checks in order, and the first that fails is its recorded reason:
+//
+//  1. The host and port are in the step's list and in the operator's. Nothing is resolved before that,
+//     as a lookup can itself carry data out.
+//  2. The job is within its caps.
+//  3. The name is resolved once, and only addresses that pass the address check are dialled.
+//  4. In a tunnel, the TLS server name or the Host header names the host that was asked for.
 package egress
 
 import (
@@ -6,12 +15,14 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// The default caps.
+// These are the defaults of Limits.
 const (
 	DefaultConnections = 10000
 	DefaultOpen        = 128
@@ -39,7 +50,7 @@ type Config struct {
 	// UpstreamResolves hands names to the upstream proxy unresolved, so the address check for them is its task.
 	UpstreamResolves bool
 	Limits           Limits
-	// Observe, if set, is told of each attempt as it ends, with a Count of 1. It is called concurrently.
+	// Observe, if set, is given each tunnel or request as it ends, with a Count of 1. It is called concurrently.
 	// Reason has few values and suits a metric's label; Host is the job's choice and does not.
 	Observe func(jobs.Egress)
 
@@ -73,7 +84,90 @@ func New(config Config) (*Proxy, error) {
 	return &Proxy{limits: limits, observe: config.Observe, dialer: dialer}, nil
 }
 
-// Session starts the account of one attempt at a job. It holds nothing that needs closing.
+// Session starts to count the traffic of one attempt at a job. It holds nothing that needs closing.
 func (p *Proxy) Session(operatorAllow []string) *Session {
 	return &Session{proxy: p, operatorAllow: operatorAllow}
+}
+
+// maxRecords applies to allowed and to denied records, each, so a flood of one kind cannot hide the other.
+const maxRecords = 100
+
+// Session holds one job to its caps, and records what it tried.
+type Session struct {
+	proxy         *Proxy
+	operatorAllow []string
+
+	mu          sync.Mutex
+	connections int
+	open        int
+	bytes       int64
+	records     []jobs.Egress
+	dropped     int
+}
+
+// Records sums up the exchanges that have ended, and counts those beyond maxRecords. Call it once the steps are over.
+func (s *Session) Records() (records []jobs.Egress, dropped int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.records), s.dropped
+}
+
+func (s *Session) record(exchange jobs.Egress) {
+	if s.proxy.observe != nil {
+		s.proxy.observe(exchange)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	sameKind := 0
+	for i := range s.records {
+		known := &s.records[i]
+		if known.Allowed != exchange.Allowed {
+			continue
+		}
+		if known.Host == exchange.Host && known.Port == exchange.Port && known.Reason == exchange.Reason {
+			known.Count++
+			known.BytesSent += exchange.BytesSent
+			known.BytesReceived += exchange.BytesReceived
+			return
+		}
+		sameKind++
+	}
+	if sameKind >= maxRecords {
+		s.dropped++
+		return
+	}
+	s.records = append(s.records, exchange)
+}
+
+// admit counts one more connection against the limits. Unless it refuses, call release afterwards.
+func (s *Session) admit() *verdict {
+	limits := s.proxy.limits
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.bytes >= limits.Bytes:
+		return denied(ReasonByteLimit, "the job has used its limit of %d bytes of network traffic", limits.Bytes)
+	case s.connections >= limits.Connections:
+		return denied(ReasonConnectionLimit, "the job has used its limit of %d connections", limits.Connections)
+	case s.open >= limits.Open:
+		return denied(ReasonConnectionLimit, "the job is at its limit of %d open connections", limits.Open)
+	}
+	s.connections++
+	s.open++
+	return nil
+}
+
+func (s *Session) release() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.open--
+}
+
+// takeBytes returns how many of the wanted bytes the job may still move.
+func (s *Session) takeBytes(wanted int) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	granted := min(int64(wanted), s.proxy.limits.Bytes-s.bytes)
+	s.bytes += granted
+	return int(granted)
 }

@@ -20,8 +20,8 @@ const (
 	headerTimeout = 30 * time.Second
 )
 
-// quietLog drops net/http's complaints about a sandbox's traffic, with which a job could flood the worker's log.
-var quietLog = log.New(io.Discard, "", 0)
+// discardLog drops net/http's complaints about a sandbox's traffic, with which a job could flood the worker's log.
+var discardLog = log.New(io.Discard, "", 0)
 
 // step serves the connections of one command.
 type step struct {
@@ -65,8 +65,8 @@ func proxyEnv(job allowList) []string {
 	return env
 }
 
-// enter counts a goroutine in, unless the step has ended.
-func (s *step) enter() bool {
+// track adds a goroutine to those that the step's end waits for. It reports false if the step has ended.
+func (s *step) track() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !s.ended {
@@ -78,7 +78,7 @@ func (s *step) enter() bool {
 // serve returns once the connection is closed. The sandbox's stream bounds how many there are.
 func (s *step) serve(ctx context.Context, conn net.Conn) {
 	client := newClientConn(conn)
-	if !s.enter() {
+	if !s.track() {
 		client.abort()
 		return
 	}
@@ -88,11 +88,11 @@ func (s *step) serve(ctx context.Context, conn net.Conn) {
 	limits := s.session.proxy.limits
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
-			if !s.enter() {
+			if !s.track() {
 				panic(http.ErrAbortHandler)
 			}
 			defer s.running.Done()
-			// WriteTimeout is for what the server writes by itself. While a request is carried, its own idle timer counts.
+			// WriteTimeout is for what the server writes by itself. While a request is proxied, its own idle timer applies.
 			_ = client.SetWriteDeadline(time.Time{})
 			defer func() { _ = client.SetWriteDeadline(time.Now().Add(limits.Idle)) }()
 			s.handle(ctx, client, w, request)
@@ -102,20 +102,20 @@ func (s *step) serve(ctx context.Context, conn net.Conn) {
 		IdleTimeout:                  limits.Idle,
 		MaxHeaderBytes:               maxHeaderBytes,
 		DisableGeneralOptionsHandler: true,
-		ErrorLog:                     quietLog,
+		ErrorLog:                     discardLog,
 	}
 	_ = server.Serve(&onceListener{client: client}) // It fails when the connection closes.
 }
 
 func (s *step) handle(ctx context.Context, client *clientConn, w http.ResponseWriter, request *http.Request) {
-	current := &attempt{session: s.session, client: client}
+	current := &exchange{session: s.session, client: client}
 	defer current.record()
 
-	refusal := s.carry(ctx, current, w, request)
+	refusal := s.proxyRequest(ctx, current, w, request)
 	if refusal == nil {
 		return
 	}
-	current.settle(refusal)
+	current.setVerdict(refusal)
 	if _, _, err := http.NewResponseController(w).Hijack(); err != nil {
 		client.abort()
 		return
@@ -123,13 +123,13 @@ func (s *step) handle(ctx context.Context, client *clientConn, w http.ResponseWr
 	client.reply(refusal)
 }
 
-// carry takes a request through the checks and to its end. It returns a verdict only if nothing was answered yet.
-func (s *step) carry(ctx context.Context, current *attempt, w http.ResponseWriter, request *http.Request) *verdict {
+// proxyRequest takes a request through the checks and to its end. It returns a verdict only if nothing was answered yet.
+func (s *step) proxyRequest(ctx context.Context, current *exchange, w http.ResponseWriter, request *http.Request) *verdict {
 	var refusal *verdict
 	if current.to, refusal = requestTarget(request); refusal != nil {
 		return refusal
 	}
-	if refusal := s.checkLists(current.to); refusal != nil {
+	if refusal := s.checkAllowLists(current.to); refusal != nil {
 		return refusal
 	}
 	if refusal := s.session.admit(); refusal != nil {
@@ -169,7 +169,7 @@ func requestTarget(request *http.Request) (target, *verdict) {
 	return to, nil
 }
 
-func (s *step) checkLists(to target) *verdict {
+func (s *step) checkAllowLists(to target) *verdict {
 	const jobList, operatorList = "the job's network.allow", "the operator's SANDPIT_EGRESS_ALLOW"
 	inJob, inOperator := s.job.allows(to), s.operator.allows(to)
 	switch {

@@ -45,7 +45,7 @@ func TestATunnelCarriesOnlyWhatNamesItsHost(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r := newRig(t, Config{}, c.to)
+			r := newFixture(t, Config{}, c.to)
 			arrived := make(chan string, 1)
 			to, _ := parseTarget(c.to, 0)
 			r.host(to.port, listen(t, func(conn net.Conn) {
@@ -73,7 +73,7 @@ func TestATunnelCarriesOnlyWhatNamesItsHost(t *testing.T) {
 
 func TestEveryRequestInATunnelIsChecked(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com")
+	r := newFixture(t, Config{}, "example.com")
 	r.website(func(w http.ResponseWriter, request *http.Request) {
 		if request.Host != "example.com" {
 			t.Errorf("%s was reached", request.Host)
@@ -92,11 +92,11 @@ func TestEveryRequestInATunnelIsChecked(t *testing.T) {
 
 func TestAServerMaySpeakFirstAndLast(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{}, "example.com:2222")
+	r := newFixture(t, Config{}, "example.com:2222")
 	r.host(2222, listen(t, func(conn net.Conn) {
 		_, _ = io.WriteString(conn, "ready\n\n")
-		question, _ := io.ReadAll(conn)
-		_, _ = io.WriteString(conn, "you said "+string(question))
+		pendingRequest, _ := io.ReadAll(conn)
+		_, _ = io.WriteString(conn, "you said "+string(pendingRequest))
 	}))
 	conn := r.tunnel("example.com:2222")
 	if greeting, err := readHead(conn); greeting != "ready\n\n" {

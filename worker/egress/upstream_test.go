@@ -11,7 +11,7 @@ import (
 )
 
 // fakeUpstream is a proxy that wants a password, and notes each request. It tunnels through the rig's dialer.
-func fakeUpstream(r *rig, secure bool) (seen func() []string) {
+func fakeUpstream(r *fixture, secure bool) (seen func() []string) {
 	var mu sync.Mutex
 	var requests []string
 	server := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
@@ -58,7 +58,7 @@ func TestAnUpstreamProxyCarriesEverything(t *testing.T) {
 			false: {"CONNECT 127.0.0.1:80", "CONNECT 127.0.0.1:443"},
 			true:  {"GET http://example.com/", "CONNECT example.com:443"},
 		} {
-			r := newRig(t, Config{Upstream: scheme + "://me:secret@127.0.0.1:3128", UpstreamResolves: resolves}, "example.com")
+			r := newFixture(t, Config{Upstream: scheme + "://me:secret@127.0.0.1:3128", UpstreamResolves: resolves}, "example.com")
 			client, seen := r.website(hello), fakeUpstream(r, scheme == "https")
 			for _, address := range []string{"http://example.com/", "https://example.com/"} {
 				if _, body, err := get(t, client, address); body != "hello from example.com" {
@@ -76,7 +76,7 @@ func TestAnUpstreamProxyCarriesEverything(t *testing.T) {
 func TestAnUpstreamProxyDoesNotLiftTheAddressCheck(t *testing.T) {
 	t.Parallel()
 	for resolves, address := range map[bool]string{false: "example.com:80", true: "169.254.169.254:80"} {
-		r := newRig(t, Config{Upstream: "http://127.0.0.1:3128", UpstreamResolves: resolves, Private: []netip.Prefix{}}, address)
+		r := newFixture(t, Config{Upstream: "http://127.0.0.1:3128", UpstreamResolves: resolves, Private: []netip.Prefix{}}, address)
 		r.ask(connectTo(address))
 		r.expect(address + " false address_denied 1")
 		if len(r.dialed) > 0 {
@@ -87,7 +87,7 @@ func TestAnUpstreamProxyDoesNotLiftTheAddressCheck(t *testing.T) {
 
 func TestAnUpstreamRefusalIsReported(t *testing.T) {
 	t.Parallel()
-	r := newRig(t, Config{Upstream: "http://me:wrong@127.0.0.1:3128"}, "example.com")
+	r := newFixture(t, Config{Upstream: "http://me:wrong@127.0.0.1:3128"}, "example.com")
 	fakeUpstream(r, false)
 	if answer := r.ask(connectTo("example.com:443")); !strings.Contains(answer, "the upstream proxy answered 407") || strings.Contains(answer, "wrong") {
 		t.Errorf("got %q", answer)
@@ -98,7 +98,7 @@ func TestAnUpstreamRefusalIsReported(t *testing.T) {
 func TestTheWorkersProxyVariablesAreIgnored(t *testing.T) {
 	t.Setenv("HTTP_PROXY", "http://127.0.0.1:3128")
 	t.Setenv("HTTPS_PROXY", "http://127.0.0.1:3128")
-	r := newRig(t, Config{}, "example.com")
+	r := newFixture(t, Config{}, "example.com")
 	r.website(func(w http.ResponseWriter, request *http.Request) {
 		_, _ = w.Write([]byte("asked for " + request.RequestURI))
 	})

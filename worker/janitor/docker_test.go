@@ -27,7 +27,7 @@ func startSandbox(t *testing.T, runtime runtimes.Runtime) runtimes.Sandbox {
 }
 
 // admit opens or closes the site's database, and ends its connections.
-func (s site) admit(allowed bool) {
+func (s deployment) admit(allowed bool) {
 	address, err := url.Parse(s.DatabaseURL)
 	must.Succeed(s.t, err)
 	name := strings.TrimPrefix(address.Path, "/")
@@ -43,7 +43,7 @@ func (s site) admit(allowed bool) {
 
 func TestAnOverdueContainerIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {
 	t.Parallel()
-	s, engine := newSite(t), testenv.Engine(t)
+	s, engine := newDeployment(t), testenv.Engine(t)
 	ours, theirs := engine.Runtime(runtimes.Docker), testenv.Engine(t).Runtime(runtimes.Docker)
 	overdue := startSandbox(t, ours)
 	spared := map[string]runtimes.Sandbox{"warm": startSandbox(t, ours), "building": startSandbox(t, ours), "foreign": startSandbox(t, theirs)}

@@ -6,10 +6,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
+	"strings"
 	"sync"
 	"time"
+
+	"github.com/robfig/cron/v3"
 
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -17,7 +21,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
-// What a zero field of Config means.
+// These are the defaults of Config.
 const (
 	DefaultGrace            = 5 * time.Second
 	DefaultHistoryRetention = 30 * 24 * time.Hour
@@ -64,7 +68,7 @@ type Config struct {
 	HistoryRetention, OutputRetention time.Duration
 	// DryRun reports what a sweep would do, and changes nothing.
 	DryRun bool
-	// OnAction, if set, hears of each action as it is taken. It is called from several goroutines.
+	// OnAction, if set, is called with each action as it is taken, from several goroutines.
 	OnAction func(Action)
 	Log      *slog.Logger
 }
@@ -77,11 +81,11 @@ type Janitor struct {
 	config Config
 
 	mu sync.Mutex
-	// unrecorded holds the actions that Postgres has yet to hear of.
+	// unrecorded holds the actions that are not yet saved in Postgres.
 	unrecorded []Action
 }
 
-// part is a share of the work that needs nothing of the others.
+// part is a piece of the janitor's work that can run, and fail, apart from the others.
 type part struct {
 	name  string
 	sweep func(*sweep, context.Context)
@@ -123,7 +127,7 @@ func (j *Janitor) Sweep(ctx context.Context) ([]Action, error) {
 	return slices.Concat(actions...), joinDistinct(errs)
 }
 
-// joinDistinct says once what several parts have met alike, such as an outage.
+// joinDistinct joins errors without repeats, as in an outage every part fails in the same way.
 func joinDistinct(errs []error) error {
 	var distinct []error
 	for _, err := range errs {
@@ -132,4 +136,71 @@ func joinDistinct(errs []error) error {
 		}
 	}
 	return errors.Join(distinct...)
+}
+
+// DefaultSchedule bounds how long an overdue sandbox outlives its deadline.
+const DefaultSchedule = "@every 10s"
+
+// Schedule says when to sweep.
+type Schedule = cron.Schedule
+
+// ParseSchedule takes a cron line of five fields or six (seconds first), a descriptor such as
+// "@every 30s" or "@hourly", or a plain duration.
+func ParseSchedule(text string) (Schedule, error) {
+	const fields = cron.SecondOptional | cron.Minute | cron.Hour | cron.Dom | cron.Month | cron.Dow | cron.Descriptor
+	refuse := func(why any) (Schedule, error) {
+		return nil, fmt.Errorf("the janitor's schedule %q: %v; try \"@every 30s\" or \"*/5 * * * *\"", text, why)
+	}
+	spec := strings.TrimSpace(text)
+	if every, err := time.ParseDuration(strings.TrimPrefix(spec, "@every ")); err == nil {
+		if every < time.Second {
+			return refuse("the shortest interval is 1s")
+		}
+		return cron.Every(every), nil
+	}
+	// The parser panics on a time zone with nothing after it.
+	if strings.Contains(spec, "TZ=") && !strings.Contains(spec, " ") {
+		return refuse("it has only a time zone")
+	}
+	schedule, err := cron.NewParser(fields).Parse(spec)
+	if err != nil {
+		return refuse(err)
+	}
+	if schedule.Next(time.Now()).IsZero() {
+		return refuse("that time never comes")
+	}
+	return schedule, nil
+}
+
+// Run sweeps at once, and then on the schedule, until ctx ends. A failed sweep is logged, and tried again.
+func (j *Janitor) Run(ctx context.Context, schedule Schedule) error {
+	scheduler := cron.New(cron.WithLogger(cron.DiscardLogger))
+	var first sync.WaitGroup
+	for _, part := range j.parts() {
+		// Each part is a job of its own, so that one that is slow or stuck never delays another.
+		job := cron.NewChain(cron.SkipIfStillRunning(cron.DiscardLogger)).Then(j.scheduled(ctx, part))
+		scheduler.Schedule(schedule, job)
+		first.Go(job.Run)
+	}
+	scheduler.Start()
+	<-ctx.Done()
+	<-scheduler.Stop().Done()
+	first.Wait()
+	return nil
+}
+
+// scheduled logs when a part begins to fail and when it works again, and not on every sweep between.
+func (j *Janitor) scheduled(ctx context.Context, p part) cron.FuncJob {
+	failing := false
+	return func() {
+		_, err := j.sweep(ctx, p, true)
+		switch {
+		case ctx.Err() != nil:
+		case err != nil && !failing:
+			j.config.Log.Warn("the janitor cannot finish a sweep; it will keep trying", "part", p.name, "error", err)
+		case err == nil && failing:
+			j.config.Log.Info("the janitor sweeps again", "part", p.name)
+		}
+		failing = err != nil
+	}
 }

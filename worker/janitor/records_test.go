@@ -23,15 +23,15 @@ const queue = jobs.DefaultQueue
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-// site is a deployment with no worker.
-type site struct {
+// deployment is a deployment with no worker.
+type deployment struct {
 	*rig.Rig
 	t *testing.T
 }
 
-func newSite(t *testing.T) site { return site{rig.New(t), t} }
+func newDeployment(t *testing.T) deployment { return deployment{rig.New(t), t} }
 
-func (s site) sweep(config Config) []Action {
+func (s deployment) sweep(config Config) []Action {
 	s.t.Helper()
 	config.Ledger, config.Broker, config.Store = s.Ledger, s.Broker, s.Store
 	actions, err := New(config).Sweep(s.t.Context())
@@ -40,14 +40,14 @@ func (s site) sweep(config Config) []Action {
 }
 
 // sweepTwice checks that a dry run foretells the sweep, and that the sweep leaves nothing for the next.
-func (s site) sweepTwice(want ...string) {
+func (s deployment) sweepTwice(want ...string) {
 	s.t.Helper()
 	expectActions(s.t, s.sweep(Config{DryRun: true}), want...)
 	expectActions(s.t, s.sweep(Config{}), want...)
 	expectActions(s.t, s.sweep(Config{}))
 }
 
-func (s site) sql(query string, into ...any) {
+func (s deployment) sql(query string, into ...any) {
 	s.t.Helper()
 	conn, err := pgx.Connect(s.t.Context(), s.DatabaseURL)
 	must.Succeed(s.t, err)
@@ -60,7 +60,7 @@ func (s site) sql(query string, into ...any) {
 	must.Succeed(s.t, err)
 }
 
-func (s site) claim(id string, lease time.Duration) store.Claim {
+func (s deployment) claim(id string, lease time.Duration) store.Claim {
 	claim, err := s.Store.Claim(s.t.Context(), store.ClaimRequest{
 		Queue: queue, ID: id, Fingerprint: []byte(id), Seq: 1 << 40, Submitted: time.Now(), Worker: "gone", Lease: lease, Attempt: true,
 	})
@@ -69,7 +69,7 @@ func (s site) claim(id string, lease time.Duration) store.Claim {
 }
 
 // finished records a job that ended some days ago, with a workspace that expires as given, if at all.
-func (s site) finished(id string, days int, workspaceExpires *time.Time) {
+func (s deployment) finished(id string, days int, workspaceExpires *time.Time) {
 	result, object := broker.NewResult(queue, id, jobs.StatusSucceeded, nil), ""
 	result.Stdout = "output"
 	if workspaceExpires != nil {
@@ -81,13 +81,13 @@ func (s site) finished(id string, days int, workspaceExpires *time.Time) {
 	}
 }
 
-func (s site) put(kind broker.ObjectKind, id, content string) (name string) {
+func (s deployment) put(kind broker.ObjectKind, id, content string) (name string) {
 	name = kind.Name(id, "1")
 	must.Succeed(s.t, s.Broker.PutObject(s.t.Context(), queue, name, strings.NewReader(content)))
 	return name
 }
 
-func (s site) publish(id, body string) broker.Message {
+func (s deployment) publish(id, body string) broker.Message {
 	message := broker.Message{Queue: queue, ID: id, Body: []byte(body)}
 	var err error
 	message.Seq, err = s.Broker.Publish(s.t.Context(), message)
@@ -97,7 +97,7 @@ func (s site) publish(id, body string) broker.Message {
 
 func TestJobsThatNoWorkerWillFinishAreSettled(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newDeployment(t)
 	s.publish("late", `{"language":"bash","code":":","start_within_s":0.001}`)
 	s.publish("patient", `{"language":"bash","code":":","start_within_s":3600}`)
 	s.claim("lost", time.Millisecond)
@@ -119,7 +119,7 @@ func TestJobsThatNoWorkerWillFinishAreSettled(t *testing.T) {
 
 func TestOutputGoesBeforeHistory(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newDeployment(t)
 	s.finished("recent", 6, nil)
 	s.finished("older", 8, nil)
 	s.finished("oldest", 31, nil)
@@ -145,7 +145,7 @@ func TestOutputGoesBeforeHistory(t *testing.T) {
 
 func TestAnUnfinishedJobKeepsItsObjects(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newDeployment(t)
 	past, future := new(time.Now()), new(time.Now().Add(time.Hour))
 	s.finished("parent", 0, past)
 	s.finished("childless", 0, past)
@@ -172,7 +172,7 @@ func TestAnUnfinishedJobKeepsItsObjects(t *testing.T) {
 
 func TestChunksOfABrokenUploadAreFound(t *testing.T) {
 	t.Parallel()
-	s := newSite(t)
+	s := newDeployment(t)
 	whole := s.put(broker.ObjectJob, "whole", "content")
 	_, err := s.Broker.JetStream().Publish(t.Context(), "$O.sandpit-default.C.broken", []byte("chunk"))
 	must.Succeed(t, err)
@@ -192,7 +192,7 @@ func TestChunksOfABrokenUploadAreFound(t *testing.T) {
 func TestJanitorsSweepTogetherAndRecordEachThingOnce(t *testing.T) {
 	t.Parallel()
 	const old = 3*batchSize + 7
-	s := newSite(t)
+	s := newDeployment(t)
 	s.finished("parent", 0, new(time.Now()))
 	s.publish("late", `{"language":"bash","code":":","start_within_s":0.001}`)
 	s.sql(fmt.Sprintf(`INSERT INTO sandpit_jobs (queue, id, fingerprint, message_seq, epoch, claim_token, attempts, worker, status,

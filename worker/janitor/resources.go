@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -24,7 +25,7 @@ const (
 func (s *sweep) resources(ctx context.Context) {
 	var backends sync.WaitGroup
 	for _, inventory := range s.config.Inventories {
-		backends.Go(func() { s.failed(s.inventory(ctx, inventory)) })
+		backends.Go(func() { s.addError(s.inventory(ctx, inventory)) })
 	}
 	backends.Wait()
 }
@@ -32,58 +33,50 @@ func (s *sweep) resources(ctx context.Context) {
 // inventory kills what is overdue at once. What is merely unused may be between its creation and
 // its start, or its worker may be reading why it died, so it must still be unused on a second look.
 func (s *sweep) inventory(ctx context.Context, inventory runtimes.Inventory) error {
-	first, err := look(ctx, inventory)
+	first, err := listResources(ctx, inventory)
 	if err != nil {
 		return err
 	}
-	var overdue []runtimes.Resource
-	suspects := map[string]bool{}
+	unused := map[string]bool{}
 	for _, r := range first {
-		switch {
-		case isOverdue(r):
-			overdue = append(overdue, r)
-		case isUnused(r):
-			suspects[r.ID] = true
+		if isUnused(r) && !isOverdue(r) {
+			unused[r.ID] = true
 		}
 	}
-	removed := s.remove(ctx, inventory, overdue)
-	if len(suspects)+removed == 0 {
+	removed := s.remove(ctx, inventory, first, isOverdue)
+	if len(unused) == 0 && removed == 0 {
 		return nil
 	}
-	if len(suspects) > 0 {
-		if err := rest(ctx, s.config.Grace); err != nil {
+	if len(unused) > 0 {
+		if err := sleep(ctx, s.config.Grace); err != nil {
 			return err
 		}
 	}
-	second, err := look(ctx, inventory)
+	second, err := listResources(ctx, inventory)
 	if err != nil {
 		return err
 	}
-	removed += s.remove(ctx, inventory, filter(second, func(r runtimes.Resource) bool { return suspects[r.ID] && isUnused(r) }))
+	removed += s.remove(ctx, inventory, second, func(r runtimes.Resource) bool { return unused[r.ID] && isUnused(r) })
 	if removed == 0 {
 		return nil
 	}
-	return s.freed(ctx, inventory, first)
+	return s.removeFreed(ctx, inventory, first)
 }
 
-// freed removes the volumes and images that were held only by sandboxes that are now gone.
-func (s *sweep) freed(ctx context.Context, inventory runtimes.Inventory, first []runtimes.Resource) error {
-	last, err := look(ctx, inventory)
-	s.remove(ctx, inventory, filter(last, func(r runtimes.Resource) bool {
+// removeFreed removes the volumes and images that were held only by sandboxes that are now gone.
+func (s *sweep) removeFreed(ctx context.Context, inventory runtimes.Inventory, first []runtimes.Resource) error {
+	last, err := listResources(ctx, inventory)
+	s.remove(ctx, inventory, last, func(r runtimes.Resource) bool {
 		wasHeld := slices.ContainsFunc(first, func(before runtimes.Resource) bool { return before.ID == r.ID && before.InUse })
 		return r.Kind != runtimes.KindSandbox && wasHeld && isUnused(r)
-	}))
+	})
 	return err
 }
 
-func look(ctx context.Context, inventory runtimes.Inventory) ([]runtimes.Resource, error) {
+func listResources(ctx context.Context, inventory runtimes.Inventory) ([]runtimes.Resource, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	return inventory.Resources(ctx)
-}
-
-func filter(resources []runtimes.Resource, keep func(runtimes.Resource) bool) []runtimes.Resource {
-	return slices.DeleteFunc(resources, func(r runtimes.Resource) bool { return !keep(r) })
 }
 
 func isOverdue(r runtimes.Resource) bool {
@@ -94,25 +87,27 @@ func isUnused(r runtimes.Resource) bool {
 	return !r.InUse && (r.Kind != runtimes.KindImage || time.Since(r.Created) > imageGrace)
 }
 
-// remove returns how many it really removed. One failure does not stop the rest.
-func (s *sweep) remove(ctx context.Context, inventory runtimes.Inventory, resources []runtimes.Resource) (removed int) {
+// remove removes the resources that match, and returns how many are really gone. One failure does not stop the rest.
+func (s *sweep) remove(ctx context.Context, inventory runtimes.Inventory, resources []runtimes.Resource, match func(runtimes.Resource) bool) int64 {
+	var removed atomic.Int64
 	var group errgroup.Group
 	group.SetLimit(parallelRemovals)
-	errs := make([]error, len(resources))
-	for i, r := range resources {
+	for _, r := range resources {
+		if !match(r) {
+			continue
+		}
 		group.Go(func() error {
 			ctx, cancel := context.WithTimeout(ctx, callTimeout)
 			defer cancel()
-			errs[i] = s.do(removalOf(r), func() error { return inventory.Remove(ctx, r) })
+			err := s.apply(removalOf(r), func() error { return inventory.Remove(ctx, r) })
+			if s.addError(err); err == nil && !s.config.DryRun {
+				removed.Add(1)
+			}
 			return nil
 		})
 	}
 	_ = group.Wait()
-	s.failed(joinDistinct(errs))
-	if s.config.DryRun {
-		return 0
-	}
-	return len(slices.DeleteFunc(errs, func(err error) bool { return err != nil }))
+	return removed.Load()
 }
 
 func removalOf(r runtimes.Resource) Action {

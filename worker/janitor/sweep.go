@@ -13,7 +13,7 @@ import (
 const (
 	// partTimeout ends a part that is stuck. What it had done stays done.
 	partTimeout = 10 * time.Minute
-	// databaseTimeout is all that a silent Postgres can add to a sweep of sandboxes.
+	// databaseTimeout is the most that a Postgres which does not answer can delay a sweep of sandboxes.
 	databaseTimeout = 5 * time.Second
 	// maxUnrecorded bounds the actions held through an outage. The log has them all.
 	maxUnrecorded = 10_000
@@ -40,16 +40,17 @@ func (j *Janitor) sweep(ctx context.Context, p part, scheduled bool) ([]Action, 
 	}
 	p.sweep(s, ctx)
 	if j.config.Ledger != nil && !j.config.DryRun {
-		s.failed(j.record(ctx, p, s))
+		s.addError(j.record(ctx, p, s))
 	}
 	return s.actions, joinDistinct(s.errs)
 }
 
-// takeTurn also finds out quickly whether Postgres is there. A sweep that was asked for waits for no turn.
+// takeTurn reports false if another janitor has just swept the part, and fails quickly if Postgres is away.
+// A sweep that is not scheduled always runs.
 func (s *sweep) takeTurn(ctx context.Context, p part) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, databaseTimeout)
 	defer cancel()
-	if err := reach(ctx, s.config.Store); err != nil {
+	if err := checkDatabase(ctx, s.config.Store); err != nil {
 		return false, err
 	}
 	if !s.scheduled || s.config.DryRun {
@@ -58,7 +59,7 @@ func (s *sweep) takeTurn(ctx context.Context, p part) (bool, error) {
 	return s.config.Store.TakeTurn(ctx, p.name, p.turn)
 }
 
-func reach(ctx context.Context, database Store) error {
+func checkDatabase(ctx context.Context, database Store) error {
 	if err := database.Check(ctx); err != nil {
 		return fmt.Errorf("cannot reach Postgres: %w", err)
 	}
@@ -81,7 +82,7 @@ func (j *Janitor) record(ctx context.Context, p part, s *sweep) error {
 	if err := joinDistinct(s.errs); err != nil {
 		swept.Problem = err.Error()
 	}
-	err := reach(ctx, j.config.Store)
+	err := checkDatabase(ctx, j.config.Store)
 	for err == nil {
 		batch := actions[:min(len(actions), batchSize)]
 		if err = j.config.Store.SaveSweep(ctx, swept, batch); err != nil {
@@ -99,7 +100,7 @@ func (j *Janitor) record(ctx context.Context, p part, s *sweep) error {
 	return err
 }
 
-func (s *sweep) did(action Action) {
+func (s *sweep) report(action Action) {
 	action.At, action.Count = time.Now(), max(action.Count, 1)
 	if s.config.Ledger != nil {
 		action.Janitor = s.config.Ledger.Name
@@ -117,19 +118,88 @@ func (s *sweep) did(action Action) {
 	s.actions = append(s.actions, action)
 }
 
-// do takes an action, or in a dry run only reports it.
-func (s *sweep) do(action Action, change func() error) error {
+// apply takes an action, or in a dry run only reports it.
+func (s *sweep) apply(action Action, change func() error) error {
 	if !s.config.DryRun {
 		if err := change(); err != nil {
 			return err
 		}
 	}
-	s.did(action)
+	s.report(action)
 	return nil
 }
 
-func (s *sweep) failed(err error) {
+func (s *sweep) addError(err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.errs = append(s.errs, err)
+}
+
+// A scheduled sweep searches a long backlog for deadlines a little at a time, so as not to slow the jobs.
+const (
+	scheduledSearch = 100 * time.Millisecond
+	singleSearch    = 5 * time.Minute
+)
+
+// queues gives a result to the jobs that no worker will.
+func (s *sweep) queues(ctx context.Context) {
+	existing, err := s.existingQueues(ctx)
+	if err != nil {
+		s.addError(err)
+		return
+	}
+	for _, queue := range existing {
+		s.settleWaiting(ctx, queue)
+	}
+	// A queue that NATS has lost may still have rows.
+	seen, err := s.config.Store.Queues(ctx)
+	s.addError(err)
+	for _, status := range seen {
+		existing = append(existing, status.Queue)
+	}
+	slices.Sort(existing)
+	for _, queue := range slices.Compact(existing) {
+		lost, err := s.config.Ledger.SettleLost(ctx, queue, s.config.DryRun)
+		s.reportSettled(queue, lost, err, "lost", "no worker holds it, and its message is gone")
+	}
+}
+
+func (s *sweep) existingQueues(ctx context.Context) ([]string, error) {
+	if err := s.config.Broker.Check(); err != nil {
+		return nil, err
+	}
+	return s.config.Broker.Queues(ctx)
+}
+
+func (s *sweep) settleWaiting(ctx context.Context, queue string) {
+	ledger := s.config.Ledger
+	// Cancels can be read only by taking them, so a dry run leaves them out.
+	if !s.config.DryRun {
+		cancelled, err := ledger.SettleCancels(ctx, queue)
+		s.reportSettled(queue, cancelled, err, "cancelled", "it was cancelled while it waited")
+	}
+	search := singleSearch
+	if s.scheduled {
+		search = scheduledSearch
+	}
+	expired, err := ledger.ExpireOverdue(ctx, queue, search, s.config.DryRun)
+	s.reportSettled(queue, expired, err, "expired", "it did not start within start_within_s")
+	if !s.config.DryRun {
+		_, err := ledger.Observe(ctx, queue)
+		s.addError(inQueue(queue, err))
+	}
+}
+
+func (s *sweep) reportSettled(queue string, ids []string, err error, reason, detail string) {
+	for _, id := range ids {
+		s.report(Action{Kind: "job", Name: queue + "/" + id, Reason: reason, Detail: detail})
+	}
+	s.addError(inQueue(queue, err))
+}
+
+func inQueue(queue string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("queue %s: %w", queue, err)
 }

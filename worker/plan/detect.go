@@ -2,6 +2,9 @@ package plan
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -36,7 +39,7 @@ type detector struct {
 	budget *searchBudget
 	// rule is the first that matched.
 	rule string
-	// runs is set once something is neither a build nor a chore.
+	// runs is set once a command is neither a build nor one of the policy's Chores.
 	runs bool
 }
 
@@ -160,4 +163,188 @@ func unescape(text string, quoted bool) string {
 		plain.WriteByte(text[i])
 	}
 	return plain.String()
+}
+
+// Rule recognises a build command.
+type Rule struct {
+	// Name is what results show. Empty means Command.
+	Name    string  `json:"name,omitempty"`
+	Command Pattern `json:"command"`
+	// AlsoRuns is for commands such as `go test`, which run what they build.
+	AlsoRuns bool `json:"also_runs,omitempty"`
+}
+
+// Pattern matches the start of a command. Its first word stands for the program's name, and the
+// others for the arguments that are not options. A word is one or more globs with | between them.
+// "..." stands for any arguments, and "$" for their end.
+type Pattern string
+
+// Check reports a pattern that could never match.
+func (p Pattern) Check() error {
+	words := strings.Fields(string(p))
+	if len(words) == 0 {
+		return errors.New("is empty")
+	}
+	for i, word := range words {
+		for glob := range strings.SplitSeq(word, "|") {
+			if _, err := path.Match(glob, ""); err != nil || glob == "" {
+				return fmt.Errorf("%q is not a valid glob", word)
+			}
+			if isOption(glob) {
+				return fmt.Errorf("%q is an option, and options are skipped: leave it out", glob)
+			}
+			if i == 0 && strings.Contains(glob, "/") {
+				return fmt.Errorf("%q has a folder, and a program is matched by its name alone", glob)
+			}
+		}
+	}
+	return nil
+}
+
+func (p Pattern) matches(argv []string) bool {
+	program, rest, _ := strings.Cut(strings.TrimSpace(string(p)), " ")
+	return matchesWord(program, path.Base(argv[0])) && matchesArguments(strings.Fields(rest), argv[1:])
+}
+
+func matchesArguments(words, args []string) bool {
+	var skipAny, afterOption, skipped bool
+	for _, arg := range args {
+		for len(words) > 0 && words[0] == "..." {
+			skipAny, words = true, words[1:]
+		}
+		// Among any arguments, `--target=test` counts as `--target test` does.
+		if _, value, joined := strings.Cut(arg, "="); skipAny && joined && strings.HasPrefix(arg, "--") {
+			arg = value
+		}
+		switch {
+		case len(words) == 0:
+			return true
+		case isOption(arg):
+			afterOption = arg[0] == '-' && !strings.Contains(arg, "=")
+			continue
+		case matchesWord(words[0], arg):
+			skipAny, skipped, words = false, false, words[1:]
+		case skipAny || afterOption:
+			// After an option, as in `npm --prefix app install`, it may be the option's value.
+			skipped = true
+		default:
+			return false
+		}
+		afterOption = false
+	}
+	if len(words) == 0 || words[0] == "..." && len(words) == 1 {
+		return true
+	}
+	// What was skipped may have been no value: `yarn --silent test` is not a bare `yarn`.
+	return !skipped && slices.Contains(strings.Split(words[0], "|"), "$")
+}
+
+// isOption counts cargo's +toolchain too.
+func isOption(arg string) bool { return len(arg) > 1 && (arg[0] == '-' || arg[0] == '+') }
+
+func matchesWord(word, text string) bool {
+	for glob := range strings.SplitSeq(word, "|") {
+		if matched, _ := path.Match(glob, text); matched {
+			return true
+		}
+	}
+	return false
+}
+
+// wrapper is a program that runs the rest of its arguments as a command.
+type wrapper struct {
+	// valueOptions take the next argument as their value.
+	valueOptions []string
+	// operands come between the options and the command.
+	operands int
+}
+
+var wrappers = map[string]wrapper{
+	"ccache":   {},
+	"command":  {},
+	"corepack": {},
+	"env":      {valueOptions: []string{"-u", "--unset", "-C", "--chdir"}},
+	"exec":     {valueOptions: []string{"-a"}},
+	"nice":     {valueOptions: []string{"-n", "--adjustment"}},
+	"nohup":    {},
+	"npx":      {valueOptions: []string{"-p", "--package"}},
+	"stdbuf":   {valueOptions: []string{"-i", "-o", "-e"}},
+	"sudo":     {valueOptions: []string{"-u", "-g"}},
+	"time":     {valueOptions: []string{"-f", "--format", "-o", "--output"}},
+	"timeout":  {valueOptions: []string{"-s", "--signal", "-k", "--kill-after"}, operands: 1},
+	"xargs":    {valueOptions: []string{"-a", "-d", "-I", "-L", "-n", "-P"}},
+}
+
+// unwrap finds the command that argv comes down to, such as pip in `env A=1 python -m pip`.
+// It is empty if there is none.
+func unwrap(argv []string) []string {
+	for len(argv) > 0 {
+		program := path.Base(argv[0])
+		if matchesWord("python|python[0-9]*", program) {
+			return pythonModule(argv)
+		}
+		if program == "command" && len(argv) > 1 && strings.EqualFold(argv[1], "-v") {
+			return nil // It only looks the program up.
+		}
+		w, ok := wrappers[program]
+		if !ok || !isInstalled(argv[0]) {
+			break
+		}
+		argv = w.command(argv[1:])
+	}
+	return argv
+}
+
+// isInstalled tells the system's `test` or `time` from a job's own `./test` or `./time`.
+func isInstalled(program string) bool {
+	return !strings.Contains(program, "/") || strings.HasPrefix(program, "/bin/") || strings.HasPrefix(program, "/usr/")
+}
+
+func (w wrapper) command(args []string) []string {
+	for len(args) > 0 && (strings.HasPrefix(args[0], "-") || strings.Contains(args[0], "=")) {
+		if slices.Contains(w.valueOptions, args[0]) && len(args) > 1 {
+			args = args[1:]
+		}
+		args = args[1:]
+	}
+	return args[min(w.operands, len(args)):]
+}
+
+// pythonModule turns `python -m NAME ...` into `NAME ...`, and leaves any other use as it is.
+func pythonModule(argv []string) []string {
+	for i := 1; i < len(argv) && isOption(argv[i]); i++ {
+		option := strings.TrimLeft(argv[i][1:], "bBdEIOPqsSuv")
+		switch {
+		case option == "m" && i+1 < len(argv):
+			return argv[i+1:]
+		case len(option) > 1 && option[0] == 'm':
+			return append([]string{option[1:]}, argv[i+1:]...)
+		case option == "W" || option == "X":
+			i++
+		case strings.HasPrefix(option, "c"):
+			return argv
+		}
+	}
+	return argv
+}
+
+// inlineScript finds the script of `bash -c SCRIPT` or `eval SCRIPT`.
+func inlineScript(argv []string) (script string, ok bool) {
+	if argv[0] == "eval" {
+		return strings.Join(argv[1:], " "), true
+	}
+	if !matchesWord("bash|sh|dash|ash|zsh", path.Base(argv[0])) {
+		return "", false
+	}
+	inline := false
+	for i := 1; i < len(argv); i++ {
+		switch arg := argv[i]; {
+		case !isOption(arg):
+			return arg, inline
+		case !strings.HasPrefix(arg, "--"):
+			inline = inline || strings.Contains(arg, "c")
+			i += strings.Count(strings.ToLower(arg), "o") // -o pipefail
+		}
+	}
+	return "", false
 }

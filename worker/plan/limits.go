@@ -10,29 +10,29 @@ import (
 // maxJobOutputBytes bounds the sum of the steps' output_bytes, as a worker holds a result in memory.
 const maxJobOutputBytes = 64 << 20
 
-// asked is one object of limits that the caller wrote.
-type asked struct {
+// limitsLayer is one set of limits that the job asks for, with the name of its field for errors.
+type limitsLayer struct {
 	field string
 	jobs.Limits
 }
 
-// limits settles a step's limits. What the caller set is kept or refused; only defaults give way.
+// limits works out a step's limits. A limit that the job sets is granted or refused, and only defaults are lowered to fit.
 func (p planner) limits(step Step, d draft) (jobs.Limits, error) {
 	runDefaults := lower(Overlay(p.offer.Limits, p.profile.Limits), p.offer.MaxLimits)
 	defaults, ceilings := runDefaults, p.offer.MaxLimits
-	var layers []asked
+	var layers []limitsLayer
 	if step.Kind == jobs.KindBuild {
 		ceilings = p.offer.MaxBuildLimits
 		defaults = lower(Overlay(p.offer.BuildLimits, p.profile.BuildLimits), ceilings)
-		layers = append(layers, asked{"build_limits", p.job.BuildLimits})
+		layers = append(layers, limitsLayer{"build_limits", p.job.BuildLimits})
 	}
 	if step.Kind == jobs.KindRun || step.AlsoRuns {
-		layers = append(layers, asked{"limits", p.job.Limits})
+		layers = append(layers, limitsLayer{"limits", p.job.Limits})
 	}
 	if err := CheckCeilings(d.field+".limits", d.Limits, ceilings); err != nil {
 		return jobs.Limits{}, err
 	}
-	layers = append(layers, asked{d.field + ".limits", d.Limits})
+	layers = append(layers, limitsLayer{d.field + ".limits", d.Limits})
 
 	var set jobs.Limits
 	sizeField, cpusField := layers[0].field, ""

@@ -37,7 +37,7 @@ func TestObjectLifetimes(t *testing.T) {
 		if c.kept {
 			owner.WorkspaceObject = object.Name
 		}
-		if _, goes := (lifetimes{now, c.output, 24 * hour}).judge(object, owner, c.finished != noRow); goes != c.goes {
+		if _, goes := (lifetimes{now, c.output, 24 * hour}).asGarbage(object, owner, c.finished != noRow); goes != c.goes {
 			t.Errorf("%s: goes is %v", c.name, goes)
 		}
 	}
