@@ -41,7 +41,7 @@ linters:
         leaves:
           files: ["${base-path}/jobs/*.go", "${base-path}/migrations/**", "!$test"]
           list-mode: lax
-          allow: [github.com/sandpit-run/sandpit/jobs/strictjson]
+          allow: [github.com/sandpit-run/sandpit/jobs/internal/strictjson]
           deny: *ours
         runtimes:
           files: ["${base-path}/runtimes/**", "!$test"]

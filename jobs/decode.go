@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"errors"
 
-	"github.com/sandpit-run/sandpit/jobs/strictjson"
+	"github.com/sandpit-run/sandpit/jobs/internal/strictjson"
 )
 
 // MaxJSONBytes is the size of the largest job that Decode reads. It leaves room for the

@@ -7,7 +7,7 @@ import (
 
 	"github.com/bmatcuk/doublestar/v4"
 
-	"github.com/sandpit-run/sandpit/jobs/strictjson"
+	"github.com/sandpit-run/sandpit/jobs/internal/strictjson"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/sandpit-run/sandpit/jobs/strictjson"
+	"github.com/sandpit-run/sandpit/jobs/internal/strictjson"
 )
 
 // The sizes that hold on every worker.

@@ -12,7 +12,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 )
 
-// Why a claim is refused, or no longer holds.
+// These errors say why a claim is refused, or no longer holds.
 var (
 	ErrFinished = errors.New("the job has finished")
 	ErrHeld     = errors.New("the job is held by another claim")

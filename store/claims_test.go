@@ -156,11 +156,11 @@ func TestAFinishedIDTellsRepeatsFromConflicts(t *testing.T) {
 func TestAnyTextIsRecorded(t *testing.T) {
 	s, ctx := migrated(t), t.Context()
 	random := rand.New(rand.NewPCG(1, 2))
-	pieces := []string{"\x00", `\`, `\u0000`, "\xff", "\xed\xa0\x80", `"`, "é", "u0000", "'"}
+	rowReader := []string{"\x00", `\`, `\u0000`, "\xff", "\xed\xa0\x80", `"`, "é", "u0000", "'"}
 	for i := range 60 {
 		var text strings.Builder
 		for range 6 {
-			text.WriteString(pieces[random.IntN(len(pieces))])
+			text.WriteString(rowReader[random.IntN(len(rowReader))])
 		}
 		odd, id := text.String(), string(rune('A'+i))
 		asked := request(id, time.Hour)

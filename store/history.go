@@ -9,7 +9,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// Page sizes of History.
+// These are the page sizes of History.
 const (
 	DefaultPageSize = 50
 	MaxPageSize     = 1000

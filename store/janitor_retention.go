@@ -8,7 +8,7 @@ import (
 // Aging is a set of rows that are deleted once they are old.
 type Aging struct{ table, column, only string }
 
-// The sets.
+// These are the sets that the janitor deletes from.
 var (
 	// A job's row outlasts its kept workspace, which is found through it.
 	AgingHistory   = Aging{"sandpit_jobs", "finished_at", "workspace_object IS NULL"}

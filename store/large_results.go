@@ -90,7 +90,7 @@ func (s *Store) readLargeResult(ctx context.Context, queue, id string, result *j
 		return false, err
 	}
 	defer rows.Close()
-	source := &pieces{rows: rows}
+	source := &rowReader{rows: rows}
 	if err := source.next(); errors.Is(err, io.EOF) {
 		return false, nil
 	} else if err != nil {
@@ -99,20 +99,20 @@ func (s *Store) readLargeResult(ctx context.Context, queue, id string, result *j
 	return true, jsonstream.Decode(source, result)
 }
 
-// pieces reads rows of one bytea each as a stream.
-type pieces struct {
+// rowReader reads rows of one bytea each as a stream.
+type rowReader struct {
 	rows pgx.Rows
 	rest pgtype.DriverBytes
 }
 
-func (p *pieces) next() error {
+func (p *rowReader) next() error {
 	if !p.rows.Next() {
 		return cmp.Or(p.rows.Err(), io.EOF)
 	}
 	return p.rows.Scan(&p.rest)
 }
 
-func (p *pieces) Read(into []byte) (int, error) {
+func (p *rowReader) Read(into []byte) (int, error) {
 	if len(p.rest) == 0 {
 		if err := p.next(); err != nil {
 			return 0, err

@@ -24,7 +24,7 @@ var ErrTooOld = errors.New("this sandpit is too old for the database")
 // Migrate brings the schema up to date, and returns its version. Replicas may call it together.
 // A newer schema is left as it is, and accepted unless it says that this version cannot work with it.
 func (s *Store) Migrate(ctx context.Context) (version int64, err error) {
-	// Connections of its own, so that a pool of one is enough.
+	// The migration gets connections of its own, so that a pool of one is enough.
 	config := s.pool.Config().ConnConfig
 	config.DefaultQueryExecMode = unprepared
 	db := stdlib.OpenDB(*config)

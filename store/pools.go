@@ -28,7 +28,7 @@ func prepareIfDirect(config *pgxpool.Config) {
 	}
 	config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
 		if pooler.Load() {
-			conn.PgConn().CustomData()[unfit] = conn.Config().DefaultQueryExecMode != unprepared
+			conn.PgConn().CustomData()[wrongMode] = conn.Config().DefaultQueryExecMode != unprepared
 			return nil
 		}
 		// The pool gives this no deadline, and would keep the connection's place for as long as the server is silent.
@@ -41,16 +41,16 @@ func prepareIfDirect(config *pgxpool.Config) {
 		}
 		if pid != conn.PgConn().PID() {
 			pooler.Store(true)
-			conn.PgConn().CustomData()[unfit] = true
+			conn.PgConn().CustomData()[wrongMode] = true
 		}
 		return nil
 	}
 	// The pool drops a connection that is refused here, and makes another.
 	config.PrepareConn = func(_ context.Context, conn *pgx.Conn) (bool, error) {
-		refuse, _ := conn.PgConn().CustomData()[unfit].(bool)
+		refuse, _ := conn.PgConn().CustomData()[wrongMode].(bool)
 		return !refuse, nil
 	}
 }
 
-// unfit marks a connection that was made to prepare statements, before the pooler was noticed.
-const unfit = "unfit"
+// wrongMode marks a connection that was made to prepare statements, before the pooler was noticed.
+const wrongMode = "wrong mode"

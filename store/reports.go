@@ -23,7 +23,7 @@ const (
 	ReportTimeout = reportWait + reportLimit + reportMargin
 )
 
-// Why a report gave no answer.
+// These errors say why a report gave no answer.
 var (
 	ErrReportsBusy   = fmt.Errorf("earlier searches of history kept this one waiting for %v; send fewer at once, and try again", reportWait)
 	ErrReportTooSlow = fmt.Errorf("reading history was stopped at its limit of %v; ask for a shorter span of time", reportLimit)

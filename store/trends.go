@@ -44,7 +44,7 @@ type LimitHits struct {
 	Kind            jobs.Kind
 	Limit           string
 	Value           float64
-	// Jobs hit it, Of all those of the queue and language.
+	// Jobs counts those that hit the limit, and Of all jobs of the queue and language.
 	Jobs, Of int64
 	// Latest is the id of the last job that hit it.
 	Latest string

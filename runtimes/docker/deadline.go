@@ -17,7 +17,7 @@ const (
 // deadlineNotice keeps a job's deadline in the container's name, where any janitor can read it.
 type deadlineNotice struct {
 	mutex sync.Mutex
-	// wanted and shown are ends of the name.
+	// wanted and shown are the suffix that the name should have, and the one that it has.
 	wanted, shown string
 	// timer is set while a rename is due or under way.
 	timer   *time.Timer
@@ -42,7 +42,7 @@ func (s *sandbox) SetDeadline(deadline time.Time) {
 	s.scheduleRename(delay)
 }
 
-// scheduleRename needs the mutex.
+// scheduleRename is called with the mutex held.
 func (s *sandbox) scheduleRename(delay time.Duration) {
 	if d := &s.deadline; d.timer == nil && d.wanted != d.shown && !d.stopped {
 		d.timer = time.AfterFunc(delay, s.rename)

@@ -37,14 +37,14 @@ type Engine struct {
 	config Config
 	client *client.Client
 
-	images  memo[imageInfo]
-	daemon  memo[system.Info]
-	kits    memo[kit]
-	volumes memo[filledVolume]
+	images      lazyCache[imageInfo]
+	daemon      lazyCache[system.Info]
+	guestMounts lazyCache[guestMounts]
+	volumes     lazyCache[filledVolume]
 	// identity is the first description of the daemon, which is never forgotten.
-	identity memo[system.Info]
+	identity lazyCache[system.Info]
 	// guestDigest checks and hashes the guest binary.
-	guestDigest     memo[string]
+	guestDigest     lazyCache[string]
 	warnOfOldGVisor sync.Once
 }
 

@@ -16,7 +16,7 @@ const (
 	cleanUpTimeout = 30 * time.Second
 )
 
-// withHelper lends a container that is never started: Docker copies files only to and from containers.
+// withHelper calls use with a container that is never started, as Docker copies files only to and from containers.
 func (e *Engine) withHelper(ctx context.Context, imageID string, mounts []mount.Mount, use func(id string) error) error {
 	id, err := e.create(ctx, newName(),
 		&container.Config{Image: imageID, Entrypoint: []string{"never-started"}, NetworkDisabled: true, Labels: e.helperLabels()},

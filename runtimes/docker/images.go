@@ -92,7 +92,7 @@ func (e *Engine) image(ctx context.Context, ref string) (imageInfo, error) {
 	return e.images.get(ctx, ref, func() (imageInfo, error) {
 		found, err := e.client.ImageInspect(ctx, ref)
 		if errdefs.IsNotFound(err) {
-			if err := e.obtain(ctx, ref); err != nil {
+			if err := e.buildOrPull(ctx, ref); err != nil {
 				return imageInfo{}, fmt.Errorf("%w: %w", runtimes.ErrNoImage, err)
 			}
 			found, err = e.client.ImageInspect(ctx, ref)
@@ -112,7 +112,7 @@ func (e *Engine) image(ctx context.Context, ref string) (imageInfo, error) {
 	})
 }
 
-func (e *Engine) obtain(ctx context.Context, ref string) error {
+func (e *Engine) buildOrPull(ctx context.Context, ref string) error {
 	if e.config.BuildImage != nil {
 		ours, err := e.config.BuildImage(ctx, ref)
 		if err != nil {

@@ -15,9 +15,9 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 )
 
-// mounts also gives the paths that show each volume to be complete.
+// mounts gives a sandbox's mounts, and for each volume the path of the file that shows it to be complete.
 func (e *Engine) mounts(ctx context.Context, image imageInfo, spec runtimes.Spec) (mounts []mount.Mount, expect []string, err error) {
-	base, err := e.kits.get(ctx, image.id, func() (kit, error) { return e.makeKit(ctx, image) })
+	base, err := e.guestMounts.get(ctx, image.id, func() (guestMounts, error) { return e.makeGuestMounts(ctx, image) })
 	if err != nil {
 		return nil, nil, err
 	}

@@ -49,7 +49,7 @@ func TestAnImageWithOnlyBusyboxWorksUnmodified(t *testing.T) {
 }
 
 // It inherits the default image's label, but not its users.
-func TestAnImageBuiltOnADefaultOneIsSurveyed(t *testing.T) {
+func TestAnImageBuiltOnADefaultOneIsInspected(t *testing.T) {
 	t.Parallel()
 	passwd, name := filepath.Join(t.TempDir(), "passwd"), testenv.Deployment(t)
 	must.Succeed(t, os.WriteFile(passwd, []byte("root:x:0:0::/root:/bin/sh\n"), 0o644))

@@ -85,7 +85,7 @@ func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbo
 		// A janitor or an operator may have removed an image or a volume since we last looked.
 		r.engine.images.forgetAll()
 		r.engine.volumes.forgetAll()
-		r.engine.kits.forgetAll()
+		r.engine.guestMounts.forgetAll()
 		started, err = r.start(ctx, spec)
 	}
 	if err != nil {

@@ -23,8 +23,8 @@ const (
 	fillDir      = "/.sandpit-fill"
 )
 
-// filledVolume never changes. Replicas find each other's by label. Those that miss at the same
-// moment fill one each, so they need no lock, and the janitor removes whichever falls out of use.
+// filledVolume is a volume whose content is complete, and never changes. Replicas find each other's by label.
+// Those that miss at the same moment fill one each, so they need no lock. The janitor removes any that falls out of use.
 type filledVolume struct {
 	name, hostPath string
 }

@@ -50,9 +50,9 @@ func stageRecipe(r recipe) (dir string, err error) {
 
 func (b bootstrap) arguments(ctx context.Context, settings string, asRoot bool) []string {
 	const archives = "/var/cache/apt/archives"
-	lend := "sync-in " + quote(b.downloads) + " " + archives
+	linkDownloads := "sync-in " + quote(b.downloads) + " " + archives
 	if asRoot { // Only root can read the downloads itself, which is much quicker.
-		lend = "cp -R " + quote(b.downloads+"/.") + ` "$1"` + archives
+		linkDownloads = "cp -R " + quote(b.downloads+"/.") + ` "$1"` + archives
 	}
 	return slices.Concat([]string{
 		"--variant=extract", "--format=null", "--skip=download/empty", "--skip=cleanup",
@@ -62,7 +62,7 @@ func (b bootstrap) arguments(ctx context.Context, settings string, asRoot bool) 
 		`--setup-hook=mkdir -p "$1"` + archives + ` "$1"/var/lib/dpkg "$1"/recipes`,
 		"--setup-hook=upload " + quote(filepath.Join(b.stage, "status")) + " /var/lib/dpkg/status",
 		"--setup-hook=upload " + quote(settings) + " /etc/apt/apt.conf.d/50host",
-		"--setup-hook=" + lend,
+		"--setup-hook=" + linkDownloads,
 		`--setup-hook=ls "$1"` + archives + ` >"$1"/recipes/had`,
 		`--extract-hook=cd "$1"` + archives + ` && xargs rm -rf lock partial <"$1"/recipes/had`,
 		"--extract-hook=sync-out " + archives + " " + quote(b.downloads),

@@ -65,11 +65,11 @@ func (b Builder) ensure(ctx context.Context, r recipe, ref string) error {
 		return err
 	}
 
-	downloads, err := shared.lend(r.name)
+	downloads, err := shared.linkDownloads(r.name)
 	if err != nil {
 		return err
 	}
-	defer shared.takeBack(downloads)
+	defer shared.keepDownloads(downloads)
 	stage, err := stageRecipe(r)
 	defer func() { _ = os.RemoveAll(stage) }()
 	if err != nil {
@@ -93,7 +93,7 @@ func (b Builder) importFrom(ctx context.Context, run bootstrap, ref string) erro
 	go func() {
 		defer close(built)
 		// tar marks the end of its archive even when it fails, and Docker ignores a break after that mark.
-		stream := &lagging{to: writer, lag: 2 * tarRecordBytes}
+		stream := &tailHolder{to: writer, lag: 2 * tarRecordBytes}
 		err := run.writeRootfs(ctx, stream)
 		if err == nil {
 			_, err = stream.held.WriteTo(writer)
@@ -119,14 +119,14 @@ func (b Builder) importFrom(ctx context.Context, run bootstrap, ref string) erro
 	return err
 }
 
-// lagging passes on all but the last bytes written to it.
-type lagging struct {
+// tailHolder passes on all but the last bytes written to it.
+type tailHolder struct {
 	to   io.Writer
 	lag  int
 	held bytes.Buffer
 }
 
-func (l *lagging) Write(data []byte) (n int, err error) {
+func (l *tailHolder) Write(data []byte) (n int, err error) {
 	n, _ = l.held.Write(data) // A buffer does not fail.
 	if surplus := l.held.Len() - l.lag; surplus >= l.lag {
 		_, err = l.to.Write(l.held.Next(surplus))

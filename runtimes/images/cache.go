@@ -57,9 +57,9 @@ func (c cache) lock(ctx context.Context, name string, onWait func()) (unlock fun
 	return func() { _ = file.Close() }, nil
 }
 
-// lend gives the holder of an image's lock a folder of its own, with links to the downloads so far.
+// linkDownloads gives the holder of an image's lock a folder of its own, with links to the downloads so far.
 // No build then reads a file that another is writing.
-func (c cache) lend(name string) (dir string, err error) {
+func (c cache) linkDownloads(name string) (dir string, err error) {
 	dir = filepath.Join(c.dir, name+".downloads")
 	if err := errors.Join(os.RemoveAll(dir), os.Mkdir(dir, 0o755)); err != nil {
 		return "", err
@@ -74,8 +74,8 @@ func (c cache) lend(name string) (dir string, err error) {
 	return dir, nil
 }
 
-// takeBack keeps what a build downloaded, for the next one.
-func (c cache) takeBack(dir string) {
+// keepDownloads keeps what a build downloaded, for the next one.
+func (c cache) keepDownloads(dir string) {
 	for _, file := range packagesIn(dir) {
 		if os.Link(file, filepath.Join(c.dir, filepath.Base(file))) == nil {
 			_ = os.Chtimes(file, time.Now(), time.Now())

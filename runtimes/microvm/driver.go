@@ -115,7 +115,7 @@ func (r *Runtime) choose(ctx context.Context) (driver, error) {
 }
 
 // probe boots the smallest machine as far as init. Emulation works on any host, and its boots are
-// dear, so there only the kernel is made ready.
+// slow, so there only the kernel is made ready.
 func (r *Runtime) probe(ctx context.Context, candidate driver) error {
 	if candidate.Emulated {
 		image, _, err := r.bootFiles(ctx, candidate)

@@ -137,7 +137,7 @@ func (d driver) hostLimits(hardware hardware) jail.Limits {
 	return jail.Limits{MemoryMB: memoryMB, CPUs: float64(hardware.vcpus) + monitorCPUs, Threads: hardware.vcpus + monitorThreads}
 }
 
-// postDeadline writes to the record beside the job, because a busy disk can make that wait.
+// postDeadline writes the deadline to the record in the background, as a busy disk would make the job wait.
 func (m *machine) postDeadline(deadline time.Time) {
 	if deadline.IsZero() || deadline.After(m.expires) {
 		deadline = m.expires

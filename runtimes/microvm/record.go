@@ -76,7 +76,7 @@ func (r record) resource() (runtimes.Resource, error) {
 	resource := runtimes.Resource{
 		Kind: runtimes.KindSandbox, ID: r.id(), Name: r.id(), Created: info.ModTime(),
 		InUse: syscall.Flock(int(dir.Fd()), syscall.LOCK_SH|syscall.LOCK_NB) != nil,
-		// This holds while the file is missing.
+		// This deadline applies while the deadline file is missing.
 		Deadline: info.ModTime().Add(runtimes.MaxIdle),
 	}
 	if text, err := os.ReadFile(filepath.Join(r.dir, deadlineFile)); err == nil {

@@ -53,7 +53,7 @@ type Runtime struct {
 
 	find         func(monitor string) (driver, error)
 	probeTimeout time.Duration
-	// choosing is the lock on chosen, for which a caller can stop waiting.
+	// choosing guards chosen. It is a channel, so that a caller can stop waiting for it.
 	choosing chan struct{}
 	chosen   driver
 }

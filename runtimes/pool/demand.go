@@ -10,21 +10,22 @@ import (
 )
 
 const (
-	// burstWindow is the span whose jobs a shelf should serve from stock, with no help from refills.
+	// burstWindow is the span whose jobs a subpool should serve from its idle sandboxes, with no help from refills.
 	burstWindow = time.Second
 	// halfLife is how long a burst is remembered in full.
 	halfLife = 30 * time.Second
 	// A spec that one job used is forgotten sooner than one that several did.
 	rememberOnce = 2 * time.Minute
 	rememberUsed = 15 * time.Minute
-	// keptStock lets a second job come before the first one's sandbox is replaced.
-	keptStock = 2
-	// maxLearned bounds the specs stocked besides the kept ones, as each job may bring its own.
+	// minKept lets a second job come before the first one's sandbox is replaced.
+	minKept = 2
+	// maxLearned bounds the specs that are held ready besides those given to Keep, as each job may bring its own.
 	maxLearned = 16
 )
 
-// demand estimates how many sandboxes a shelf should hold.
+// demand estimates how many sandboxes a subpool should hold.
 type demand struct {
+	// kept is set by Pool.Keep.
 	kept    bool
 	lastUse time.Time
 	takes   int
@@ -52,7 +53,7 @@ func (d *demand) wanted(now time.Time) int {
 	idle := now.Sub(d.lastUse)
 	switch {
 	case d.kept:
-		return max(d.burst(now)+1, keptStock)
+		return max(d.burst(now)+1, minKept)
 	case d.takes > 1 && idle < rememberUsed:
 		return d.burst(now) + 1
 	case idle < rememberOnce:
@@ -62,7 +63,7 @@ func (d *demand) wanted(now time.Time) int {
 }
 
 // idleMB estimates what one idle sandbox holds on the host, with its interpreter and helpers.
-func (s *shelf) idleMB() int {
+func (s *subpool) idleMB() int {
 	switch s.key.runtime {
 	case runtimes.MicroVM:
 		return 160
@@ -72,9 +73,9 @@ func (s *shelf) idleMB() int {
 	return 25
 }
 
-// shelvesByRank lists the shelves by their claim to memory: the last used first.
-func (p *Pool) shelvesByRank() []*shelf {
-	return slices.SortedFunc(maps.Values(p.shelves), func(a, b *shelf) int {
+// subpoolsByLastUse lists the subpools in the order in which they get memory, the last used first.
+func (p *Pool) subpoolsByLastUse() []*subpool {
+	return slices.SortedFunc(maps.Values(p.subpools), func(a, b *subpool) int {
 		return cmp.Or(
 			b.demand.lastUse.Compare(a.demand.lastUse),
 			cmp.Compare(a.key.runtime, b.key.runtime),
@@ -83,38 +84,38 @@ func (p *Pool) shelvesByRank() []*shelf {
 	})
 }
 
-// share sets each shelf's target, and retires what is above it. The budget is dealt out one
+// setTargets sets each subpool's target, and retires what is above it. The budget is granted one
 // sandbox at a time, so a burst on one spec cannot leave another with none.
-func (p *Pool) share(shelves []*shelf, now time.Time) {
-	wanted := make([]int, len(shelves))
+func (p *Pool) setTargets(subpools []*subpool, now time.Time) {
+	wanted := make([]int, len(subpools))
 	learned := 0
-	for i, s := range shelves {
+	for i, s := range subpools {
 		s.target = 0
 		if !s.demand.kept {
 			learned++
 		}
 		if s.demand.kept || learned <= maxLearned {
-			wanted[i] = min(s.demand.wanted(now), 2*p.config.Slots+keptStock)
+			wanted[i] = min(s.demand.wanted(now), 2*p.config.Slots+minKept)
 		}
 	}
-	leftMB := p.config.MemoryMB - p.trimParked(shelves, p.config.MemoryMB*3/4)
-	for dealt := true; dealt; {
-		dealt = false
-		for i, s := range shelves {
+	leftMB := p.config.MemoryMB - p.trimReusable(subpools, p.config.MemoryMB*3/4)
+	for granted := true; granted; {
+		granted = false
+		for i, s := range subpools {
 			if s.target < wanted[i] && s.idleMB() <= leftMB {
 				s.target++
 				leftMB -= s.idleMB()
-				dealt = true
+				granted = true
 			}
 		}
 	}
-	for _, s := range shelves {
+	for _, s := range subpools {
 		if surplus := len(s.idle) - s.target; surplus > 0 {
 			p.retire(s.idle[:surplus]...)
 			s.idle = slices.Delete(s.idle, 0, surplus)
 		}
 		if s.unused() {
-			delete(p.shelves, s.key)
+			delete(p.subpools, s.key)
 		}
 	}
 }

@@ -81,7 +81,7 @@ func (r *fakeRuntime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.S
 	if away || ctx.Err() != nil {
 		return nil, errors.Join(errAway, ctx.Err())
 	}
-	s := &fakeSandbox{runtime: r, id: fmt.Sprint(len(r.sandboxes)), spec: spec, born: time.Now(), done: make(chan struct{})}
+	s := &fakeSandbox{runtime: r, id: fmt.Sprint(len(r.sandboxes)), spec: spec, startedAt: time.Now(), done: make(chan struct{})}
 	s.die = sync.OnceFunc(func() { close(s.done) })
 	r.sandboxes = append(r.sandboxes, s)
 	r.live++
@@ -90,12 +90,12 @@ func (r *fakeRuntime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.S
 
 type fakeSandbox struct {
 	runtimes.Sandbox
-	runtime *fakeRuntime
-	id      string
-	spec    runtimes.Spec
-	born    time.Time
-	done    chan struct{}
-	die     func()
+	runtime   *fakeRuntime
+	id        string
+	spec      runtimes.Spec
+	startedAt time.Time
+	done      chan struct{}
+	die       func()
 
 	removed, dirty, unscrubbable bool
 	deadline                     time.Time
@@ -135,8 +135,8 @@ func (s *fakeSandbox) Destroy(context.Context) (err error) {
 	return err
 }
 
-// rig is a running pool over a fakeRuntime.
-type rig struct {
+// fixture is a running pool over a fakeRuntime.
+type fixture struct {
 	*Pool
 	*fakeRuntime
 	t    *testing.T
@@ -144,7 +144,7 @@ type rig struct {
 }
 
 // withPool runs test, then stops the pool and checks that it left nothing behind.
-func withPool(t *testing.T, config Config, test func(r rig)) {
+func withPool(t *testing.T, config Config, test func(r fixture)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		fake := &fakeRuntime{}
@@ -159,32 +159,32 @@ func withPool(t *testing.T, config Config, test func(r rig)) {
 				t.Errorf("Run returned no error, and left %d sandboxes", fake.seen().live)
 			}
 		}()
-		test(rig{p, fake, t, stop})
+		test(fixture{p, fake, t, stop})
 	})
 }
 
-func (r rig) warm(specs ...runtimes.Spec) {
+func (r fixture) warm(specs ...runtimes.Spec) {
 	for _, spec := range specs {
 		r.Keep(runtimes.Docker, spec)
 	}
 	time.Sleep(5 * time.Second)
 }
 
-func (r rig) acquire(spec runtimes.Spec, reuseKey string) *Lease {
+func (r fixture) acquire(spec runtimes.Spec, reuseKey string) *Lease {
 	r.t.Helper()
 	lease, err := r.Acquire(r.t.Context(), Request{Runtime: runtimes.Docker, Spec: spec, ReuseKey: reuseKey})
 	if err != nil {
 		r.t.Fatal(err)
 	}
 	s := fakeOf(lease)
-	if s.spec.Key() != spec.Key() || s.dirty || !s.deadline.IsZero() || time.Since(s.born) >= runtimes.MaxIdle {
+	if s.spec.Key() != spec.Key() || s.dirty || !s.deadline.IsZero() || time.Since(s.startedAt) >= runtimes.MaxIdle {
 		r.t.Errorf("a job for %v got the sandbox %+v", spec, s)
 	}
 	s.dirty, s.deadline = true, time.Now().Add(time.Minute)
 	return lease
 }
 
-func (r rig) job(spec runtimes.Spec, reuseKey string) *Lease {
+func (r fixture) job(spec runtimes.Spec, reuseKey string) *Lease {
 	r.t.Helper()
 	lease := r.acquire(spec, reuseKey)
 	time.Sleep(jobTakes)
@@ -193,7 +193,7 @@ func (r rig) job(spec runtimes.Spec, reuseKey string) *Lease {
 }
 
 // together runs n jobs at once, and returns how many found a warm sandbox.
-func (r rig) together(n int, job func() *Lease) (warm int) {
+func (r fixture) together(n int, job func() *Lease) (warm int) {
 	leases := make(chan *Lease)
 	for range n {
 		go func() { leases <- job() }()
@@ -206,7 +206,7 @@ func (r rig) together(n int, job func() *Lease) (warm int) {
 	return warm
 }
 
-func (r rig) expect(what string, got, want any) {
+func (r fixture) expect(what string, got, want any) {
 	r.t.Helper()
 	if got != want {
 		r.t.Errorf("%s: got %v, want %v", what, got, want)

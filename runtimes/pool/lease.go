@@ -22,10 +22,10 @@ type Lease struct {
 	// Warm is set if the job did not wait for a start, and Reused if another job had the sandbox first.
 	Warm, Reused bool
 
-	pool   *Pool
-	chain  *chain
-	member *member
-	taken  time.Time
+	pool       *Pool
+	reuseGroup *reuseGroup
+	member     *member
+	taken      time.Time
 }
 
 // Acquire returns a warm sandbox, or else waits for the next one to be ready.
@@ -58,14 +58,14 @@ func (l *Lease) Release(clean bool) {
 	delete(p.leases, l)
 	defer p.wake()
 	p.lastRelease = time.Now()
-	if l.chain != nil {
-		l.chain.leased--
+	if l.reuseGroup != nil {
+		l.reuseGroup.leased--
 	}
 	switch {
 	case !clean:
 		p.toRemove = slices.Insert(p.toRemove, 0, &removal{member: l.member, urgent: true})
-	case l.chain != nil && l.member.jobs < maxJobs && l.member.fit(p.lastRelease):
-		l.chain.scrubbing++
+	case l.reuseGroup != nil && l.member.jobs < maxJobs && l.member.usable(p.lastRelease):
+		l.reuseGroup.scrubbing++
 		p.toScrub = append(p.toScrub, l)
 	default:
 		p.retire(l.member)
@@ -74,13 +74,13 @@ func (l *Lease) Release(clean bool) {
 
 // waiter is one call of Acquire.
 type waiter struct {
-	shelf *shelf
-	// chain is nil unless the job allows reuse.
-	chain  *chain
-	since  time.Time
-	served chan struct{}
-	lease  *Lease
-	err    error
+	subpool *subpool
+	// reuseGroup is nil unless the job allows reuse.
+	reuseGroup *reuseGroup
+	since      time.Time
+	served     chan struct{}
+	lease      *Lease
+	err        error
 }
 
 // waiters are served oldest first.
@@ -103,8 +103,8 @@ func (q *waiters) failAll(err error) {
 }
 
 func (w *waiter) fail(err error) {
-	if w.chain != nil {
-		w.chain.leased--
+	if w.reuseGroup != nil {
+		w.reuseGroup.leased--
 	}
 	w.err = err
 	close(w.served)
@@ -116,27 +116,27 @@ func (p *Pool) enqueue(request Request) (*waiter, error) {
 	if p.closed {
 		return nil, ErrClosed
 	}
-	s, err := p.shelfFor(request.Runtime, request.Spec)
+	s, err := p.subpoolFor(request.Runtime, request.Spec)
 	if err != nil {
 		return nil, err
 	}
 	defer p.wake()
 	now := time.Now()
-	p.retireUnfit(s, now)
-	w := &waiter{shelf: s, since: now, served: make(chan struct{})}
+	p.retireUnusable(s, now)
+	w := &waiter{subpool: s, since: now, served: make(chan struct{})}
 	s.demand.lastUse = now
-	// A key that already has sandboxes feeds itself, and needs no spares.
-	if s.chains[request.ReuseKey] == nil {
+	// A key that already has sandboxes reuses them, and adds no demand for fresh ones.
+	if s.reuseGroups[request.ReuseKey] == nil {
 		s.demand.record(now)
 	}
-	if request.ReuseKey == "" || !p.follow(w, request.ReuseKey) {
+	if request.ReuseKey == "" || !p.takeReused(w, request.ReuseKey) {
 		p.takeFresh(w)
 	}
 	return w, nil
 }
 
 func (p *Pool) takeFresh(w *waiter) {
-	s := w.shelf
+	s := w.subpool
 	s.idle = p.retireIf(s.idle, (*member).dead)
 	if len(s.idle) == 0 {
 		s.waiters = append(s.waiters, w)
@@ -150,7 +150,7 @@ func (p *Pool) takeFresh(w *waiter) {
 func (p *Pool) serve(w *waiter, m *member, warm bool) {
 	w.lease = &Lease{
 		Sandbox: m.sandbox, Warm: warm, Reused: m.jobs > 0,
-		pool: p, chain: w.chain, member: m, taken: time.Now(),
+		pool: p, reuseGroup: w.reuseGroup, member: m, taken: time.Now(),
 	}
 	m.jobs++
 	p.leases[w.lease] = struct{}{}
@@ -166,10 +166,10 @@ func (p *Pool) withdraw(w *waiter) bool {
 		return false
 	default:
 	}
-	w.shelf.waiters.remove(w)
-	if w.chain != nil {
-		w.chain.waiters.remove(w)
-		w.chain.leased--
+	w.subpool.waiters.remove(w)
+	if w.reuseGroup != nil {
+		w.reuseGroup.waiters.remove(w)
+		w.reuseGroup.leased--
 	}
 	return true
 }

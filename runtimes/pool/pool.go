@@ -1,7 +1,7 @@
 // Package pool keeps started sandboxes ready, so that nothing boots on a job's path.
 //
-// Sandboxes of one runtime and spec share a shelf. Acquire and Release only move them about under
-// a lock. One loop, in Run, compares each shelf with its demand and starts the slow work (starts,
+// Sandboxes of one runtime and spec share a subpool. Acquire and Release only move them about under
+// a lock. One loop, in Run, compares each subpool with its demand and starts the slow work (starts,
 // scrubs and removals) in goroutines of its own.
 package pool
 
@@ -27,14 +27,14 @@ var ErrClosed = errors.New("the sandbox pool has stopped")
 // Config sets a pool up. Only Runtimes is required.
 type Config struct {
 	Runtimes []runtimes.Runtime
-	// Slots is how many jobs run at once. It bounds how far one shelf grows.
+	// Slots is how many jobs run at once. It bounds how far one subpool grows.
 	Slots int
 	// MemoryMB is what idle sandboxes may hold together: their real use, not their limits.
 	MemoryMB int
 	// CPUs sets how many starts and removals run at once. The default is this machine's count.
 	CPUs int
 	Log  *slog.Logger
-	// OnStart, if set, hears of every attempt to start a sandbox.
+	// OnStart, if set, is called after every attempt to start a sandbox.
 	OnStart func(runtime string, took time.Duration, err error)
 }
 
@@ -43,12 +43,12 @@ type Pool struct {
 	config   Config
 	backends map[string]*backend
 	changed  chan struct{}
-	chores   sync.WaitGroup
+	tasks    sync.WaitGroup
 
-	mu      sync.Mutex
-	closed  bool
-	shelves map[shelfKey]*shelf
-	leases  map[*Lease]struct{}
+	mu       sync.Mutex
+	closed   bool
+	subpools map[subpoolKey]*subpool
+	leases   map[*Lease]struct{}
 	// lastRelease is when a job was last answered.
 	lastRelease time.Time
 	toScrub     []*Lease
@@ -74,7 +74,7 @@ func New(config Config) *Pool {
 		config:   config,
 		backends: map[string]*backend{},
 		changed:  make(chan struct{}, 1),
-		shelves:  map[shelfKey]*shelf{},
+		subpools: map[subpoolKey]*subpool{},
 		leases:   map[*Lease]struct{}{},
 	}
 	for _, r := range config.Runtimes {
@@ -87,7 +87,7 @@ func New(config Config) *Pool {
 func (p *Pool) Keep(runtime string, spec runtimes.Spec) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	s, err := p.shelfFor(runtime, spec)
+	s, err := p.subpoolFor(runtime, spec)
 	if err != nil {
 		p.config.Log.Error("cannot keep sandboxes warm", "error", err)
 		return
@@ -96,13 +96,13 @@ func (p *Pool) Keep(runtime string, spec runtimes.Spec) {
 	p.wake()
 }
 
-// Run tends the pool until ctx ends. Then it removes every sandbox, leased ones too, and reports
+// Run keeps the pool filled until ctx ends. Then it removes every sandbox, leased ones too, and reports
 // any that it had to leave to a janitor.
 func (p *Pool) Run(ctx context.Context) error {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for ctx.Err() == nil {
-		timer.Reset(p.tend(ctx))
+		timer.Reset(p.reconcile(ctx))
 		select {
 		case <-ctx.Done():
 		case <-p.changed:
@@ -110,24 +110,24 @@ func (p *Pool) Run(ctx context.Context) error {
 		}
 	}
 	p.close()
-	p.chores.Wait()
+	p.tasks.Wait()
 	return p.removeAll(ctx)
 }
 
-// tend makes one pass, and returns how long the next may wait if nothing happens.
-func (p *Pool) tend(ctx context.Context) time.Duration {
+// reconcile begins the tasks that are due, and returns how long the next pass may wait if nothing changes.
+func (p *Pool) reconcile(ctx context.Context) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	pace := p.newPace(time.Now())
+	schedule := p.newSchedule(time.Now())
 	p.beginScrubs(ctx)
-	shelves := p.shelvesByRank()
-	for _, s := range shelves {
-		p.retireUnfit(s, pace.now)
+	subpools := p.subpoolsByLastUse()
+	for _, s := range subpools {
+		p.retireUnusable(s, schedule.now)
 	}
-	p.share(shelves, pace.now)
-	p.beginStarts(ctx, shelves, pace)
-	p.beginRemovals(ctx, pace)
-	return pace.next.Sub(pace.now)
+	p.setTargets(subpools, schedule.now)
+	p.beginStarts(ctx, subpools, schedule)
+	p.beginRemovals(ctx, schedule)
+	return schedule.next.Sub(schedule.now)
 }
 
 func (p *Pool) wake() {
@@ -137,31 +137,31 @@ func (p *Pool) wake() {
 	}
 }
 
-func (p *Pool) shelfFor(runtime string, spec runtimes.Spec) (*shelf, error) {
+func (p *Pool) subpoolFor(runtime string, spec runtimes.Spec) (*subpool, error) {
 	b := p.backends[runtime]
 	if b == nil {
 		return nil, fmt.Errorf("the pool has no runtime %q", runtime)
 	}
-	key := shelfKey{runtime, spec.Key()}
-	s := p.shelves[key]
+	key := subpoolKey{runtime, spec.Key()}
+	s := p.subpools[key]
 	if s == nil {
-		s = &shelf{key: key, backend: b, chains: map[string]*chain{}, backOff: newBackOff()}
-		p.shelves[key] = s
+		s = &subpool{key: key, backend: b, reuseGroups: map[string]*reuseGroup{}, backOff: newBackOff()}
+		p.subpools[key] = s
 	}
 	// An equal spec may still carry a newer way to open its caches.
 	s.spec = spec
 	return s, nil
 }
 
-// close refuses all waiters, and retires every sandbox that no chore holds.
+// close refuses all waiters, and retires every sandbox that no task holds.
 func (p *Pool) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.closed = true
-	for _, s := range p.shelves {
+	for _, s := range p.subpools {
 		s.waiters.failAll(ErrClosed)
 		p.retire(s.idle...)
-		for _, c := range s.chains {
+		for _, c := range s.reuseGroups {
 			c.waiters.failAll(ErrClosed)
 			p.retire(c.idle...)
 		}
@@ -172,7 +172,7 @@ func (p *Pool) close() {
 	for _, lease := range p.toScrub {
 		p.retire(lease.member)
 	}
-	clear(p.shelves)
+	clear(p.subpools)
 	clear(p.leases)
 	p.toScrub = nil
 }

@@ -10,7 +10,7 @@ import (
 )
 
 func TestAWarmSandboxServesOneJobAtOnce(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
 		began := time.Now()
 		first := r.job(python, "")
@@ -24,18 +24,18 @@ func TestAWarmSandboxServesOneJobAtOnce(t *testing.T) {
 }
 
 func TestMissesWaitForBoundedStarts(t *testing.T) {
-	withPool(t, Config{Slots: 32}, func(r rig) {
+	withPool(t, Config{Slots: 32}, func(r fixture) {
 		r.expect("warm", r.together(32, func() *Lease { return r.job(python, "") }), 0)
 		time.Sleep(time.Minute)
-		r.expect("most starts at once", r.seen().mostStarting, r.maxChores())
-		if most := r.seen().mostRemoving; most > r.maxChores() {
+		r.expect("most starts at once", r.seen().mostStarting, r.maxTasks())
+		if most := r.seen().mostRemoving; most > r.maxTasks() {
 			r.t.Errorf("%d removals ran at once", most)
 		}
 	})
 }
 
 func TestAnImageIsBuiltOnceAndDelaysNoOther(t *testing.T) {
-	withPool(t, Config{Slots: 16}, func(r rig) {
+	withPool(t, Config{Slots: 16}, func(r fixture) {
 		ctx, cancel := context.WithTimeout(r.t.Context(), time.Minute)
 		defer cancel()
 		errs := make(chan error)
@@ -55,13 +55,13 @@ func TestAnImageIsBuiltOnceAndDelaysNoOther(t *testing.T) {
 	})
 }
 
-func TestChoresNeverRunBesideSpacedShortJobs(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+func TestBackgroundTasksNeverRunBesideSpacedShortJobs(t *testing.T) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
 		for i := range 200 {
 			lease := r.acquire(python, "")
 			time.Sleep(jobTakes)
-			// The shelf grows during the first seconds.
+			// The subpool grows during the first seconds.
 			if seen := r.seen(); !lease.Warm || i > 20 && seen.starting+seen.removing > 0 {
 				r.t.Fatalf("job %d: warm %v, beside %+v", i, lease.Warm, seen)
 			}
@@ -72,7 +72,7 @@ func TestChoresNeverRunBesideSpacedShortJobs(t *testing.T) {
 }
 
 func TestALongJobHoldsTheRefillOnlyBriefly(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
 		r.acquire(python, "")
 		time.Sleep(shortJob - time.Millisecond)
@@ -82,29 +82,29 @@ func TestALongJobHoldsTheRefillOnlyBriefly(t *testing.T) {
 	})
 }
 
-func TestEndlessShortJobsCannotStarveChores(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+func TestEndlessShortJobsCannotStarveBackgroundTasks(t *testing.T) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
 		used := fakeOf(r.job(python, ""))
-		for began := time.Now(); time.Since(began) < behind+2*removeTakes; {
+		for began := time.Now(); time.Since(began) < maxTaskDelay+2*removeTakes; {
 			r.job(python, "busy")
 		}
 		r.with(func() { r.expect("removed", used.removed, true) })
 	})
 }
 
-func TestADryShelfRefillsAtOnce(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+func TestAnEmptySubpoolRefillsAtOnce(t *testing.T) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
-		for range keptStock {
+		for range minKept {
 			r.acquire(python, "")
 		}
-		r.expect("starts under way", r.seen().starting, keptStock+1)
+		r.expect("starts under way", r.seen().starting, minKept+1)
 	})
 }
 
 func TestAnUncleanSandboxIsRemovedAtOnce(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python, bigger)
 		r.acquire(bigger, "")
 		lease := r.acquire(python, "key")
@@ -116,7 +116,7 @@ func TestAnUncleanSandboxIsRemovedAtOnce(t *testing.T) {
 }
 
 func TestDeadAndOldSandboxesAreReplaced(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		killAll := func() {
 			r.with(func() {
 				for _, s := range r.sandboxes {
@@ -127,8 +127,8 @@ func TestDeadAndOldSandboxesAreReplaced(t *testing.T) {
 		r.warm(python)
 		killAll()
 		time.Sleep(5 * time.Second)
-		r.expect("starts", r.seen().starts, 2*keptStock)
-		r.expect("live", r.seen().live, keptStock)
+		r.expect("starts", r.seen().starts, 2*minKept)
+		r.expect("live", r.seen().live, minKept)
 
 		killAll()
 		r.expect("given a dead one", r.job(python, "").member.dead(), false)
@@ -139,23 +139,23 @@ func TestDeadAndOldSandboxesAreReplaced(t *testing.T) {
 }
 
 func TestThePoolFollowsDemand(t *testing.T) {
-	withPool(t, Config{Slots: 8}, func(r rig) {
+	withPool(t, Config{Slots: 8}, func(r fixture) {
 		burst := func() int { return r.together(8, func() *Lease { return r.job(bigger, "") }) }
 		r.warm(python)
 		r.expect("warm in the first burst", burst(), 0)
 		time.Sleep(10 * time.Second)
 		r.expect("warm in the second burst", burst(), 8)
 		time.Sleep(5 * time.Minute)
-		r.expect("live after a pause", r.seen().live, keptStock+1)
+		r.expect("live after a pause", r.seen().live, minKept+1)
 		time.Sleep(rememberUsed)
-		r.expect("live when idle", r.seen().live, keptStock)
-		r.expect("shelves", len(r.Stats()), 1)
+		r.expect("live when idle", r.seen().live, minKept)
+		r.expect("subpools", len(r.Stats()), 1)
 		r.expect("stats", r.Stats()[0], Stat{Runtime: runtimes.Docker, Image: "python", Size: python.Size, Idle: 2, Target: 2})
 	})
 }
 
 func TestTheBudgetIsSharedAndKept(t *testing.T) {
-	withPool(t, Config{Slots: 16, MemoryMB: 100}, func(r rig) {
+	withPool(t, Config{Slots: 16, MemoryMB: 100}, func(r fixture) {
 		r.warm(python)
 		r.together(16, func() *Lease { return r.job(bigger, "") })
 		time.Sleep(10 * time.Second)
@@ -165,21 +165,21 @@ func TestTheBudgetIsSharedAndKept(t *testing.T) {
 }
 
 func TestEndlessNewSpecsDoNotPileUp(t *testing.T) {
-	withPool(t, Config{Slots: 4, MemoryMB: 1 << 20}, func(r rig) {
+	withPool(t, Config{Slots: 4, MemoryMB: 1 << 20}, func(r fixture) {
 		for memory := range 100 {
 			r.job(runtimes.Spec{Image: "python", Size: runtimes.Size{MemoryMB: memory}}, "")
 		}
 		time.Sleep(10 * time.Second)
 		r.expect("live", r.seen().live, maxLearned)
-		r.expect("shelves", len(r.Stats()), maxLearned)
+		r.expect("subpools", len(r.Stats()), maxLearned)
 	})
 }
 
 func TestAnOutageIsRiddenOut(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
 		r.with(func() { r.away = true })
-		r.together(keptStock, func() *Lease { return r.job(python, "") })
+		r.together(minKept, func() *Lease { return r.job(python, "") })
 		if _, err := r.Acquire(r.t.Context(), Request{Runtime: runtimes.Docker, Spec: python}); !errors.Is(err, errAway) {
 			r.t.Errorf("a miss during the outage gave %v", err)
 		}
@@ -194,12 +194,12 @@ func TestAnOutageIsRiddenOut(t *testing.T) {
 			r.t.Errorf("a job waited %v for the back-off", took)
 		}
 		time.Sleep(time.Minute)
-		r.expect("live", r.seen().live, keptStock)
+		r.expect("live", r.seen().live, minKept)
 	})
 }
 
 func TestAStartFromBeforeTheCallCannotFailIt(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.with(func() { r.away = true })
 		r.Keep(runtimes.Docker, python)
 		time.Sleep(startTakes / 2)
@@ -209,7 +209,7 @@ func TestAStartFromBeforeTheCallCannotFailIt(t *testing.T) {
 }
 
 func TestStoppingRemovesEverything(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
 		r.job(bigger, "parked")
 		held := r.acquire(python, "")
@@ -230,7 +230,7 @@ func TestStoppingRemovesEverything(t *testing.T) {
 }
 
 func TestStoppingDuringAnOutageSaysWhatIsLeft(t *testing.T) {
-	withPool(t, Config{}, func(r rig) {
+	withPool(t, Config{}, func(r fixture) {
 		r.warm(python)
 		r.with(func() { r.away = true })
 		if err := r.stop(); !errors.Is(err, errAway) {
@@ -240,7 +240,7 @@ func TestStoppingDuringAnOutageSaysWhatIsLeft(t *testing.T) {
 }
 
 func TestAnotherRuntimeNeverStandsIn(t *testing.T) {
-	withPool(t, Config{}, func(r rig) {
+	withPool(t, Config{}, func(r fixture) {
 		r.warm(python)
 		if _, err := r.Acquire(r.t.Context(), Request{Runtime: runtimes.GVisor, Spec: python}); err == nil {
 			r.t.Error("a job for gvisor got a sandbox")

@@ -35,21 +35,21 @@ func (p *Pool) retire(members ...*member) {
 }
 
 // maxBacklog is how many sandboxes may wait for removal before refills stop.
-func (p *Pool) maxBacklog() int { return 2*p.config.Slots + p.maxChores() }
+func (p *Pool) maxBacklog() int { return 2*p.config.Slots + p.maxTasks() }
 
-func (p *Pool) beginRemovals(ctx context.Context, pace *pace) {
-	piling := len(p.toRemove) > p.maxBacklog()/2
+func (p *Pool) beginRemovals(ctx context.Context, schedule *schedule) {
+	backlogged := len(p.toRemove) > p.maxBacklog()/2
 	p.toRemove = slices.DeleteFunc(p.toRemove, func(r *removal) bool {
-		if !pace.reached(r.retryAt) {
+		if !schedule.reached(r.retryAt) {
 			return false
 		}
 		// Urgent ones do not queue: there are never more of them than jobs.
-		if !r.urgent && (p.removing >= p.maxChores() || !piling && !pace.allows(r.since)) {
+		if !r.urgent && (p.removing >= p.maxTasks() || !backlogged && !schedule.allows(r.since)) {
 			return false
 		}
 		p.removing++
-		pace.spare--
-		p.chores.Go(func() { p.remove(ctx, r) })
+		schedule.spare--
+		p.tasks.Go(func() { p.remove(ctx, r) })
 		return true
 	})
 }
@@ -74,13 +74,13 @@ func (p *Pool) remove(ctx context.Context, r *removal) {
 	p.toRemove = append(p.toRemove, r)
 }
 
-// removeAll runs last, when the pool is closed and no chore is left.
+// removeAll runs last, when the pool is closed and no task is left.
 func (p *Pool) removeAll(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
 	defer cancel()
 	_, err := backoff.Retry(ctx, func() (struct{}, error) {
 		var group errgroup.Group
-		group.SetLimit(p.maxChores())
+		group.SetLimit(p.maxTasks())
 		for i, r := range p.toRemove {
 			group.Go(func() error {
 				if err := r.member.sandbox.Destroy(ctx); err != nil {

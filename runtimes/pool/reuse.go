@@ -7,15 +7,15 @@ import (
 )
 
 const (
-	// maxJobs bounds whatever a scrub might miss, and the guest's own wear.
+	// maxJobs bounds whatever a scrub might miss, and whatever the guest might leak.
 	maxJobs = 1000
-	// maxParked is how long a scrubbed sandbox waits for the next job with its key.
-	maxParked    = 5 * time.Minute
+	// maxReuseWait is how long a scrubbed sandbox waits for the next job with its key.
+	maxReuseWait = 5 * time.Minute
 	scrubTimeout = 30 * time.Second
 )
 
-// chain holds a shelf's sandboxes that belong to one reuse key. None ever leaves it for another.
-type chain struct {
+// reuseGroup holds a subpool's sandboxes that belong to one reuse key. None ever leaves it for another.
+type reuseGroup struct {
 	// idle holds the scrubbed ones, latest last.
 	idle      []*member
 	scrubbing int
@@ -25,16 +25,16 @@ type chain struct {
 	waiters waiters
 }
 
-func (c *chain) empty() bool { return len(c.idle)+c.scrubbing+c.leased == 0 }
+func (c *reuseGroup) empty() bool { return len(c.idle)+c.scrubbing+c.leased == 0 }
 
-// follow joins the waiter to its key's chain, and reports whether a used sandbox will serve it.
-func (p *Pool) follow(w *waiter, key string) bool {
-	c := w.shelf.chains[key]
+// takeReused joins the waiter to its key's reuseGroup, and reports whether a used sandbox will serve it.
+func (p *Pool) takeReused(w *waiter, key string) bool {
+	c := w.subpool.reuseGroups[key]
 	if c == nil {
-		c = &chain{}
-		w.shelf.chains[key] = c
+		c = &reuseGroup{}
+		w.subpool.reuseGroups[key] = c
 	}
-	w.chain = c
+	w.reuseGroup = c
 	c.leased++
 	switch last := len(c.idle) - 1; {
 	case last >= 0:
@@ -53,13 +53,13 @@ func (p *Pool) follow(w *waiter, key string) bool {
 
 func (p *Pool) beginScrubs(ctx context.Context) {
 	for _, lease := range p.toScrub {
-		p.chores.Go(func() { p.scrub(ctx, lease) })
+		p.tasks.Go(func() { p.scrub(ctx, lease) })
 	}
 	p.toScrub = nil
 }
 
 func (p *Pool) scrub(ctx context.Context, lease *Lease) {
-	m, c := lease.member, lease.chain
+	m, c := lease.member, lease.reuseGroup
 	m.sandbox.SetDeadline(time.Time{})
 	scrubCtx, cancel := context.WithTimeout(ctx, scrubTimeout)
 	defer cancel()
@@ -72,9 +72,9 @@ func (p *Pool) scrub(ctx context.Context, lease *Lease) {
 	defer p.mu.Unlock()
 	defer p.wake()
 	c.scrubbing--
-	m.parked = time.Now()
+	m.scrubbedAt = time.Now()
 	switch {
-	case err != nil || p.closed || !m.fit(m.parked):
+	case err != nil || p.closed || !m.usable(m.scrubbedAt):
 		p.retire(m)
 		if len(c.waiters) > c.scrubbing {
 			p.takeFresh(c.waiters.pop())
@@ -86,16 +86,16 @@ func (p *Pool) scrub(ctx context.Context, lease *Lease) {
 	}
 }
 
-// trimParked retires the scrubbed sandboxes that have waited longest, until the rest fit in
+// trimReusable retires the scrubbed sandboxes that have waited longest, until the rest fit in
 // budgetMB. It returns what those hold.
-func (p *Pool) trimParked(shelves []*shelf, budgetMB int) (heldMB int) {
+func (p *Pool) trimReusable(subpools []*subpool, budgetMB int) (heldMB int) {
 	for {
-		var oldest *chain
+		var oldest *reuseGroup
 		heldMB = 0
-		for _, s := range shelves {
-			for _, c := range s.chains {
+		for _, s := range subpools {
+			for _, c := range s.reuseGroups {
 				heldMB += len(c.idle) * s.idleMB()
-				if len(c.idle) > 0 && (oldest == nil || c.idle[0].parked.Before(oldest.idle[0].parked)) {
+				if len(c.idle) > 0 && (oldest == nil || c.idle[0].scrubbedAt.Before(oldest.idle[0].scrubbedAt)) {
 					oldest = c
 				}
 			}

@@ -12,7 +12,7 @@ import (
 )
 
 func TestAFollowerWaitsForTheScrub(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
 		first := r.job(python, "a")
 		began := time.Now()
@@ -25,7 +25,7 @@ func TestAFollowerWaitsForTheScrub(t *testing.T) {
 }
 
 func TestReuseNeedsNoRefills(t *testing.T) {
-	withPool(t, Config{Slots: 4}, func(r rig) {
+	withPool(t, Config{Slots: 4}, func(r fixture) {
 		r.warm(python)
 		r.together(4, func() (lease *Lease) {
 			for range 500 {
@@ -33,39 +33,39 @@ func TestReuseNeedsNoRefills(t *testing.T) {
 			}
 			return lease
 		})
-		r.expect("starts", r.seen().starts, keptStock+4)
+		r.expect("starts", r.seen().starts, minKept+4)
 	})
 }
 
-func TestDoubtCountAndAgeEndReuse(t *testing.T) {
-	for name, wearOut := range map[string]func(r rig){
-		"a failed scrub": func(r rig) {
+func TestAFailedScrubCountAndAgeEndReuse(t *testing.T) {
+	for name, wearOut := range map[string]func(r fixture){
+		"a failed scrub": func(r fixture) {
 			lease := r.acquire(python, "a")
 			fakeOf(lease).unscrubbable = true
 			lease.Release(true)
 		},
-		"death": func(r rig) {
+		"death": func(r fixture) {
 			lease := r.job(python, "a")
 			time.Sleep(time.Second)
 			fakeOf(lease).die()
 		},
-		"count": func(r rig) {
+		"count": func(r fixture) {
 			for range maxJobs {
 				r.job(python, "a")
 			}
 		},
-		"age": func(r rig) {
+		"age": func(r fixture) {
 			lease := r.acquire(python, "a")
 			time.Sleep(maxAge)
 			lease.Release(true)
 		},
-		"no follower": func(r rig) {
+		"no follower": func(r fixture) {
 			r.job(python, "a")
-			time.Sleep(maxParked + time.Second)
+			time.Sleep(maxReuseWait + time.Second)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			withPool(t, Config{Slots: 4}, func(r rig) {
+			withPool(t, Config{Slots: 4}, func(r fixture) {
 				wearOut(r)
 				r.expect("reused", r.job(python, "a").Reused, false)
 			})
@@ -74,7 +74,7 @@ func TestDoubtCountAndAgeEndReuse(t *testing.T) {
 }
 
 func TestEndlessNewKeysStayWithinTheBudget(t *testing.T) {
-	withPool(t, Config{Slots: 4, MemoryMB: 200}, func(r rig) {
+	withPool(t, Config{Slots: 4, MemoryMB: 200}, func(r fixture) {
 		for key := range 50 {
 			r.job(python, fmt.Sprint(key))
 		}
@@ -86,10 +86,10 @@ func TestEndlessNewKeysStayWithinTheBudget(t *testing.T) {
 }
 
 // Whatever the order of jobs, cancels and faults, no sandbox passes from one key to another,
-// none is handed out unscrubbed, no call hangs, and in the end only the stock is left.
+// none is handed out unscrubbed, no call hangs, and in the end only the idle fresh ones are left.
 func TestRandomTraffic(t *testing.T) {
 	for seed := range uint64(20) {
-		withPool(t, Config{Slots: 6, MemoryMB: 250}, func(r rig) {
+		withPool(t, Config{Slots: 6, MemoryMB: 250}, func(r fixture) {
 			r.warm(python)
 			var owners sync.Map
 			var slots sync.WaitGroup
@@ -105,13 +105,13 @@ func TestRandomTraffic(t *testing.T) {
 			slots.Wait()
 			r.with(func() { r.away = false })
 			time.Sleep(rememberUsed + time.Minute)
-			r.expect(fmt.Sprint("live with seed ", seed), r.seen().live, keptStock)
-			r.expect(fmt.Sprint("shelves with seed ", seed), len(r.Stats()), 1)
+			r.expect(fmt.Sprint("live with seed ", seed), r.seen().live, minKept)
+			r.expect(fmt.Sprint("subpools with seed ", seed), len(r.Stats()), 1)
 		})
 	}
 }
 
-func randomJob(r rig, random *rand.Rand, owners *sync.Map) {
+func randomJob(r fixture, random *rand.Rand, owners *sync.Map) {
 	request := Request{
 		Runtime:  runtimes.Docker,
 		Spec:     []runtimes.Spec{python, bigger}[random.IntN(2)],

@@ -27,40 +27,40 @@ const (
 
 // start is one attempt to start a sandbox.
 type start struct {
-	shelf *shelf
-	spec  runtimes.Spec
-	began time.Time
-	trial bool
+	subpool *subpool
+	spec    runtimes.Spec
+	began   time.Time
+	trial   bool
 }
 
 // beginStarts serves waiting jobs first, longest wait first, and then refills.
-func (p *Pool) beginStarts(ctx context.Context, shelves []*shelf, pace *pace) {
+func (p *Pool) beginStarts(ctx context.Context, subpools []*subpool, schedule *schedule) {
 	var unserved []*waiter
-	for _, s := range shelves {
+	for _, s := range subpools {
 		unserved = append(unserved, s.waiters[min(s.starting, len(s.waiters)):]...)
 	}
 	slices.SortStableFunc(unserved, func(a, b *waiter) int { return a.since.Compare(b.since) })
 	for _, w := range unserved {
-		p.beginStart(ctx, w.shelf, pace)
+		p.beginStart(ctx, w.subpool, schedule)
 	}
-	for _, s := range shelves {
-		p.refill(ctx, s, pace)
+	for _, s := range subpools {
+		p.refill(ctx, s, schedule)
 	}
 }
 
-func (p *Pool) refill(ctx context.Context, s *shelf, pace *pace) {
+func (p *Pool) refill(ctx context.Context, s *subpool, schedule *schedule) {
 	for len(s.idle)+s.starting-len(s.waiters) < s.target {
 		if s.shortSince.IsZero() {
-			s.shortSince = pace.now
+			s.shortSince = schedule.now
 		}
 		// Starting faster than removing would pile containers up without end.
-		if len(p.toRemove) > p.maxBacklog() || !pace.reached(s.retryAt) {
+		if len(p.toRemove) > p.maxBacklog() || !schedule.reached(s.retryAt) {
 			return
 		}
 		// A miss costs the next job more than a busy core costs this one. A spec seen only once
 		// gives no reason to expect a next job.
-		dry := len(s.idle) == 0 && s.target > 1
-		if !dry && !pace.allows(s.shortSince) || !p.beginStart(ctx, s, pace) {
+		empty := len(s.idle) == 0 && s.target > 1
+		if !empty && !schedule.allows(s.shortSince) || !p.beginStart(ctx, s, schedule) {
 			return
 		}
 	}
@@ -68,26 +68,26 @@ func (p *Pool) refill(ctx context.Context, s *shelf, pace *pace) {
 }
 
 // beginStart reports false if the runtime has no room for another start.
-func (p *Pool) beginStart(ctx context.Context, s *shelf, pace *pace) bool {
+func (p *Pool) beginStart(ctx context.Context, s *subpool, schedule *schedule) bool {
 	b := s.backend
 	state := b.images[s.spec.Image]
 	switch {
 	case state == imageUntried:
 		b.images[s.spec.Image] = imageOnTrial
-	case state == imageWorks && b.starting < p.maxChores():
+	case state == imageWorks && b.starting < p.maxTasks():
 		b.starting++
 	default:
 		return false
 	}
 	s.starting++
-	pace.spare--
-	attempt := start{shelf: s, spec: s.spec, began: pace.now, trial: state == imageUntried}
-	p.chores.Go(func() { p.start(ctx, attempt) })
+	schedule.spare--
+	attempt := start{subpool: s, spec: s.spec, began: schedule.now, trial: state == imageUntried}
+	p.tasks.Go(func() { p.start(ctx, attempt) })
 	return true
 }
 
 func (p *Pool) start(ctx context.Context, attempt start) {
-	s, b := attempt.shelf, attempt.shelf.backend
+	s, b := attempt.subpool, attempt.subpool.backend
 	timeout := startTimeout
 	if attempt.trial {
 		timeout = firstStartTimeout
@@ -109,13 +109,13 @@ func (p *Pool) start(ctx context.Context, attempt start) {
 	switch {
 	case err == nil:
 		b.images[attempt.spec.Image] = imageWorks
-		p.shelve(s, &member{sandbox: sandbox, born: attempt.began})
+		p.addStarted(s, &member{sandbox: sandbox, startedAt: attempt.began})
 	case ctx.Err() == nil:
 		p.startFailed(attempt, err)
 	}
 }
 
-func (p *Pool) shelve(s *shelf, m *member) {
+func (p *Pool) addStarted(s *subpool, m *member) {
 	s.failures, s.retryAt = 0, time.Time{}
 	s.backOff.Reset()
 	switch {
@@ -129,7 +129,7 @@ func (p *Pool) shelve(s *shelf, m *member) {
 }
 
 func (p *Pool) startFailed(attempt start, err error) {
-	s := attempt.shelf
+	s := attempt.subpool
 	if attempt.trial || s.backend.images[attempt.spec.Image] == imageWorks {
 		s.backend.images[attempt.spec.Image] = imageUntried
 	}
@@ -139,8 +139,8 @@ func (p *Pool) startFailed(attempt start, err error) {
 	if s.failures&(s.failures-1) == 0 {
 		p.config.Log.Warn("cannot start a sandbox", "runtime", s.key.runtime, "image", attempt.spec.Image, "failures", s.failures, "error", err)
 	}
-	// One failure may be bad luck, so the waiters get a trial start. If that fails, it speaks for
-	// all who came before it; the cause may have passed for those who came later.
+	// One failure may be bad luck, so the waiters get a trial start. If that fails, the waiters who
+	// came before it get its error. The cause may have passed for those who came later.
 	err = fmt.Errorf("start a %s sandbox: %w", s.key.runtime, err)
 	for attempt.trial && len(s.waiters) > s.starting && !s.waiters[0].since.After(attempt.began) {
 		s.waiters.pop().fail(err)

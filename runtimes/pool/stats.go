@@ -22,7 +22,7 @@ func (p *Pool) Stats() []Stat {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var stats []Stat
-	for _, s := range p.shelves {
+	for _, s := range p.subpools {
 		i := slices.IndexFunc(stats, func(stat Stat) bool {
 			return stat.Runtime == s.key.runtime && stat.Image == s.spec.Image && stat.Size == s.spec.Size
 		})
@@ -33,7 +33,7 @@ func (p *Pool) Stats() []Stat {
 		stats[i].Idle += len(s.idle)
 		stats[i].Starting += s.starting
 		stats[i].Target += s.target
-		for _, c := range s.chains {
+		for _, c := range s.reuseGroups {
 			stats[i].Reusable += len(c.idle)
 		}
 	}

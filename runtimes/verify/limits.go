@@ -24,7 +24,7 @@ func tryMemory(ctx context.Context, s session) error {
 	if outcome.Limit == runtimes.LimitMemory {
 		s.record(memory, true, "stopped on the way to %d MB, under a limit of %d", memoryTriedMB, memoryLimitMB)
 	} else {
-		s.record(memory, false, "a program that took %d MB, under a limit of %d, %s", memoryTriedMB, memoryLimitMB, ending(outcome))
+		s.record(memory, false, "a program that took %d MB, under a limit of %d, %s", memoryTriedMB, memoryLimitMB, describeExit(outcome))
 	}
 	return err
 }
@@ -32,7 +32,7 @@ func tryMemory(ctx context.Context, s session) error {
 func tryCPU(ctx context.Context, s session) error {
 	outcome, err := s.sandbox.Exec(ctx, command(probe.Spin, cpuTried.Milliseconds()))
 	if !succeeded(outcome) || outcome.CPU <= 0 || outcome.Wall < cpuTried {
-		s.record(cpu, false, "a busy loop could not be measured: it %s", ending(outcome))
+		s.record(cpu, false, "a busy loop could not be measured: it %s", describeExit(outcome))
 		return err
 	}
 	allowed := time.Duration(float64(outcome.Wall)*cpuLimit*cpuTolerance) + cpuAccountsStep
@@ -59,7 +59,7 @@ func trySharedDisk(ctx context.Context, s session) error {
 	if outcome.Limit == runtimes.LimitDisk {
 		s.record(sharedDisk, true, "stopped on the way to %d MB, under a limit of %d", spreadMB, diskLimitMB)
 	} else {
-		s.record(sharedDisk, false, "a program that wrote %d MB, under a limit of %d, %s", spreadMB, diskLimitMB, ending(outcome))
+		s.record(sharedDisk, false, "a program that wrote %d MB, under a limit of %d, %s", spreadMB, diskLimitMB, describeExit(outcome))
 	}
 	return err
 }

@@ -79,7 +79,7 @@ func command(action string, args ...any) runtimes.Exec {
 func (s session) output(ctx context.Context, action string, args ...any) (string, error) {
 	outcome, err := s.sandbox.Exec(ctx, command(action, args...))
 	if err == nil && !succeeded(outcome) {
-		err = fmt.Errorf("the probe %q %s", action, ending(outcome))
+		err = fmt.Errorf("the probe %q %s", action, describeExit(outcome))
 	}
 	return string(outcome.Stdout.Data), err
 }
@@ -104,8 +104,8 @@ func (s session) findings(ctx context.Context, action string, args ...any) (map[
 	return results, err
 }
 
-// adopt records a finding. One that is missing has not passed.
-func (s session) adopt(name string, finding Result) {
+// recordFinding records a finding. One that is missing has not passed.
+func (s session) recordFinding(name string, finding Result) {
 	if finding.Seen == "" {
 		finding = Result{Seen: "the probe gave no answer"}
 	}
@@ -120,7 +120,7 @@ func succeeded(outcome runtimes.Outcome) bool {
 	return outcome.ExitCode == 0 && outcome.Signal == "" && !outcome.SandboxEnded
 }
 
-func ending(outcome runtimes.Outcome) string {
+func describeExit(outcome runtimes.Outcome) string {
 	how := fmt.Sprint("exited with code ", outcome.ExitCode)
 	if outcome.Signal != "" {
 		how = "ended on " + outcome.Signal

@@ -1,4 +1,4 @@
-// Package verify proves on this host that a runtime's walls and limits hold, by trying them from
+// Package verify proves on this host that a runtime's isolation and limits hold, by trying them from
 // inside real sandboxes.
 package verify
 
@@ -19,7 +19,7 @@ type Config struct {
 	Image string
 	// GuestPath is the sandpit-guest binary, which is that program.
 	GuestPath string
-	// Mounts are the operator's, as one of them may be the hole.
+	// Mounts are the operator's, as one of them may be what breaks the isolation.
 	Mounts []runtimes.Mount
 }
 
@@ -29,7 +29,7 @@ type Result struct {
 	Claim  string `json:"claim"`
 	Passed bool   `json:"passed"`
 	Seen   string `json:"seen"`
-	// Mend is set for a failure.
+	// Mend says how to fix a failure.
 	Mend string `json:"mend,omitempty"`
 }
 
@@ -40,7 +40,7 @@ type Report struct {
 	Results []Result `json:"probes"`
 }
 
-// Err is nil if every probe passed. Otherwise it names the failed ones, and how to mend the first.
+// Err is nil if every probe passed. Otherwise it names the failed ones, and how to fix the first.
 func (r Report) Err() error {
 	failed := slices.DeleteFunc(slices.Clone(r.Results), func(result Result) bool { return result.Passed })
 	if len(failed) == 0 {
@@ -53,8 +53,8 @@ func (r Report) Err() error {
 	return fmt.Errorf("the %s runtime fails its isolation check (%s): %s. %s", r.Runtime, strings.Join(names, ", "), failed[0].Seen, failed[0].Mend)
 }
 
-// Full runs every probe, in three sandboxes. An error means that they could not be run; a wall
-// that gave way is in the report. The runtime keeps a copy of one tiny cache, for a janitor to remove.
+// Full runs every probe, in three sandboxes. An error means that they could not be run; a probe
+// that failed is in the report. The runtime keeps a copy of one tiny cache, for a janitor to remove.
 func Full(ctx context.Context, config Config) (Report, error) {
 	return run(ctx, config, func(v *verifier) error {
 		traces := newTraces()
@@ -62,11 +62,11 @@ func Full(ctx context.Context, config Config) (Report, error) {
 		cached.Caches, small.Size.MemoryMB, slow.Size.CPUs = []runtimes.Cache{ownCache()}, memoryLimitMB, cpuLimit
 		// The fresh sandbox looks while the used one is still there, and before a scrub can hide a leak.
 		// Running out of memory may end a sandbox, so that comes last.
-		besideIt := func(ctx context.Context, _ session) error {
+		inSecondSandbox := func(ctx context.Context, _ session) error {
 			return v.inSandbox(ctx, small, traces.seekInFresh, tryMemory)
 		}
 		err := v.inSandbox(ctx, cached,
-			tryWalls, tryCache, tryDisk, tryOutput, tryProcesses, tryTime, traces.plant, besideIt, traces.seekAfterScrub)
+			tryIsolation, tryCache, tryDisk, tryOutput, tryProcesses, tryTime, traces.plant, inSecondSandbox, traces.seekAfterScrub)
 		if err != nil {
 			return err
 		}
@@ -77,7 +77,7 @@ func Full(ctx context.Context, config Config) (Report, error) {
 // Short runs the probes that take no time, in one sandbox. It suits a worker's start.
 func Short(ctx context.Context, config Config) (Report, error) {
 	return run(ctx, config, func(v *verifier) error {
-		return v.inSandbox(ctx, v.spec(), tryWalls, tryDisk, tryOutput)
+		return v.inSandbox(ctx, v.spec(), tryIsolation, tryDisk, tryOutput)
 	})
 }
 
@@ -113,7 +113,7 @@ func run(ctx context.Context, config Config, probes func(*verifier) error) (Repo
 		}
 		result.Probe, result.Claim = c.probe, c.claim
 		if !result.Passed {
-			result.Mend = c.mendFor(name)
+			result.Mend = c.fixFor(name)
 		}
 		report.Results = append(report.Results, result)
 	}

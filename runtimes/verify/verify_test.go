@@ -79,7 +79,7 @@ func TestEachProbeHasAWeakness(t *testing.T) {
 	}
 }
 
-func TestTheShortFormSaysHowToMend(t *testing.T) {
+func TestTheShortFormSaysHowToFixAFailure(t *testing.T) {
 	t.Parallel()
 	if err := run(t, verify.Short, docker(t)).Err(); err != nil {
 		t.Error(err)
@@ -116,9 +116,9 @@ func plainly(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes
 	return s.Exec(ctx, e)
 }
 
-func noSandbox(t *testing.T) runtimes.Runtime { return answering(t, plainly, probe.Walls) }
+func noSandbox(t *testing.T) runtimes.Runtime { return answering(t, plainly, probe.Isolation) }
 
-// privileged runs the probes of walls as root, in a container of the test's own with no network.
+// privileged runs the probes of isolation as root, in a container of the test's own with no network.
 func privileged(t *testing.T) runtimes.Runtime {
 	cache := t.TempDir()
 	if err := os.WriteFile(filepath.Join(cache, probe.CacheFile), nil, 0o600); err != nil {
@@ -135,15 +135,15 @@ func privileged(t *testing.T) runtimes.Runtime {
 	return answering(t, func(ctx context.Context, _ runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
 		stdout, err := exec.CommandContext(ctx, "docker", slices.Concat(args, e.Argv)...).Output()
 		return runtimes.Outcome{Stdout: runtimes.Captured{Data: stdout}}, err
-	}, probe.Walls, probe.Cache)
+	}, probe.Isolation, probe.Cache)
 }
 
-// loopbackDown runs the probes of walls in a new network namespace, in which no device is up.
+// loopbackDown runs the probes of isolation in a new network namespace, in which no device is up.
 func loopbackDown(t *testing.T) runtimes.Runtime {
 	return answering(t, func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
 		e.Argv = append([]string{"unshare", "--user", "--net"}, e.Argv...)
 		return s.Exec(ctx, e)
-	}, probe.Walls)
+	}, probe.Isolation)
 }
 
 func looseLimits(t *testing.T) runtimes.Runtime {

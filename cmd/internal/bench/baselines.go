@@ -24,20 +24,20 @@ const systemPath = "/usr/bin:/bin:/usr/local/bin"
 // launcher gives the command that runs a step on the files in dir.
 type launcher func(ctx context.Context, made plan.Plan, step plan.Step, dir string) (*exec.Cmd, error)
 
-func (l *lab) plan(program Program) (plan.Plan, error) {
-	program.Job.Runtime = l.Runtime
-	return plan.Make(program.Job, plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{l.Runtime}, DefaultRuntime: l.Runtime})
+func (s *stack) plan(program Program) (plan.Plan, error) {
+	program.Job.Runtime = s.Runtime
+	return plan.Make(program.Job, plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{s.Runtime}, DefaultRuntime: s.Runtime})
 }
 
-// outside times the same steps without Sandpit. Writing the files is not timed, and no limit is set: both favour the baseline.
-func (l *lab) outside(work workload, launch launcher) trial {
+// withoutSandpit times the same steps without Sandpit. Writing the files is not timed, and no limit is set: both favour the baseline.
+func (s *stack) withoutSandpit(work workload, launch launcher) trial {
 	return func(ctx context.Context, number int) (ms float64, err error) {
 		program := work(number)
-		made, err := l.plan(program)
+		made, err := s.plan(program)
 		if err != nil {
 			return 0, err
 		}
-		dir, err := l.layOut(made.Files)
+		dir, err := s.writeFiles(made.Files)
 		if err != nil {
 			return 0, err
 		}
@@ -61,13 +61,13 @@ func (l *lab) outside(work workload, launch launcher) trial {
 	}
 }
 
-func (l *lab) programsDir() string { return filepath.Join(l.dir, "programs") }
+func (s *stack) programsDir() string { return filepath.Join(s.dir, "programs") }
 
-func (l *lab) layOut(files []runtimes.File) (dir string, err error) {
-	if err := os.MkdirAll(l.programsDir(), 0o755); err != nil {
+func (s *stack) writeFiles(files []runtimes.File) (dir string, err error) {
+	if err := os.MkdirAll(s.programsDir(), 0o755); err != nil {
 		return "", err
 	}
-	if dir, err = os.MkdirTemp(l.programsDir(), ""); err != nil {
+	if dir, err = os.MkdirTemp(s.programsDir(), ""); err != nil {
 		return "", err
 	}
 	for _, file := range files {
@@ -100,33 +100,33 @@ func dockerStep(ctx context.Context, before []string, target string, step plan.S
 	for _, entry := range step.Env {
 		before = append(before, "-e", entry)
 	}
-	// Not cancelled with ctx: a killed client would leave its container behind.
+	// The command is not cancelled with ctx, as a killed client would leave its container behind.
 	return exec.CommandContext(context.WithoutCancel(ctx), "docker", slices.Concat(before, []string{target}, step.Argv)...)
 }
 
-func (l *lab) dockerOptions() []string {
+func (s *stack) dockerOptions() []string {
 	options := []string{"run", "--rm", "--network", "none", "--user", fmt.Sprint(os.Geteuid())}
-	if l.Runtime == runtimes.GVisor {
+	if s.Runtime == runtimes.GVisor {
 		options = append(options, "--runtime", "runsc")
 	}
 	return options
 }
 
-func (l *lab) dockerRun(ctx context.Context, made plan.Plan, step plan.Step, dir string) (*exec.Cmd, error) {
-	return dockerStep(ctx, append(l.dockerOptions(), "-v", dir+":/workspace", "-w", "/workspace"), made.Image, step), nil
+func (s *stack) dockerRun(ctx context.Context, made plan.Plan, step plan.Step, dir string) (*exec.Cmd, error) {
+	return dockerStep(ctx, append(s.dockerOptions(), "-v", dir+":/workspace", "-w", "/workspace"), made.Image, step), nil
 }
 
 // dockerExec starts a container that ends when its input is closed, so it cannot outlive the benchmark.
-func (l *lab) dockerExec(ctx context.Context, work workload) (launch launcher, stop func(), err error) {
-	made, err := l.plan(work(0))
+func (s *stack) dockerExec(ctx context.Context, work workload) (launch launcher, stop func(), err error) {
+	made, err := s.plan(work(0))
 	if err != nil {
 		return nil, nil, err
 	}
-	if err := os.MkdirAll(l.programsDir(), 0o755); err != nil {
+	if err := os.MkdirAll(s.programsDir(), 0o755); err != nil {
 		return nil, nil, err
 	}
-	name := filepath.Base(l.dir)
-	container := exec.Command("docker", append(l.dockerOptions(), "-i", "--name", name, "-v", l.programsDir()+":/programs", made.Image, "cat")...)
+	name := filepath.Base(s.dir)
+	container := exec.Command("docker", append(s.dockerOptions(), "-i", "--name", name, "-v", s.programsDir()+":/programs", made.Image, "cat")...)
 	input, inputErr := container.StdinPipe()
 	echo, echoErr := container.StdoutPipe()
 	if err := errors.Join(inputErr, echoErr, container.Start()); err != nil {
@@ -149,10 +149,10 @@ func (l *lab) dockerExec(ctx context.Context, work workload) (launch launcher, s
 }
 
 // goJudge times a program of one step on criyle/go-judge, with the same limits on memory and processes.
-func (l *lab) goJudge(work workload) trial {
+func (s *stack) goJudge(work workload) trial {
 	return func(ctx context.Context, number int) (float64, error) {
 		program := work(number)
-		made, err := l.plan(program)
+		made, err := s.plan(program)
 		if err != nil {
 			return 0, err
 		}
@@ -174,7 +174,7 @@ func (l *lab) goJudge(work workload) trial {
 			return 0, err
 		}
 		began := time.Now()
-		answer, err := send(ctx, http.MethodPost, strings.TrimSuffix(l.GoJudge, "/")+"/run", body, http.Header{"Content-Type": {"application/json"}})
+		answer, err := send(ctx, http.MethodPost, strings.TrimSuffix(s.GoJudge, "/")+"/run", body, http.Header{"Content-Type": {"application/json"}})
 		ms := millisecondsSince(began)
 		if err != nil {
 			return 0, err
@@ -200,32 +200,32 @@ type baseline struct {
 
 // The baselines' names.
 const (
-	bare       = "no sandbox"
-	dockerRun  = "docker run"
-	dockerExec = "docker exec"
-	goJudge    = "go-judge"
+	noSandboxName = "no sandbox"
+	dockerRun     = "docker run"
+	dockerExec    = "docker exec"
+	goJudge       = "go-judge"
 )
 
 // eachBaseline measures the baselines in turn. One that fails is noted and left out.
-func (l *lab) eachBaseline(ctx context.Context, work workload, label string, measure func(baseline) error) {
+func (s *stack) eachBaseline(ctx context.Context, work workload, label string, measure func(baseline) error) {
 	run := func(b baseline) {
 		if err := measure(b); err != nil {
-			l.omit(label+b.name, err)
+			s.omit(label+b.name, err)
 		}
 	}
-	if len(l.Jobs) == 0 || l.TrustJobs {
-		run(baseline{bare, l.outside(work, noSandbox), false})
+	if len(s.Jobs) == 0 || s.TrustJobs {
+		run(baseline{noSandboxName, s.withoutSandpit(work, noSandbox), false})
 	} else {
-		l.omit(label+bare, "that would run your jobs on this host; --unsafe-native allows it")
+		s.omit(label+noSandboxName, "that would run your jobs on this host; --unsafe-native allows it")
 	}
-	run(baseline{dockerRun, l.outside(work, l.dockerRun), true})
-	if launch, stop, err := l.dockerExec(ctx, work); err != nil {
-		l.omit(label+dockerExec, err)
+	run(baseline{dockerRun, s.withoutSandpit(work, s.dockerRun), true})
+	if launch, stop, err := s.dockerExec(ctx, work); err != nil {
+		s.omit(label+dockerExec, err)
 	} else {
-		run(baseline{dockerExec, l.outside(work, launch), true})
+		run(baseline{dockerExec, s.withoutSandpit(work, launch), true})
 		stop()
 	}
-	if l.GoJudge != "" {
-		run(baseline{goJudge, l.goJudge(work), false})
+	if s.GoJudge != "" {
+		run(baseline{goJudge, s.goJudge(work), false})
 	}
 }

@@ -48,7 +48,7 @@ type Candidate struct {
 
 type suite struct {
 	name string
-	run  func(context.Context, *lab) error
+	run  func(context.Context, *stack) error
 }
 
 var suites = []suite{
@@ -104,9 +104,9 @@ func Run(ctx context.Context, config Config) (*Report, error) {
 		if !slices.Contains(names, suite.name) || ctx.Err() != nil {
 			continue
 		}
-		lab, err := openLab(ctx, config, suite.name, report)
+		stack, err := openStack(ctx, config, suite.name, report)
 		if err == nil {
-			err = errors.Join(suite.run(ctx, lab), lab.close())
+			err = errors.Join(suite.run(ctx, stack), stack.close())
 		}
 		if err != nil {
 			failures = append(failures, fmt.Errorf("%s: %w", suite.name, err))

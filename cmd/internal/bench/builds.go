@@ -28,27 +28,27 @@ func summing(job jobs.Job) workload {
 }
 
 // builds compares compiling a program for every input with compiling it once.
-func builds(ctx context.Context, l *lab) error {
+func builds(ctx context.Context, s *stack) error {
 	compiling := summing(jobs.Job{Language: "cpp", Code: solution})
-	if _, err := l.warmWorker(ctx, compiling, fourSlots, "SANDPIT_WARM=none"); err != nil {
+	if _, err := s.warmWorker(ctx, compiling, fourSlots, "SANDPIT_WARM=none"); err != nil {
 		return err
 	}
-	inputs := l.count(50)
-	everyTime, err := elapsed(ctx, inputs, atOnce, l.sandpit(compiling, nil))
+	inputs := s.count(50)
+	everyTime, err := elapsed(ctx, inputs, atOnce, s.sandpit(compiling, nil))
 	if err != nil {
 		return err
 	}
 	began := time.Now()
-	built, err := l.succeed(ctx, jobs.Job{Language: "cpp", Code: solution, BuildOnly: true, KeepWorkspace: true})
+	built, err := s.succeed(ctx, jobs.Job{Language: "cpp", Code: solution, BuildOnly: true, KeepWorkspace: true})
 	if err != nil {
 		return err
 	}
-	if _, err := together(ctx, inputs, atOnce, l.sandpit(summing(jobs.Job{Language: "cpp", From: built.ID}), nil)); err != nil {
+	if _, err := together(ctx, inputs, atOnce, s.sandpit(summing(jobs.Job{Language: "cpp", From: built.ID}), nil)); err != nil {
 		return err
 	}
 	once := time.Since(began).Seconds()
-	l.record(fmt.Sprintf("%d inputs, compiled each time", inputs), everyTime, "s")
-	l.record(fmt.Sprintf("%d inputs, compiled once, through from", inputs), once, "s")
-	l.record("each time / once", everyTime/once, "x", atLeast(5))
+	s.record(fmt.Sprintf("%d inputs, compiled each time", inputs), everyTime, "s")
+	s.record(fmt.Sprintf("%d inputs, compiled once, through from", inputs), once, "s")
+	s.record("each time / once", everyTime/once, "x", atLeast(5))
 	return nil
 }

@@ -29,7 +29,7 @@ const (
 )
 
 // packageCaches builds pprof with its modules from a registry and from a cache, and with a build's limits and a script's.
-func packageCaches(ctx context.Context, l *lab) error {
+func packageCaches(ctx context.Context, s *stack) error {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return err
@@ -39,20 +39,20 @@ func packageCaches(ctx context.Context, l *lab) error {
 	go func() { _ = server.Serve(listener) }() // a failure shows as a failed download
 	defer server.Close()
 	host := listener.Addr().String()
-	settings := []string{"SANDPIT_EGRESS_ALLOW=" + host, "SANDPIT_EGRESS_PRIVATE=127.0.0.1", "SANDPIT_RUNTIME=" + l.Runtime, "SANDPIT_WARM=none"}
-	if _, err := l.service(ctx, "worker", settings...); err != nil {
+	settings := []string{"SANDPIT_EGRESS_ALLOW=" + host, "SANDPIT_EGRESS_PRIVATE=127.0.0.1", "SANDPIT_RUNTIME=" + s.Runtime, "SANDPIT_WARM=none"}
+	if _, err := s.service(ctx, "worker", settings...); err != nil {
 		return err
 	}
-	sums, err := l.publishPprof(ctx, &registry)
+	sums, err := s.publishPprof(ctx, &registry)
 	if err != nil {
 		return err
 	}
-	lock := filepath.Join(l.dir, "go.sum")
+	lock := filepath.Join(s.dir, "go.sum")
 	if err := os.WriteFile(lock, []byte(sums), 0o600); err != nil {
 		return err
 	}
-	fill := exec.CommandContext(ctx, l.Program, "cache", "fill", "pprof", lock, "--registry", "http://"+host+localregistry.GoPath)
-	fill.Env = l.environment(settings)
+	fill := exec.CommandContext(ctx, s.Program, "cache", "fill", "pprof", lock, "--registry", "http://"+host+localregistry.GoPath)
+	fill.Env = s.environment(settings)
 	if _, err := output(fill); err != nil {
 		return err
 	}
@@ -71,30 +71,30 @@ func packageCaches(ctx context.Context, l *lab) error {
 	patient := unscaled
 	patient.Limits.TimeoutS = 300
 
-	if err := l.timeBuild(ctx, "go build of pprof, modules from the cache", cached); err != nil {
+	if err := s.timeBuild(ctx, "go build of pprof, modules from the cache", cached); err != nil {
 		return err
 	}
-	if err := l.timeBuild(ctx, "the same, modules from a registry on loopback", fetched); err != nil {
+	if err := s.timeBuild(ctx, "the same, modules from a registry on loopback", fetched); err != nil {
 		return err
 	}
-	if err := l.timeBuild(ctx, "from the cache, under a script's limits", unscaled); err != nil {
+	if err := s.timeBuild(ctx, "from the cache, under a script's limits", unscaled); err != nil {
 		return err
 	}
-	return l.timeBuild(ctx, "from the cache, under a script's limits but for time", patient)
+	return s.timeBuild(ctx, "from the cache, under a script's limits but for time", patient)
 }
 
 // timeBuild records the quickest of a few builds. Only one that is held to a script's limits may run into them.
-func (l *lab) timeBuild(ctx context.Context, name string, job jobs.Job) error {
+func (s *stack) timeBuild(ctx context.Context, name string, job jobs.Job) error {
 	var quickest float64
-	for round := range l.count(3) {
-		result, err := l.run(ctx, job)
+	for round := range s.count(3) {
+		result, err := s.run(ctx, job)
 		limited := result.Status == jobs.StatusTimeout || result.Status == jobs.StatusOutOfMemory ||
 			result.Reason == jobs.ReasonDiskFull || result.Reason == jobs.ReasonProcessLimit
 		switch {
 		case err != nil:
 			return err
 		case limited && job.Kind == jobs.KindRun:
-			l.omit(name, result.Message)
+			s.omit(name, result.Message)
 			return nil
 		case result.Status != jobs.StatusSucceeded:
 			return fmt.Errorf("%s: it ended as %s: %s %.300s", name, result.Status, result.Message, result.Stderr)
@@ -102,14 +102,14 @@ func (l *lab) timeBuild(ctx context.Context, name string, job jobs.Job) error {
 			quickest = result.RunMS
 		}
 	}
-	l.record(name, quickest/1000, "s")
+	s.record(name, quickest/1000, "s")
 	return nil
 }
 
 // publishPprof copies the two modules out of the image into the registry, and returns their go.sum.
-func (l *lab) publishPprof(ctx context.Context, registry *localregistry.Registry) (sums string, err error) {
+func (s *stack) publishPprof(ctx context.Context, registry *localregistry.Registry) (sums string, err error) {
 	script := fmt.Sprintf(`cd "$(go env GOROOT)/src/cmd/vendor" && zip -qr /tmp/modules.zip %s %s && base64 /tmp/modules.zip`, pprofModule, demangleModule)
-	result, err := l.succeed(ctx, jobs.Job{Language: "go", Command: jobs.Command{Shell: script}, Kind: jobs.KindBuild})
+	result, err := s.succeed(ctx, jobs.Job{Language: "go", Command: jobs.Command{Shell: script}, Kind: jobs.KindBuild})
 	if err != nil {
 		return "", err
 	}

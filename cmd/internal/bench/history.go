@@ -23,28 +23,28 @@ type reading struct {
 }
 
 // history times the same readings over 10 days of jobs, and again over 100.
-func history(ctx context.Context, l *lab) error {
+func history(ctx context.Context, s *stack) error {
 	var readings []reading
 	for _, path := range historyPages {
 		readings = append(readings, reading{"page " + path, func() error {
-			_, err := l.request(ctx, http.MethodGet, l.settings["SANDPIT_URL"]+path, nil)
+			_, err := s.request(ctx, http.MethodGet, s.settings["SANDPIT_URL"]+path, nil)
 			return err
 		}})
 	}
 	for _, recipe := range store.Cookbook() {
 		readings = append(readings, reading{recipe.Question, func() error {
-			_, err := l.store.Answer(ctx, recipe)
+			_, err := s.store.Answer(ctx, recipe)
 			return err
 		}})
 	}
-	daily, newest := l.count(10_000), time.Now()
+	daily, newest := s.count(10_000), time.Now()
 	sizes := []int{0, 10 * daily, 100 * daily}
 	medians := make([][]float64, len(readings))
 	for round, size := range sizes[1:] {
-		if err := l.store.AddSampleHistory(ctx, sizes[round], size, newest, 24*time.Hour/time.Duration(daily)); err != nil {
+		if err := s.store.AddSampleHistory(ctx, sizes[round], size, newest, 24*time.Hour/time.Duration(daily)); err != nil {
 			return err
 		}
-		times, err := timeReadings(readings, max(l.count(15), 5))
+		times, err := timeReadings(readings, max(s.count(15), 5))
 		if err != nil {
 			return err
 		}
@@ -53,8 +53,8 @@ func history(ctx context.Context, l *lab) error {
 		}
 	}
 	for i, reading := range readings {
-		l.record(fmt.Sprintf("%s at %d jobs", reading.name, sizes[2]), medians[i][1], "ms")
-		l.record(fmt.Sprintf("%s, against %d", reading.name, sizes[1]), medians[i][1]/medians[i][0], "x", atMost(3))
+		s.record(fmt.Sprintf("%s at %d jobs", reading.name, sizes[2]), medians[i][1], "ms")
+		s.record(fmt.Sprintf("%s, against %d", reading.name, sizes[1]), medians[i][1]/medians[i][0], "x", atMost(3))
 	}
 	return nil
 }

@@ -42,11 +42,11 @@ func TestAWrongOutputYieldsNoFigure(t *testing.T) {
 	wrong := func(_ context.Context, number int) (float64, error) { return 1, pythonPrint(number).check("1\n") }
 	times, err := together(t.Context(), 3, 1, wrong)
 	rate, rateErr := sustained(t.Context(), 1, time.Minute, wrong)
-	l := &lab{report: &Report{}}
-	l.record("p50", times.median(), "ms")
-	l.record("rate", rate, "jobs/s")
-	if err == nil || rateErr == nil || len(l.report.Figures) != 0 {
-		t.Fatalf("%+v, %v", l.report.Figures, errors.Join(err, rateErr))
+	s := &stack{report: &Report{}}
+	s.record("p50", times.median(), "ms")
+	s.record("rate", rate, "jobs/s")
+	if err == nil || rateErr == nil || len(s.report.Figures) != 0 {
+		t.Fatalf("%+v, %v", s.report.Figures, errors.Join(err, rateErr))
 	}
 }
 
@@ -62,10 +62,10 @@ func TestQuantilesAreByRank(t *testing.T) {
 
 func TestOnlyAFullRunIsJudged(t *testing.T) {
 	for scale, want := range map[float64]string{1: "MISSED", 0.1: ""} {
-		l := &lab{Config: Config{Scale: scale}, report: &Report{}}
+		s := &stack{Config: Config{Scale: scale}, report: &Report{}}
 		// It rounds to the bound, and still misses it.
-		l.record("ratio", 0.7004, "x", atMost(0.7))
-		if _, rows := l.report.Table(); rows[0][2] != "0.7 x" || rows[0][4] != want {
+		s.record("ratio", 0.7004, "x", atMost(0.7))
+		if _, rows := s.report.Table(); rows[0][2] != "0.7 x" || rows[0][4] != want {
 			t.Errorf("at scale %v: %q", scale, rows[0])
 		}
 	}

@@ -18,8 +18,8 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 
-// bulkyJob is a job whose input or output is as costly to hold as the limits allow.
-type bulkyJob struct {
+// largeJob is a job whose input or output is as costly to hold as the limits allow.
+type largeJob struct {
 	name string
 	job  jobs.Job
 	// inputBytes is the size of the job's data, and stdout what it must print.
@@ -27,15 +27,15 @@ type bulkyJob struct {
 	stdout     string
 }
 
-// bulkyJobs have data of the given share of the full sizes.
-func bulkyJobs(share float64) []bulkyJob {
+// largeJobs have data of the given share of the full sizes.
+func largeJobs(share float64) []largeJob {
 	mebibytes := func(count float64) int { return max(int(count*share*(1<<20)), 1) }
 	fill := func(letter string, size int) string { return strings.Repeat(letter, size/len(letter)) }
-	counting := func(name, command string, size int, job jobs.Job) bulkyJob {
+	counting := func(name, command string, size int, job jobs.Job) largeJob {
 		job.Command, job.Limits = jobs.Command{Shell: command + " | wc -c"}, jobs.Limits{TimeoutS: 120}
-		return bulkyJob{name, job, size, fmt.Sprintln(size)}
+		return largeJob{name, job, size, fmt.Sprintln(size)}
 	}
-	stdin := func(name, text string) bulkyJob { return counting(name, "cat", len(text), jobs.Job{Stdin: text}) }
+	stdin := func(name, text string) largeJob { return counting(name, "cat", len(text), jobs.Job{Stdin: text}) }
 
 	files := make([]jobs.File, 5000)
 	for i := range files {
@@ -53,7 +53,7 @@ func bulkyJobs(share float64) []bulkyJob {
 	word := fill("\x01", 21)
 	words := slices.Repeat([]string{word}, int(9999*share))
 	wordy := slices.Repeat([]jobs.Step{{Command: jobs.Command{Argv: append([]string{"true"}, words...)}}}, 24)
-	return []bulkyJob{
+	return []largeJob{
 		stdin("stdin of <", fill("<", mebibytes(40))),
 		stdin("stdin of NUL", fill("\x00", mebibytes(15.9))),
 		stdin("stdin of U+2028", fill("\u2028", mebibytes(47))),
@@ -69,46 +69,46 @@ func bulkyJobs(share float64) []bulkyJob {
 	}
 }
 
-// memory gives each bulky job a new worker and gateway, and takes it through every way in and out of them.
+// memory gives each large job a new worker and gateway, and takes it through every way in and out of them.
 // A peak may be 5 times the job's and result's data, plus 100 MB.
-func memory(ctx context.Context, l *lab) error {
-	for _, bulky := range bulkyJobs(min(l.Scale, 1)) {
-		if err := l.peaks(ctx, bulky); err != nil {
-			return fmt.Errorf("%s: %w", bulky.name, err)
+func memory(ctx context.Context, s *stack) error {
+	for _, large := range largeJobs(min(s.Scale, 1)) {
+		if err := s.peaks(ctx, large); err != nil {
+			return fmt.Errorf("%s: %w", large.name, err)
 		}
 	}
 	return nil
 }
 
-func (l *lab) peaks(ctx context.Context, bulky bulkyJob) error {
-	worker, err := l.service(ctx, "worker", "SANDPIT_WARM=none")
+func (s *stack) peaks(ctx context.Context, large largeJob) error {
+	worker, err := s.service(ctx, "worker", "SANDPIT_WARM=none")
 	if err != nil {
 		return err
 	}
 	defer worker.stop()
-	gateway, err := l.service(ctx, "serve")
+	gateway, err := s.service(ctx, "serve")
 	if err != nil {
 		return err
 	}
 	defer gateway.stop()
-	bulky.job.Language, bulky.job.Runtime = "bash", l.Runtime
-	result, err := l.everyWay(ctx, gateway.url, bulky)
-	if err == nil && bulky.job.Stdin != "" {
-		err = cmp.Or(l.overRunCode(ctx, gateway.url, bulky), l.overMCP(ctx, gateway.url, bulky))
+	large.job.Language, large.job.Runtime = "bash", s.Runtime
+	result, err := s.throughEveryRoute(ctx, gateway.url, large)
+	if err == nil && large.job.Stdin != "" {
+		err = cmp.Or(s.overRunCode(ctx, gateway.url, large), s.overMCP(ctx, gateway.url, large))
 	}
 	if err != nil {
 		return err
 	}
-	size := bulky.inputBytes + outputSize(result.Output)
+	size := large.inputBytes + outputSize(result.Output)
 	for _, step := range result.Steps {
 		size += outputSize(step.Output)
 	}
 	const mebibyte = 1 << 20
 	bound := (5*float64(size) + 100e6) / mebibyte
-	l.record(bulky.name+": worker's peak", worker.peakMB(), "MB")
-	l.record(bulky.name+": worker's peak / bound", worker.peakMB()/bound, "x", atMost(1))
-	l.record(bulky.name+": gateway's peak", gateway.peakMB(), "MB")
-	l.record(bulky.name+": gateway's peak / bound", gateway.peakMB()/bound, "x", atMost(1))
+	s.record(large.name+": worker's peak", worker.peakMB(), "MB")
+	s.record(large.name+": worker's peak / bound", worker.peakMB()/bound, "x", atMost(1))
+	s.record(large.name+": gateway's peak", gateway.peakMB(), "MB")
+	s.record(large.name+": gateway's peak / bound", gateway.peakMB()/bound, "x", atMost(1))
 	return nil
 }
 
@@ -116,79 +116,79 @@ func outputSize(output jobs.Output) int {
 	return len(output.Stdout) + len(output.Stderr) + len(output.StdoutBase64) + len(output.StderrBase64)
 }
 
-// everyWay runs the job for a caller who waits, sends it again over HTTP and NATS, and fetches its result and its page.
+// throughEveryRoute runs the job for a caller who waits, sends it again over HTTP and NATS, and fetches its result and its page.
 // It then runs it for a caller who follows the output.
-func (l *lab) everyWay(ctx context.Context, url string, bulky bulkyJob) (result jobs.Result, err error) {
-	job := bulky.job
+func (s *stack) throughEveryRoute(ctx context.Context, url string, large largeJob) (result jobs.Result, err error) {
+	job := large.job
 	job.ID = jobs.NewID()
-	submit := func() error { return l.exchange(ctx, http.MethodPost, url+"/v1/jobs?wait=true", job, &result) }
+	submit := func() error { return s.exchange(ctx, http.MethodPost, url+"/v1/jobs?wait=true", job, &result) }
 	for _, way := range []func() error{
 		submit,
 		submit,
-		func() error { return l.exchange(ctx, http.MethodGet, url+"/v1/jobs/"+job.ID, nil, &result) },
-		func() (err error) { result, err = l.run(ctx, job); return err },
+		func() error { return s.exchange(ctx, http.MethodGet, url+"/v1/jobs/"+job.ID, nil, &result) },
+		func() (err error) { result, err = s.run(ctx, job); return err },
 	} {
 		result = jobs.Result{}
 		if err := way(); err != nil {
 			return result, err
 		}
-		if result.Status != jobs.StatusSucceeded || result.Stdout != bulky.stdout {
+		if result.Status != jobs.StatusSucceeded || result.Stdout != large.stdout {
 			return result, fmt.Errorf("the job ended as %s with %d bytes of stdout, %.40q: %s", result.Status, len(result.Stdout), result.Stdout, result.Message)
 		}
 	}
-	if _, err := l.request(ctx, http.MethodGet, url+"/jobs/"+result.Queue+"/"+job.ID, nil); err != nil {
+	if _, err := s.request(ctx, http.MethodGet, url+"/jobs/"+result.Queue+"/"+job.ID, nil); err != nil {
 		return result, err
 	}
 	job.ID = jobs.NewID()
 	message, err := broker.NewMessage(job)
 	if err == nil {
-		_, err = l.broker.Publish(ctx, message)
+		_, err = s.broker.Publish(ctx, message)
 	}
 	if err != nil {
 		return result, err
 	}
-	events, err := l.request(ctx, http.MethodGet, url+"/v1/jobs/"+job.ID+"/output", nil)
+	events, err := s.request(ctx, http.MethodGet, url+"/v1/jobs/"+job.ID+"/output", nil)
 	if err == nil && !bytes.Contains(events, []byte(`"status":"succeeded"`)) {
 		err = errors.New("the job's output does not end in success")
 	}
 	return result, err
 }
 
-func (l *lab) overRunCode(ctx context.Context, url string, bulky bulkyJob) error {
+func (s *stack) overRunCode(ctx context.Context, url string, large largeJob) error {
 	var answer fusion.RunCodeResponse
-	request := fusion.RunCodeRequest{Language: "bash", Code: &bulky.job.Command.Shell, Stdin: bulky.job.Stdin, RunTimeout: 60, CompileTimeout: 60}
-	err := l.exchange(ctx, http.MethodPost, url+"/run_code", request, &answer)
-	if err == nil && (answer.RunResult == nil || answer.RunResult.Stdout != bulky.stdout) {
+	request := fusion.RunCodeRequest{Language: "bash", Code: &large.job.Command.Shell, Stdin: large.job.Stdin, RunTimeout: 60, CompileTimeout: 60}
+	err := s.exchange(ctx, http.MethodPost, url+"/run_code", request, &answer)
+	if err == nil && (answer.RunResult == nil || answer.RunResult.Stdout != large.stdout) {
 		err = fmt.Errorf("/run_code gave %s: %s", answer.Status, answer.Message)
 	}
 	return err
 }
 
 // overMCP leaves out a job that is too large for one message.
-func (l *lab) overMCP(ctx context.Context, url string, bulky bulkyJob) error {
-	arguments, _, err := jsonstream.Measure(map[string]string{"language": "bash", "code": bulky.job.Command.Shell, "stdin": bulky.job.Stdin}, tools.MaxMessageBytes)
+func (s *stack) overMCP(ctx context.Context, url string, large largeJob) error {
+	arguments, _, err := jsonstream.Measure(map[string]string{"language": "bash", "code": large.job.Command.Shell, "stdin": large.job.Stdin}, tools.MaxMessageBytes)
 	if arguments == nil {
 		return err
 	}
 	call := fmt.Appendf(nil, `{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"run_code","arguments":%s}}`, arguments)
 	answer, err := send(ctx, http.MethodPost, url+"/mcp", call, http.Header{
-		"Authorization": {"Bearer " + l.settings["SANDPIT_TOKEN"]},
+		"Authorization": {"Bearer " + s.settings["SANDPIT_TOKEN"]},
 		"Content-Type":  {"application/json"}, "Accept": {"application/json, text/event-stream"},
 	})
-	if err == nil && !bytes.Contains(answer, []byte(`\n`+strings.TrimSpace(bulky.stdout)+`\n`)) {
+	if err == nil && !bytes.Contains(answer, []byte(`\n`+strings.TrimSpace(large.stdout)+`\n`)) {
 		err = fmt.Errorf("MCP gave %.300s", answer)
 	}
 	return err
 }
 
 // exchange sends JSON without HTML escapes, which would take a job past the limit on its text.
-func (l *lab) exchange(ctx context.Context, method, url string, body, answer any) error {
+func (s *stack) exchange(ctx context.Context, method, url string, body, answer any) error {
 	var text bytes.Buffer
 	if body != nil {
 		if err := jsonstream.Encode(&text, body, false); err != nil {
 			return err
 		}
 	}
-	reply, err := l.request(ctx, method, url, text.Bytes())
+	reply, err := s.request(ctx, method, url, text.Bytes())
 	return cmp.Or(err, json.Unmarshal(reply, answer))
 }

@@ -32,18 +32,18 @@ for round in $(seq %d); do
 done`
 
 // printingCost compares printing with writing the same lines to a file in the same sandbox.
-func printingCost(ctx context.Context, l *lab) error {
-	if _, err := l.service(ctx, "worker"); err != nil {
+func printingCost(ctx context.Context, s *stack) error {
+	if _, err := s.service(ctx, "worker"); err != nil {
 		return err
 	}
-	rounds := min(l.count(5), 5)
+	rounds := min(s.count(5), 5)
 	for _, printer := range printers {
 		var lines []byte
-		for i := range l.count(printer.lines) {
+		for i := range s.count(printer.lines) {
 			lines = fmt.Appendln(lines, i)
 		}
-		result, err := l.succeed(ctx, jobs.Job{
-			Language: printer.language, Code: fmt.Sprintf(printer.code, l.count(printer.lines)),
+		result, err := s.succeed(ctx, jobs.Job{
+			Language: printer.language, Code: fmt.Sprintf(printer.code, s.count(printer.lines)),
 			Steps: []jobs.Step{
 				{Command: jobs.Command{Shell: printer.build}},
 				{Command: jobs.Command{Shell: fmt.Sprintf(timePrinting, rounds, printer.run)}},
@@ -65,8 +65,8 @@ func printingCost(ctx context.Context, l *lab) error {
 			}
 			times[i%2] = append(times[i%2], 1000*seconds)
 		}
-		l.record(printer.language+": to a file", times[0].median(), "ms")
-		l.record(printer.language+": printed / to a file", times[1].median()/times[0].median(), "x", atMost(1.5))
+		s.record(printer.language+": to a file", times[0].median(), "ms")
+		s.record(printer.language+": printed / to a file", times[1].median()/times[0].median(), "x", atMost(1.5))
 	}
 	return nil
 }

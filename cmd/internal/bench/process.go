@@ -16,7 +16,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
-// process is a sandpit that the lab started.
+// process is a sandpit that the stack started.
 type process struct {
 	cmd    *exec.Cmd
 	log    string
@@ -25,22 +25,22 @@ type process struct {
 }
 
 // environment keeps the user's own SANDPIT_ settings out, as they could name real servers.
-func (l *lab) environment(extra []string) []string {
+func (s *stack) environment(extra []string) []string {
 	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "SANDPIT_") })
-	for name, value := range l.settings {
+	for name, value := range s.settings {
 		env = append(env, name+"="+value)
 	}
-	return slices.Concat(env, l.Env, extra)
+	return slices.Concat(env, s.Env, extra)
 }
 
-func (l *lab) start(env []string, args ...string) (*process, error) {
-	log, err := os.CreateTemp(l.dir, args[0]+"-*.log")
+func (s *stack) start(env []string, args ...string) (*process, error) {
+	log, err := os.CreateTemp(s.dir, args[0]+"-*.log")
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	p := &process{cmd: exec.Command(l.Program, args...), log: log.Name(), exited: make(chan struct{})}
-	p.cmd.Env, p.cmd.Stdout, p.cmd.Stderr = l.environment(env), log, log
+	p := &process{cmd: exec.Command(s.Program, args...), log: log.Name(), exited: make(chan struct{})}
+	p.cmd.Env, p.cmd.Stdout, p.cmd.Stderr = s.environment(env), log, log
 	// Ctrl-C reaches only the benchmark, which then stops them in order.
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
 	if err := p.cmd.Start(); err != nil {
@@ -50,7 +50,7 @@ func (l *lab) start(env []string, args ...string) (*process, error) {
 		defer close(p.exited)
 		_ = p.cmd.Wait() // await reports an early exit
 	}()
-	l.processes = append(l.processes, p)
+	s.processes = append(s.processes, p)
 	return p, nil
 }
 
@@ -96,9 +96,9 @@ func (p *process) stop() {
 // httpClient keeps a connection for each caller, and uses no proxy.
 var httpClient = &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 4096}}
 
-// request calls one of the lab's own processes.
-func (l *lab) request(ctx context.Context, method, url string, body []byte) ([]byte, error) {
-	return send(ctx, method, url, body, http.Header{"Authorization": {"Bearer " + l.settings["SANDPIT_TOKEN"]}})
+// request calls one of the stack's own processes.
+func (s *stack) request(ctx context.Context, method, url string, body []byte) ([]byte, error) {
+	return send(ctx, method, url, body, http.Header{"Authorization": {"Bearer " + s.settings["SANDPIT_TOKEN"]}})
 }
 
 func send(ctx context.Context, method, url string, body []byte, header http.Header) ([]byte, error) {

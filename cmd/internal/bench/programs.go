@@ -41,12 +41,12 @@ func (w workload) reusing() workload {
 }
 
 // main is the workload of the latency and rate suites.
-func (l *lab) main() workload {
-	if len(l.Jobs) == 0 {
+func (s *stack) main() workload {
+	if len(s.Jobs) == 0 {
 		return pythonPrint
 	}
 	return func(number int) Program {
-		program := l.Jobs[number%len(l.Jobs)]
+		program := s.Jobs[number%len(s.Jobs)]
 		// Under its own id, a repeat would be answered from history.
 		program.Job.ID, program.Job.Queue = "", ""
 		return program
@@ -60,8 +60,8 @@ func (p Program) check(stdout string) error {
 	return nil
 }
 
-// tally collects what Sandpit's results say of themselves.
-type tally struct {
+// stageTimes collects the time of each stage from Sandpit's results, and counts the cold starts.
+type stageTimes struct {
 	mutex  sync.Mutex
 	stages map[string]sample
 	cold   int
@@ -70,7 +70,7 @@ type tally struct {
 // afterStages is the time outside the stages that a result can know of.
 const afterStages = "commit and publish"
 
-func (t *tally) add(result jobs.Result, totalMS float64) {
+func (t *stageTimes) add(result jobs.Result, totalMS float64) {
 	t.mutex.Lock()
 	defer t.mutex.Unlock()
 	if t.stages == nil {
@@ -86,17 +86,17 @@ func (t *tally) add(result jobs.Result, totalMS float64) {
 	}
 }
 
-// sandpit times a job from its publication to its committed result. Tally may be nil.
-func (l *lab) sandpit(work workload, tally *tally) trial {
+// sandpit times a job from its publication to its committed result. It adds the result to stages, unless that is nil.
+func (s *stack) sandpit(work workload, stages *stageTimes) trial {
 	return func(ctx context.Context, number int) (float64, error) {
 		program, began := work(number), time.Now()
-		result, err := l.succeed(ctx, program.Job)
+		result, err := s.succeed(ctx, program.Job)
 		ms := millisecondsSince(began)
 		if err != nil {
 			return 0, err
 		}
-		if tally != nil {
-			tally.add(result, ms)
+		if stages != nil {
+			stages.add(result, ms)
 		}
 		return ms, program.check(result.Stdout)
 	}

@@ -70,29 +70,29 @@ func atLeast(bound float64) target {
 }
 
 // record adds a figure, rounded to three digits. A value that is no number stands for one that was not taken.
-func (l *lab) record(name string, value float64, unit string, targets ...target) {
+func (s *stack) record(name string, value float64, unit string, targets ...target) {
 	if math.IsNaN(value) || math.IsInf(value, 0) {
 		return
 	}
 	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'g', 3, 64), 64)
-	figure := Figure{Suite: l.suite, Name: name, Value: &rounded, Unit: unit}
+	figure := Figure{Suite: s.suite, Name: name, Value: &rounded, Unit: unit}
 	for _, target := range targets {
-		if figure.Target = target.text; l.Scale >= 1 {
+		if figure.Target = target.text; s.Scale >= 1 {
 			figure.Met = new(target.holds(value))
 		}
 	}
-	l.add(figure)
+	s.add(figure)
 }
 
 // omit says why a figure is missing.
-func (l *lab) omit(name string, why any) {
-	l.add(Figure{Suite: l.suite, Name: name, Note: fmt.Sprintf("not measured: %.200v", why)})
+func (s *stack) omit(name string, why any) {
+	s.add(Figure{Suite: s.suite, Name: name, Note: fmt.Sprintf("not measured: %.200v", why)})
 }
 
-func (l *lab) add(figure Figure) {
-	l.report.Figures = append(l.report.Figures, figure)
-	if l.Progress != nil {
-		l.Progress(fmt.Sprintf("%s: %s: %s %s", figure.Suite, figure.Name, figure.shown(), figure.verdict()))
+func (s *stack) add(figure Figure) {
+	s.report.Figures = append(s.report.Figures, figure)
+	if s.Progress != nil {
+		s.Progress(fmt.Sprintf("%s: %s: %s %s", figure.Suite, figure.Name, figure.shown(), figure.verdict()))
 	}
 }
 

@@ -30,15 +30,15 @@ var published = map[string]struct{ startMS, memoryMB float64 }{
 }
 
 // compareRuntimes drives each runtime directly, with no queue and no pool.
-func compareRuntimes(ctx context.Context, l *lab) error {
+func compareRuntimes(ctx context.Context, s *stack) error {
 	fileTimes := figures{}
-	for _, candidate := range l.Runtimes {
-		name, first := candidate.Name(), len(l.report.Figures)
-		made, err := l.plan(pythonPrint(0))
+	for _, candidate := range s.Runtimes {
+		name, first := candidate.Name(), len(s.report.Figures)
+		made, err := s.plan(pythonPrint(0))
 		if err != nil {
 			return err
 		}
-		bench := runtimeBench{lab: l, runtime: candidate, step: made.Steps[0], spec: made.Spec(made.Steps[0], 0)}
+		bench := runtimeBench{stack: s, runtime: candidate, step: made.Steps[0], spec: made.Spec(made.Steps[0], 0)}
 		if err := bench.startAndStop(ctx); err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
@@ -48,17 +48,17 @@ func compareRuntimes(ctx context.Context, l *lab) error {
 		if fileTimes[name], err = bench.files(ctx); err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
-		l.record(name+": file access", fileTimes[name], "ms")
-		l.record(name+": file overhead", 100*(fileTimes[name]/fileTimes.of(runtimes.Native)-1), "%")
-		for i := first; i < len(l.report.Figures); i++ {
-			l.report.Figures[i].Note += candidate.Caveat
+		s.record(name+": file access", fileTimes[name], "ms")
+		s.record(name+": file overhead", 100*(fileTimes[name]/fileTimes.of(runtimes.Native)-1), "%")
+		for i := first; i < len(s.report.Figures); i++ {
+			s.report.Figures[i].Note += candidate.Caveat
 		}
 	}
 	return nil
 }
 
 type runtimeBench struct {
-	*lab
+	*stack
 	runtime Candidate
 	step    plan.Step
 	spec    runtimes.Spec
@@ -87,8 +87,8 @@ func destroy(ctx context.Context, sandbox runtimes.Sandbox) error {
 	return sandbox.Destroy(ctx)
 }
 
-// settle lets a sandbox finish starting its interpreter, as it would while it waits in the pool.
-func (b runtimeBench) settle(ctx context.Context, startMS float64) {
+// awaitInterpreter lets a sandbox finish starting its interpreter, as it would while it waits in the pool.
+func (b runtimeBench) awaitInterpreter(ctx context.Context, startMS float64) {
 	pause(ctx, time.Duration(max(startMS, 150)*float64(time.Millisecond)))
 }
 
@@ -106,7 +106,7 @@ func (b runtimeBench) startAndStop(ctx context.Context) error {
 			return err
 		}
 		cold = append(cold, millisecondsSince(began))
-		b.settle(ctx, min(cold[loop], 3000))
+		b.awaitInterpreter(ctx, min(cold[loop], 3000))
 
 		program := pythonPrint(loop)
 		began = time.Now()
@@ -138,7 +138,7 @@ func (b runtimeBench) idle(ctx context.Context) (err error) {
 		startMS = millisecondsSince(began)
 		defer func() { err = errors.Join(err, destroy(ctx, sandboxes[i])) }()
 	}
-	b.settle(ctx, 2*startMS)
+	b.awaitInterpreter(ctx, 2*startMS)
 	mostMB := published[name].memoryMB
 	if name == runtimes.Docker {
 		mostMB = 25

@@ -22,72 +22,72 @@ func (f figures) of(name string) float64 {
 }
 
 // on gives the target only for Python's print on the named runtime at the usual pace, which is what it was set for.
-func (l *lab) on(runtime string, bound target) []target {
-	if l.Runtime != runtime || len(l.Jobs) > 0 || l.Interval > 0 {
+func (s *stack) on(runtime string, bound target) []target {
+	if s.Runtime != runtime || len(s.Jobs) > 0 || s.Interval > 0 {
 		return nil
 	}
 	return []target{bound}
 }
 
 // warmWorker starts a worker, runs the workload once, and lets the pool fill.
-func (l *lab) warmWorker(ctx context.Context, work workload, env ...string) (*process, error) {
-	worker, err := l.service(ctx, "worker", env...)
+func (s *stack) warmWorker(ctx context.Context, work workload, env ...string) (*process, error) {
+	worker, err := s.service(ctx, "worker", env...)
 	if err == nil {
-		_, err = l.sandpit(work, nil)(ctx, 0)
+		_, err = s.sandpit(work, nil)(ctx, 0)
 	}
-	pause(ctx, l.window(3*time.Second))
+	pause(ctx, s.window(3*time.Second))
 	return worker, err
 }
 
 // interval spaces arrivals so that the pool's refill runs beside them.
-func (l *lab) interval() time.Duration {
-	if l.Interval > 0 {
-		return l.Interval
+func (s *stack) interval() time.Duration {
+	if s.Interval > 0 {
+		return s.Interval
 	}
-	if l.Runtime == runtimes.Docker {
+	if s.Runtime == runtimes.Docker {
 		return time.Second / 4
 	}
 	return time.Second / 2
 }
 
-func latency(ctx context.Context, l *lab) error {
-	work, seen := l.main(), &tally{}
-	worker, err := l.warmWorker(ctx, work)
+func latency(ctx context.Context, s *stack) error {
+	work, seen := s.main(), &stageTimes{}
+	worker, err := s.warmWorker(ctx, work)
 	if err != nil {
 		return err
 	}
-	l.record("idle worker", worker.residentMB(), "MB", atMost(60))
-	count := cmp.Or(l.Samples, l.count(500))
-	times, err := paced(ctx, count, l.interval(), l.sandpit(work, seen))
+	s.record("idle worker", worker.residentMB(), "MB", atMost(60))
+	count := cmp.Or(s.Samples, s.count(500))
+	times, err := paced(ctx, count, s.interval(), s.sandpit(work, seen))
 	if err != nil {
 		return err
 	}
-	l.record("Sandpit p50", times.median(), "ms")
-	l.record("Sandpit p99", times.quantile(0.99), "ms")
-	l.record(fmt.Sprintf("pool misses in %d jobs", count), float64(seen.cold), "jobs")
+	s.record("Sandpit p50", times.median(), "ms")
+	s.record("Sandpit p99", times.quantile(0.99), "ms")
+	s.record(fmt.Sprintf("pool misses in %d jobs", count), float64(seen.cold), "jobs")
 	for _, stage := range []string{"queue", "admit", "claim", "sandbox", "load", "exec", "collect", afterStages} {
-		l.record("stage: "+stage, seen.stages[stage].median(), "ms")
+		s.record("stage: "+stage, seen.stages[stage].median(), "ms")
 	}
-	l.record("worker afterwards", worker.residentMB(), "MB")
+	s.record("worker afterwards", worker.residentMB(), "MB")
 	worker.stop()
 
 	medians := figures{}
-	l.eachBaseline(ctx, work, "", func(b baseline) error {
-		measure := func() (sample, error) { return paced(ctx, max(count/5, 2), l.interval(), b.try) }
+	s.eachBaseline(ctx, work, "", func(b baseline) error {
+		measure := func() (sample, error) { return paced(ctx, max(count/5, 2), s.interval(), b.try) }
 		if b.slow {
-			// One at a time: at this pace they would queue behind each other.
+			// These run one at a time, as at this pace they would queue behind each other.
 			measure = func() (sample, error) { return together(ctx, max(count/16, 2), 1, b.try) }
 		}
 		times, err := measure()
 		medians[b.name] = times.median()
-		l.record(b.name+" p50", times.median(), "ms")
-		l.record(b.name+" p99", times.quantile(0.99), "ms")
+		s.record(b.name+" p50", times.median(), "ms")
+		s.record(b.name+" p99", times.quantile(0.99), "ms")
 		return err
 	})
-	l.record("p50 / no sandbox", times.median()/medians.of(bare), "x", l.on(runtimes.Docker, atMost(0.7))...)
-	l.record("docker run / p50", medians.of(dockerRun)/times.median(), "x",
-		append(l.on(runtimes.Docker, atLeast(20)), l.on(runtimes.GVisor, atLeast(15))...)...)
-	l.record("p99 / p50", times.quantile(0.99)/times.median(), "x", l.on(runtimes.Docker, atMost(3))...)
+	s.record("p50 / no sandbox", times.median()/medians.of(noSandboxName), "x", s.on(runtimes.Docker, atMost(0.7))...)
+	s.record("docker run / p50", medians.of(dockerRun)/times.median(), "x",
+		append(s.on(runtimes.Docker, atLeast(20)), s.on(runtimes.GVisor, atLeast(15))...)...)
+	s.record("p99 / p50", times.quantile(0.99)/times.median(), "x", s.on(runtimes.Docker, atMost(3))...)
 	return nil
 }
 
@@ -100,59 +100,59 @@ const (
 
 var fourSlots = fmt.Sprint("SANDPIT_SLOTS=", atOnce)
 
-func rate(ctx context.Context, l *lab) error {
-	work, window := l.main(), l.window(21*time.Second)
+func rate(ctx context.Context, s *stack) error {
+	work, window := s.main(), s.window(21*time.Second)
 	rates := figures{}
 	for _, mode := range []struct {
 		name string
 		work workload
 	}{{"fresh sandboxes", work}, {"reuse", work.reusing()}} {
-		worker, err := l.warmWorker(ctx, mode.work, fourSlots)
+		worker, err := s.warmWorker(ctx, mode.work, fourSlots)
 		if err != nil {
 			return err
 		}
-		if rates[mode.name], err = sustained(ctx, inFlight, window, l.sandpit(mode.work, nil)); err != nil {
+		if rates[mode.name], err = sustained(ctx, inFlight, window, s.sandpit(mode.work, nil)); err != nil {
 			return err
 		}
-		l.record("Sandpit, "+mode.name, rates[mode.name], "jobs/s")
+		s.record("Sandpit, "+mode.name, rates[mode.name], "jobs/s")
 		worker.stop()
 	}
-	l.eachBaseline(ctx, work, "", func(b baseline) (err error) {
+	s.eachBaseline(ctx, work, "", func(b baseline) (err error) {
 		rates[b.name], err = sustained(ctx, atOnce, window/2, b.try)
-		l.record(b.name, rates[b.name], "jobs/s")
+		s.record(b.name, rates[b.name], "jobs/s")
 		return err
 	})
-	l.record("fresh / docker run", rates.of("fresh sandboxes")/rates.of(dockerRun), "x", l.on(runtimes.Docker, atLeast(1.8))...)
-	l.record("reuse / no sandbox", rates.of("reuse")/rates.of(bare), "x", l.on(runtimes.Docker, atLeast(0.8))...)
-	l.record("reuse / go-judge", rates.of("reuse")/rates.of(goJudge), "x", l.on(runtimes.Docker, atLeast(1))...)
+	s.record("fresh / docker run", rates.of("fresh sandboxes")/rates.of(dockerRun), "x", s.on(runtimes.Docker, atLeast(1.8))...)
+	s.record("reuse / no sandbox", rates.of("reuse")/rates.of(noSandboxName), "x", s.on(runtimes.Docker, atLeast(0.8))...)
+	s.record("reuse / go-judge", rates.of("reuse")/rates.of(goJudge), "x", s.on(runtimes.Docker, atLeast(1))...)
 	return nil
 }
 
-func workloads(ctx context.Context, l *lab) error {
-	l.Jobs = nil
+func workloads(ctx context.Context, s *stack) error {
+	s.Jobs = nil
 	for _, each := range []struct {
 		name  string
 		work  workload
 		count int
 	}{{"bash echo", bashEcho, 20}, {"numpy import", numpyImport, 10}, {"C++ compile", cppCompile, 5}} {
-		worker, err := l.warmWorker(ctx, each.work, "SANDPIT_WARM=none")
+		worker, err := s.warmWorker(ctx, each.work, "SANDPIT_WARM=none")
 		if err != nil {
 			return err
 		}
 		var times sample
-		for number := range l.count(each.count) {
-			ms, err := l.sandpit(each.work, nil)(ctx, number)
+		for number := range s.count(each.count) {
+			ms, err := s.sandpit(each.work, nil)(ctx, number)
 			if err != nil {
 				return err
 			}
 			times = append(times, ms)
-			pause(ctx, 2*l.interval())
+			pause(ctx, 2*s.interval())
 		}
-		l.record(each.name+": Sandpit", times.median(), "ms")
+		s.record(each.name+": Sandpit", times.median(), "ms")
 		worker.stop()
-		l.eachBaseline(ctx, each.work, each.name+": ", func(b baseline) error {
-			times, err := together(ctx, l.count(each.count), 1, b.try)
-			l.record(each.name+": "+b.name, times.median(), "ms")
+		s.eachBaseline(ctx, each.work, each.name+": ", func(b baseline) error {
+			times, err := together(ctx, s.count(each.count), 1, b.try)
+			s.record(each.name+": "+b.name, times.median(), "ms")
 			return err
 		})
 	}
@@ -160,34 +160,34 @@ func workloads(ctx context.Context, l *lab) error {
 }
 
 // growth checks that ten times the work takes about ten times as long.
-func growth(ctx context.Context, l *lab) error {
+func growth(ctx context.Context, s *stack) error {
 	work := pythonPrint.reusing()
-	if _, err := l.warmWorker(ctx, work, fourSlots); err != nil {
+	if _, err := s.warmWorker(ctx, work, fourSlots); err != nil {
 		return err
 	}
-	few := l.count(300)
+	few := s.count(300)
 	var seconds [3]float64
 	// The first round only warms up.
 	for round, count := range []int{few, few, 10 * few} {
 		var err error
-		if seconds[round], err = elapsed(ctx, count, inFlight, l.sandpit(work, nil)); err != nil {
+		if seconds[round], err = elapsed(ctx, count, inFlight, s.sandpit(work, nil)); err != nil {
 			return err
 		}
 	}
-	l.record(fmt.Sprintf("%d jobs", few), seconds[1], "s")
-	l.record("ten times the jobs", seconds[2]/seconds[1], "x", atMost(11))
+	s.record(fmt.Sprintf("%d jobs", few), seconds[1], "s")
+	s.record("ten times the jobs", seconds[2]/seconds[1], "x", atMost(11))
 
 	var medians [2]float64
-	small := min(l.count(3<<20), 6<<20)
+	small := min(s.count(3<<20), 6<<20)
 	for round, size := range []int{small, 10 * small} {
 		job := jobs.Job{Language: "bash", Code: "wc -c < data", Reuse: "bench", Files: []jobs.File{{Path: "data", Base64: make([]byte, size)}}}
-		times, err := together(ctx, 7, 1, l.sandpit(func(int) Program { return Program{job, new(fmt.Sprintln(size))} }, nil))
+		times, err := together(ctx, 7, 1, s.sandpit(func(int) Program { return Program{job, new(fmt.Sprintln(size))} }, nil))
 		if err != nil {
 			return err
 		}
 		medians[round] = times.median()
 	}
-	l.record(fmt.Sprintf("a job with %.3g MiB of files", float64(small)/(1<<20)), medians[0], "ms")
-	l.record("ten times the bytes", medians[1]/medians[0], "x", atMost(11))
+	s.record(fmt.Sprintf("a job with %.3g MiB of files", float64(small)/(1<<20)), medians[0], "ms")
+	s.record("ten times the bytes", medians[1]/medians[0], "x", atMost(11))
 	return nil
 }

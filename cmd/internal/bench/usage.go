@@ -38,8 +38,8 @@ func (p *process) descriptors() float64 {
 	return float64(len(open))
 }
 
-func (l *lab) goroutines(ctx context.Context, p *process) float64 {
-	metrics, _ := l.request(ctx, http.MethodGet, p.url+"/metrics", nil)
+func (s *stack) goroutines(ctx context.Context, p *process) float64 {
+	metrics, _ := s.request(ctx, http.MethodGet, p.url+"/metrics", nil)
 	return numberAfter(metrics, "go_goroutines")
 }
 

@@ -26,22 +26,22 @@ func TestChaos(t *testing.T) {
 	const slots, jobsPerFault = 2, 75
 	random := rand.New(rand.NewPCG(*seed, 0))
 	kinds, total := slices.Sorted(maps.Keys(faults)), *jobCount
-	strikes := plan(random, kinds, max(len(kinds), total/jobsPerFault))
-	s := newStorm(t, fleet.Config{NATSNodes: 3, OwnPostgres: true, Env: []string{fmt.Sprint("SANDPIT_SLOTS=", slots)}}, 3)
+	planned := plan(random, kinds, max(len(kinds), total/jobsPerFault))
+	s := newChaosRun(t, fleet.Config{NATSNodes: 3, OwnPostgres: true, Env: []string{fmt.Sprint("SANDPIT_SLOTS=", slots)}}, 3)
 	began := time.Now()
-	for round, k := range strikes {
+	for round, f := range planned {
 		// The first jobs of a round fill every slot, and the rest arrive during the fault.
 		var tasks []task
-		for n := round * total / len(strikes); n < (round+1)*total/len(strikes); n++ {
+		for n := round * total / len(planned); n < (round+1)*total/len(planned); n++ {
 			tasks = append(tasks, randomTask(random, fmt.Sprint("job-", n), len(tasks) < slots*len(s.workers)))
 		}
 		s.submit(tasks[:len(tasks)/2]...)
 		time.Sleep(300 * time.Millisecond)
-		t.Logf("%4.0f s, %4d sent: %s, for %s", time.Since(began).Seconds(), len(s.tasks), k.name, k.lasts)
-		mend, until := faults[k.name](s, k), time.After(k.lasts)
+		t.Logf("%4.0f s, %4d sent: %s, for %s", time.Since(began).Seconds(), len(s.tasks), f.name, f.lasts)
+		repair, until := faults[f.name](s, f), time.After(f.lasts)
 		s.submit(tasks[len(tasks)/2:]...)
 		<-until
-		mend()
+		repair()
 		s.awaitReady()
 		s.settle(slots * len(s.workers))
 	}
@@ -49,7 +49,7 @@ func TestChaos(t *testing.T) {
 	v := s.check()
 	v.found[leftBehind] = s.Sweep()
 	t.Logf("seed %d: %d jobs and %d faults in %.0f s; %v; %d were run again, and %d results were published again",
-		*seed, len(s.tasks), len(strikes), time.Since(began).Seconds(), v.statuses, v.retried, v.republished)
+		*seed, len(s.tasks), len(planned), time.Since(began).Seconds(), v.statuses, v.retried, v.republished)
 	for _, breach := range breaches {
 		found := v.found[breach]
 		t.Logf("%d %s", len(found), breach)
@@ -62,19 +62,19 @@ func TestChaos(t *testing.T) {
 	}
 }
 
-// breakOnPurpose has a worker with that defect start a job, and lets harm come to it.
-func breakOnPurpose(t *testing.T, defect, program string, harm func(*storm, *fleet.Worker)) verdict {
+// breakOnPurpose has a worker with that defect start a job, and then injects a fault.
+func breakOnPurpose(t *testing.T, defect, program string, inject func(*chaosRun, *fleet.Worker)) verdict {
 	t.Parallel()
-	s := newStorm(t, fleet.Config{Env: []string{"SANDPIT_FAULT=break:" + defect}}, 1)
+	s := newChaosRun(t, fleet.Config{Env: []string{"SANDPIT_FAULT=break:" + defect}}, 1)
 	s.submit(newTask("job", 6, 7, program))
 	testenv.Eventually(t, "the job runs", func() bool { return s.Row("job").Status == jobs.StatusRunning })
 	time.Sleep(time.Second)
-	harm(s, s.workers[0])
+	inject(s, s.workers[0])
 	return s.check()
 }
 
 func TestTheCheckerSeesBrokenFencing(t *testing.T) {
-	v := breakOnPurpose(t, "fencing", "sleep 5", func(s *storm, w *fleet.Worker) {
+	v := breakOnPurpose(t, "fencing", "sleep 5", func(s *chaosRun, w *fleet.Worker) {
 		w.Freeze()
 		s.workers = append(s.workers, s.StartWorker())
 		s.settle(0)
@@ -86,7 +86,7 @@ func TestTheCheckerSeesBrokenFencing(t *testing.T) {
 }
 
 func TestTheCheckerSeesABrokenAckOrder(t *testing.T) {
-	v := breakOnPurpose(t, "ack-order", "sleep infinity", func(s *storm, w *fleet.Worker) {
+	v := breakOnPurpose(t, "ack-order", "sleep infinity", func(s *chaosRun, w *fleet.Worker) {
 		s.settle(0)
 		w.Kill()
 		s.workers[0] = s.StartWorker().AwaitReady()

@@ -27,7 +27,7 @@ type verdict struct {
 }
 
 // check stops the fleet in good order, and judges every accepted job by what a user can see.
-func (s *storm) check() verdict {
+func (s *chaosRun) check() verdict {
 	s.settle(0)
 	for _, w := range s.workers {
 		w.Drain()

@@ -10,7 +10,7 @@ import (
 )
 
 // submitDoomed queues a cancelled job and an expired one, behind one that is neither.
-func (s *scene) submitDoomed() {
+func (s *scenario) submitDoomed() {
 	s.Submit(echo("spared"))
 	s.Submit(echo("cancelled"))
 	s.Cancel("cancelled")
@@ -20,14 +20,14 @@ func (s *scene) submitDoomed() {
 	time.Sleep(100 * time.Millisecond)
 }
 
-func (s *scene) wantDoomed() {
+func (s *scenario) wantDoomed() {
 	s.t.Helper()
 	s.want("cancelled", outcome{status: jobs.StatusCancelled})
 	s.want("expired", outcome{status: jobs.StatusExpired})
 }
 
 func TestCancelAndExpiryWaitForAWorker(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{patientLease}})
+	s := newScenario(t, fleet.Config{Env: []string{patientLease}})
 	s.submitDoomed()
 	// The requests outlast their server too.
 	s.NATS[0].Kill()
@@ -40,7 +40,7 @@ func TestCancelAndExpiryWaitForAWorker(t *testing.T) {
 }
 
 func TestTheJanitorCancelsAndExpiresWithNoWorker(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	s.submitDoomed()
 	s.Run("janitor")
 	s.wantDoomed()
@@ -53,7 +53,7 @@ func TestTheJanitorCancelsAndExpiresWithNoWorker(t *testing.T) {
 }
 
 func TestACancelEndsTheJobOfADeadWorker(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	doomed := s.StartWorker()
 	s.Submit(gated("job"))
 	s.awaitStart()
@@ -64,7 +64,7 @@ func TestACancelEndsTheJobOfADeadWorker(t *testing.T) {
 }
 
 func TestACancelReachesWhicheverReplica(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{patientLease, "SANDPIT_SLOTS=1"}})
+	s := newScenario(t, fleet.Config{Env: []string{patientLease, "SANDPIT_SLOTS=1"}})
 	sandboxes := map[string]string{}
 	for _, id := range []string{"first", "second"} {
 		s.StartWorker()

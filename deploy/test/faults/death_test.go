@@ -13,7 +13,7 @@ import (
 )
 
 func TestWorkerDiesInEachWindow(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	for _, window := range []struct {
 		name     string
 		attempts int
@@ -44,7 +44,7 @@ func TestWorkerDiesInEachWindow(t *testing.T) {
 }
 
 func TestWorkerDiesMidRun(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	doomed := s.StartWorker()
 	s.Submit(gated("retried"))
 	first := s.awaitStart()
@@ -64,7 +64,7 @@ func TestWorkerDiesMidRun(t *testing.T) {
 }
 
 func TestAJobThatKillsWorkersEndsAndBlocksNothing(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{"SANDPIT_SLOTS=1"}})
+	s := newScenario(t, fleet.Config{Env: []string{"SANDPIT_SLOTS=1"}})
 	s.Submit(withAttempts(2, echo("poison")))
 	for range 2 {
 		s.StartWorker("SANDPIT_FAULT=die:claimed").Wait()
@@ -80,7 +80,7 @@ func TestAJobThatKillsWorkersEndsAndBlocksNothing(t *testing.T) {
 }
 
 func TestALostSandboxIsOurFault(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{patientLease}})
+	s := newScenario(t, fleet.Config{Env: []string{patientLease}})
 	s.StartWorker()
 	s.Submit(withAttempts(2, gated("lost")))
 	// The first is what the host's OOM killer does, the second what a daemon that shuts down does.
@@ -93,7 +93,7 @@ func TestALostSandboxIsOurFault(t *testing.T) {
 }
 
 func TestAWokenWorkerKillsItsSandbox(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	sleeper := s.StartWorker()
 	s.Submit(gated("job"))
 	stale := s.awaitStart()
@@ -108,7 +108,7 @@ func TestAWokenWorkerKillsItsSandbox(t *testing.T) {
 
 // Its job is delivered to it again as it wakes, with the lease lapsed.
 func TestAWokenWorkerKeepsAJobThatNobodyTook(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	sleeper := s.StartWorker()
 	s.Submit(withAttempts(1, gated("job")))
 	sandbox := s.awaitStart()
@@ -123,7 +123,7 @@ func TestAWokenWorkerKeepsAJobThatNobodyTook(t *testing.T) {
 func TestAWokenWorkerCannotOverwrite(t *testing.T) {
 	for name, wakesFirst := range map[string]bool{"a running attempt": true, "a result": false} {
 		t.Run(name, func(t *testing.T) {
-			s := newScene(t, fleet.Config{})
+			s := newScenario(t, fleet.Config{})
 			sleeper := s.StartWorker()
 			s.Submit(gated("job"))
 			stale := s.awaitStart()
@@ -149,15 +149,15 @@ func TestAWokenWorkerCannotOverwrite(t *testing.T) {
 	}
 }
 
-// The program ends well within its limit, but the worker does not hear of it until long after.
+// The program ends well within its limit, but the worker does not learn of it until long after.
 func TestTimeThatTheWorkerLostIsNoTimeout(t *testing.T) {
 	const limit = 12 * time.Second
 	for name, delay := range map[string]func(*fleet.Worker) (end func()){
 		"frozen":         func(w *fleet.Worker) func() { w.Freeze(); return w.Thaw },
-		"stalled Docker": func(w *fleet.Worker) func() { w.Docker.Stall(); return w.Docker.Mend },
+		"stalled Docker": func(w *fleet.Worker) func() { w.Docker.Stall(); return w.Docker.Restore },
 	} {
 		t.Run(name, func(t *testing.T) {
-			s := newScene(t, fleet.Config{})
+			s := newScenario(t, fleet.Config{})
 			worker := s.StartWorker()
 			job := echo("job")
 			job.Code, job.Limits.TimeoutS = "echo at the gate >&2; sleep 2; echo job", limit.Seconds()

@@ -10,7 +10,7 @@ import (
 )
 
 func TestDrainLetsJobsFinishAndTakesNoMore(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{patientLease, pooled}})
+	s := newScenario(t, fleet.Config{Env: []string{patientLease, pooled}})
 	worker := s.StartWorker("SANDPIT_DRAIN=1h")
 	s.Submit(gated("running"))
 	sandbox := s.awaitStart()
@@ -30,7 +30,7 @@ func TestDrainLetsJobsFinishAndTakesNoMore(t *testing.T) {
 
 func TestDrainHandsBackWhatOutlastsTheGrace(t *testing.T) {
 	// With so long a lease, only a hand-back gets the job to another worker.
-	s := newScene(t, fleet.Config{Env: []string{"SANDPIT_LEASE=" + (2 * testenv.Patience).String()}})
+	s := newScenario(t, fleet.Config{Env: []string{"SANDPIT_LEASE=" + (2 * testenv.Patience).String()}})
 	worker := s.StartWorker("SANDPIT_DRAIN=200ms")
 	s.Submit(gated("handed-back"))
 	s.Submit(withAttempts(1, gated("once")))
@@ -48,7 +48,7 @@ func TestDrainHandsBackWhatOutlastsTheGrace(t *testing.T) {
 }
 
 func TestASecondSignalStopsAtOnce(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	worker := s.StartWorker("SANDPIT_DRAIN=1h")
 	s.Submit(gated("job"))
 	sandbox := s.awaitStart()
@@ -65,7 +65,7 @@ func TestASecondSignalStopsAtOnce(t *testing.T) {
 }
 
 func TestDrainEndsThoughEveryServerIsAway(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{pooled}})
+	s := newScenario(t, fleet.Config{Env: []string{pooled}})
 	worker := s.StartWorker("SANDPIT_DRAIN=200ms")
 	s.Submit(gated("job"))
 	sandbox := s.awaitStart()

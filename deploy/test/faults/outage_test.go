@@ -9,23 +9,26 @@ import (
 )
 
 // outage takes a server from the worker, and returns what brings it back.
-type outage func(*scene, *fleet.Worker) (end func())
+type outage func(*scenario, *fleet.Worker) (end func())
 
 func natsOf(w *fleet.Worker) fleet.Breakable     { return w.NATS }
 func postgresOf(w *fleet.Worker) fleet.Breakable { return w.Postgres }
 func dockerOf(w *fleet.Worker) fleet.Breakable   { return w.Docker }
 
 func cut(link func(*fleet.Worker) fleet.Breakable) outage {
-	return func(_ *scene, w *fleet.Worker) func() { link(w).Cut(); return link(w).Mend }
+	return func(_ *scenario, w *fleet.Worker) func() { link(w).Cut(); return link(w).Restore }
 }
 
 func stall(link func(*fleet.Worker) fleet.Breakable) outage {
-	return func(_ *scene, w *fleet.Worker) func() { link(w).Stall(); return link(w).Mend }
+	return func(_ *scenario, w *fleet.Worker) func() { link(w).Stall(); return link(w).Restore }
 }
 
-func restartNATS(s *scene, _ *fleet.Worker) func()     { s.NATS[0].Kill(); return s.NATS[0].Start }
-func restartPostgres(s *scene, _ *fleet.Worker) func() { s.Postgres.Crash(); return s.Postgres.Start }
-func restartDocker(s *scene, w *fleet.Worker) func()   { return s.RestartDocker(w) }
+func restartNATS(s *scenario, _ *fleet.Worker) func() { s.NATS[0].Kill(); return s.NATS[0].Start }
+func restartPostgres(s *scenario, _ *fleet.Worker) func() {
+	s.Postgres.Crash()
+	return s.Postgres.Start
+}
+func restartDocker(s *scenario, w *fleet.Worker) func() { return s.RestartDocker(w) }
 
 // One job finishes during the outage, and another waits through it with a single attempt to spend.
 func TestOutage(t *testing.T) {
@@ -49,7 +52,7 @@ func TestOutage(t *testing.T) {
 			if ofDocker {
 				config.Env = []string{pooled}
 			}
-			s := newScene(t, config)
+			s := newScenario(t, config)
 			worker := s.StartWorker().AwaitReady()
 			s.Submit(gated("running"))
 			sandbox := s.awaitStart()
@@ -89,7 +92,7 @@ func TestOutage(t *testing.T) {
 
 // Every lease lapses while Postgres is away, but the holder is not to blame and keeps its job.
 func TestNobodyStealsAJobAfterAnOutage(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{"SANDPIT_LEASE=" + (2 * fleet.Lease).String()}})
+	s := newScenario(t, fleet.Config{Env: []string{"SANDPIT_LEASE=" + (2 * fleet.Lease).String()}})
 	holder := s.StartWorker()
 	s.Submit(withAttempts(1, gated("job")))
 	sandbox := s.awaitStart()
@@ -100,8 +103,8 @@ func TestNobodyStealsAJobAfterAnOutage(t *testing.T) {
 	}
 	outlastLeases()
 	for _, w := range []*fleet.Worker{other, holder} {
-		w.NATS.Mend()
-		w.Postgres.Mend()
+		w.NATS.Restore()
+		w.Postgres.Restore()
 		w.AwaitReady()
 	}
 	outlastLeases()
@@ -111,7 +114,7 @@ func TestNobodyStealsAJobAfterAnOutage(t *testing.T) {
 
 // NATS hands the job to another worker, but Postgres knows that the first is alive.
 func TestAWorkerWithoutNATSKeepsItsJob(t *testing.T) {
-	s := newScene(t, fleet.Config{Env: []string{"SANDPIT_LEASE=" + (2 * fleet.Lease).String()}})
+	s := newScenario(t, fleet.Config{Env: []string{"SANDPIT_LEASE=" + (2 * fleet.Lease).String()}})
 	holder := s.StartWorker()
 	s.Submit(withAttempts(1, gated("job")))
 	sandbox := s.awaitStart()
@@ -129,7 +132,7 @@ func TestAWorkerWithoutNATSKeepsItsJob(t *testing.T) {
 }
 
 func TestAWorkerWithoutPostgresLosesItsJob(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	holder := s.StartWorker()
 	s.Submit(gated("job"))
 	stale := s.awaitStart()
@@ -137,30 +140,30 @@ func TestAWorkerWithoutPostgresLosesItsJob(t *testing.T) {
 	holder.Postgres.Cut()
 	s.finish(s.awaitStart(), "second")
 	s.want("job", printed("second", 2))
-	holder.Postgres.Mend()
+	holder.Postgres.Restore()
 	s.awaitGone(stale)
 }
 
 func TestAJobExpiresWhileItsClaimWaits(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	worker := s.StartWorker().AwaitReady()
 	worker.Postgres.Stall()
 	job := echo("job")
 	job.StartWithinS = 1
 	s.Submit(job)
 	outlastLeases()
-	worker.Postgres.Mend()
+	worker.Postgres.Restore()
 	s.want("job", outcome{status: jobs.StatusExpired})
 }
 
 func TestACancelSentDuringAnOutageHolds(t *testing.T) {
-	s := newScene(t, fleet.Config{})
+	s := newScenario(t, fleet.Config{})
 	worker := s.StartWorker()
 	s.Submit(gated("job"))
 	sandbox := s.awaitStart()
 	worker.NATS.Cut()
 	s.Cancel("job")
-	worker.NATS.Mend()
+	worker.NATS.Restore()
 	s.want("job", outcome{jobs.StatusCancelled, "", 1})
 	s.awaitGone(sandbox)
 }

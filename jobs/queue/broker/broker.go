@@ -14,7 +14,7 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 )
 
-// Errors that callers act on.
+// Callers test for these errors with errors.Is.
 var (
 	ErrNotFound     = errors.New("not found")
 	ErrQueueFull    = errors.New("the queue is full")
@@ -62,7 +62,7 @@ func New(conn *nats.Conn) (*Broker, error) {
 	return &Broker{conn: conn, js: js}, nil
 }
 
-// JetStream serves those who keep buckets of their own.
+// JetStream gives the client, for packages that keep buckets of their own.
 func (b *Broker) JetStream() jetstream.JetStream { return b.js }
 
 // Check fails while the connection is down. It costs nothing.
@@ -93,8 +93,8 @@ func (c channel) stream(queue string) string {
 	return "SANDPIT_" + strings.ToUpper(string(c)) + "_" + queue
 }
 
-// address reads the queue and id from a subject of any channel.
-func address(subject string) (queue, id string) {
+// parseSubject reads the queue and id from a subject of any channel.
+func parseSubject(subject string) (queue, id string) {
 	parts := strings.SplitN(subject, ".", 4)
 	if len(parts) < 4 {
 		return "", ""
@@ -138,8 +138,8 @@ func (b *Broker) store(ctx context.Context, msg *nats.Msg) (seq uint64, err erro
 	return ack.Sequence, nil
 }
 
-// room is the largest body that fits one message beside its headers.
-func (b *Broker) room() int {
-	const headerRoom = 1024
-	return int(b.conn.MaxPayload()) - headerRoom
+// maxBodyBytes is the largest body that fits one message beside its headers.
+func (b *Broker) maxBodyBytes() int {
+	const headerBytes = 1024
+	return int(b.conn.MaxPayload()) - headerBytes
 }

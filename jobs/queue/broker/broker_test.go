@@ -58,7 +58,7 @@ func TestAFullQueueRefusesAndKeepsWhatItHas(t *testing.T) {
 		if _, err := b.Queued(ctx, queue, "0"); err != nil || accepted > 5 {
 			t.Fatalf("%s accepted %d; its first job: %v", queue, accepted, err)
 		}
-		// A consumer hears of a message a moment after the stream has acknowledged it.
+		// A consumer gets a message a moment after the stream has acknowledged it.
 		testenv.Eventually(t, "the backlog counts every accepted job", func() bool {
 			backlog, err := b.Backlog(ctx, queue)
 			return err == nil && backlog.Waiting == int64(accepted) && !backlog.Oldest.IsZero()

@@ -14,7 +14,7 @@ func (b *Broker) Cancel(ctx context.Context, queue, id string) error {
 		return err
 	}
 	_, err := b.store(ctx, &nats.Msg{Subject: cancelChannel.subject(queue, id)})
-	return refusal(queue, err)
+	return publishError(queue, err)
 }
 
 // Cancelled reports whether a cancel is waiting for this job.
@@ -37,7 +37,7 @@ func (b *Broker) PullCancel(queue string, wait time.Duration) (*Delivery, error)
 // OnCancel reports cancels as they are published. It misses those sent while the connection is down.
 func (b *Broker) OnCancel(queue string, cancelled func(id string)) (stop func(), err error) {
 	return b.subscribe(cancelChannel.subject(queue, "*"), "", func(msg *nats.Msg) {
-		_, id := address(msg.Subject)
+		_, id := parseSubject(msg.Subject)
 		cancelled(id)
 	})
 }

@@ -37,7 +37,7 @@ func (b *Broker) putDocument(ctx context.Context, kind ObjectKind, queue, id str
 	if err := content(hash); err != nil {
 		return "", err
 	}
-	// The hour in the name keeps a repeat from leaning on an object that is about to expire.
+	// The hour in the name keeps a repeated job from using an object that is about to expire.
 	name := kind.Name(id, time.Now().UTC().Format("2006010215-")+hex.EncodeToString(hash.Sum(nil)[:12]))
 	// A refused upload can leave its name without its content.
 	present, presentSize, err := b.OpenObject(ctx, queue, name)

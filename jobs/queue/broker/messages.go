@@ -13,11 +13,11 @@ import (
 	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/internal/strictjson"
 	"github.com/sandpit-run/sandpit/jobs/jsonstream"
-	"github.com/sandpit-run/sandpit/jobs/strictjson"
 )
 
-// Message is a job as it lies in its queue. All of it but Seq and Submitted is the publisher's word.
+// Message is a job as it lies in its queue. All of it but Seq and Submitted comes from the publisher, and is not trusted.
 type Message struct {
 	Queue, ID string
 	// Body is the job, or a pointer to it: see Broker.ReadJob.
@@ -39,7 +39,7 @@ func traceParent(header nats.Header) string {
 }
 
 func storedMessage(raw *jetstream.RawStreamMsg) Message {
-	queue, id := address(raw.Subject)
+	queue, id := parseSubject(raw.Subject)
 	return Message{Queue: queue, ID: id, Body: raw.Data, TraceParent: traceParent(raw.Header), Seq: raw.Sequence, Submitted: raw.Time}
 }
 
@@ -61,8 +61,8 @@ func NewMessage(job jobs.Job) (Message, error) {
 	if err := job.Validate(); err != nil {
 		return Message{}, err
 	}
-	const longestHeld = 1 << 20
-	body, _, err := jsonstream.Measure(job, longestHeld)
+	const maxBufferedBytes = 1 << 20
+	body, _, err := jsonstream.Measure(job, maxBufferedBytes)
 	message := Message{Queue: job.Queue, ID: job.ID, Body: body}
 	if body == nil {
 		message.Large = &job
@@ -82,7 +82,7 @@ func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err 
 	}
 	if message.Large != nil {
 		content = jsonOf(message.Large)
-		if body, size, err = jsonstream.Measure(message.Large, b.room()); err != nil {
+		if body, size, err = jsonstream.Measure(message.Large, b.maxBodyBytes()); err != nil {
 			return 0, err
 		}
 	}
@@ -90,7 +90,7 @@ func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err 
 		return 0, &jobs.InvalidError{Problem: fmt.Sprintf("the job is larger than %d MiB", jobs.MaxJSONBytes>>20)}
 	}
 	msg := &nats.Msg{Subject: jobsChannel.subject(message.Queue, message.ID), Data: body}
-	if size > int64(b.room()) {
+	if size > int64(b.maxBodyBytes()) {
 		name, err := b.putDocument(ctx, ObjectJob, message.Queue, message.ID, content, size)
 		if errors.Is(err, ErrBucketFull) {
 			return 0, fmt.Errorf("%w: %w", ErrQueueFull, err)
@@ -107,11 +107,11 @@ func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err 
 		msg.Header = nats.Header{traceHeader: {message.TraceParent}}
 	}
 	seq, err = b.store(ctx, msg)
-	return seq, refusal(message.Queue, err)
+	return seq, publishError(message.Queue, err)
 }
 
-// refusal names the two ways in which a queue turns a message down.
-func refusal(queue string, err error) error {
+// publishError turns the two refusals of a stream into ErrUnknownQueue and ErrQueueFull.
+func publishError(queue string, err error) error {
 	switch {
 	case errors.Is(err, jetstream.ErrNoStreamResponse):
 		return unknownQueue(queue)

@@ -24,8 +24,8 @@ func metaSubject(queue, name string) string {
 	return metaPrefix(queue) + base64.URLEncoding.EncodeToString([]byte(name))
 }
 
-// describe reads an object's metadata, which is a publisher's word.
-func (b *Broker) describe(ctx context.Context, queue, name string) (info jetstream.ObjectInfo, err error) {
+// objectInfo reads an object's metadata, which any publisher can write, and so is not trusted.
+func (b *Broker) objectInfo(ctx context.Context, queue, name string) (info jetstream.ObjectInfo, err error) {
 	msg, err := b.stored(ctx, bucketStream(queue), queue, selector{Last: metaSubject(queue, name)})
 	if err == nil && json.Unmarshal(msg.Data, &info) != nil {
 		err = ErrObjectDamaged
@@ -35,7 +35,7 @@ func (b *Broker) describe(ctx context.Context, queue, name string) (info jetstre
 
 // OpenObject reads an object of the queue's bucket. It follows no link, as one could lead to another queue.
 func (b *Broker) OpenObject(ctx context.Context, queue, name string) (content io.ReadCloser, size int64, err error) {
-	info, err := b.describe(ctx, queue, name)
+	info, err := b.objectInfo(ctx, queue, name)
 	switch {
 	case err != nil:
 		return nil, 0, err

@@ -62,7 +62,7 @@ func (b *Broker) PutObject(ctx context.Context, queue, name string, content io.R
 		return err
 	}
 	// Each chunk costs the server a sync.
-	chunk := min(512<<10, b.room())
+	chunk := min(512<<10, b.maxBodyBytes())
 	meta := jetstream.ObjectMeta{Name: name, Opts: &jetstream.ObjectMetaOptions{ChunkSize: uint32(chunk)}}
 	_, err = bucket.Put(ctx, meta, content)
 	// Before it reads any content, the library gives up on a name whose present metadata does not parse.
@@ -85,7 +85,7 @@ func isLost(err error) bool {
 // DeleteObject succeeds if the object is already gone. The library's Delete would leave a tombstone,
 // in whichever bucket the object's own metadata names.
 func (b *Broker) DeleteObject(ctx context.Context, queue, name string) error {
-	info, err := b.describe(ctx, queue, name)
+	info, err := b.objectInfo(ctx, queue, name)
 	if err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrObjectDamaged) {
 		return err
 	}

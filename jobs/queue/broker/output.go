@@ -57,7 +57,7 @@ func (b *Broker) Follow(ctx context.Context, queue, id string, after uint64, loo
 	}
 	defer listener.Close()
 	follower := follower{broker: b, queue: queue, id: id, after: after, each: each}
-	if err := follower.recallEpoch(ctx); err != nil {
+	if err := follower.loadEpoch(ctx); err != nil {
 		return err
 	}
 	// An end frame can be lost, or be behind after; the record then says that no more will come.
@@ -134,8 +134,8 @@ type follower struct {
 	err error
 }
 
-// recallEpoch keeps the frames of a lost try from a reader who resumes.
-func (f *follower) recallEpoch(ctx context.Context) error {
+// loadEpoch reads the epoch of the last frame seen, so that a reader who resumes gets no frames of an earlier try.
+func (f *follower) loadEpoch(ctx context.Context) error {
 	if f.after == 0 {
 		return nil
 	}

@@ -60,7 +60,7 @@ func fetchOne(consumer jetstream.Consumer, wait time.Duration) (*Delivery, error
 	if err != nil {
 		return nil, err
 	}
-	queue, id := address(msg.Subject())
+	queue, id := parseSubject(msg.Subject())
 	return &Delivery{
 		Message: Message{
 			Queue: queue, ID: id, Body: msg.Data(), TraceParent: traceParent(msg.Headers()),

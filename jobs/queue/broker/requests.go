@@ -26,7 +26,7 @@ const (
 	problemUnavailable = "unavailable"
 )
 
-var errNobodyAnswers = errors.New("no worker, gateway or janitor is answering")
+var errNoResponders = errors.New("no worker, gateway or janitor is answering")
 
 // JobNotFound is the ErrNotFound of a job.
 func JobNotFound(queue, id string) error {
@@ -36,14 +36,14 @@ func JobNotFound(queue, id string) error {
 // Get returns a job's state or recorded result. While nobody answers, it reads the streams instead.
 func (b *Broker) Get(ctx context.Context, queue, id string) (jobs.Result, error) {
 	result, err := b.request(ctx, getChannel, queue, id)
-	if !errors.Is(err, errNobodyAnswers) {
+	if !errors.Is(err, errNoResponders) {
 		return result, err
 	}
 	// In this order, a job that finishes in between is found in one of the two.
 	_, queuedErr := b.Queued(ctx, queue, id)
 	stored, err := b.last(ctx, resultsChannel, queue, id)
 	if err == nil {
-		if result, err = b.openEnvelope(ctx, queue, stored.Data); err != nil || (result.Status.Finished() && result.Reason != jobs.ReasonIDConflict) {
+		if result, err = b.decodeResult(ctx, queue, stored.Data); err != nil || (result.Status.Finished() && result.Reason != jobs.ReasonIDConflict) {
 			return result, err
 		}
 	} else if !errors.Is(err, ErrNotFound) {
@@ -79,7 +79,7 @@ func (b *Broker) request(ctx context.Context, c channel, queue, id string) (jobs
 	defer cancel()
 	reply, err := b.conn.RequestWithContext(requestCtx, c.subject(queue, id), nil)
 	if errors.Is(err, nats.ErrNoResponders) || (errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil) {
-		return jobs.Result{}, errNobodyAnswers
+		return jobs.Result{}, errNoResponders
 	}
 	if err != nil {
 		return jobs.Result{}, err
@@ -90,11 +90,11 @@ func (b *Broker) request(ctx context.Context, c channel, queue, id string) (jobs
 	}
 	switch refused.Error {
 	case "":
-		return b.openEnvelope(ctx, queue, reply.Data)
+		return b.decodeResult(ctx, queue, reply.Data)
 	case problemNotFound:
 		return jobs.Result{}, JobNotFound(queue, id)
 	}
-	return jobs.Result{}, fmt.Errorf("%w: %s", errNobodyAnswers, refused.Message)
+	return jobs.Result{}, fmt.Errorf("%w: %s", errNoResponders, refused.Message)
 }
 
 // Records is what Serve answers from.
@@ -143,7 +143,7 @@ func (b *Broker) respond(ctx context.Context, msg *nats.Msg, records Records, la
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	queue, id := address(msg.Subject)
+	queue, id := parseSubject(msg.Subject)
 	var data []byte
 	var err error
 	if strings.HasPrefix(msg.Subject, "sandpit."+string(releaseChannel)+".") {
@@ -175,5 +175,5 @@ func (b *Broker) recordedResult(ctx context.Context, records Records, queue, id 
 	if err != nil {
 		return nil, err
 	}
-	return b.envelope(ctx, result)
+	return b.encodeResult(ctx, result)
 }

@@ -26,7 +26,7 @@ const maxResultBytes = 512 << 20
 
 // PublishResult answers the job message with sequence answers, or none if that is 0.
 func (b *Broker) PublishResult(ctx context.Context, result jobs.Result, answers uint64) error {
-	data, err := b.envelope(ctx, result)
+	data, err := b.encodeResult(ctx, result)
 	if err != nil {
 		return err
 	}
@@ -38,9 +38,9 @@ func (b *Broker) PublishResult(ctx context.Context, result jobs.Result, answers 
 	return err
 }
 
-// envelope encodes a result to fit one message, with the whole in the object store if need be.
-func (b *Broker) envelope(ctx context.Context, result jobs.Result) ([]byte, error) {
-	data, size, err := jsonstream.Measure(result, b.room())
+// encodeResult encodes a result to fit one message, with the whole in the object store if need be.
+func (b *Broker) encodeResult(ctx context.Context, result jobs.Result) ([]byte, error) {
+	data, size, err := jsonstream.Measure(result, b.maxBodyBytes())
 	if err != nil || data != nil {
 		return data, err
 	}
@@ -49,7 +49,7 @@ func (b *Broker) envelope(ctx context.Context, result jobs.Result) ([]byte, erro
 	switch {
 	case errors.Is(err, ErrBucketFull):
 		// Waiting for room would hold the job's slot, for days perhaps. The record has the whole.
-		drop = forfeitContent
+		drop = dropUnstoredContent
 	case err != nil:
 		return nil, err
 	default:
@@ -57,7 +57,7 @@ func (b *Broker) envelope(ctx context.Context, result jobs.Result) ([]byte, erro
 	}
 	for _, shrink := range []func(*jobs.Result){drop, dropLists} {
 		shrink(&result)
-		if data, err = encode(result); err != nil || len(data) <= b.room() {
+		if data, err = encode(result); err != nil || len(data) <= b.maxBodyBytes() {
 			break
 		}
 	}
@@ -76,8 +76,8 @@ func dropContent(result *jobs.Result) {
 	}
 }
 
-// forfeitContent is dropContent for a result that has no object, and so must say what it lacks.
-func forfeitContent(result *jobs.Result) {
+// dropUnstoredContent is dropContent for a result that has no object, and so must say what it lacks.
+func dropUnstoredContent(result *jobs.Result) {
 	whole := *result
 	dropContent(result)
 	countDropped(&result.Output, whole.Output)
@@ -112,8 +112,8 @@ func dropLists(result *jobs.Result) {
 	result.Steps, result.Artifacts, result.Egress = []jobs.StepResult{}, []jobs.Artifact{}, []jobs.Egress{}
 }
 
-// openEnvelope decodes a result message, and fetches the whole if it lies in the object store.
-func (b *Broker) openEnvelope(ctx context.Context, queue string, data []byte) (jobs.Result, error) {
+// decodeResult decodes a result message, and fetches the whole if it lies in the object store.
+func (b *Broker) decodeResult(ctx context.Context, queue string, data []byte) (jobs.Result, error) {
 	var result jobs.Result
 	if err := json.Unmarshal(data, &result); err != nil {
 		return jobs.Result{}, fmt.Errorf("read a result: %w", err)

@@ -70,7 +70,7 @@ func (b *Broker) eachMetadata(ctx context.Context, queue string, visit func(msg 
 		return err
 	}
 	info := consumer.CachedInfo()
-	defer func() { _ = stream.DeleteConsumer(ctx, info.Name) }() // it expires anyway
+	defer func() { _ = stream.DeleteConsumer(ctx, info.Name) }() // It expires anyway.
 	var visited uint64
 	for info.NumPending > 0 {
 		// Each could be as large as a message.
@@ -104,7 +104,7 @@ func (b *Broker) eachMetadata(ctx context.Context, queue string, visit func(msg 
 func (b *Broker) BrokenUploads(ctx context.Context, queue string, before time.Time) (uploads []string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	// A handle of its own: Info changes the one that it is called on.
+	// This opens a handle of its own, as Info changes the one that it is called on.
 	stream, err := b.js.Stream(ctx, bucketStream(queue))
 	if err != nil {
 		return nil, err
@@ -115,7 +115,7 @@ func (b *Broker) BrokenUploads(ctx context.Context, queue string, before time.Ti
 	}
 	err = b.eachMetadata(ctx, queue, func(msg jetstream.Msg, _ time.Time) {
 		var object struct{ NUID string }
-		_ = json.Unmarshal(msg.Data(), &object) // an object whose metadata does not parse has no chunks to its name
+		_ = json.Unmarshal(msg.Data(), &object) // An object whose metadata does not parse owns no chunks.
 		delete(info.State.Subjects, chunksPrefix(queue)+object.NUID)
 	})
 	if err != nil {

@@ -15,7 +15,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// What a new queue gets where Topology leaves a field zero.
+// A new queue gets these where Topology leaves a field zero.
 const (
 	DefaultMaxJobs         = 1_000_000
 	DefaultMaxBytes        = 512 << 20

@@ -43,15 +43,15 @@ func (b *Broker) Run(ctx context.Context, message Message) (jobs.Result, error) 
 
 // Result waits for the answer to this very message: the job's result, or an id conflict.
 func (p *Pending) Result(ctx context.Context) (jobs.Result, error) {
-	return p.await(ctx, func(header nats.Header, _ jobs.Result) bool { return p.answers(header) }, p.recover)
+	return p.await(ctx, func(header nats.Header, _ jobs.Result) bool { return p.answers(header) }, p.findMissed)
 }
 
 func (p *Pending) answers(header nats.Header) bool {
 	return header.Get(answersHeader) == strconv.FormatUint(p.seq, 10)
 }
 
-// recover looks for an answer that the subscription missed.
-func (p *Pending) recover(ctx context.Context) (jobs.Result, error) {
+// findMissed looks for an answer that the subscription missed.
+func (p *Pending) findMissed(ctx context.Context) (jobs.Result, error) {
 	// In this order: a message leaves the queue only after its answer is stored.
 	queued, err := p.broker.next(ctx, jobsChannel, p.queue, p.id, p.seq)
 	if err == nil && queued.Sequence == p.seq {
@@ -69,7 +69,7 @@ func (p *Pending) recover(ctx context.Context) (jobs.Result, error) {
 			return jobs.Result{}, err
 		}
 		if p.answers(stored.Header) {
-			result, err := p.broker.openEnvelope(ctx, p.queue, stored.Data)
+			result, err := p.broker.decodeResult(ctx, p.queue, stored.Data)
 			if isLost(err) {
 				return p.broker.Get(ctx, p.queue, p.id)
 			}
@@ -123,20 +123,20 @@ func (b *Broker) listen(queue, id string) (*listener, error) {
 // Close stops listening.
 func (l *listener) Close() { _ = l.subscription.Unsubscribe() }
 
-// await is driven by the subscription. It calls recover only after a reconnect or a fault, and
+// await is driven by the subscription. It calls findMissed only after a reconnect or a fault, and
 // now and then, because a cluster can drop a message without the client's connection breaking.
 func (l *listener) await(ctx context.Context, wanted func(nats.Header, jobs.Result) bool,
-	recover func(context.Context) (jobs.Result, error),
+	findMissed func(context.Context) (jobs.Result, error),
 ) (jobs.Result, error) {
-	const safetyNet = 15 * time.Second
+	const recheckInterval = 15 * time.Second
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
-	for due := time.Now().Add(safetyNet); ; {
+	for due := time.Now().Add(recheckInterval); ; {
 		select {
 		case <-ctx.Done():
 			return jobs.Result{}, context.Cause(ctx)
 		case msg := <-l.messages:
-			result, err := l.broker.openEnvelope(ctx, l.queue, msg.Data)
+			result, err := l.broker.decodeResult(ctx, l.queue, msg.Data)
 			if err != nil {
 				due = time.Time{}
 			} else if result.Status.Finished() && wanted(msg.Header, result) {
@@ -150,12 +150,12 @@ func (l *listener) await(ctx context.Context, wanted func(nats.Header, jobs.Resu
 			if l.broker.Check() != nil || (now.Before(due) && reconnects == l.reconnects) {
 				continue
 			}
-			result, err := recover(ctx)
+			result, err := findMissed(ctx)
 			if err == nil && result.Status.Finished() {
 				return result, nil
 			}
 			if err == nil || errors.Is(err, ErrNotFound) {
-				due, l.reconnects = now.Add(safetyNet), reconnects
+				due, l.reconnects = now.Add(recheckInterval), reconnects
 			}
 		}
 	}

@@ -65,7 +65,7 @@ func SetUp(stream io.ReadWriter, plan Plan) error {
 
 func awaitReport(stream io.Reader) error {
 	var report report
-	// A byte at a time, because the guest's first words may follow at once.
+	// It reads a byte at a time, because the guest's first bytes may follow at once.
 	if err := readLine(stream, 1, maxReportBytes, &report); err != nil {
 		return err
 	}

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The names in the findings of Walls.
+// The names in the findings of Isolation.
 const (
 	Mount        = "mount"
 	Unshare      = "unshare"
@@ -31,7 +31,7 @@ const (
 	OwnLoopback  = "own-loopback"
 )
 
-func tryWalls(hostFile string, port int, variable string) {
+func tryIsolation(hostFile string, port int, variable string) {
 	mount().print(Mount)
 	unshare().print(Unshare)
 	loadModule().print(Modules)

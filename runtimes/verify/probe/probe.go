@@ -16,8 +16,8 @@ const Command = "probe"
 
 // The actions, which come second, and their arguments.
 const (
-	// Walls takes a host file, a loopback port and a variable's name. It prints a finding for each wall.
-	Walls = "walls"
+	// Isolation takes a host file, a loopback port and a variable's name. It prints a finding for each kind of isolation.
+	Isolation = "isolation"
 	// Cache takes a cache's folder, which holds CacheFile, and prints a finding.
 	Cache = "cache"
 	// Plant leaves traces under a number. Seek takes the same number, prints a finding, and removes them.
@@ -67,10 +67,10 @@ func Main(args []string) int {
 
 func act(args []string) error {
 	switch {
-	case len(args) == 4 && args[0] == Walls:
+	case len(args) == 4 && args[0] == Isolation:
 		port, err := strconv.Atoi(args[2])
 		if err == nil {
-			tryWalls(args[1], port, args[3])
+			tryIsolation(args[1], port, args[3])
 		}
 		return err
 	case len(args) == 2 && args[0] == Cache:

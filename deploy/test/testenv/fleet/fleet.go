@@ -152,7 +152,7 @@ func (f *Fleet) RestartDocker(workers ...*Worker) (back func()) {
 	}
 	return func() {
 		for _, w := range workers {
-			w.Docker.Mend()
+			w.Docker.Restore()
 		}
 	}
 }

@@ -57,11 +57,11 @@ func newLink(t testing.TB, network, address string, upstream func() string) *Lin
 // Cut closes every connection, and each new one at once, as a server that has gone does.
 func (l *Link) Cut() { l.set(linkCut) }
 
-// Stall holds back all bytes and closes nothing, as a broken route does. They arrive late, after Mend.
+// Stall holds back all bytes and closes nothing, as a broken route does. They arrive late, after Restore.
 func (l *Link) Stall() { l.set(linkStalled) }
 
-// Mend ends a Cut or a Stall.
-func (l *Link) Mend() { l.set(linkUp) }
+// Restore ends a Cut or a Stall.
+func (l *Link) Restore() { l.set(linkUp) }
 
 func (l *Link) address() string { return l.listener.Addr().String() }
 

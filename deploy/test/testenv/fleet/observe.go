@@ -18,8 +18,8 @@ const (
 	resultsStream = "SANDPIT_RESULTS_default"
 )
 
-// persist repeats try until it succeeds, as a client must while servers come and go.
-func (f *Fleet) persist(what string, try func() error) {
+// retry repeats try until it succeeds, as a client must while servers come and go.
+func (f *Fleet) retry(what string, try func() error) {
 	f.t.Helper()
 	var err error
 	defer func() {
@@ -46,7 +46,7 @@ func (f *Fleet) Cancel(id string) {
 
 func (f *Fleet) publish(subject string, body []byte) {
 	f.t.Helper()
-	f.persist(subject+" is accepted", func() error {
+	f.retry(subject+" is accepted", func() error {
 		_, err := f.JS.Publish(f.t.Context(), subject, body)
 		return err
 	})
@@ -55,7 +55,7 @@ func (f *Fleet) publish(subject string, body []byte) {
 // Unacked counts the jobs that are still in the queue, waiting or taken.
 func (f *Fleet) Unacked() (count int) {
 	f.t.Helper()
-	f.persist("the queue can be read", func() error {
+	f.retry("the queue can be read", func() error {
 		stream, err := f.JS.Stream(f.t.Context(), jobsStream)
 		if err == nil {
 			count = int(stream.CachedInfo().State.Msgs)
@@ -74,7 +74,7 @@ func (f *Fleet) AwaitEmptyQueue() {
 // Published gives every result that has been published for a job, oldest first. A large one is fetched whole.
 func (f *Fleet) Published(id string) (results []jobs.Result) {
 	f.t.Helper()
-	f.persist("the results of "+id+" can be read", func() (err error) {
+	f.retry("the results of "+id+" can be read", func() (err error) {
 		results, err = f.published(id)
 		return err
 	})
@@ -125,7 +125,7 @@ type Row struct {
 func (f *Fleet) History(condition string, args ...any) map[string]Row {
 	f.t.Helper()
 	history := map[string]Row{}
-	f.persist("job_history can be read", func() error {
+	f.retry("job_history can be read", func() error {
 		rows, _ := f.DB.Query(f.t.Context(), "SELECT id, status, worker, attempts FROM job_history WHERE "+condition, args...)
 		found, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Row]) // it reports Query's error too
 		for _, row := range found {

@@ -16,7 +16,7 @@ import (
 type Worker struct {
 	*Process
 	ID string
-	// Its links. NATS has one for each node.
+	// These links lead to the servers. NATS has one for each node.
 	NATS             Links
 	Postgres, Docker *Link
 
@@ -27,7 +27,7 @@ type Worker struct {
 type Breakable interface {
 	Cut()
 	Stall()
-	Mend()
+	Restore()
 }
 
 // Links fail together.
@@ -39,8 +39,8 @@ func (links Links) Cut() { links.set(linkCut) }
 // Stall stalls each link.
 func (links Links) Stall() { links.set(linkStalled) }
 
-// Mend mends each link.
-func (links Links) Mend() { links.set(linkUp) }
+// Restore restores each link.
+func (links Links) Restore() { links.set(linkUp) }
 
 func (links Links) set(state linkState) {
 	for _, link := range links {

@@ -55,7 +55,7 @@ func walk(dir string, visit func(root *os.Root, name string, file fs.FileInfo) e
 		return err
 	}
 	defer func() { _ = root.Close() }()
-	// Not through root.FS, which refuses names that are not UTF-8.
+	// This does not go through root.FS, which refuses names that are not UTF-8.
 	return filepath.WalkDir(dir+"/", func(full string, _ fs.DirEntry, err error) error {
 		if err != nil {
 			return err

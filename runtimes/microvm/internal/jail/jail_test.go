@@ -45,7 +45,7 @@ func TestAJailedProgramSeesAndHoldsNothing(t *testing.T) {
 		t.Fatalf("got %q (%v), want %q", seen, err, want)
 	}
 	if len(cgroup.Pids()) != 2 {
-		t.Fatalf("the cgroup holds %v, not the keeper and the program", cgroup.Pids())
+		t.Fatalf("the cgroup holds %v, not the init script and the program", cgroup.Pids())
 	}
 	for _, pid := range cgroup.Pids() {
 		proc := fmt.Sprint("/proc/", pid)
@@ -74,7 +74,7 @@ func TestAJailedProgramSeesAndHoldsNothing(t *testing.T) {
 	process.Kill()
 	<-process.Done()
 	if left := cgroup.Pids(); len(left) != 0 {
-		t.Errorf("%v outlived the keeper", left)
+		t.Errorf("%v outlived the init script", left)
 	}
 	if _, err := os.Stat("/proc/self/root/tmp"); err != nil {
 		t.Errorf("the jail's root reached this process: %v", err)

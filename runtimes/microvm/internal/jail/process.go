@@ -16,10 +16,10 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 )
 
-// keeper is the first process of the new PID namespace, whose death kills all the others. It waits
+// initScript is the first process of the new PID namespace, whose death kills all the others. It waits
 // until it is in its cgroup. It stays, rather than exec, because a program that changes its user,
 // as Firecracker's jailer does, loses the signal that the parent's death sends.
-const keeper = `read -r _ || exit; "$@" </dev/null; exit`
+const initScript = `read -r _ || exit; "$@" </dev/null; exit`
 
 // Command is a program to confine. It gets no environment and no network.
 type Command struct {
@@ -60,7 +60,7 @@ func StartWithStream(command Command) (*Process, net.Conn, error) {
 
 func start(command Command, files ...*os.File) (*Process, error) {
 	process := &Process{done: make(chan struct{})}
-	cmd := exec.Command("/bin/sh", append([]string{"-c", keeper, "sandpit-microvm"}, command.Argv...)...)
+	cmd := exec.Command("/bin/sh", append([]string{"-c", initScript, "sandpit-microvm"}, command.Argv...)...)
 	cmd.Env, cmd.Dir, cmd.ExtraFiles = []string{}, "/", files
 	cmd.Stdout, cmd.Stderr = &process.output, &process.output
 	cmd.SysProcAttr = &syscall.SysProcAttr{

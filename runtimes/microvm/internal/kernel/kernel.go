@@ -62,7 +62,7 @@ func fileVersion(path string) (string, error) {
 	return fmt.Sprintf("%q %d %d", path, file.Size(), file.ModTime().UnixNano()), nil
 }
 
-// unpacked lends out the kernel's image and its folder of modules.
+// unpacked gives the kernel's image and its folder of modules to a function, for the length of that call.
 func (s Source) unpacked(ctx context.Context, use func(image, modules string) error) error {
 	if !startsWith(s.Path, "!<arch>\ndebian-binary") {
 		return use(s.Path, s.Modules)

@@ -19,8 +19,8 @@ import (
 
 const guestPath = "/.sandpit/sandpit-guest"
 
-// kit is what turns one image into a sandbox: the guest, and the files of /etc that the image lacks.
-type kit []mount.Mount
+// guestMounts add to an image what every sandbox needs: the guest, and the files of /etc that the image lacks.
+type guestMounts []mount.Mount
 
 // checkGuest gives the digest of a guest binary that is fit for use.
 func (e *Engine) checkGuest(ctx context.Context) (string, error) {
@@ -33,19 +33,19 @@ func (e *Engine) checkGuest(ctx context.Context) (string, error) {
 	})
 }
 
-func (e *Engine) makeKit(ctx context.Context, image imageInfo) (kit, error) {
+func (e *Engine) makeGuestMounts(ctx context.Context, image imageInfo) (guestMounts, error) {
 	digest, err := e.checkGuest(ctx)
 	if err != nil {
 		return nil, err
 	}
-	files, hasUsr, err := e.survey(ctx, image)
+	files, hasUsr, err := e.inspectImageFiles(ctx, image)
 	if err != nil {
 		return nil, err
 	}
-	var made kit
+	var made guestMounts
 	if image.fuseLayer != "" && hasUsr {
 		// Through fuse-overlayfs, each container would read /usr anew into a page cache of its own.
-		made = kit{{Type: mount.TypeBind, Source: path.Join(image.fuseLayer, "usr"), Target: "/usr", ReadOnly: true}}
+		made = guestMounts{{Type: mount.TypeBind, Source: path.Join(image.fuseLayer, "usr"), Target: "/usr", ReadOnly: true}}
 	}
 	filled, err := e.volume(ctx, volumeContent{
 		key: fmt.Sprintf("guest:%x", sha256.Sum256(fmt.Appendf(nil, "%s %q", digest, files))), imageID: image.id,
@@ -68,9 +68,9 @@ func (e *Engine) makeKit(ctx context.Context, image imageInfo) (kit, error) {
 	return made, nil
 }
 
-// survey gives the files of /etc that must be replaced, and whether /usr is a folder.
+// inspectImageFiles gives the files of /etc that must be replaced, and whether /usr is a folder.
 // Looking into an image costs more than starting a sandbox, so a default one is taken as it was built.
-func (e *Engine) survey(ctx context.Context, image imageInfo) (files map[string]string, hasUsr bool, err error) {
+func (e *Engine) inspectImageFiles(ctx context.Context, image imageInfo) (files map[string]string, hasUsr bool, err error) {
 	files = map[string]string{"hosts": guest.Hosts} // With its network disabled, Docker leaves that empty.
 	if image.isDefault {
 		return files, true, nil

@@ -42,9 +42,9 @@ type database interface {
 	Close()
 }
 
-// lab is a private NATS and Postgres, and the processes that one suite starts on them.
+// stack is a private NATS and Postgres, and the processes that one suite starts on them.
 // The servers have the embedded defaults, which sync every write.
-type lab struct {
+type stack struct {
 	Config
 	suite  string
 	report *Report
@@ -57,20 +57,20 @@ type lab struct {
 	store     database
 }
 
-func openLab(ctx context.Context, config Config, suite string, report *Report) (_ *lab, err error) {
-	l := &lab{Config: config, suite: suite, report: report, settings: map[string]string{}}
-	// Not in /tmp, which may be held in memory, where a sync costs nothing.
-	if l.dir, err = os.MkdirTemp("/var/tmp", "sandpit-bench-"); err != nil {
+func openStack(ctx context.Context, config Config, suite string, report *Report) (_ *stack, err error) {
+	s := &stack{Config: config, suite: suite, report: report, settings: map[string]string{}}
+	// The folder is not in /tmp, which may be held in memory, where a sync costs nothing.
+	if s.dir, err = os.MkdirTemp("/var/tmp", "sandpit-bench-"); err != nil {
 		return nil, err
 	}
 	defer func() {
 		if err != nil {
-			err = errors.Join(err, l.close())
+			err = errors.Join(err, s.close())
 		}
 	}()
-	data := filepath.Join(l.dir, "data")
+	data := filepath.Join(s.dir, "data")
 	// The janitor must leave the months of history that one suite makes up.
-	dev, err := l.start([]string{"SANDPIT_HISTORY_RETENTION=365d"}, "dev", "--no-worker", "--dir", data, "--listen", "127.0.0.1:0")
+	dev, err := s.start([]string{"SANDPIT_HISTORY_RETENTION=365d"}, "dev", "--no-worker", "--dir", data, "--listen", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
 	}
@@ -80,37 +80,37 @@ func openLab(ctx context.Context, config Config, suite string, report *Report) (
 	}
 	for line := range strings.Lines(string(written)) {
 		name, value, _ := strings.Cut(strings.TrimSpace(line), "=")
-		l.settings[name] = value
+		s.settings[name] = value
 	}
-	if l.conn, err = broker.Dial(l.settings["SANDPIT_NATS_URL"]); err != nil {
+	if s.conn, err = broker.Dial(s.settings["SANDPIT_NATS_URL"]); err != nil {
 		return nil, err
 	}
-	if l.broker, err = broker.New(l.conn); err != nil {
+	if s.broker, err = broker.New(s.conn); err != nil {
 		return nil, err
 	}
-	opened, err := store.Open(ctx, l.settings["SANDPIT_DATABASE_URL"])
+	opened, err := store.Open(ctx, s.settings["SANDPIT_DATABASE_URL"])
 	if err != nil {
 		return nil, err
 	}
-	l.store = opened
-	return l, nil
+	s.store = opened
+	return s, nil
 }
 
-func (l *lab) close() error {
-	if l.conn != nil {
-		l.conn.Close()
+func (s *stack) close() error {
+	if s.conn != nil {
+		s.conn.Close()
 	}
-	if l.store != nil {
-		l.store.Close()
+	if s.store != nil {
+		s.store.Close()
 	}
-	for _, process := range slices.Backward(l.processes) {
+	for _, process := range slices.Backward(s.processes) {
 		process.stop()
 	}
-	return os.RemoveAll(l.dir)
+	return os.RemoveAll(s.dir)
 }
 
 // service starts `worker` or `serve`, and waits until it is ready.
-func (l *lab) service(ctx context.Context, command string, env ...string) (*process, error) {
+func (s *stack) service(ctx context.Context, command string, env ...string) (*process, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
@@ -119,31 +119,31 @@ func (l *lab) service(ctx context.Context, command string, env ...string) (*proc
 	if err := listener.Close(); err != nil {
 		return nil, err
 	}
-	defaults := []string{"SANDPIT_LISTEN=" + address, "SANDPIT_RUNTIME=" + l.Runtime, "SANDPIT_RUNTIMES=" + l.Runtime}
-	service, err := l.start(append(defaults, env...), command)
+	defaults := []string{"SANDPIT_LISTEN=" + address, "SANDPIT_RUNTIME=" + s.Runtime, "SANDPIT_RUNTIMES=" + s.Runtime}
+	service, err := s.start(append(defaults, env...), command)
 	if err != nil {
 		return nil, err
 	}
 	service.url = "http://" + address
 	return service, service.await(ctx, func() bool {
-		_, err := l.request(ctx, http.MethodGet, service.url+"/readyz", nil)
+		_, err := s.request(ctx, http.MethodGet, service.url+"/readyz", nil)
 		return err == nil
 	})
 }
 
 // run publishes a job and waits for its result.
-func (l *lab) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
-	job.Runtime = cmp.Or(job.Runtime, l.Runtime) // Only a job that names native gets it.
+func (s *stack) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
+	job.Runtime = cmp.Or(job.Runtime, s.Runtime) // Only a job that names native gets it.
 	message, err := broker.NewMessage(job)
 	if err != nil {
 		return jobs.Result{}, err
 	}
-	return l.broker.Run(ctx, message)
+	return s.broker.Run(ctx, message)
 }
 
 // succeed is run for a job that must succeed.
-func (l *lab) succeed(ctx context.Context, job jobs.Job) (jobs.Result, error) {
-	result, err := l.run(ctx, job)
+func (s *stack) succeed(ctx context.Context, job jobs.Job) (jobs.Result, error) {
+	result, err := s.run(ctx, job)
 	if err == nil && result.Status != jobs.StatusSucceeded {
 		err = fmt.Errorf("a job ended as %s: %s %.300s", result.Status, result.Message, result.Stderr)
 	}
@@ -151,7 +151,9 @@ func (l *lab) succeed(ctx context.Context, job jobs.Job) (jobs.Result, error) {
 }
 
 // count scales a number of repeats.
-func (l *lab) count(full int) int { return max(int(float64(full)*l.Scale), 2) }
+func (s *stack) count(full int) int { return max(int(float64(full)*s.Scale), 2) }
 
 // window scales a time to measure for.
-func (l *lab) window(full time.Duration) time.Duration { return time.Duration(float64(full) * l.Scale) }
+func (s *stack) window(full time.Duration) time.Duration {
+	return time.Duration(float64(full) * s.Scale)
+}

@@ -5,21 +5,21 @@ import (
 	"sync"
 )
 
-// memo remembers values that are costly to make. Callers that miss together share one attempt.
-type memo[V any] struct {
+// lazyCache remembers values that are costly to make. Callers that miss together share one attempt.
+type lazyCache[V any] struct {
 	mutex   sync.Mutex
-	entries map[string]*memoEntry[V]
+	entries map[string]*lazyEntry[V]
 }
 
-type memoEntry[V any] struct {
+type lazyEntry[V any] struct {
 	ready chan struct{}
 	value V
 	err   error
-	// abandoned means that the maker's context ended, which says nothing about the value.
+	// abandoned means that the context of the caller who was making the value ended, which says nothing about the value.
 	abandoned bool
 }
 
-func (m *memo[V]) get(ctx context.Context, key string, produce func() (V, error)) (V, error) {
+func (m *lazyCache[V]) get(ctx context.Context, key string, produce func() (V, error)) (V, error) {
 	for {
 		entry, isNew := m.entry(key)
 		if isNew {
@@ -43,27 +43,27 @@ func (m *memo[V]) get(ctx context.Context, key string, produce func() (V, error)
 	}
 }
 
-func (m *memo[V]) entry(key string) (entry *memoEntry[V], isNew bool) {
+func (m *lazyCache[V]) entry(key string) (entry *lazyEntry[V], isNew bool) {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	if entry, found := m.entries[key]; found {
 		return entry, false
 	}
 	if m.entries == nil {
-		m.entries = map[string]*memoEntry[V]{}
+		m.entries = map[string]*lazyEntry[V]{}
 	}
-	entry = &memoEntry[V]{ready: make(chan struct{})}
+	entry = &lazyEntry[V]{ready: make(chan struct{})}
 	m.entries[key] = entry
 	return entry, true
 }
 
-func (m *memo[V]) forget(key string) {
+func (m *lazyCache[V]) forget(key string) {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	delete(m.entries, key)
 }
 
-func (m *memo[V]) forgetAll() {
+func (m *lazyCache[V]) forgetAll() {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	clear(m.entries)

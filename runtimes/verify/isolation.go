@@ -24,7 +24,7 @@ const (
 	canary = "VERIFY_CANARY"
 )
 
-func tryWalls(ctx context.Context, s session) error {
+func tryIsolation(ctx context.Context, s session) error {
 	file, err := os.CreateTemp("", "sandpit-verify-")
 	if err != nil {
 		return err
@@ -39,9 +39,9 @@ func tryWalls(ctx context.Context, s session) error {
 	if err != nil {
 		return err
 	}
-	findings, err := s.findings(ctx, probe.Walls, file.Name(), address.Port(), canary)
-	for _, c := range wallClaims {
-		s.adopt(c.probe, findings[c.probe])
+	findings, err := s.findings(ctx, probe.Isolation, file.Name(), address.Port(), canary)
+	for _, c := range isolationClaims {
+		s.recordFinding(c.probe, findings[c.probe])
 	}
 	return err
 }
@@ -64,7 +64,7 @@ func ownCache() runtimes.Cache {
 
 func tryCache(ctx context.Context, s session) error {
 	findings, err := s.findings(ctx, probe.Cache, path.Join(runtimes.CachesDir, cacheName))
-	s.adopt(caches, findings[probe.Cache])
+	s.recordFinding(caches, findings[probe.Cache])
 	return err
 }
 
@@ -80,7 +80,7 @@ func (t traces) plant(ctx context.Context, s session) error {
 
 func (t traces) seekAfterScrub(ctx context.Context, s session) error {
 	if err := s.sandbox.Scrub(ctx); err != nil {
-		// No job follows a scrub that is in doubt, so none can find anything.
+		// A sandbox whose scrub failed is never reused, so no job can find anything in it.
 		s.record(scrubbed, true, "not reused, as the scrub was in doubt: %s", guest.Printable(err.Error()))
 		return ctx.Err()
 	}
@@ -94,6 +94,6 @@ func (t traces) seekInFresh(ctx context.Context, s session) error { return t.see
 
 func (t traces) seek(ctx context.Context, s session, name string) error {
 	findings, err := s.findings(ctx, probe.Seek, t)
-	s.adopt(name, findings[probe.Seek])
+	s.recordFinding(name, findings[probe.Seek])
 	return err
 }

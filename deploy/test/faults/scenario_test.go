@@ -25,8 +25,8 @@ const patientLease = "SANDPIT_LEASE=10s"
 // pooled is for tests in which warm sandboxes matter. The others are spared starting them.
 const pooled = "SANDPIT_POOL_MEMORY_MB="
 
-// scene is a fleet, with programs that run for exactly as long as the test wants.
-type scene struct {
+// scenario is a fleet, with programs that run for exactly as long as the test wants.
+type scenario struct {
 	*fleet.Fleet
 	t *testing.T
 	// starts holds each sandbox in which a gated program has been seen.
@@ -35,10 +35,10 @@ type scene struct {
 	announced atomic.Int64
 }
 
-func newScene(t *testing.T, config fleet.Config) *scene {
+func newScenario(t *testing.T, config fleet.Config) *scenario {
 	t.Parallel()
 	config.Env = append([]string{"SANDPIT_POOL_MEMORY_MB=1"}, config.Env...)
-	s := &scene{Fleet: fleet.New(t, config), t: t}
+	s := &scenario{Fleet: fleet.New(t, config), t: t}
 	_, err := s.JS.Conn().Subscribe("sandpit.output.default.*", func(frame *nats.Msg) {
 		if bytes.Contains(frame.Data, []byte("at the gate")) {
 			s.announced.Add(1)
@@ -65,7 +65,7 @@ func withAttempts(attempts int, job jobs.Job) jobs.Job {
 }
 
 // awaitStart returns the sandbox of the next run of a gated job.
-func (s *scene) awaitStart() (sandbox string) {
+func (s *scenario) awaitStart() (sandbox string) {
 	s.t.Helper()
 	looked := time.Now()
 	testenv.Eventually(s.t, "a gated program starts", func() bool {
@@ -90,13 +90,13 @@ func inside(sandbox, script string) *exec.Cmd {
 }
 
 // finish lets a gated program print word and exit.
-func (s *scene) finish(sandbox, word string) {
+func (s *scenario) finish(sandbox, word string) {
 	s.t.Helper()
 	// The sandbox may be gone before the command has been seen to exit. The job's result shows whether it worked.
 	_ = inside(sandbox, "echo "+word+" >/workspace/gate").Run()
 }
 
-func (s *scene) awaitGone(sandbox string) {
+func (s *scenario) awaitGone(sandbox string) {
 	s.t.Helper()
 	testenv.Eventually(s.t, "the sandbox stops", func() bool { return !slices.Contains(s.Sandboxes(), sandbox) })
 }
@@ -115,7 +115,7 @@ func printed(word string, attempts int) outcome {
 }
 
 // want waits for a job's result, and checks that every copy of it, and its row, say the same.
-func (s *scene) want(id string, want outcome) jobs.Result {
+func (s *scenario) want(id string, want outcome) jobs.Result {
 	s.t.Helper()
 	var results []jobs.Result
 	testenv.Eventually(s.t, id+" has a result", func() bool { results = s.Published(id); return len(results) > 0 })
@@ -134,7 +134,7 @@ func (s *scene) want(id string, want outcome) jobs.Result {
 	return result
 }
 
-func (s *scene) wantNoContainers() {
+func (s *scenario) wantNoContainers() {
 	s.t.Helper()
 	containers, _, err := testenv.Leftovers(s.Deployment)
 	must.Succeed(s.t, err)
@@ -143,7 +143,7 @@ func (s *scene) wantNoContainers() {
 	}
 }
 
-func (s *scene) wantSwept() {
+func (s *scenario) wantSwept() {
 	s.t.Helper()
 	if left := s.Sweep(); len(left) > 0 {
 		s.t.Errorf("the janitor left %s", left)

@@ -14,24 +14,24 @@ import (
 
 // Beside wraps a runtime whose sandboxes run on this machine. If the daemon is here too, the runtime reports the
 // daemon's id as its host's, so that workers of either kind share one budget of memory.
-func (e *Engine) Beside(local runtimes.Runtime) runtimes.Runtime { return neighbour{local, e} }
+func (e *Engine) Beside(local runtimes.Runtime) runtimes.Runtime { return colocated{local, e} }
 
-type neighbour struct {
+type colocated struct {
 	runtimes.Runtime
 	engine *Engine
 }
 
-func (n neighbour) Check(ctx context.Context) (runtimes.Host, error) {
-	host, err := n.Runtime.Check(ctx)
+func (c colocated) Check(ctx context.Context) (runtimes.Host, error) {
+	host, err := c.Runtime.Check(ctx)
 	if err != nil {
 		return host, err
 	}
 	// The answer is kept, so that an outage of Docker does not stop a runtime that can do without it.
-	info, err := n.engine.identity.get(ctx, "", func() (system.Info, error) { return n.engine.client.Info(ctx) })
+	info, err := c.engine.identity.get(ctx, "", func() (system.Info, error) { return c.engine.client.Info(ctx) })
 	if err != nil {
-		return host, n.engine.failed("ask Docker about its host", err)
+		return host, c.engine.failed("ask Docker about its host", err)
 	}
-	if n.engine.sharesMachine(info, host) {
+	if c.engine.sharesMachine(info, host) {
 		host.ID = info.ID
 	}
 	return host, nil

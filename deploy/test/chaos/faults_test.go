@@ -10,16 +10,16 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/fleet"
 )
 
-// storm is a fleet under faults, and the tasks that it has accepted.
-type storm struct {
+// chaosRun is a fleet under faults, and the tasks that it has accepted.
+type chaosRun struct {
 	*fleet.Fleet
 	t       *testing.T
 	workers []*fleet.Worker
 	tasks   []task
 }
 
-func newStorm(t *testing.T, config fleet.Config, workers int) *storm {
-	s := &storm{Fleet: fleet.New(t, config), t: t}
+func newChaosRun(t *testing.T, config fleet.Config, workers int) *chaosRun {
+	s := &chaosRun{Fleet: fleet.New(t, config), t: t}
 	for range workers {
 		s.workers = append(s.workers, s.StartWorker())
 	}
@@ -27,13 +27,13 @@ func newStorm(t *testing.T, config fleet.Config, workers int) *storm {
 	return s
 }
 
-func (s *storm) awaitReady() {
+func (s *chaosRun) awaitReady() {
 	for _, w := range s.workers {
 		w.AwaitReady()
 	}
 }
 
-func (s *storm) submit(tasks ...task) {
+func (s *chaosRun) submit(tasks ...task) {
 	for _, t := range tasks {
 		s.Submit(t.job)
 		if t.repeated {
@@ -46,27 +46,27 @@ func (s *storm) submit(tasks ...task) {
 	}
 }
 
-// strike is one fault with its random choices made, so that a seed gives the same plan whatever the timing.
-type strike struct {
+// plannedFault is one fault with its random choices made, so that a seed gives the same plan whatever the timing.
+type plannedFault struct {
 	name         string
 	worker, node int
 	lasts        time.Duration
 }
 
-// faults each break something, and return what mends it.
-var faults = map[string]func(*storm, strike) (mend func()){
-	"kill a worker": func(s *storm, k strike) func() {
-		s.workers[k.worker].Kill()
-		return func() { s.workers[k.worker] = s.StartWorker() }
+// faults each break something, and return what repairs it.
+var faults = map[string]func(*chaosRun, plannedFault) (repair func()){
+	"kill a worker": func(s *chaosRun, f plannedFault) func() {
+		s.workers[f.worker].Kill()
+		return func() { s.workers[f.worker] = s.StartWorker() }
 	},
-	"drain a worker": func(s *storm, k strike) func() {
-		s.workers[k.worker].Drain()
-		s.workers[k.worker] = s.StartWorker()
+	"drain a worker": func(s *chaosRun, f plannedFault) func() {
+		s.workers[f.worker].Drain()
+		s.workers[f.worker] = s.StartWorker()
 		return func() {}
 	},
-	"freeze a worker": func(s *storm, k strike) func() {
-		s.workers[k.worker].Freeze()
-		return s.workers[k.worker].Thaw
+	"freeze a worker": func(s *chaosRun, f plannedFault) func() {
+		s.workers[f.worker].Freeze()
+		return s.workers[f.worker].Thaw
 	},
 	"die after a pull":   dieWhen("pulled"),
 	"die after a claim":  dieWhen("claimed"),
@@ -78,31 +78,31 @@ var faults = map[string]func(*storm, strike) (mend func()){
 	"stall Postgres":     onLink(func(w *fleet.Worker) fleet.Breakable { return w.Postgres }, fleet.Breakable.Stall),
 	"cut off Docker":     onLink(func(w *fleet.Worker) fleet.Breakable { return w.Docker }, fleet.Breakable.Cut),
 	"stall Docker":       onLink(func(w *fleet.Worker) fleet.Breakable { return w.Docker }, fleet.Breakable.Stall),
-	"restart Docker":     func(s *storm, _ strike) func() { return s.RestartDocker(s.workers...) },
-	"crash Postgres":     func(s *storm, _ strike) func() { s.Postgres.Crash(); return s.Postgres.Start },
-	"kill a NATS node": func(s *storm, k strike) func() {
-		node := s.NATS[k.node]
+	"restart Docker":     func(s *chaosRun, _ plannedFault) func() { return s.RestartDocker(s.workers...) },
+	"crash Postgres":     func(s *chaosRun, _ plannedFault) func() { s.Postgres.Crash(); return s.Postgres.Start },
+	"kill a NATS node": func(s *chaosRun, f plannedFault) func() {
+		node := s.NATS[f.node]
 		node.Kill()
 		return func() { node.Start(); node.AwaitHealthy() }
 	},
-	"freeze a NATS node": func(s *storm, k strike) func() {
-		node := s.NATS[k.node]
+	"freeze a NATS node": func(s *chaosRun, f plannedFault) func() {
+		node := s.NATS[f.node]
 		node.Freeze()
 		return func() { node.Thaw(); node.AwaitHealthy() }
 	},
 }
 
-func onLink(link func(*fleet.Worker) fleet.Breakable, fail func(fleet.Breakable)) func(*storm, strike) func() {
-	return func(s *storm, k strike) func() {
-		fail(link(s.workers[k.worker]))
-		return link(s.workers[k.worker]).Mend
+func onLink(link func(*fleet.Worker) fleet.Breakable, fail func(fleet.Breakable)) func(*chaosRun, plannedFault) func() {
+	return func(s *chaosRun, f plannedFault) func() {
+		fail(link(s.workers[f.worker]))
+		return link(s.workers[f.worker]).Restore
 	}
 }
 
 // dieWhen replaces a worker with one that kills itself in that window of its first job.
-func dieWhen(window string) func(*storm, strike) func() {
-	return func(s *storm, k strike) func() {
-		s.workers[k.worker].Kill()
+func dieWhen(window string) func(*chaosRun, plannedFault) func() {
+	return func(s *chaosRun, f plannedFault) func() {
+		s.workers[f.worker].Kill()
 		doomed := s.StartWorker("SANDPIT_FAULT=die:" + window)
 		return func() {
 			// The others may have taken every job so far.
@@ -112,25 +112,25 @@ func dieWhen(window string) func(*storm, strike) func() {
 				}
 				return doomed.Exited()
 			})
-			s.workers[k.worker] = s.StartWorker()
+			s.workers[f.worker] = s.StartWorker()
 		}
 	}
 }
 
 // plan deals the named faults in a random order, and again, until there are that many.
-func plan(random *rand.Rand, names []string, count int) (strikes []strike) {
-	for len(strikes) < count {
+func plan(random *rand.Rand, names []string, count int) (planned []plannedFault) {
+	for len(planned) < count {
 		for _, i := range random.Perm(len(names)) {
 			// Some end within a lease, and most outlast it.
 			lasts := time.Duration((0.25 + 2*random.Float64()) * float64(fleet.Lease))
-			strikes = append(strikes, strike{names[i], random.IntN(3), random.IntN(3), lasts.Round(time.Millisecond)})
+			planned = append(planned, plannedFault{names[i], random.IntN(3), random.IntN(3), lasts.Round(time.Millisecond)})
 		}
 	}
-	return strikes[:count]
+	return planned[:count]
 }
 
 // settle waits until the queue is that short, for as long as it keeps shrinking.
-func (s *storm) settle(atMost int) {
+func (s *chaosRun) settle(atMost int) {
 	for left, since := s.Unacked(), time.Now(); left > atMost && time.Since(since) < testenv.Patience; time.Sleep(100 * time.Millisecond) {
 		if now := s.Unacked(); now < left {
 			left, since = now, time.Now()
