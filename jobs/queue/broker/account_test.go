@@ -22,28 +22,10 @@ func TestAnAccountThatRequiresCapsGetsThem(t *testing.T) {
 		"max_file: 8GB":                1 << 30,
 		"disk_max_stream_bytes: 600MB": 600 << 20,
 	} {
-		dir := t.TempDir()
-		must.Succeed(t, os.WriteFile(filepath.Join(dir, "nats.conf"), fmt.Appendf(nil, `
-			listen: "127.0.0.1:-1"
+		b := brokerOn(t, fmt.Sprintf(`
 			jetstream { store_dir: %q, max_file_store: 1TB }
 			accounts { A { users: [{user: a, password: a}], jetstream { max_bytes_required: true
-				%s } } }`, dir, limits), 0o600))
-		options, err := server.ProcessConfigFile(filepath.Join(dir, "nats.conf"))
-		must.Succeed(t, err)
-		options.NoSigs = true
-		running, err := server.NewServer(options)
-		must.Succeed(t, err)
-		running.Start()
-		t.Cleanup(running.Shutdown)
-		if !running.ReadyForConnections(testenv.Patience) {
-			t.Fatal("the server did not start")
-		}
-		conn, err := broker.Dial(running.ClientURL(), nats.UserInfo("a", "a"))
-		must.Succeed(t, err)
-		t.Cleanup(conn.Close)
-		b, err := broker.New(conn)
-		must.Succeed(t, err)
-
+				%s } } }`, t.TempDir(), limits))
 		for range 2 {
 			must.Succeed(t, b.Ensure(t.Context(), "q", broker.Topology{}))
 		}
@@ -55,4 +37,40 @@ func TestAnAccountThatRequiresCapsGetsThem(t *testing.T) {
 			t.Errorf("with %q the bucket's cap is %d, want %d", limits, got, want)
 		}
 	}
+}
+
+func TestAFailedSetUpGivesTheServersOwnError(t *testing.T) {
+	t.Parallel()
+	for want, config := range map[string]string{
+		`set up queue "q": nats: no responders available for request`: "",
+		"not enabled for account: start nats-server with -js":         fmt.Sprintf("jetstream { store_dir: %q }", t.TempDir()),
+	} {
+		b := brokerOn(t, config+"\naccounts { A { users: [{user: a, password: a}] }, B {} }")
+		if err := b.Ensure(t.Context(), "q", broker.Topology{}); err == nil || !strings.HasSuffix(err.Error(), want) || strings.Contains(err.Error(), "backoff") {
+			t.Errorf("got the error %v, want %s", err, want)
+		}
+	}
+}
+
+// brokerOn starts a server with this configuration, and connects as its user a.
+func brokerOn(t *testing.T, config string) *broker.Broker {
+	t.Helper()
+	file := filepath.Join(t.TempDir(), "nats.conf")
+	must.Succeed(t, os.WriteFile(file, []byte(`listen: "127.0.0.1:-1"`+"\n"+config), 0o600))
+	options, err := server.ProcessConfigFile(file)
+	must.Succeed(t, err)
+	options.NoSigs = true
+	running, err := server.NewServer(options)
+	must.Succeed(t, err)
+	running.Start()
+	t.Cleanup(running.Shutdown)
+	if !running.ReadyForConnections(testenv.Patience) {
+		t.Fatal("the server did not start")
+	}
+	conn, err := broker.Dial(running.ClientURL(), nats.UserInfo("a", "a"))
+	must.Succeed(t, err)
+	t.Cleanup(conn.Close)
+	b, err := broker.New(conn)
+	must.Succeed(t, err)
+	return b
 }
