@@ -33,21 +33,21 @@ type fakeNetwork struct {
 	resolved, dialed []string
 }
 
-func (w *fakeNetwork) resolve(_ context.Context, host string) ([]netip.Addr, error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.resolved = append(w.resolved, host)
-	if len(w.answers) == 0 {
+func (n *fakeNetwork) resolve(_ context.Context, host string) ([]netip.Addr, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.resolved = append(n.resolved, host)
+	if len(n.answers) == 0 {
 		return []netip.Addr{loopback}, nil
 	}
-	return w.answers[min(len(w.resolved), len(w.answers))-1], nil
+	return n.answers[min(len(n.resolved), len(n.answers))-1], nil
 }
 
-func (w *fakeNetwork) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	w.mu.Lock()
-	w.dialed = append(w.dialed, address)
-	server, ours := w.servers[address]
-	w.mu.Unlock()
+func (n *fakeNetwork) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	n.mu.Lock()
+	n.dialed = append(n.dialed, address)
+	server, ours := n.servers[address]
+	n.mu.Unlock()
 	if !ours {
 		return nil, net.ErrClosed
 	}

@@ -10,7 +10,7 @@ import (
 	"testing"
 )
 
-// fakeUpstream is a proxy that wants a password, and notes each request. It tunnels through the rig's dialer.
+// fakeUpstream is a proxy that wants a password, and notes each request. It tunnels through the fixture's dialer.
 func fakeUpstream(r *fixture, secure bool) (seen func() []string) {
 	var mu sync.Mutex
 	var requests []string
