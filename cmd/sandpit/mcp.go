@@ -6,7 +6,7 @@ import (
 	"os"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
-	"github.com/sandpit-run/sandpit/cmd/internal/gateway/tools"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/mcp"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -34,11 +34,11 @@ func (c *mcpCommand) Run(ctx context.Context, console *console) error {
 		return stoppedCleanly(ctx, err)
 	}
 	defer servers.Close()
-	toolbox := &tools.Toolbox{Broker: servers.broker, Languages: builtInLanguages, Version: buildVersion(), Log: console.log}
+	server := mcp.Server{Broker: servers.broker, Languages: builtInLanguages, Version: buildVersion(), Log: console.log}
 	if database {
-		toolbox.Languages = (&intake.Offers{Store: servers.store}).Languages
+		server.Languages = (&intake.Offers{Store: servers.store}).Languages
 	}
-	err = toolbox.ServeStream(serving, tools.Client{Queue: c.name(), Runtime: runtimeAskedByShell()}, console.stdin, console.stdout)
+	err = server.ServeStream(serving, mcp.Client{Queue: c.name(), Runtime: runtimeAskedByShell()}, console.stdin, console.stdout)
 	return stoppedCleanly(ctx, errors.Join(err, context.Cause(serving)))
 }
 

@@ -33,9 +33,9 @@ type gatewaySettings struct {
 func (s gatewaySettings) build(console *console, servers *servers, ledger *ledger.Ledger, workerReady func() error) (*gateway.Gateway, error) {
 	console.metrics.WatchDeployment(servers.store)
 	return gateway.New(gateway.Config{
-		Ledger: ledger, Broker: servers.broker, Store: servers.store, Version: buildVersion(), BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
+		Ledger: ledger, Broker: servers.broker, Store: servers.store, Log: ledger.Log, Version: buildVersion(), BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
 		Metrics: console.metrics.Handler(), Observe: console.metrics.Request,
-		Dashboard: dashboard.New(ledger, servers.broker, servers.store), WorkerReady: workerReady,
+		Dashboard: dashboard.New(ledger, servers.broker, servers.store, ledger.Log), WorkerReady: workerReady,
 	})
 }
 

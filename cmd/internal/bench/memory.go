@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/fusion"
-	"github.com/sandpit-run/sandpit/cmd/internal/gateway/tools"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/mcp"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -166,7 +166,7 @@ func (s *stack) overRunCode(ctx context.Context, url string, large largeJob) err
 
 // overMCP leaves out a job that is too large for one message.
 func (s *stack) overMCP(ctx context.Context, url string, large largeJob) error {
-	arguments, _, err := jsonstream.Measure(map[string]string{"language": "bash", "code": large.job.Command.Shell, "stdin": large.job.Stdin}, tools.MaxMessageBytes)
+	arguments, _, err := jsonstream.Measure(map[string]string{"language": "bash", "code": large.job.Command.Shell, "stdin": large.job.Stdin}, mcp.MaxMessageBytes)
 	if arguments == nil {
 		return err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/api"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
@@ -32,8 +33,8 @@ type description struct {
 // The routes come from the description, so a new one is tested without being named here.
 func TestEveryRouteWithNoTokenAndWithAnotherQueues(t *testing.T) {
 	t.Parallel()
-	owner := newDoor(t, gateway.Config{Metrics: http.NotFoundHandler()})
-	stranger := owner.with(t, store.Token{Queues: []string{"other"}})
+	owner := startGateway(t, gateway.Config{Metrics: http.NotFoundHandler()})
+	stranger := owner.withToken(t, store.Token{Queues: []string{"other"}})
 	owner.send(t, "POST /v1/jobs", asJSON(t, shell("theirs", "true"))).want(t, http.StatusAccepted)
 	body, checked := asJSON(t, map[string]string{"language": "bash", "code": "true"}), 0
 	for path, operations := range read[description](t, owner.send(t, "GET /openapi.json", ""), http.StatusOK).Paths {
@@ -73,13 +74,13 @@ func TestEveryRouteWithNoTokenAndWithAnotherQueues(t *testing.T) {
 
 	equal(t, "status", read[jobs.Result](t, owner.send(t, "GET /v1/jobs/theirs", ""), http.StatusOK).Status, jobs.StatusQueued)
 	owner.send(t, "POST /v1/jobs/theirs/cancel?wait=true", "").want(t, http.StatusOK)
-	equal(t, "the owner's history", len(read[gateway.Page](t, owner.send(t, "GET /v1/jobs", ""), http.StatusOK).Jobs), 1)
-	equal(t, "the stranger's history", len(read[gateway.Page](t, stranger.send(t, "GET /v1/jobs", ""), http.StatusOK).Jobs), 0)
+	equal(t, "the owner's history", len(read[api.Page](t, owner.send(t, "GET /v1/jobs", ""), http.StatusOK).Jobs), 1)
+	equal(t, "the stranger's history", len(read[api.Page](t, stranger.send(t, "GET /v1/jobs", ""), http.StatusOK).Jobs), 0)
 }
 
 func TestTheQueueOfARequest(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
+	client := startGateway(t, gateway.Config{})
 	both, other := store.Token{Queues: []string{"other", "default"}}, store.Token{Queues: []string{"other"}}
 	for _, c := range []struct {
 		token             store.Token
@@ -92,10 +93,10 @@ func TestTheQueueOfARequest(t *testing.T) {
 		{store.Token{Operator: true}, "", "", "default"},
 		{store.Token{Operator: true}, "?queue=other", "other", "other"},
 	} {
-		sent := d.with(t, c.token).send(t, "POST /v1/jobs"+c.query, asJSON(t, jobs.Job{Queue: c.body, Language: "bash", Code: "true"}))
-		equal(t, "queue", read[gateway.Receipt](t, sent, http.StatusAccepted).Queue, c.want)
+		sent := client.withToken(t, c.token).send(t, "POST /v1/jobs"+c.query, asJSON(t, jobs.Job{Queue: c.body, Language: "bash", Code: "true"}))
+		equal(t, "queue", read[api.Receipt](t, sent, http.StatusAccepted).Queue, c.want)
 	}
-	operator := d.with(t, store.Token{Operator: true})
+	operator := client.withToken(t, store.Token{Operator: true})
 	operator.send(t, "POST /v1/jobs?queue=other", `{"language":"bash","code":"true","queue":"default"}`).problem(t, http.StatusBadRequest, "queue")
 	operator.send(t, "POST /v1/jobs?queue=nowhere", `{"language":"bash","code":"true"}`).problem(t, http.StatusNotFound, "queue")
 	operator.send(t, "GET /v1/jobs/a?queue=*", "").problem(t, http.StatusBadRequest, "queue")
@@ -103,34 +104,33 @@ func TestTheQueueOfARequest(t *testing.T) {
 
 func TestRevocationHoldsAtOnceAndEndsStreams(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
-	d.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
-	stream, err := d.another(t, gateway.Config{Patience: 4 * time.Second}).open(t.Context(), "GET /v1/jobs/a/output", "")
+	client := startGateway(t, gateway.Config{})
+	client.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
+	stream, err := client.anotherGateway(t, gateway.Config{Patience: 4 * time.Second}).open(t.Context(), "GET /v1/jobs/a/output", "")
 	must.Succeed(t, err)
 	defer stream.Body.Close()
 	equal(t, "status", stream.StatusCode, http.StatusOK)
-	d.send(t, "GET /v1/ping", "").want(t, http.StatusOK)
-	_, err = access.Revoke(t.Context(), d.Store, d.token)
+	client.send(t, "GET /v1/ping", "").want(t, http.StatusOK)
+	_, err = access.Revoke(t.Context(), client.Store, client.token)
 	must.Succeed(t, err)
-	d.send(t, "GET /v1/ping", "").problem(t, http.StatusUnauthorized, "")
+	client.send(t, "GET /v1/ping", "").problem(t, http.StatusUnauthorized, "")
 	_, err = io.ReadAll(stream.Body)
 	must.Succeed(t, err)
 }
 
 func TestTokensStayOutOfLogs(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
+	client := startGateway(t, gateway.Config{})
 	var log bytes.Buffer
-	ledger := *d.Ledger
-	ledger.Log = slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))
-	logged := d.another(t, gateway.Config{Ledger: &ledger}).withSecret("")
-	equal(t, "ping", logged.send(t, "GET /"+d.token+"/v1/ping", "").want(t, http.StatusOK).body, "\"pong\"\n")
-	logged.send(t, "POST /any/prefix/"+d.token+"/run_code", "{}").problem(t, http.StatusBadRequest, "code")
-	logged.send(t, "GET /"+d.token+"/run_code", "").problem(t, http.StatusMethodNotAllowed, "")
-	logged.send(t, "POST /"+d.token+"/mistyped", "{}").problem(t, http.StatusUnauthorized, "")
+	logger := slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))
+	logged := client.anotherGateway(t, gateway.Config{Log: logger}).withSecret("")
+	equal(t, "ping", logged.send(t, "GET /"+client.token+"/v1/ping", "").want(t, http.StatusOK).body, "\"pong\"\n")
+	logged.send(t, "POST /any/prefix/"+client.token+"/run_code", "{}").problem(t, http.StatusBadRequest, "code")
+	logged.send(t, "GET /"+client.token+"/run_code", "").problem(t, http.StatusMethodNotAllowed, "")
+	logged.send(t, "POST /"+client.token+"/mistyped", "{}").problem(t, http.StatusUnauthorized, "")
 	logged.stop()
 	contains(t, log.String(), "POST /run_code")
-	if strings.Contains(log.String(), d.token[strings.LastIndex(d.token, "_"):]) {
+	if strings.Contains(log.String(), client.token[strings.LastIndex(client.token, "_"):]) {
 		t.Errorf("the log holds the token: %s", &log)
 	}
 }
@@ -141,20 +141,20 @@ func TestMetricsAndDashboardAreHandedOn(t *testing.T) {
 		return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, text) })
 	}
 	observed := make(chan string, 8)
-	d := newDoor(t, gateway.Config{Metrics: says("metrics"), Dashboard: says("dashboard"), Observe: func(route string, status int, _ time.Duration) {
+	client := startGateway(t, gateway.Config{Metrics: says("metrics"), Dashboard: says("dashboard"), Observe: func(route string, status int, _ time.Duration) {
 		observed <- route + " " + http.StatusText(status)
 	}})
-	equal(t, "/metrics", d.with(t, store.Token{Operator: true}).send(t, "GET /metrics", "").body, "metrics")
+	equal(t, "/metrics", client.withToken(t, store.Token{Operator: true}).send(t, "GET /metrics", "").body, "metrics")
 	equal(t, "observed", <-observed, "GET /metrics OK")
-	equal(t, "a page", d.withSecret("").send(t, "GET /login", "").body, "dashboard")
+	equal(t, "a page", client.withSecret("").send(t, "GET /login", "").body, "dashboard")
 	equal(t, "observed", <-observed, "dashboard OK")
-	d.send(t, "GET /v1/nothing", "").problem(t, http.StatusNotFound, "")
+	client.send(t, "GET /v1/nothing", "").problem(t, http.StatusNotFound, "")
 	equal(t, "observed", <-observed, "unknown Not Found")
 }
 
 func TestDescriptionFollowsTheTypes(t *testing.T) {
 	t.Parallel()
-	schemas := read[description](t, newDoor(t, gateway.Config{}).send(t, "GET /openapi.json", ""), http.StatusOK).Components.Schemas
+	schemas := read[description](t, startGateway(t, gateway.Config{}).send(t, "GET /openapi.json", ""), http.StatusOK).Components.Schemas
 	job, result := schemas["Job"], schemas["Result"]
 	equal(t, "required of a job", strings.Join(job.Required, ","), "language")
 	equal(t, "a job takes unknown fields", job.AdditionalProperties, false)

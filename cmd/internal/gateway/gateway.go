@@ -1,4 +1,8 @@
-// Package gateway is Sandpit's HTTP door. It holds no state, so any number can serve one deployment.
+// Package gateway serves Sandpit over HTTP. It holds no state, so any number of gateways can serve one deployment.
+//
+// The packages api, mcp and fusion each give a list of routes, and dashboard gives a handler. This package joins them.
+// They share web (requests, replies and errors), access (tokens), upload (request bodies), intake (submitting jobs),
+// results (loading results), search (filters of history) and memory (budgets for large bodies and results).
 package gateway
 
 import (
@@ -8,6 +12,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,96 +20,117 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/api"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/fusion"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
-	"github.com/sandpit-run/sandpit/cmd/internal/gateway/tools"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/mcp"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/memory"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/results"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/upload"
-	"github.com/sandpit-run/sandpit/jobs/queue/broker"
-	"github.com/sandpit-run/sandpit/store"
-	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 )
 
-// What a zero field of Config means.
-const (
-	DefaultBodiesMB = 128
-	DefaultPatience = 10 * time.Second
-	DefaultGrace    = 5 * time.Second
-)
+// Ledger is what the gateway's packages need of the ledger. The gateway also runs it, for every queue.
+type Ledger interface {
+	intake.Ledger
+	results.Ledger
+	Run(ctx context.Context, queues []string, ready func()) error
+}
 
-// Config sets up a gateway. Ledger, Broker and Store are required, and the database must have been migrated.
+// Broker is what the gateway's packages need of NATS.
+type Broker interface {
+	api.Broker
+	fusion.Broker
+	intake.Broker
+	mcp.Broker
+	Queues(ctx context.Context) ([]string, error)
+	CheckQueue(ctx context.Context, queue string) error
+}
+
+// Store is what the gateway's packages need of Postgres.
+type Store interface {
+	access.TokenFinder
+	api.Store
+	intake.Store
+	intake.WorkerLister
+	Ready(ctx context.Context) error
+}
+
+// Config sets up a gateway. Ledger, Broker, Store and Log are required, and the database must have been migrated.
 type Config struct {
-	// Ledger is run beside the gateway, for every queue. Its Log is the gateway's.
-	Ledger  *ledger.Ledger
-	Broker  *broker.Broker
-	Store   *store.Store
+	Ledger  Ledger
+	Broker  Broker
+	Store   Store
+	Log     *slog.Logger
 	Version string
-	// BodiesMB bounds, each by itself, the large bodies being decoded, the large MCP calls in progress, and the large answers.
+	// BodiesMB is the size of each of three memory budgets: for decoding bodies, for MCP calls and for results. It defaults to 128.
 	BodiesMB int
-	// Patience is how long a client may stall while it sends or reads, and how long it waits for that memory.
+	// Patience is how long a client may stall while it sends or reads, and how long it waits for memory. It defaults to 10 s.
 	Patience time.Duration
-	// Grace is how long requests get to finish when the gateway stops.
+	// Grace is how long requests get to finish when the gateway stops. It defaults to 5 s.
 	Grace time.Duration
 
 	// WorkerReady, if set, is the readiness of a worker in the same process. /readyz answers for it too.
 	WorkerReady func() error
-	// Dashboard gets every path that is not the API's. It checks its callers itself, as it has a login form.
+	// Dashboard gets every path that belongs to no route. It checks its callers itself, as it has a login form.
 	Dashboard http.Handler
 	// Metrics serves /metrics, to operators' tokens.
 	Metrics http.Handler
-	// Observe hears of each answered request. Route is a pattern such as "GET /v1/jobs/{id}", "dashboard" or "unknown".
+	// Observe is called after each request. Route is a pattern such as "GET /v1/jobs/{id}", or "dashboard" or "unknown".
 	Observe func(route string, status int, took time.Duration)
 }
 
 // Gateway serves HTTP.
 type Gateway struct {
 	config    Config
-	log       *slog.Logger
-	ledger    *ledger.Ledger
-	auth      *access.Authenticator
-	desk      intake.Desk
-	dock      *upload.Dock
-	tools     tools.Endpoint
-	mux       *http.ServeMux
+	handler   http.Handler
 	stopping  atomic.Bool
 	readiness singleflight.Group
-
-	// These are held for as long as a job or a reader takes, so are apart from the dock and from each other.
-	toolCalls, answers *upload.Room
 }
 
 // New starts nothing.
 func New(config Config) (*Gateway, error) {
-	config.Patience = cmp.Or(config.Patience, DefaultPatience)
-	config.Grace = cmp.Or(config.Grace, DefaultGrace)
-	memory := int64(cmp.Or(config.BodiesMB, DefaultBodiesMB)) << 20
-	dock, err := upload.NewDock(memory, config.Patience)
+	config.Patience = cmp.Or(config.Patience, 10*time.Second)
+	config.Grace = cmp.Or(config.Grace, 5*time.Second)
+	budgetBytes := int64(cmp.Or(config.BodiesMB, 128)) << 20
+	bodies, err := upload.NewReceiver(budgetBytes, config.Patience)
 	if err != nil {
 		return nil, err
 	}
-	g := &Gateway{
-		config: config, log: config.Ledger.Log, ledger: config.Ledger, dock: dock,
-		toolCalls: upload.NewRoom(memory, config.Patience), answers: upload.NewRoom(memory, config.Patience),
-		auth: access.NewAuthenticator(config.Store),
-		desk: intake.Desk{Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Offers: &intake.Offers{Store: config.Store}},
+	// An MCP call keeps its memory while its job runs, and a result while its client reads. Separate budgets keep them from starving each other.
+	newBudget := func() *memory.Budget { return memory.NewBudget(budgetBytes, budgetBytes/2, config.Patience) }
+
+	g := &Gateway{config: config}
+	offers := &intake.Offers{Store: config.Store}
+	submitter := intake.Submitter{Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Offers: offers}
+	routes := slices.Concat(
+		api.API{Submitter: submitter, Broker: config.Broker, Store: config.Store}.Routes(),
+		fusion.API{Submitter: submitter, Broker: config.Broker, Log: config.Log}.Routes(),
+		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Version: config.Version, Log: config.Log}.Routes(newBudget()),
+		g.healthRoutes(),
+	)
+	router := &web.Router{
+		Tokens: access.NewAuthenticator(config.Store), Bodies: bodies, Results: results.Loader{Ledger: config.Ledger, Budget: newBudget()},
+		StallTimeout: config.Patience, Log: config.Log, Observe: config.Observe,
 	}
-	g.tools = (&tools.Toolbox{Broker: g.config.Broker, Languages: g.desk.Offers.Languages, Version: config.Version, Log: g.log}).Endpoint()
-	g.mux = g.newMux()
+	g.handler = fusion.AcceptTokenInPath(router.Handler(api.WithDescription(routes, config.Version), config.Dashboard))
 	return g, nil
 }
 
-var errStopping = errors.New("this gateway is stopping")
+var errStopping = web.Refuse(http.StatusServiceUnavailable, "", "this gateway is stopping")
 
-// Run serves on the listener, which it closes, until ctx ends. Requests then get the grace period,
-// and those that still wait are told to come back. It calls ready, if that is set, once all is served.
+// Run serves on the listener, which it closes, until ctx ends. Requests then get the grace period, and those
+// that still wait are told to try again. It calls ready, if that is set, once the gateway is serving.
 func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) error {
 	requests, endRequests := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer endRequests(errStopping)
 	server := &http.Server{
-		Handler:           http.HandlerFunc(g.serve),
+		Handler:           g.handler,
 		BaseContext:       func(net.Listener) context.Context { return requests },
 		ReadHeaderTimeout: g.config.Patience,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    32 << 10,
-		ErrorLog:          slog.NewLogLogger(g.log.Handler(), slog.LevelWarn),
+		ErrorLog:          slog.NewLogLogger(g.config.Log.Handler(), slog.LevelWarn),
 	}
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
@@ -112,7 +138,7 @@ func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) 
 	var serveErr, ledgerErr error
 	group.Go(func() {
 		defer stop()
-		ledgerErr = g.ledger.Run(requests, nil, ready)
+		ledgerErr = g.config.Ledger.Run(requests, nil, ready)
 	})
 	group.Go(func() {
 		defer stop()
@@ -124,8 +150,8 @@ func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) 
 
 	g.stopping.Store(true)
 	defer time.AfterFunc(g.config.Grace, func() { endRequests(errStopping) }).Stop()
-	const lastAnswers = 3 * time.Second
-	closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), g.config.Grace+lastAnswers)
+	const timeForLastReplies = 3 * time.Second
+	closing, cancel := context.WithTimeout(context.WithoutCancel(ctx), g.config.Grace+timeForLastReplies)
 	defer cancel()
 	if server.Shutdown(closing) != nil {
 		// Only clients that stall are left.

@@ -1,6 +1,7 @@
 package gateway_test
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
@@ -24,26 +26,23 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-// door is a gateway, as the holder of one token sees it.
-type door struct {
+// apiClient calls a running gateway with one token.
+type apiClient struct {
 	*rig.Rig
 	address, token string
 	stop           func()
 }
 
-// newDoor starts a gateway with no worker, on the queues default and other. Its token reaches default.
-func newDoor(t *testing.T, config gateway.Config) door {
+// startGateway starts a gateway with no worker, on the queues default and other. Its token reaches default.
+func startGateway(t *testing.T, config gateway.Config) apiClient {
 	t.Helper()
-	return door{Rig: rig.New(t, "other")}.another(t, config).with(t, store.Token{Queues: []string{jobs.DefaultQueue}})
+	return apiClient{Rig: rig.New(t, "other")}.anotherGateway(t, config).withToken(t, store.Token{Queues: []string{jobs.DefaultQueue}})
 }
 
-// another starts one more gateway of the same deployment.
-func (d door) another(t *testing.T, config gateway.Config) door {
+// anotherGateway starts one more gateway of the same deployment.
+func (client apiClient) anotherGateway(t *testing.T, config gateway.Config) apiClient {
 	t.Helper()
-	if config.Ledger == nil {
-		config.Ledger = d.Ledger
-	}
-	config.Broker, config.Store = d.Broker, d.Store
+	config.Ledger, config.Broker, config.Store, config.Log = client.Ledger, client.Broker, client.Store, cmp.Or(config.Log, client.Log)
 	if config.Patience == 0 {
 		config.Patience = testenv.Patience
 	}
@@ -55,52 +54,52 @@ func (d door) another(t *testing.T, config gateway.Config) door {
 	ready, ended := make(chan struct{}), make(chan error, 1)
 	go func() { ended <- served.Run(ctx, listener, func() { close(ready) }) }()
 	<-ready
-	d.address, d.stop = listener.Addr().String(), sync.OnceFunc(func() {
+	client.address, client.stop = listener.Addr().String(), sync.OnceFunc(func() {
 		cancel()
 		if err := <-ended; err != nil {
 			t.Errorf("gateway: %v", err)
 		}
 	})
-	t.Cleanup(d.stop)
-	return d
+	t.Cleanup(client.stop)
+	return client
 }
 
-func (d door) with(t *testing.T, token store.Token) door {
+func (client apiClient) withToken(t *testing.T, token store.Token) apiClient {
 	t.Helper()
 	var err error
-	_, d.token, err = access.Create(t.Context(), d.Store, token)
+	_, client.token, err = access.Create(t.Context(), client.Store, token)
 	must.Succeed(t, err)
-	return d
+	return client
 }
 
-func (d door) withSecret(secret string) door {
-	d.token = secret
-	return d
+func (client apiClient) withSecret(secret string) apiClient {
+	client.token = secret
+	return client
 }
 
-func (d door) url() string { return "http://" + d.address }
+func (client apiClient) url() string { return "http://" + client.address }
 
 // RoundTrip adds the token.
-func (d door) RoundTrip(request *http.Request) (*http.Response, error) {
+func (client apiClient) RoundTrip(request *http.Request) (*http.Response, error) {
 	request = request.Clone(request.Context())
 	request.Close = true
-	if d.token != "" {
-		request.Header.Set("Authorization", "Bearer "+d.token)
+	if client.token != "" {
+		request.Header.Set("Authorization", "Bearer "+client.token)
 	}
 	return http.DefaultTransport.RoundTrip(request)
 }
 
 // open sends "METHOD /path", with headers as pairs.
-func (d door) open(ctx context.Context, line, body string, headers ...string) (*http.Response, error) {
+func (client apiClient) open(ctx context.Context, line, body string, headers ...string) (*http.Response, error) {
 	method, path, _ := strings.Cut(line, " ")
-	request, err := http.NewRequestWithContext(ctx, method, d.url()+path, strings.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, method, client.url()+path, strings.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
 	for i := 0; i < len(headers); i += 2 {
 		request.Header.Set(headers[i], headers[i+1])
 	}
-	return (&http.Client{Transport: d, Timeout: testenv.Patience}).Do(request)
+	return (&http.Client{Transport: client, Timeout: testenv.Patience}).Do(request)
 }
 
 type answer struct {
@@ -110,8 +109,8 @@ type answer struct {
 }
 
 // send may be called from any goroutine. A failure shows as the status 0.
-func (d door) send(t *testing.T, line, body string, headers ...string) answer {
-	response, err := d.open(t.Context(), line, body, headers...)
+func (client apiClient) send(t *testing.T, line, body string, headers ...string) answer {
+	response, err := client.open(t.Context(), line, body, headers...)
 	if err != nil {
 		return answer{body: err.Error()}
 	}
@@ -123,9 +122,9 @@ func (d door) send(t *testing.T, line, body string, headers ...string) answer {
 	return answer{response.StatusCode, response.Header, string(text)}
 }
 
-func (d door) later(t *testing.T, line, body string) <-chan answer {
+func (client apiClient) sendAsync(t *testing.T, line, body string) <-chan answer {
 	answered := make(chan answer, 1)
-	go func() { answered <- d.send(t, line, body) }()
+	go func() { answered <- client.send(t, line, body) }()
 	return answered
 }
 
@@ -143,25 +142,25 @@ func read[T any](t *testing.T, a answer, status int) (value T) {
 	return value
 }
 
-func (a answer) problem(t *testing.T, status int, field string) gateway.Problem {
+func (a answer) problem(t *testing.T, status int, field string) web.Problem {
 	t.Helper()
-	problem := read[gateway.Problem](t, a, status)
+	problem := read[web.Problem](t, a, status)
 	if a.header.Get("Content-Type") != "application/problem+json" || problem.Status != status || problem.Field != field || problem.Detail == "" {
 		t.Fatalf("got %s %s, want a problem with the field %q", a.header.Get("Content-Type"), a.body, field)
 	}
 	return problem
 }
 
-func (d door) run(t *testing.T, job jobs.Job) jobs.Result {
+func (client apiClient) run(t *testing.T, job jobs.Job) jobs.Result {
 	t.Helper()
-	return read[jobs.Result](t, d.send(t, "POST /v1/jobs?wait=true", asJSON(t, job)), http.StatusOK)
+	return read[jobs.Result](t, client.send(t, "POST /v1/jobs?wait=true", asJSON(t, job)), http.StatusOK)
 }
 
 // awaitBacklog waits until the default queue holds that many jobs.
-func (d door) awaitBacklog(t *testing.T, count int64) {
+func (client apiClient) awaitBacklog(t *testing.T, count int64) {
 	t.Helper()
 	testenv.Eventually(t, "the queue holds the jobs", func() bool {
-		backlog, err := d.Broker.Backlog(t.Context(), jobs.DefaultQueue)
+		backlog, err := client.Broker.Backlog(t.Context(), jobs.DefaultQueue)
 		return err == nil && backlog.Waiting == count
 	})
 }

@@ -14,9 +14,9 @@ import (
 )
 
 func TestOneQueuesSearchesTakeOneConnection(t *testing.T) {
-	d, ctx := newDoor(t, gateway.Config{}), t.Context()
-	second, other := d.with(t, store.Token{Queues: []string{"default"}}), d.with(t, store.Token{Queues: []string{"other"}})
-	admin, err := pgx.Connect(ctx, d.DatabaseURL)
+	client, ctx := startGateway(t, gateway.Config{}), t.Context()
+	second, other := client.withToken(t, store.Token{Queues: []string{"default"}}), client.withToken(t, store.Token{Queues: []string{"other"}})
+	admin, err := pgx.Connect(ctx, client.DatabaseURL)
 	must.Succeed(t, err)
 	defer admin.Close(ctx)
 	// Every search waits for this lock.
@@ -26,13 +26,13 @@ func TestOneQueuesSearchesTakeOneConnection(t *testing.T) {
 	const flood = 40
 	answers := make(chan answer, flood)
 	for i := range flood {
-		go func() { answers <- []door{d, second}[i%2].send(t, "GET /v1/jobs?language=rust", "") }()
+		go func() { answers <- []apiClient{client, second}[i%2].send(t, "GET /v1/jobs?language=rust", "") }()
 	}
 	if problem := (<-answers).problem(t, http.StatusTooManyRequests, ""); !strings.Contains(problem.Detail, "fewer at once") {
 		t.Errorf("got %q", problem.Detail)
 	}
 	// Another queue's token is checked, and its search reaches the server.
-	searched := other.later(t, "GET /v1/jobs", "")
+	searched := other.sendAsync(t, "GET /v1/jobs", "")
 	other.send(t, "GET /v1/languages", "").want(t, http.StatusOK)
 	var waiting int
 	testenv.Eventually(t, "the other queue's search waits for the lock", func() bool {

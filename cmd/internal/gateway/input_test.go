@@ -19,7 +19,7 @@ import (
 
 func TestBadInputNamesItsField(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
+	client := startGateway(t, gateway.Config{})
 	for _, c := range []struct{ line, body, field, says string }{
 		{"POST /v1/jobs", ``, "", "empty"},
 		{"POST /v1/jobs", `{"language":`, "", "not valid JSON"},
@@ -49,18 +49,18 @@ func TestBadInputNamesItsField(t *testing.T) {
 		{"POST /run_code", `{"language":"python","code":"1","files":{"/etc/a":""}}`, "files", "absolute"},
 	} {
 		t.Run(c.line+" "+c.body, func(t *testing.T) {
-			contains(t, d.send(t, c.line, c.body).problem(t, http.StatusBadRequest, c.field).Detail, c.says)
+			contains(t, client.send(t, c.line, c.body).problem(t, http.StatusBadRequest, c.field).Detail, c.says)
 		})
 	}
-	d.send(t, "POST /v1/jobs", "x", "Content-Encoding", "gzip").problem(t, http.StatusUnsupportedMediaType, "Content-Encoding")
-	equal(t, "Allow", d.send(t, "PUT /v1/jobs", "").want(t, http.StatusMethodNotAllowed).header.Get("Allow"), "POST, GET")
-	d.awaitBacklog(t, 0)
+	client.send(t, "POST /v1/jobs", "x", "Content-Encoding", "gzip").problem(t, http.StatusUnsupportedMediaType, "Content-Encoding")
+	equal(t, "Allow", client.send(t, "PUT /v1/jobs", "").want(t, http.StatusMethodNotAllowed).header.Get("Allow"), "POST, GET")
+	client.awaitBacklog(t, 0)
 }
 
 // begin sends the start of a request, and leaves the connection open.
-func (d door) begin(t *testing.T, text string) net.Conn {
+func (client apiClient) begin(t *testing.T, text string) net.Conn {
 	t.Helper()
-	conn, err := net.Dial("tcp", d.address)
+	conn, err := net.Dial("tcp", client.address)
 	must.Succeed(t, err)
 	t.Cleanup(func() { conn.Close() })
 	must.Succeed(t, conn.SetDeadline(time.Now().Add(testenv.Patience)))
@@ -69,8 +69,8 @@ func (d door) begin(t *testing.T, text string) net.Conn {
 	return conn
 }
 
-func (d door) head(line, header string) string {
-	return fmt.Sprintf("%s HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer %s\r\n%s\r\n\r\n", line, d.token, header)
+func (client apiClient) head(line, header string) string {
+	return fmt.Sprintf("%s HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer %s\r\n%s\r\n\r\n", line, client.token, header)
 }
 
 func statusOn(t *testing.T, conn net.Conn) int {
@@ -83,13 +83,13 @@ func statusOn(t *testing.T, conn net.Conn) int {
 
 func TestABodyPastALimitIsRefusedBeforeItsEnd(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
+	client := startGateway(t, gateway.Config{})
 	for _, line := range []string{"POST /v1/jobs", "POST /run_code", "POST /mcp"} {
-		equal(t, line, statusOn(t, d.begin(t, d.head(line, "Content-Length: 200000000"))), http.StatusRequestEntityTooLarge)
-		equal(t, line, statusOn(t, d.begin(t, d.head(line, "Content-Length: 1000000")+strings.Repeat(`{"a":[`, 17))), http.StatusBadRequest)
-		equal(t, line, statusOn(t, d.begin(t, d.withSecret("guess").head(line, "Content-Length: 1000"))), http.StatusUnauthorized)
+		equal(t, line, statusOn(t, client.begin(t, client.head(line, "Content-Length: 200000000"))), http.StatusRequestEntityTooLarge)
+		equal(t, line, statusOn(t, client.begin(t, client.head(line, "Content-Length: 1000000")+strings.Repeat(`{"a":[`, 17))), http.StatusBadRequest)
+		equal(t, line, statusOn(t, client.begin(t, client.withSecret("guess").head(line, "Content-Length: 1000"))), http.StatusUnauthorized)
 	}
-	endless := d.begin(t, d.head("POST /mcp", "Transfer-Encoding: chunked"))
+	endless := client.begin(t, client.head("POST /mcp", "Transfer-Encoding: chunked"))
 	go func() {
 		chunk := fmt.Appendf(nil, "%x\r\n%s\r\n", 1<<16, strings.Repeat(" ", 1<<16))
 		for sent := 0; sent < 17<<20; sent += 1 << 16 {
@@ -103,23 +103,23 @@ func TestABodyPastALimitIsRefusedBeforeItsEnd(t *testing.T) {
 
 func TestSlowClientsTimeOutButWaitingOnesDoNot(t *testing.T) {
 	t.Parallel()
-	patient := newDoor(t, gateway.Config{})
+	patient := startGateway(t, gateway.Config{})
 	gaveUp := make(chan error, 1)
-	d := patient.another(t, gateway.Config{Patience: 3 * time.Second, Dashboard: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+	client := patient.anotherGateway(t, gateway.Config{Patience: 3 * time.Second, Dashboard: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		var err error
 		for piece := make([]byte, 64<<10); err == nil; {
 			_, err = w.Write(piece)
 		}
 		gaveUp <- err
 	})})
-	waiting := d.later(t, "POST /v1/jobs?wait=true", asJSON(t, shell("a", "true")))
-	d.awaitBacklog(t, 1)
+	waiting := client.sendAsync(t, "POST /v1/jobs?wait=true", asJSON(t, shell("a", "true")))
+	client.awaitBacklog(t, 1)
 
-	d.begin(t, d.head("GET /never-read", "Accept: */*"))
-	inHeaders := d.begin(t, "POST /v1/jobs HTTP/1.1\r\nHost: ")
-	unread := d.begin(t, d.head("GET /healthz", "Content-Length: 10"))
-	inBody := d.begin(t, d.head("POST /v1/jobs", "Content-Length: 1000")+"{")
-	trickling := d.begin(t, d.head("POST /v1/jobs", "Content-Length: 1000000"))
+	client.begin(t, client.head("GET /never-read", "Accept: */*"))
+	inHeaders := client.begin(t, "POST /v1/jobs HTTP/1.1\r\nHost: ")
+	unread := client.begin(t, client.head("GET /healthz", "Content-Length: 10"))
+	inBody := client.begin(t, client.head("POST /v1/jobs", "Content-Length: 1000")+"{")
+	trickling := client.begin(t, client.head("POST /v1/jobs", "Content-Length: 1000000"))
 	go func() {
 		for range time.Tick(100 * time.Millisecond) {
 			if _, err := io.WriteString(trickling, " "); err != nil {

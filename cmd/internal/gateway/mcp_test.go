@@ -10,10 +10,10 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/modelcontextprotocol/go-sdk/mcp"
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
-	"github.com/sandpit-run/sandpit/cmd/internal/gateway/tools"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/mcp"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
@@ -21,21 +21,21 @@ import (
 )
 
 type (
-	model     struct{ *mcp.ClientSession }
+	model     struct{ *sdk.ClientSession }
 	arguments = map[string]any
 )
 
-func connect(t *testing.T, transport mcp.Transport) model {
+func connect(t *testing.T, transport sdk.Transport) model {
 	t.Helper()
-	session, err := mcp.NewClient(&mcp.Implementation{Name: "test", Version: "1"}, nil).Connect(t.Context(), transport, nil)
+	session, err := sdk.NewClient(&sdk.Implementation{Name: "test", Version: "1"}, nil).Connect(t.Context(), transport, nil)
 	must.Succeed(t, err)
 	t.Cleanup(func() { _ = session.Close() })
 	return model{session}
 }
 
-func (d door) model(t *testing.T) model {
+func (client apiClient) model(t *testing.T) model {
 	t.Helper()
-	return connect(t, &mcp.StreamableClientTransport{Endpoint: d.url() + "/mcp", HTTPClient: &http.Client{Transport: d}})
+	return connect(t, &sdk.StreamableClientTransport{Endpoint: client.url() + "/mcp", HTTPClient: &http.Client{Transport: client}})
 }
 
 // call gives a tool's answer as text, with an error and each image marked.
@@ -45,7 +45,7 @@ func (m model) call(ctx context.Context, tool string, given arguments) (text str
 	}
 	ctx, cancel := context.WithTimeout(ctx, testenv.Patience)
 	defer cancel()
-	result, err := m.CallTool(ctx, &mcp.CallToolParams{Name: tool, Arguments: given})
+	result, err := m.CallTool(ctx, &sdk.CallToolParams{Name: tool, Arguments: given})
 	if err != nil {
 		return "<broken>" + err.Error()
 	}
@@ -54,17 +54,17 @@ func (m model) call(ctx context.Context, tool string, given arguments) (text str
 	}
 	for _, content := range result.Content {
 		switch content := content.(type) {
-		case *mcp.TextContent:
+		case *sdk.TextContent:
 			text += content.Text
-		case *mcp.ImageContent:
+		case *sdk.ImageContent:
 			text += fmt.Sprintf("<%s %q>", content.MIMEType, content.Data)
 		}
 	}
 	return text
 }
 
-func testTools(t *testing.T, d door) {
-	m, ctx := d.model(t), t.Context()
+func testTools(t *testing.T, client apiClient) {
+	m, ctx := client.model(t), t.Context()
 	listed, err := m.ListTools(ctx, nil)
 	must.Succeed(t, err)
 	var names []string
@@ -108,8 +108,8 @@ func testTools(t *testing.T, d door) {
 	equal(t, "after a rejected call", m.call(ctx, "read_file", arguments{"path": "src/n.txt"}), "21")
 }
 
-func testToolWorkspaces(t *testing.T, d door) {
-	first, second, ctx := d.model(t), d.another(t, gateway.Config{}).model(t), t.Context()
+func testToolWorkspaces(t *testing.T, client apiClient) {
+	first, second, ctx := client.model(t), client.anotherGateway(t, gateway.Config{}).model(t), t.Context()
 	var group sync.WaitGroup
 	for i, m := range []model{first, second, first, second} {
 		group.Go(func() {
@@ -118,33 +118,35 @@ func testToolWorkspaces(t *testing.T, d door) {
 	}
 	group.Wait()
 	contains(t, second.call(ctx, "run_command", arguments{"command": "sort lines", "workspace": "shared"}), "---\n0\n0\n1\n1\n")
-	contains(t, d.run(t, jobs.Job{Language: "bash", Code: "true", From: "mcp-shared-1"}).Message, "released")
+	contains(t, client.run(t, jobs.Job{Language: "bash", Code: "true", From: "mcp-shared-1"}).Message, "released")
 
 	contains(t, first.call(ctx, "write_file", arguments{"path": "mine", "content": "AA==", "base64": true}), "Wrote 1 bytes")
 	contains(t, second.call(ctx, "read_file", arguments{"path": "mine"}), "No such file")
-	stranger := d.with(t, store.Token{Queues: []string{"other"}}).model(t)
+	stranger := client.withToken(t, store.Token{Queues: []string{"other"}}).model(t)
 	contains(t, stranger.call(ctx, "read_file", arguments{"path": "lines", "workspace": "shared"}), "No such file")
 
-	d.send(t, "DELETE /v1/jobs/mcp-shared-5/workspace", "").want(t, http.StatusOK)
+	client.send(t, "DELETE /v1/jobs/mcp-shared-5/workspace", "").want(t, http.StatusOK)
 	contains(t, first.call(ctx, "run_command", arguments{"command": "ls lines", "workspace": "shared"}), "No such file", "had expired")
 }
 
-func testToolsOnAStream(t *testing.T, d door) {
+func testToolsOnAStream(t *testing.T, client apiClient) {
 	ours, theirs := net.Pipe()
 	ended := make(chan error, 1)
 	go func() {
-		ended <- (&tools.Toolbox{Broker: d.Broker, Log: d.Log}).ServeStream(t.Context(), tools.Client{Queue: "default", Reuse: "stream"}, theirs, theirs)
+		ended <- mcp.Server{Broker: client.Broker, Log: client.Log}.ServeStream(t.Context(), mcp.Client{Queue: "default", Reuse: "stream"}, theirs, theirs)
 	}()
-	m := connect(t, &mcp.IOTransport{Reader: ours, Writer: ours})
+	m := connect(t, &sdk.IOTransport{Reader: ours, Writer: ours})
 	m.call(t.Context(), "write_file", arguments{"path": "a", "content": "kept"})
 	equal(t, "read_file", m.call(t.Context(), "read_file", arguments{"path": "a"}), "kept")
 
 	ctx, giveUp := context.WithCancel(t.Context())
 	defer giveUp()
 	go m.call(ctx, "run_command", arguments{"command": "sleep 1000", "workspace": "abandoned"})
-	testenv.Eventually(t, "the job runs", func() bool { return strings.Contains(d.send(t, "GET /v1/jobs/mcp-abandoned-1", "").body, `"running"`) })
+	testenv.Eventually(t, "the job runs", func() bool {
+		return strings.Contains(client.send(t, "GET /v1/jobs/mcp-abandoned-1", "").body, `"running"`)
+	})
 	giveUp()
-	equal(t, "status", read[jobs.Result](t, d.send(t, "GET /v1/jobs/mcp-abandoned-1?wait=true", ""), http.StatusOK).Status, jobs.StatusCancelled)
+	equal(t, "status", read[jobs.Result](t, client.send(t, "GET /v1/jobs/mcp-abandoned-1?wait=true", ""), http.StatusOK).Status, jobs.StatusCancelled)
 	must.Succeed(t, m.Close())
 	must.Succeed(t, <-ended)
 }

@@ -22,7 +22,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker"
 )
 
-// confined moves a rig to a NATS server with the permissions in the docs, and gives the URL of the user team.
+// confined moves a test deployment to a NATS server with the permissions in the docs, and gives the URL of the user team.
 func confined(t *testing.T, r *rig.Rig) (url string) {
 	t.Helper()
 	file := filepath.Join(t.TempDir(), "nats.conf")
@@ -105,16 +105,16 @@ func TestDocumentedNATSPermissionsAllowNothingOfAnother(t *testing.T) {
 	}
 
 	// A reply goes out with the server's rights, so it must stay in the asker's account.
-	heard, err := conn.SubscribeSync(">")
+	received, err := conn.SubscribeSync(">")
 	must.Succeed(t, err)
 	next := func() string {
-		message, err := heard.NextMsg(testenv.Patience)
+		message, err := received.NextMsg(testenv.Patience)
 		must.Succeed(t, err)
 		return message.Subject
 	}
 	for _, reply := range []string{"sandpit.cancel.default.a", "sandpit.jobs.default.a"} {
 		must.Succeed(t, conn.PublishRequest("sandpit.jobs.team.a", reply, []byte("{}")))
-		equal(t, "heard", next()+" "+next(), "sandpit.jobs.team.a "+reply)
+		equal(t, "received", next()+" "+next(), "sandpit.jobs.team.a "+reply)
 	}
 	cancelled, err := r.Broker.Cancelled(t.Context(), "default", "a")
 	must.Succeed(t, err)
@@ -126,5 +126,5 @@ func TestDocumentedNATSPermissionsAllowNothingOfAnother(t *testing.T) {
 	for _, name := range []string{"default", "team"} {
 		must.Succeed(t, r.Broker.PublishResult(t.Context(), broker.NewResult(name, "a", jobs.StatusSucceeded, nil), 0))
 	}
-	equal(t, "the first result heard", next(), "sandpit.results.team.a")
+	equal(t, "the first result received", next(), "sandpit.results.team.a")
 }

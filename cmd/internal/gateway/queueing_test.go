@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/api"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -19,34 +20,34 @@ import (
 
 func TestARepeatIsNotQueuedAndAnotherJobConflicts(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
+	client := startGateway(t, gateway.Config{})
 	const trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
-	first := d.send(t, "POST /v1/jobs", `{"id":"a","language":"bash","code":"true"}`, "traceparent", trace)
-	equal(t, "receipt", read[gateway.Receipt](t, first, http.StatusAccepted), gateway.Receipt{ID: "a", Queue: "default", Status: jobs.StatusQueued})
-	d.send(t, "GET "+first.header.Get("Location"), "").want(t, http.StatusOK)
-	message, err := d.Broker.Queued(t.Context(), "default", "a")
+	first := client.send(t, "POST /v1/jobs", `{"id":"a","language":"bash","code":"true"}`, "traceparent", trace)
+	equal(t, "receipt", read[api.Receipt](t, first, http.StatusAccepted), api.Receipt{ID: "a", Queue: "default", Status: jobs.StatusQueued})
+	client.send(t, "GET "+first.header.Get("Location"), "").want(t, http.StatusOK)
+	message, err := client.Broker.Queued(t.Context(), "default", "a")
 	must.Succeed(t, err)
 	equal(t, "traceparent", message.TraceParent, trace)
 
 	const same, another = "\ufeff{\"code\": \"true\",\r\n\"language\": \"bash\", \"id\": \"a\"}", `{"id":"a","language":"bash","code":"false"}`
-	d.send(t, "POST /v1/jobs", same).want(t, http.StatusAccepted)
-	d.send(t, "POST /v1/jobs", another).problem(t, http.StatusConflict, "id")
-	d.send(t, "POST /v1/jobs?wait=true", another).problem(t, http.StatusConflict, "id")
-	d.awaitBacklog(t, 1)
+	client.send(t, "POST /v1/jobs", same).want(t, http.StatusAccepted)
+	client.send(t, "POST /v1/jobs", another).problem(t, http.StatusConflict, "id")
+	client.send(t, "POST /v1/jobs?wait=true", another).problem(t, http.StatusConflict, "id")
+	client.awaitBacklog(t, 1)
 
-	equal(t, "status", read[jobs.Result](t, d.send(t, "POST /v1/jobs/a/cancel?wait=true", ""), http.StatusOK).Status, jobs.StatusCancelled)
-	equal(t, "a late repeat", read[gateway.Receipt](t, d.send(t, "POST /v1/jobs", same), http.StatusAccepted).Status, jobs.StatusCancelled)
-	equal(t, "its result", read[jobs.Result](t, d.send(t, "POST /v1/jobs?wait=true", same), http.StatusOK).Status, jobs.StatusCancelled)
-	d.send(t, "POST /v1/jobs", another).problem(t, http.StatusConflict, "id")
-	d.send(t, "POST /v1/jobs/unknown/cancel", "").problem(t, http.StatusNotFound, "")
+	equal(t, "status", read[jobs.Result](t, client.send(t, "POST /v1/jobs/a/cancel?wait=true", ""), http.StatusOK).Status, jobs.StatusCancelled)
+	equal(t, "a late repeat", read[api.Receipt](t, client.send(t, "POST /v1/jobs", same), http.StatusAccepted).Status, jobs.StatusCancelled)
+	equal(t, "its result", read[jobs.Result](t, client.send(t, "POST /v1/jobs?wait=true", same), http.StatusOK).Status, jobs.StatusCancelled)
+	client.send(t, "POST /v1/jobs", another).problem(t, http.StatusConflict, "id")
+	client.send(t, "POST /v1/jobs/unknown/cancel", "").problem(t, http.StatusNotFound, "")
 }
 
 func TestOnlyOneOfTheJobsThatRaceForAnIDIsAccepted(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
+	client := startGateway(t, gateway.Config{})
 	var answers []<-chan answer
 	for i := range 16 {
-		answers = append(answers, d.later(t, "POST /v1/jobs", asJSON(t, shell("a", fmt.Sprint("echo ", i)))))
+		answers = append(answers, client.sendAsync(t, "POST /v1/jobs", asJSON(t, shell("a", fmt.Sprint("echo ", i)))))
 	}
 	counts := map[int]int{}
 	for _, answered := range answers {
@@ -57,67 +58,67 @@ func TestOnlyOneOfTheJobsThatRaceForAnIDIsAccepted(t *testing.T) {
 
 func TestAFullQueueAsksForARetry(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
-	must.Succeed(t, d.Broker.Ensure(t.Context(), "default", broker.Topology{MaxJobs: 1}))
-	d.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
+	client := startGateway(t, gateway.Config{})
+	must.Succeed(t, client.Broker.Ensure(t.Context(), "default", broker.Topology{MaxJobs: 1}))
+	client.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
 	for _, line := range []string{"POST /v1/jobs", "POST /v1/jobs?wait=true"} {
-		full := d.send(t, line, asJSON(t, shell("", "true")))
+		full := client.send(t, line, asJSON(t, shell("", "true")))
 		full.problem(t, http.StatusTooManyRequests, "")
 		equal(t, "Retry-After", full.header.Get("Retry-After"), "1")
 	}
-	d.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
-	d.send(t, "POST /run_code", `{"language":"bash","code":"true"}`).problem(t, http.StatusGatewayTimeout, "")
+	client.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
+	client.send(t, "POST /run_code", `{"language":"bash","code":"true"}`).problem(t, http.StatusGatewayTimeout, "")
 }
 
 func TestAJobOutlivesItsCallerAndItsGateway(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
+	client := startGateway(t, gateway.Config{})
 	left := make(chan int, 1)
-	leaving := d.another(t, gateway.Config{Grace: time.Millisecond, Observe: func(_ string, status int, _ time.Duration) { left <- status }})
+	leaving := client.anotherGateway(t, gateway.Config{Grace: time.Millisecond, Observe: func(_ string, status int, _ time.Duration) { left <- status }})
 	ctx, hangUp := context.WithCancel(t.Context())
 	go func() {
 		if response, err := leaving.open(ctx, "POST /v1/jobs?wait=true", asJSON(t, shell("a", "true"))); err == nil {
 			response.Body.Close()
 		}
 	}()
-	d.awaitBacklog(t, 1)
+	client.awaitBacklog(t, 1)
 	hangUp()
 	equal(t, "the status of a caller who left", <-left, 499)
 
-	waiting := leaving.later(t, "POST /v1/jobs?wait=true", asJSON(t, shell("", "true")))
-	d.awaitBacklog(t, 2)
+	waiting := leaving.sendAsync(t, "POST /v1/jobs?wait=true", asJSON(t, shell("", "true")))
+	client.awaitBacklog(t, 2)
 	leaving.stop()
 	turnedAway := <-waiting
 	turnedAway.problem(t, http.StatusServiceUnavailable, "")
 	for _, path := range []string{"/v1/jobs/a?queue=default", turnedAway.header.Get("Location")} {
-		equal(t, "status", read[jobs.Result](t, d.send(t, "GET "+path+"&wait_s=0.01", ""), http.StatusOK).Status, jobs.StatusQueued)
+		equal(t, "status", read[jobs.Result](t, client.send(t, "GET "+path+"&wait_s=0.01", ""), http.StatusOK).Status, jobs.StatusQueued)
 	}
-	d.send(t, "POST /v1/jobs?wait_s=0.01", asJSON(t, shell("", "true"))).want(t, http.StatusAccepted)
+	client.send(t, "POST /v1/jobs?wait_s=0.01", asJSON(t, shell("", "true"))).want(t, http.StatusAccepted)
 }
 
 func TestAnOutageGivesAQuickAnswer(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
+	client := startGateway(t, gateway.Config{})
 	offer := []byte(asJSON(t, plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{"docker"}, DefaultRuntime: "docker"}))
-	_, err := d.Store.CheckIn(t.Context(), store.Worker{ID: "w", Queues: []string{"silent"}, Offer: offer, Pools: []byte("[]")})
+	_, err := client.Store.CheckIn(t.Context(), store.Worker{ID: "w", Queues: []string{"silent"}, Offer: offer, Pools: []byte("[]")})
 	must.Succeed(t, err)
-	d.with(t, store.Token{Queues: []string{"silent"}}).send(t, "POST /v1/jobs", asJSON(t, shell("", "true"))).problem(t, http.StatusServiceUnavailable, "")
+	client.withToken(t, store.Token{Queues: []string{"silent"}}).send(t, "POST /v1/jobs", asJSON(t, shell("", "true"))).problem(t, http.StatusServiceUnavailable, "")
 
-	d.Conn.Close()
-	d.send(t, "POST /v1/jobs", asJSON(t, shell("", "true"))).problem(t, http.StatusServiceUnavailable, "")
-	d.send(t, "GET /v1/jobs/a", "").problem(t, http.StatusServiceUnavailable, "")
-	d.send(t, "GET /readyz", "").problem(t, http.StatusServiceUnavailable, "")
-	d.send(t, "GET /healthz", "").want(t, http.StatusOK)
+	client.Conn.Close()
+	client.send(t, "POST /v1/jobs", asJSON(t, shell("", "true"))).problem(t, http.StatusServiceUnavailable, "")
+	client.send(t, "GET /v1/jobs/a", "").problem(t, http.StatusServiceUnavailable, "")
+	client.send(t, "GET /readyz", "").problem(t, http.StatusServiceUnavailable, "")
+	client.send(t, "GET /healthz", "").want(t, http.StatusOK)
 
-	unseen := d.with(t, store.Token{Operator: true})
-	d.Store.Close()
+	unseen := client.withToken(t, store.Token{Operator: true})
+	client.Store.Close()
 	unseen.send(t, "GET /v1/ping", "").problem(t, http.StatusServiceUnavailable, "")
 }
 
 func TestHistoryIsFilteredAndPaged(t *testing.T) {
 	t.Parallel()
-	operator := newDoor(t, gateway.Config{})
-	operator = operator.with(t, store.Token{Operator: true})
+	operator := startGateway(t, gateway.Config{})
+	operator = operator.withToken(t, store.Token{Operator: true})
 	for i, queue := range []string{"default", "default", "other", "default"} {
 		job := shell(fmt.Sprint("j", i), "true")
 		job.Queue, job.Labels = queue, map[string]string{"odd": fmt.Sprint(i%2 == 1), "text": "a=b, 'c'"}
@@ -137,7 +138,7 @@ func TestHistoryIsFilteredAndPaged(t *testing.T) {
 	} {
 		var seen []string
 		for cursor := new(""); cursor != nil; seen = append(seen, "|") {
-			page := read[gateway.Page](t, operator.send(t, "GET /v1/jobs?"+query+"&cursor="+*cursor, ""), http.StatusOK)
+			page := read[api.Page](t, operator.send(t, "GET /v1/jobs?"+query+"&cursor="+*cursor, ""), http.StatusOK)
 			for _, entry := range page.Jobs {
 				seen = append(seen, entry.ID)
 			}
@@ -147,12 +148,12 @@ func TestHistoryIsFilteredAndPaged(t *testing.T) {
 	}
 }
 
-func TestRunCodeShedsAJobThatNoWorkerTakes(t *testing.T) {
+func TestRunCodeDropsAJobThatNoWorkerTakes(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
-	shed := d.send(t, "POST /run_code", `{"language":"bash","code":"true","compile_timeout":0.01,"run_timeout":0.01}`)
-	shed.problem(t, http.StatusGatewayTimeout, "")
-	status := read[jobs.Result](t, d.send(t, "GET "+shed.header.Get("Location")+"&wait=true", ""), http.StatusOK).Status
+	client := startGateway(t, gateway.Config{})
+	dropped := client.send(t, "POST /run_code", `{"language":"bash","code":"true","compile_timeout":0.01,"run_timeout":0.01}`)
+	dropped.problem(t, http.StatusGatewayTimeout, "")
+	status := read[jobs.Result](t, client.send(t, "GET "+dropped.header.Get("Location")+"&wait=true", ""), http.StatusOK).Status
 	if status != jobs.StatusExpired && status != jobs.StatusCancelled {
 		t.Errorf("the job ended as %s", status)
 	}

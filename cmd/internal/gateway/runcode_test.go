@@ -9,7 +9,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/fusion"
 )
 
-func testRunCode(t *testing.T, d door) {
+func testRunCode(t *testing.T, client apiClient) {
 	type fields = map[string]any
 	outline := func(step *fusion.RunCodeStep) string {
 		if step == nil {
@@ -39,7 +39,7 @@ func testRunCode(t *testing.T, d door) {
 			"memory_limit_MB": -1, "stdin": nil, "files": fields{}, "fetch_files": []string{},
 		}
 		maps.Copy(request, c.more)
-		response := read[fusion.RunCodeResponse](t, d.withSecret("").send(t, "POST /"+d.token+"/run_code", asJSON(t, request)), http.StatusOK)
+		response := read[fusion.RunCodeResponse](t, client.withSecret("").send(t, "POST /"+client.token+"/run_code", asJSON(t, request)), http.StatusOK)
 		equal(t, c.code, response.Status+" "+outline(response.CompileResult)+" "+outline(response.RunResult), c.want)
 		if response.RunResult != nil {
 			contains(t, response.RunResult.Stdout, c.says)
@@ -48,7 +48,7 @@ func testRunCode(t *testing.T, d door) {
 		}
 	}
 
-	files := read[fusion.RunCodeResponse](t, d.send(t, "POST /run_code", asJSON(t, fields{
+	files := read[fusion.RunCodeResponse](t, client.send(t, "POST /run_code", asJSON(t, fields{
 		"language": "bash", "code": "cp d/in 'a[1]'; cp d/in a1; LC_ALL=C ls >list; : >empty", "run_timeout": 120,
 		"files": fields{"d/in": "aGk=", "skipped": nil}, "fetch_files": []string{"a[1]", "./list", "empty", "missing", "*", "../x", "/etc/passwd"},
 	})), http.StatusOK).Files

@@ -27,13 +27,13 @@ import (
 // These share one worker.
 func TestWithAWorker(t *testing.T) {
 	t.Parallel()
-	d := newDoor(t, gateway.Config{})
-	d = d.with(t, store.Token{Queues: []string{"default"}})
-	d.Worker(t, worker.Config{
+	client := startGateway(t, gateway.Config{})
+	client = client.withToken(t, store.Token{Queues: []string{"default"}})
+	client.Worker(t, worker.Config{
 		Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 3,
 		Queues: []worker.Queue{{Name: "default", Weight: 1}, {Name: "other", Weight: 1}},
 	})
-	for name, test := range map[string]func(*testing.T, door){
+	for name, test := range map[string]func(*testing.T, apiClient){
 		"the agent's loop in the docs, with curl": testAgentLoop,
 		"waiting callers get their own results":   testWaitingCallers,
 		"what no worker offers is refused":        testOffers,
@@ -48,14 +48,14 @@ func TestWithAWorker(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			test(t, d)
+			test(t, client)
 		})
 	}
 }
 
-func testAgentLoop(t *testing.T, d door) {
+func testAgentLoop(t *testing.T, client apiClient) {
 	script := exec.Command("timeout", fmt.Sprint(2*testenv.Patience.Seconds()), "bash", "-c", example(t, "http.md", "bash"))
-	script.Dir, script.Env = t.TempDir(), append(os.Environ(), "SANDPIT_URL="+d.url(), "SANDPIT_TOKEN="+d.token, "no_proxy=*")
+	script.Dir, script.Env = t.TempDir(), append(os.Environ(), "SANDPIT_URL="+client.url(), "SANDPIT_TOKEN="+client.token, "no_proxy=*")
 	output, err := script.CombinedOutput()
 	if err != nil || !bytes.HasPrefix(output, []byte("failed\n")) || !bytes.HasSuffix(output, []byte("\nsucceeded\n")) {
 		t.Fatalf("%v\n%s", err, output)
@@ -65,11 +65,11 @@ func testAgentLoop(t *testing.T, d door) {
 	equal(t, "the plot", http.DetectContentType(plot), "image/png")
 }
 
-func testWaitingCallers(t *testing.T, d door) {
-	d = d.with(t, store.Token{Queues: []string{"default"}, Reuse: true})
+func testWaitingCallers(t *testing.T, client apiClient) {
+	client = client.withToken(t, store.Token{Queues: []string{"default"}, Reuse: true})
 	var answers []<-chan answer
 	for i := range 48 {
-		answers = append(answers, d.later(t, "POST /v1/jobs?wait=true", asJSON(t, shell("", fmt.Sprint("echo ", i)))))
+		answers = append(answers, client.sendAsync(t, "POST /v1/jobs?wait=true", asJSON(t, shell("", fmt.Sprint("echo ", i)))))
 	}
 	reused := false
 	for i, answered := range answers {
@@ -78,26 +78,26 @@ func testWaitingCallers(t *testing.T, d door) {
 		reused = reused || result.Reused
 	}
 	equal(t, "the token's reuse setting took effect", reused, true)
-	equal(t, "reused without it", d.with(t, store.Token{Operator: true}).run(t, shell("", "true")).Reused, false)
+	equal(t, "reused without it", client.withToken(t, store.Token{Operator: true}).run(t, shell("", "true")).Reused, false)
 }
 
-func testOffers(t *testing.T, d door) {
+func testOffers(t *testing.T, client apiClient) {
 	for field, body := range map[string]string{
 		"language":         `{"language":"cobol","code":"1"}`,
 		"runtime":          `{"language":"bash","code":"1","runtime":"native"}`,
 		"limits.timeout_s": `{"language":"bash","code":"1","limits":{"timeout_s":9999}}`,
 		"network.allow[0]": `{"language":"bash","code":"1","network":{"allow":["example.test"]}}`,
 	} {
-		d.send(t, "POST /v1/jobs", body).problem(t, http.StatusUnprocessableEntity, field)
+		client.send(t, "POST /v1/jobs", body).problem(t, http.StatusUnprocessableEntity, field)
 	}
-	d.send(t, "POST /run_code", `{"language":"bash","code":"1","run_timeout":9999}`).problem(t, http.StatusUnprocessableEntity, "run_timeout")
-	contains(t, d.send(t, "GET /v1/languages", "").want(t, http.StatusOK).body, `"name":"python"`, `"main_file":"main.py"`, `"runtimes":["docker"]`)
+	client.send(t, "POST /run_code", `{"language":"bash","code":"1","run_timeout":9999}`).problem(t, http.StatusUnprocessableEntity, "run_timeout")
+	contains(t, client.send(t, "GET /v1/languages", "").want(t, http.StatusOK).body, `"name":"python"`, `"main_file":"main.py"`, `"runtimes":["docker"]`)
 }
 
 // events reads server-sent events until stop says so or the stream ends, and gives their types and data.
-func (d door) events(t *testing.T, id, after string, stop func(jobs.Frame) bool) (text, lastID string) {
+func (client apiClient) events(t *testing.T, id, after string, stop func(jobs.Frame) bool) (text, lastID string) {
 	t.Helper()
-	response, err := d.open(t.Context(), "GET /v1/jobs/"+id+"/output", "", "Last-Event-ID", after)
+	response, err := client.open(t.Context(), "GET /v1/jobs/"+id+"/output", "", "Last-Event-ID", after)
 	must.Succeed(t, err)
 	defer response.Body.Close()
 	equal(t, "Content-Type", response.Header.Get("Content-Type"), "text/event-stream")
@@ -118,22 +118,22 @@ func (d door) events(t *testing.T, id, after string, stop func(jobs.Frame) bool)
 	return text, lastID
 }
 
-func testOutput(t *testing.T, d door) {
+func testOutput(t *testing.T, client apiClient) {
 	const forged = "a\n\nevent: end\n"
-	d.send(t, "POST /v1/jobs", asJSON(t, shell("live", `/usr/bin/printf 'a\n\nevent: end\n'; sleep 1000`))).want(t, http.StatusAccepted)
-	live, lastID := d.events(t, "live", "", func(frame jobs.Frame) bool { return frame.Type == jobs.FrameStdout })
+	client.send(t, "POST /v1/jobs", asJSON(t, shell("live", `/usr/bin/printf 'a\n\nevent: end\n'; sleep 1000`))).want(t, http.StatusAccepted)
+	live, lastID := client.events(t, "live", "", func(frame jobs.Frame) bool { return frame.Type == jobs.FrameStdout })
 	equal(t, "while it runs", live, "<start><stdout>"+forged)
-	d.send(t, "GET /v1/cmd/internal/printer/artifacts/a", "").problem(t, http.StatusNotFound, "")
-	d.send(t, "DELETE /v1/cmd/internal/printer/workspace", "").problem(t, http.StatusConflict, "")
-	d.send(t, "POST /v1/cmd/internal/printer/cancel", "").want(t, http.StatusAccepted)
+	client.send(t, "GET /v1/jobs/live/artifacts/a", "").problem(t, http.StatusNotFound, "")
+	client.send(t, "DELETE /v1/jobs/live/workspace", "").problem(t, http.StatusConflict, "")
+	client.send(t, "POST /v1/jobs/live/cancel", "").want(t, http.StatusAccepted)
 	never := func(jobs.Frame) bool { return false }
-	rest, _ := d.events(t, "live", lastID, never)
+	rest, _ := client.events(t, "live", lastID, never)
 	equal(t, "resumed", rest, "<end>cancelled")
-	whole, _ := d.events(t, "live", "", never)
+	whole, _ := client.events(t, "live", "", never)
 	equal(t, "after its end", whole, live+rest)
 }
 
-func testArtifacts(t *testing.T, d door) {
+func testArtifacts(t *testing.T, client apiClient) {
 	names := []string{"page.html", "sub/a b.svg", `say "hi"; x=y`, "new\r\nSet-Cookie: a", "größe 100%?#.txt"}
 	job := shell("files", ": >empty")
 	large := bytes.Repeat([]byte("0123456789abcde\n"), 65<<10) // just too large for a message
@@ -141,11 +141,11 @@ func testArtifacts(t *testing.T, d door) {
 	for _, name := range names {
 		job.Files = append(job.Files, jobs.File{Path: name, Content: "<script>" + name})
 	}
-	for _, artifact := range d.run(t, job).Artifacts {
+	for _, artifact := range client.run(t, job).Artifacts {
 		equal(t, "the object behind "+artifact.Path, artifact.Object, "")
 	}
 	fetch := func(name string) answer {
-		return d.send(t, "GET /v1/jobs/files/artifacts/"+(&url.URL{Path: name}).EscapedPath(), "")
+		return client.send(t, "GET /v1/jobs/files/artifacts/"+(&url.URL{Path: name}).EscapedPath(), "")
 	}
 	for _, name := range names {
 		download := fetch(name).want(t, http.StatusOK)
@@ -159,7 +159,7 @@ func testArtifacts(t *testing.T, d door) {
 	equal(t, "empty", fetch("empty").want(t, http.StatusOK).body, "")
 	fetch("missing").problem(t, http.StatusNotFound, "")
 
-	response, err := d.open(t.Context(), "HEAD /v1/jobs/files/artifacts/large", "")
+	response, err := client.open(t.Context(), "HEAD /v1/jobs/files/artifacts/large", "")
 	must.Succeed(t, err)
 	defer response.Body.Close()
 	_, err = io.ReadAll(response.Body)
@@ -167,12 +167,12 @@ func testArtifacts(t *testing.T, d door) {
 	equal(t, "its size by HEAD", response.ContentLength, int64(len(large)))
 }
 
-func testWorkspace(t *testing.T, d door) {
+func testWorkspace(t *testing.T, client apiClient) {
 	keep, resume := shell("keeper", "echo secret >file"), shell("", "cat file")
 	keep.KeepWorkspace, resume.From = true, "keeper"
-	d.run(t, keep)
-	equal(t, "in its own queue", d.run(t, resume).Stdout, "secret\n")
-	equal(t, "from another queue", d.with(t, store.Token{Queues: []string{"other"}}).run(t, resume).Status, jobs.StatusRejected)
-	d.send(t, "DELETE /v1/jobs/keeper/workspace", "").want(t, http.StatusOK)
-	contains(t, d.run(t, resume).Message, "released")
+	client.run(t, keep)
+	equal(t, "in its own queue", client.run(t, resume).Stdout, "secret\n")
+	equal(t, "from another queue", client.withToken(t, store.Token{Queues: []string{"other"}}).run(t, resume).Status, jobs.StatusRejected)
+	client.send(t, "DELETE /v1/jobs/keeper/workspace", "").want(t, http.StatusOK)
+	contains(t, client.run(t, resume).Message, "released")
 }

@@ -5,47 +5,57 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
 
-// Why a caller is turned away. Any other error means that the token could not be checked.
+// These errors say why a caller is refused. Any other error means that the token could not be checked.
 var (
-	ErrNoToken  = errors.New("a token is needed: send the header Authorization: Bearer <token>; `sandpit token create` makes one")
-	ErrBadToken = errors.New("the token is unknown, or has been revoked")
+	ErrNoToken   = errors.New("a token is needed: send the header Authorization: Bearer <token>; `sandpit token create` makes one")
+	ErrBadToken  = errors.New("the token is unknown, or has been revoked")
+	ErrForbidden = errors.New("forbidden")
 )
 
 const (
+	// Challenge is the WWW-Authenticate header of a reply that asks for a token.
+	Challenge = `Bearer realm="sandpit"`
 	// cacheLife keeps the database off the path of a busy caller. Revoke waits it out.
 	cacheLife     = time.Second
 	lookupTimeout = 5 * time.Second
 )
 
-// Authenticator checks secrets against the database. It is safe for concurrent use.
-type Authenticator struct {
-	tokens *store.Store
-	// seen holds a *remembered for each digest that was good when last checked, so strangers cannot make it grow.
-	seen sync.Map
-	// strangers keeps a flood of guesses from taking every database connection.
-	strangers *semaphore.Weighted
+// TokenFinder finds the token that has a hash, unless it has been revoked.
+type TokenFinder interface {
+	LiveToken(ctx context.Context, hash []byte) (store.Token, error)
 }
 
-type remembered struct {
+// Authenticator checks secrets against the database. It is safe for concurrent use.
+type Authenticator struct {
+	tokens TokenFinder
+	// cache holds a *cacheEntry for each digest that was valid when last checked, so guesses cannot make it grow.
+	cache sync.Map
+	// uncachedLookups keeps a flood of guesses from taking every database connection.
+	uncachedLookups *semaphore.Weighted
+}
+
+type cacheEntry struct {
 	mutex sync.Mutex
 	token store.Token
 	// err is the outcome of the last lookup, which those who waited for it share.
 	err          error
-	asked, ended time.Time
+	began, ended time.Time
 }
 
 // NewAuthenticator starts nothing.
-func NewAuthenticator(tokens *store.Store) *Authenticator {
-	return &Authenticator{tokens: tokens, strangers: semaphore.NewWeighted(2)}
+func NewAuthenticator(tokens TokenFinder) *Authenticator {
+	return &Authenticator{tokens: tokens, uncachedLookups: semaphore.NewWeighted(2)}
 }
 
 // Bearer returns the secret in a request's Authorization header, or "".
@@ -63,49 +73,76 @@ func (a *Authenticator) Authenticate(ctx context.Context, secret string) (Caller
 		return Caller{}, ErrNoToken
 	}
 	hash := hashOf(secret)
-	if entry, ok := a.seen.Load(hash); ok {
-		return a.recheck(ctx, hash, entry.(*remembered))
+	if entry, ok := a.cache.Load(hash); ok {
+		return a.refresh(ctx, hash, entry.(*cacheEntry))
 	}
 	if !secretForm.MatchString(secret) {
 		return Caller{}, ErrBadToken
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
-	if err := a.strangers.Acquire(ctx, 1); err != nil {
+	if err := a.uncachedLookups.Acquire(ctx, 1); err != nil {
 		return Caller{}, fmt.Errorf("check the token: %w", err)
 	}
-	defer a.strangers.Release(1)
-	if entry, ok := a.seen.Load(hash); ok {
-		return a.recheck(ctx, hash, entry.(*remembered))
+	defer a.uncachedLookups.Release(1)
+	if entry, ok := a.cache.Load(hash); ok {
+		return a.refresh(ctx, hash, entry.(*cacheEntry))
 	}
-	entry := &remembered{}
-	caller, err := a.recheck(ctx, hash, entry)
+	entry := &cacheEntry{}
+	caller, err := a.refresh(ctx, hash, entry)
 	if err == nil {
-		a.seen.Store(hash, entry)
+		a.cache.Store(hash, entry)
 	}
 	return caller, err
 }
 
-func (a *Authenticator) recheck(ctx context.Context, hash digest, entry *remembered) (Caller, error) {
+func (a *Authenticator) refresh(ctx context.Context, hash digest, entry *cacheEntry) (Caller, error) {
 	arrived := time.Now()
 	entry.mutex.Lock()
 	defer entry.mutex.Unlock()
-	fresh := entry.err == nil && arrived.Sub(entry.asked) < cacheLife
+	fresh := entry.err == nil && arrived.Sub(entry.began) < cacheLife
 	justFailed := entry.err != nil && entry.ended.After(arrived)
 	if !fresh && !justFailed {
-		// Others wait for this answer, so it must not depend on one caller's staying.
+		// Others wait for this answer, so it must not be cancelled when this caller leaves.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookupTimeout)
 		defer cancel()
-		entry.asked = time.Now()
+		entry.began = time.Now()
 		entry.token, entry.err = a.tokens.LiveToken(ctx, hash[:])
 		entry.ended = time.Now()
 	}
 	if errors.Is(entry.err, store.ErrNotFound) {
-		a.seen.Delete(hash)
+		a.cache.Delete(hash)
 		return Caller{}, ErrBadToken
 	}
 	if entry.err != nil {
 		return Caller{}, fmt.Errorf("check the token: %w", entry.err)
 	}
 	return Caller{entry.token}, nil
+}
+
+// Caller is the holder of a live token. The zero value reaches nothing.
+type Caller struct{ store.Token }
+
+// Queue returns the queue that a request is for: the one named, or the token's only one, or else the default.
+func (c Caller) Queue(named string) (string, error) {
+	if named == "" {
+		if named = jobs.DefaultQueue; len(c.Queues) == 1 {
+			named = c.Queues[0]
+		}
+	}
+	if err := jobs.CheckQueue(named); err != nil {
+		return "", err
+	}
+	if !c.Operator && !slices.Contains(c.Queues, named) {
+		return "", fmt.Errorf("%w: the token does not reach the queue %q, only %s", ErrForbidden, named, strings.Join(c.Queues, ", "))
+	}
+	return named, nil
+}
+
+// ReuseKey is the reuse key for those of the caller's jobs that have none. It is "" unless the token asks for reuse.
+func (c Caller) ReuseKey() string {
+	if !c.Reuse {
+		return ""
+	}
+	return "token-" + c.ID
 }

@@ -22,12 +22,19 @@ var (
 	nameForm   = regexp.MustCompile(`^[\pL\pN][\pL\pN _.@:/-]{0,63}$`)
 )
 
+// Store keeps the tokens.
+type Store interface {
+	CreateToken(ctx context.Context, token store.Token, hash []byte) (store.Token, error)
+	Tokens(ctx context.Context) ([]store.Token, error)
+	RevokeToken(ctx context.Context, id string) (store.Token, error)
+}
+
 type digest = [sha256.Size]byte
 
 func hashOf(secret string) digest { return sha256.Sum256([]byte(secret)) }
 
-// Create makes a token with the name, reach and settings of wanted. The secret cannot be had again.
-func Create(ctx context.Context, tokens *store.Store, wanted store.Token) (token store.Token, secret string, err error) {
+// Create makes a token with the name, queues and settings of wanted. Only a hash of the secret is stored.
+func Create(ctx context.Context, tokens Store, wanted store.Token) (token store.Token, secret string, err error) {
 	if wanted.Name != "" && !nameForm.MatchString(wanted.Name) {
 		return token, "", fmt.Errorf("name: must be up to 64 letters, digits, spaces and _ . @ : / -, not %.80q", wanted.Name)
 	}
@@ -48,8 +55,8 @@ func Create(ctx context.Context, tokens *store.Store, wanted store.Token) (token
 }
 
 // Revoke revokes the token that has this id, secret or name. It returns once no gateway accepts it any more.
-func Revoke(ctx context.Context, tokens *store.Store, which string) (store.Token, error) {
-	id, err := resolve(ctx, tokens, which)
+func Revoke(ctx context.Context, tokens Store, which string) (store.Token, error) {
+	id, err := findID(ctx, tokens, which)
 	if err != nil {
 		return store.Token{}, err
 	}
@@ -64,7 +71,7 @@ func Revoke(ctx context.Context, tokens *store.Store, which string) (store.Token
 	return token, nil
 }
 
-func resolve(ctx context.Context, tokens *store.Store, which string) (id string, err error) {
+func findID(ctx context.Context, tokens Store, which string) (id string, err error) {
 	if parts := secretForm.FindStringSubmatch(which); parts != nil {
 		which = parts[1]
 	}

@@ -50,7 +50,7 @@ func TestALoginLeadsOnlyToOurOwnPages(t *testing.T) {
 	}
 }
 
-func TestASessionNeedsItsFormKeyAndEndsWithItsToken(t *testing.T) {
+func TestASessionNeedsItsCSRFTokenAndEndsWithItsToken(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	s.Start(t, jobs.Job{ID: "waits", Language: "bash", Code: ":"})

@@ -139,7 +139,7 @@ func TestAnOperatorInChromium(t *testing.T) {
 
 	// A page that is left alone turns into the result by itself. No worker serves this queue.
 	s.Start(t, jobs.Job{Queue: "batch", ID: "watched", Language: "bash", Code: ":"})
-	b.do(chromedp.Navigate(s.url + "/cmd/internal/batch/watched"))
+	b.do(chromedp.Navigate(s.url + "/jobs/batch/watched"))
 	b.await("#status", "queued")
 	must.Succeed(t, s.Broker.Cancel(t.Context(), "batch", "watched"))
 	testenv.Eventually(t, "the cancel is settled", func() bool {

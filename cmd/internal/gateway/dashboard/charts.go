@@ -9,7 +9,7 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 )
 
-// The plot's place within the view box of the template "chart".
+// These constants place the plot within the view box of the template "chart".
 const (
 	plotLeft, plotWidth = 52.0, 340.0
 	plotTop, plotHeight = 8.0, 140.0
@@ -22,7 +22,7 @@ type chart struct {
 	Bars         []bar
 	Lines        []curve
 	Levels, Time []tick
-	Legend       []key
+	Legend       []legendEntry
 }
 
 type bar struct {
@@ -37,7 +37,7 @@ type tick struct {
 	Label string
 }
 
-type key struct{ Class, Label, Link string }
+type legendEntry struct{ Class, Label, Link string }
 
 // timeline has a trend for every interval, empty or not.
 type timeline struct {
@@ -52,7 +52,7 @@ func (t timeline) x(interval float64) float64 {
 	return tenths(plotLeft + plotWidth*interval/float64(len(t.trends)))
 }
 
-// y places a share of the plot's height.
+// y returns the coordinate of a fraction of the plot's height.
 func y(share float64) float64 { return tenths(plotTop + plotHeight*(1-share)) }
 
 func (t timeline) start(interval int) time.Time {
@@ -74,7 +74,7 @@ func (t timeline) newChart(title string, levels ...string) chart {
 	return c
 }
 
-// bar spans two shares of the height. It is never too thin to see.
+// bar makes a bar between two fractions of the height. It is never too thin to see.
 func (t timeline) bar(interval int, bottom, top float64, class, tip string) bar {
 	return bar{
 		X: t.x(float64(interval)), Y: min(y(top), y(bottom)-1), Width: tenths(0.82 * plotWidth / float64(len(t.trends))),
@@ -82,7 +82,7 @@ func (t timeline) bar(interval int, bottom, top float64, class, tip string) bar 
 	}
 }
 
-// roundUp gives a top for an axis whose half is round too.
+// roundUp returns a round maximum for an axis, whose half is round too.
 func roundUp(value float64) float64 {
 	if value <= 0 {
 		return 1
@@ -104,7 +104,7 @@ func (t timeline) rateChart() chart {
 	}
 	top := roundUp(most)
 	c := t.newChart("Rate", "0", number(top/2), number(top))
-	c.Empty, c.Legend = most == 0, []key{{Class: "rate", Label: "jobs finished a minute"}}
+	c.Empty, c.Legend = most == 0, []legendEntry{{Class: "rate", Label: "jobs finished a minute"}}
 	for i, trend := range t.trends {
 		if trend.Jobs() > 0 {
 			c.Bars = append(c.Bars, t.bar(i, 0, rate(trend)/top, "rate", count(trend.Jobs())+" finished"))
@@ -128,11 +128,11 @@ func (t timeline) latencyChart() chart {
 	}
 	c := t.newChart("Latency", levels...)
 	c.Empty = empty
-	c.Legend = []key{
+	c.Legend = []legendEntry{
 		{Class: "run", Label: "run p50"}, {Class: "run faint", Label: "run p95"},
 		{Class: "wait", Label: "wait p50"}, {Class: "wait faint", Label: "wait p95"},
 	}
-	for series, key := range c.Legend {
+	for series, entry := range c.Legend {
 		var path []byte
 		pen := "M"
 		for i, trend := range t.trends {
@@ -145,7 +145,7 @@ func (t timeline) latencyChart() chart {
 			path = fmt.Appendf(path, "%s%g %gh0", pen, t.x(float64(i)+0.5), y(math.Log10(max(measured[series], 1))/decades))
 			pen = "L"
 		}
-		c.Lines = append(c.Lines, curve{key.Class, string(path)})
+		c.Lines = append(c.Lines, curve{entry.Class, string(path)})
 	}
 	return c
 }
@@ -169,7 +169,7 @@ func (t timeline) outcomeChart(total store.Trend) chart {
 	c := t.newChart("Outcomes", "0", "50%", "100%")
 	c.Empty = total.Jobs() == 0
 	for _, o := range outcomes(total) {
-		c.Legend = append(c.Legend, key{o.class, count(o.jobs) + " " + o.name, "/jobs?status=" + o.statuses})
+		c.Legend = append(c.Legend, legendEntry{o.class, count(o.jobs) + " " + o.name, "/jobs?status=" + o.statuses})
 	}
 	for i, trend := range t.trends {
 		var bottom float64

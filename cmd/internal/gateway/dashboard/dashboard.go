@@ -1,21 +1,23 @@
-// Package dashboard serves the operators' pages. They are rendered here, and need nothing from elsewhere.
+// Package dashboard serves the operators' pages. They are rendered on the server, and load nothing from other hosts.
 package dashboard
 
 import (
 	"context"
 	"embed"
-	"errors"
 	"fmt"
-	"html/template"
+	"io"
+	"log/slog"
 	"net/http"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/search"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
-	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
 //go:embed pages assets
@@ -30,23 +32,52 @@ const (
 	maxLoads     = 2
 )
 
+// Ledger is what the pages need of the ledger.
+type Ledger interface {
+	Get(ctx context.Context, queue, id string) (jobs.Result, error)
+	State(ctx context.Context, queue, id string) (jobs.Result, error)
+	ReadJob(ctx context.Context, queue, id string, read func(io.Reader) error) error
+}
+
+// Broker is what the pages need of NATS.
+type Broker interface {
+	Check() error
+	Queues(ctx context.Context) ([]string, error)
+	Queued(ctx context.Context, queue, id string) (broker.Message, error)
+	Scan(ctx context.Context, queue string, from uint64, each func(broker.Message) bool) error
+	Cancel(ctx context.Context, queue, id string) error
+	Cancelled(ctx context.Context, queue, id string) (bool, error)
+	Wait(ctx context.Context, queue, id string, lookup broker.Lookup) (jobs.Result, error)
+	Follow(ctx context.Context, queue, id string, after uint64, lookup broker.Lookup, each func(jobs.Frame) error) error
+	OpenArtifact(ctx context.Context, result jobs.Result, path string) (content io.ReadCloser, size int64, err error)
+}
+
+// Store is what the pages need of Postgres.
+type Store interface {
+	TokenStore
+	search.Store
+	Summary(ctx context.Context, queue, id string) (store.Record, error)
+	Attempts(ctx context.Context, queue, id string) ([]store.Attempt, error)
+	Queues(ctx context.Context) ([]store.QueueStatus, error)
+	Workers(ctx context.Context) ([]store.Worker, error)
+	Pools(ctx context.Context) ([]store.Pool, error)
+	Trends(ctx context.Context, from time.Time, interval time.Duration) ([]store.Trend, error)
+	LimitsHit(ctx context.Context, from time.Time, most int) ([]store.LimitHits, error)
+}
+
 type dashboard struct {
-	ledger   *ledger.Ledger
-	broker   *broker.Broker
-	store    *store.Store
-	tokens   *access.Authenticator
+	ledger   Ledger
+	broker   Broker
+	store    Store
+	log      *slog.Logger
 	sessions *sessions
-	pages    map[string]*template.Template
 	// loads is held while a whole job or result is in memory, as either can take hundreds of megabytes.
 	loads *semaphore.Weighted
 }
 
 // New returns the handler of every page. It checks its callers itself.
-func New(ledger *ledger.Ledger, broker *broker.Broker, store *store.Store) http.Handler {
-	d := &dashboard{
-		ledger: ledger, broker: broker, store: store, tokens: access.NewAuthenticator(store), sessions: newSessions(store), pages: parsePages(),
-		loads: semaphore.NewWeighted(maxLoads),
-	}
+func New(ledger Ledger, broker Broker, store Store, log *slog.Logger) http.Handler {
+	d := &dashboard{ledger: ledger, broker: broker, store: store, log: log, sessions: newSessions(store), loads: semaphore.NewWeighted(maxLoads)}
 	mux := http.NewServeMux()
 	mux.Handle("GET /assets/{name}", http.FileServerFS(files))
 	mux.Handle("GET /login", d.public(d.loginPage))
@@ -60,7 +91,7 @@ func New(ledger *ledger.Ledger, broker *broker.Broker, store *store.Store) http.
 	mux.Handle("POST /jobs/{queue}/{id}/cancel", d.private(d.cancel))
 	mux.Handle("GET /jobs/{queue}/{id}/output", d.private(d.output))
 	mux.Handle("GET /jobs/{queue}/{id}/artifact", d.private(d.artifact))
-	mux.Handle("/", d.private(func(*visit) error { return &refusal{http.StatusNotFound, "There is no such page."} }))
+	mux.Handle("/", d.private(func(*pageRequest) error { return web.Refuse(http.StatusNotFound, "", "There is no such page.") }))
 	guarded := http.NewCrossOriginProtection().Handler(mux)
 	return http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
 		writer.Header().Set("Content-Security-Policy", contentPolicy)
@@ -72,88 +103,64 @@ func New(ledger *ledger.Ledger, broker *broker.Broker, store *store.Store) http.
 	})
 }
 
-// visit is one request.
-type visit struct {
+// pageRequest is one request for a page.
+type pageRequest struct {
 	writer  http.ResponseWriter
 	request *http.Request
 	// ctx ends after pageTimeout.
-	ctx      context.Context //nolint:containedctx // A visit lasts no longer than its request.
-	admitted bool
-	// formKey is set for a visitor with a session, whose forms must bring it back.
-	formKey string
+	ctx      context.Context //nolint:containedctx // It lasts no longer than the request.
+	loggedIn bool
+	// csrfToken is set for a user with a session cookie, whose forms must send it back.
+	csrfToken string
 }
 
-func (v *visit) redirect(path string) error {
-	http.Redirect(v.writer, v.request, path, http.StatusSeeOther)
+func (r *pageRequest) redirect(path string) error {
+	http.Redirect(r.writer, r.request, path, http.StatusSeeOther)
 	return nil
 }
 
-func (d *dashboard) public(handle func(*visit) error) http.Handler {
+func (d *dashboard) public(handle func(*pageRequest) error) http.Handler {
 	return http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
 		ctx, cancel := context.WithTimeout(request.Context(), pageTimeout)
 		defer cancel()
-		v := &visit{writer: writer, request: request, ctx: ctx}
-		if err := handle(v); err != nil && request.Context().Err() == nil {
-			d.fail(v, err)
+		r := &pageRequest{writer: writer, request: request, ctx: ctx}
+		if err := handle(r); err != nil && request.Context().Err() == nil {
+			d.fail(r, err)
 		} else if err != nil {
 			writer.WriteHeader(http.StatusServiceUnavailable)
 		}
 	})
 }
 
-func (d *dashboard) private(handle func(*visit) error) http.Handler {
-	return d.public(func(v *visit) error {
-		if err := d.admit(v); err != nil {
+func (d *dashboard) private(handle func(*pageRequest) error) http.Handler {
+	return d.public(func(r *pageRequest) error {
+		if err := d.authenticate(r); err != nil {
 			return err
 		}
-		return handle(v)
+		return handle(r)
 	})
 }
 
-// refusal is an error whose text is meant for the visitor.
-type refusal struct {
-	status  int
-	message string
-}
-
-func (r *refusal) Error() string { return r.message }
-
-func (d *dashboard) fail(v *visit, err error) {
-	refused := d.explain(v, err)
-	if refused.status == http.StatusUnauthorized {
-		v.writer.Header().Set("WWW-Authenticate", `Bearer realm="sandpit"`)
+// fail shows an error, on the login form if the user is not logged in. The cause of a fault of ours can name servers, so it goes only to the log.
+func (d *dashboard) fail(r *pageRequest, err error) {
+	problem := web.Explain(err)
+	if problem == nil {
+		d.log.Warn("cannot serve a page", "route", r.request.Pattern, "error", err)
+		problem = web.Refuse(http.StatusServiceUnavailable, "", "This page cannot be served just now. The gateway's log says why.")
+		if r.ctx.Err() != nil {
+			problem.Detail = fmt.Sprintf("This page took over %v. Try a shorter span of time.", pageTimeout)
+		}
 	}
-	if !v.admitted && refused.status < http.StatusInternalServerError {
-		err = d.render(v, refused.status, "login", "Log in", loginForm{Problem: refused.message, Next: destination(v.request)})
+	if problem.Status == http.StatusUnauthorized {
+		r.writer.Header().Set("WWW-Authenticate", access.Challenge)
+	}
+	if !r.loggedIn && problem.Status < http.StatusInternalServerError {
+		err = r.render(problem.Status, "login", "Log in", loginForm{Problem: problem.Detail, Next: destination(r.request)})
 	} else {
-		err = d.render(v, refused.status, "problem", http.StatusText(refused.status), refused.message)
+		err = r.render(problem.Status, "problem", http.StatusText(problem.Status), problem.Detail)
 	}
 	if err != nil {
-		d.ledger.Log.Error("cannot render a page", "error", err)
-		http.Error(v.writer, refused.message, refused.status)
+		d.log.Error("cannot render a page", "error", err)
+		http.Error(r.writer, problem.Detail, problem.Status)
 	}
-}
-
-// explain keeps the cause of a fault of ours for the log, as it can name servers.
-func (d *dashboard) explain(v *visit, err error) *refusal {
-	if refused, ok := errors.AsType[*refusal](err); ok {
-		return refused
-	}
-	if invalid, ok := errors.AsType[*jobs.InvalidError](err); ok {
-		return &refusal{http.StatusBadRequest, invalid.Error()}
-	}
-	if errors.Is(err, broker.ErrNotFound) || errors.Is(err, broker.ErrUnknownQueue) {
-		return &refusal{http.StatusNotFound, err.Error()}
-	}
-	if errors.Is(err, store.ErrReportsBusy) {
-		return &refusal{http.StatusTooManyRequests, err.Error()}
-	}
-	if errors.Is(err, store.ErrReportTooSlow) {
-		return &refusal{http.StatusServiceUnavailable, err.Error()}
-	}
-	d.ledger.Log.Warn("cannot serve a page", "route", v.request.Pattern, "error", err)
-	if v.ctx.Err() != nil {
-		return &refusal{http.StatusServiceUnavailable, fmt.Sprintf("This page took over %v. Try a shorter span of time.", pageTimeout)}
-	}
-	return &refusal{http.StatusServiceUnavailable, "This page cannot be served just now. The gateway's log says why."}
 }

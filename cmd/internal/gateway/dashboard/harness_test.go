@@ -27,7 +27,7 @@ type site struct {
 func newSite(t *testing.T) site {
 	t.Helper()
 	s := site{Rig: rig.New(t, "batch")}
-	server := httptest.NewServer(dashboard.New(s.Ledger, s.Broker, s.Store))
+	server := httptest.NewServer(dashboard.New(s.Ledger, s.Broker, s.Store, s.Log))
 	t.Cleanup(server.Close)
 	s.url, s.secret = server.URL, s.token(t, store.Token{Operator: true})
 	return s

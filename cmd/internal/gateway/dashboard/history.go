@@ -25,10 +25,10 @@ type historyPage struct {
 	Newest, Next string
 }
 
-// All is a list parameter, as one field holds it.
+// All joins the values of a repeated parameter, for one field of the form.
 func (p historyPage) All(name string) string { return strings.Join(p.Query[name], ",") }
 
-// Statuses are the choices of the form, with the present one even if it is a list.
+// Statuses returns the choices of the form. They include the present filter, even if that is a list of statuses.
 func (p historyPage) Statuses() (choices []string) {
 	for _, status := range store.Statuses {
 		choices = append(choices, string(status))
@@ -44,8 +44,8 @@ func (p historyPage) Labels() []string {
 	return append(slices.DeleteFunc(slices.Clone(p.Query["label"]), func(label string) bool { return label == "" }), "")
 }
 
-func (d *dashboard) history(v *visit) error {
-	query, err := url.ParseQuery(v.request.URL.RawQuery)
+func (d *dashboard) history(r *pageRequest) error {
+	query, err := url.ParseQuery(r.request.URL.RawQuery)
 	page := historyPage{Query: query}
 	var filter store.Filter
 	if err == nil {
@@ -53,14 +53,14 @@ func (d *dashboard) history(v *visit) error {
 	}
 	if err != nil {
 		page.Problem = err.Error()
-		return d.render(v, http.StatusBadRequest, "history", "History", page)
+		return r.render(http.StatusBadRequest, "history", "History", page)
 	}
 	var cursor string
-	if page.Entries, cursor, err = search.Page(v.ctx, d.store, filter); err != nil {
+	if page.Entries, cursor, err = search.Page(r.ctx, d.store, filter); err != nil {
 		return err
 	}
 	if len(page.Entries) == 0 && jobs.CheckID(filter.ID) == nil {
-		if page.Waiting, err = d.findWaiting(v.ctx, filter); err != nil {
+		if page.Waiting, err = d.findWaiting(r.ctx, filter); err != nil {
 			return err
 		}
 	}
@@ -71,7 +71,7 @@ func (d *dashboard) history(v *visit) error {
 	if link.Set("cursor", cursor); cursor != "" {
 		page.Next = "/jobs?" + link.Encode()
 	}
-	return d.render(v, http.StatusOK, "history", "History", page)
+	return r.render(http.StatusOK, "history", "History", page)
 }
 
 func (d *dashboard) findWaiting(ctx context.Context, filter store.Filter) (found []store.Entry, err error) {
@@ -118,23 +118,23 @@ type queuePage struct {
 }
 
 // queue lists the head of a queue, as a job that waits has no row in history.
-func (d *dashboard) queue(v *visit) error {
-	page := queuePage{Name: v.request.PathValue("queue")}
+func (d *dashboard) queue(r *pageRequest) error {
+	page := queuePage{Name: r.request.PathValue("queue")}
 	if err := jobs.CheckQueue(page.Name); err != nil {
 		return err
 	}
 	var failure error
-	err := d.broker.Scan(v.ctx, page.Name, 1, func(message broker.Message) bool {
+	err := d.broker.Scan(r.ctx, page.Name, 1, func(message broker.Message) bool {
 		if page.More = len(page.Entries) == store.DefaultPageSize; page.More {
 			return false
 		}
 		var entry store.Entry
-		entry, failure = d.entryOf(v.ctx, message)
+		entry, failure = d.entryOf(r.ctx, message)
 		page.Entries = append(page.Entries, entry)
 		return failure == nil
 	})
 	if err := errors.Join(err, failure); err != nil {
 		return err
 	}
-	return d.render(v, http.StatusOK, "queue", "Queue "+page.Name, page)
+	return r.render(http.StatusOK, "queue", "Queue "+page.Name, page)
 }

@@ -3,6 +3,7 @@ package dashboard
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"io"
 	"maps"
@@ -12,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
@@ -21,15 +23,15 @@ type jobPage struct {
 	jobs.Result
 	Submitted time.Time
 	Input     input
-	Tries     []store.Attempt
+	Attempts  []store.Attempt
 	StepViews []stepView
 	Denied    int
-	// Cancelling is set while a cancel waits for its effect.
+	// Cancelling is set if a cancel was requested, and the job has not yet ended.
 	Cancelling bool
-	FormKey    string
+	CSRFToken  string
 }
 
-// input is all of a job that a page is given. It has no place for the values of env.
+// input is the part of a job that its page may show. It has no field for the values of env, which can be secrets.
 type input struct {
 	// Missing says why the job cannot be shown.
 	Missing               string
@@ -46,46 +48,46 @@ type inputFile struct {
 }
 
 // find looks up the job in the URL.
-func (v *visit) find(lookup broker.Lookup) (jobs.Result, error) {
-	queue := v.request.PathValue("queue")
+func (r *pageRequest) find(lookup broker.Lookup) (jobs.Result, error) {
+	queue := r.request.PathValue("queue")
 	if err := jobs.CheckQueue(queue); err != nil {
 		return jobs.Result{}, err
 	}
-	return lookup(v.ctx, queue, v.request.PathValue("id"))
+	return lookup(r.ctx, queue, r.request.PathValue("id"))
 }
 
-func (d *dashboard) job(v *visit) error {
-	if err := d.loads.Acquire(v.ctx, 1); err != nil {
+func (d *dashboard) job(r *pageRequest) error {
+	if err := d.loads.Acquire(r.ctx, 1); err != nil {
 		return err
 	}
 	defer d.loads.Release(1)
-	result, err := v.find(d.ledger.Get)
+	result, err := r.find(d.ledger.Get)
 	if err != nil {
 		return err
 	}
-	page := jobPage{Result: result, FormKey: v.formKey, StepViews: viewSteps(result)}
-	if page.Input, err = d.readInput(v.ctx, result); err != nil {
+	page := jobPage{Result: result, CSRFToken: r.csrfToken, StepViews: viewSteps(result)}
+	if page.Input, err = d.readInput(r.ctx, result); err != nil {
 		return err
 	}
 	page.Language = cmp.Or(page.Language, page.Input.Language)
-	if page.Tries, err = d.store.Attempts(v.ctx, result.Queue, result.ID); err != nil {
+	if page.Attempts, err = d.store.Attempts(r.ctx, result.Queue, result.ID); err != nil {
 		return err
 	}
-	// The page is worth showing without these two, which a job's next move or an outage of NATS can take away.
-	if record, err := d.store.Summary(v.ctx, result.Queue, result.ID); err == nil {
+	// These two lookups can fail if the job has just moved on or NATS is down, and the page is still worth showing.
+	if record, err := d.store.Summary(r.ctx, result.Queue, result.ID); err == nil {
 		page.Submitted = record.Submitted
-	} else if message, err := d.broker.Queued(v.ctx, result.Queue, result.ID); err == nil {
+	} else if message, err := d.broker.Queued(r.ctx, result.Queue, result.ID); err == nil {
 		page.Submitted = message.Submitted
 	}
 	if !result.Status.Finished() && d.broker.Check() == nil {
-		page.Cancelling, _ = d.broker.Cancelled(v.ctx, result.Queue, result.ID)
+		page.Cancelling, _ = d.broker.Cancelled(r.ctx, result.Queue, result.ID)
 	}
 	for _, record := range result.Egress {
 		if !record.Allowed {
 			page.Denied++
 		}
 	}
-	return d.render(v, http.StatusOK, "job", result.ID, page)
+	return r.render(http.StatusOK, "job", result.ID, page)
 }
 
 func (d *dashboard) readInput(ctx context.Context, result jobs.Result) (input, error) {
@@ -122,11 +124,11 @@ func describe(job jobs.Job) input {
 	slices.Sort(in.EnvNames)
 	slices.Sort(in.Allow)
 	in.EnvNames, in.Allow = slices.Compact(in.EnvNames), slices.Compact(in.Allow)
-	room := 256 << 10
+	bytesLeft := 256 << 10
 	for _, file := range job.Files {
 		shown := inputFile{Path: file.Path, Size: int64(len(file.Content) + len(file.Base64))}
-		if len(file.Content) <= room {
-			shown.Text, room = file.Content, room-len(file.Content)
+		if len(file.Content) <= bytesLeft {
+			shown.Text, bytesLeft = file.Content, bytesLeft-len(file.Content)
 		}
 		in.Files = append(in.Files, shown)
 	}
@@ -148,7 +150,7 @@ type stepView struct {
 	Gauges []gauge
 }
 
-// gauge is use against a limit.
+// gauge shows how much of a limit was used.
 type gauge struct {
 	Name, Used, Limit string
 	Percent           float64
@@ -177,10 +179,10 @@ func viewSteps(result jobs.Result) (views []stepView) {
 			view.Gauges = append(view.Gauges,
 				gauge{"Output", byteSize(written), byteSize(int64(limits.OutputBytes)), share(float64(written), float64(limits.OutputBytes))})
 		}
-		// Many steps share the room of a few, as a page is held whole, with its escapes.
+		// The output of many steps is cut shorter, as the whole page is held in memory after escaping.
 		if len(result.Steps) > 4 {
-			most := 512 << 10 / len(result.Steps)
-			view.Stdout, view.Stderr = clip(most, step.Stdout), clip(most, step.Stderr)
+			maxBytes := 512 << 10 / len(result.Steps)
+			view.Stdout, view.Stderr = clip(maxBytes, step.Stdout), clip(maxBytes, step.Stderr)
 		}
 		views = append(views, view)
 	}
@@ -188,3 +190,73 @@ func viewSteps(result jobs.Result) (views []stepView) {
 }
 
 func streamSize(text string, exact []byte) int64 { return int64(cmp.Or(len(exact), len(text))) }
+
+func (d *dashboard) cancel(r *pageRequest) error {
+	result, err := r.find(d.ledger.State)
+	if err != nil {
+		return err
+	}
+	if !result.Status.Finished() {
+		if err := d.broker.Cancel(r.ctx, result.Queue, result.ID); err != nil {
+			return err
+		}
+		// Most cancels take effect at once. If this one does not, the page says that it is under way.
+		ctx, stop := context.WithTimeout(r.ctx, time.Second)
+		defer stop()
+		_, _ = d.broker.Wait(ctx, result.Queue, result.ID, d.ledger.State)
+	}
+	return r.redirect(jobPath(result.Queue, result.ID))
+}
+
+// output sends frames as JSON Lines for one pageTimeout. The page then asks for more, so its session is checked again.
+func (d *dashboard) output(r *pageRequest) error {
+	after, err := strconv.ParseUint(cmp.Or(r.request.URL.Query().Get("after"), "0"), 10, 63)
+	if err != nil {
+		return web.Refuse(http.StatusBadRequest, "", "after: must be the seq of a frame")
+	}
+	result, err := r.find(d.ledger.State)
+	if err != nil {
+		return err
+	}
+	r.writer.Header().Set("Content-Type", "application/jsonl")
+	r.writer.Header().Set("X-Accel-Buffering", "no")
+	encoder, control := json.NewEncoder(r.writer), http.NewResponseController(r.writer)
+	// After the end frame the page is loaded again, so it needs none of the result's output here.
+	err = d.broker.Follow(r.ctx, result.Queue, result.ID, after, d.ledger.State, func(frame jobs.Frame) error {
+		return cmp.Or(encoder.Encode(frame), control.Flush())
+	})
+	if err != nil && r.ctx.Err() == nil {
+		d.log.Debug("live output was cut short", "error", err)
+	}
+	return nil
+}
+
+// artifact takes its path from the query, where no browser or router tidies it.
+func (d *dashboard) artifact(r *pageRequest) error {
+	name := r.request.URL.Query().Get("path")
+	content, size, err := d.openArtifact(r, name)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	if err := web.Download(r.writer, r.request, name, size, content); err != nil {
+		d.log.Debug("a download was cut short", "error", err)
+	}
+	return nil
+}
+
+func (d *dashboard) openArtifact(r *pageRequest, name string) (content io.ReadCloser, size int64, err error) {
+	if err := d.loads.Acquire(r.ctx, 1); err != nil {
+		return nil, 0, err
+	}
+	defer d.loads.Release(1)
+	result, err := r.find(d.ledger.Get)
+	if err != nil {
+		return nil, 0, err
+	}
+	if result.OutputExpired {
+		return nil, 0, web.Refuse(http.StatusGone, "", "The job's artifacts have passed their retention.")
+	}
+	// A download may take longer than a page.
+	return d.broker.OpenArtifact(r.request.Context(), result, name)
+}

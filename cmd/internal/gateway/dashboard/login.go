@@ -3,59 +3,127 @@ package dashboard
 import (
 	"context"
 	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/base64"
 	"errors"
+	"fmt"
 	"net"
 	"net/http"
 	"regexp"
+	"strconv"
 	"strings"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/store"
 )
 
-// LoginPath is the path of a link that logs the holder of an operator's secret in, for a day. It does not hold the secret.
-func LoginPath(ctx context.Context, tokens *store.Store, secret string) (string, error) {
-	session, err := openSession(ctx, access.NewAuthenticator(tokens), newSessions(tokens), secret)
-	return "/login?session=" + session, err
+const sessionLife = 24 * time.Hour
+
+var errSessionOver = web.Refuse(http.StatusUnauthorized, "", "The session has ended. Log in again.")
+
+// TokenStore finds the operators' tokens.
+type TokenStore interface {
+	access.TokenFinder
+	OperatorHash(ctx context.Context, id string) (hash []byte, err error)
 }
 
-func openSession(ctx context.Context, tokens *access.Authenticator, sessions *sessions, secret string) (string, error) {
-	id, err := operatorID(ctx, tokens, secret)
+// sessions issues and checks sessions of the form "<token id>.<expiry>.<signature>", signed with the token's stored hash.
+// So any gateway can check one, revoking the token ends it, and no cookie or link holds a secret that the API would take.
+type sessions struct {
+	tokens  TokenStore
+	secrets *access.Authenticator
+	// lookups keeps a flood of guesses from taking every database connection.
+	lookups *semaphore.Weighted
+}
+
+func newSessions(tokens TokenStore) *sessions {
+	return &sessions{tokens: tokens, secrets: access.NewAuthenticator(tokens), lookups: semaphore.NewWeighted(2)}
+}
+
+func sign(key []byte, text string) string {
+	mac := hmac.New(sha256.New, key)
+	mac.Write([]byte(text))
+	return base64.RawURLEncoding.EncodeToString(mac.Sum(nil))
+}
+
+func (s *sessions) issue(ctx context.Context, tokenID string, expiry time.Time) (string, error) {
+	if err := s.lookups.Acquire(ctx, 1); err != nil {
+		return "", err
+	}
+	defer s.lookups.Release(1)
+	key, err := s.tokens.OperatorHash(ctx, tokenID)
+	if errors.Is(err, store.ErrNotFound) {
+		return "", errSessionOver
+	}
 	if err != nil {
 		return "", err
 	}
-	return sessions.issue(ctx, id, time.Now().Add(sessionLife))
+	claim := fmt.Sprintf("%s.%d", tokenID, expiry.Unix())
+	return claim + "." + sign(key, claim), nil
 }
 
-func operatorID(ctx context.Context, tokens *access.Authenticator, secret string) (string, error) {
-	caller, err := tokens.Authenticate(ctx, secret)
+func (s *sessions) check(ctx context.Context, session string) error {
+	parts := strings.Split(session, ".")
+	if len(parts) != 3 {
+		return errSessionOver
+	}
+	expiry, err := strconv.ParseInt(parts[1], 10, 64)
+	if err != nil || expiry < time.Now().Unix() {
+		return errSessionOver
+	}
+	genuine, err := s.issue(ctx, parts[0], time.Unix(expiry, 0))
+	if err == nil && !hmac.Equal([]byte(genuine), []byte(session)) {
+		return errSessionOver
+	}
+	return err
+}
+
+// LoginPath is the path of a link that logs the holder of an operator's secret in, for a day. It does not hold the secret.
+func LoginPath(ctx context.Context, tokens TokenStore, secret string) (string, error) {
+	session, err := newSessions(tokens).open(ctx, secret)
+	return "/login?session=" + session, err
+}
+
+func (s *sessions) open(ctx context.Context, secret string) (string, error) {
+	id, err := s.operatorID(ctx, secret)
+	if err != nil {
+		return "", err
+	}
+	return s.issue(ctx, id, time.Now().Add(sessionLife))
+}
+
+func (s *sessions) operatorID(ctx context.Context, secret string) (string, error) {
+	caller, err := s.secrets.Authenticate(ctx, secret)
 	switch {
 	case errors.Is(err, access.ErrNoToken), errors.Is(err, access.ErrBadToken):
-		return "", &refusal{http.StatusUnauthorized, "That token is unknown, or has been revoked."}
+		return "", web.Refuse(http.StatusUnauthorized, "", "That token is unknown, or has been revoked.")
 	case err == nil && !caller.Operator:
-		return "", &refusal{http.StatusForbidden, "That token is limited to queues. The dashboard needs an operator's."}
+		return "", web.Refuse(http.StatusForbidden, "", "That token is limited to queues. The dashboard needs an operator's.")
 	}
 	return caller.ID, err
 }
 
-// admit lets in an operator's token or a session. A browser sends a cookie unasked, so a session's forms need its key too.
-func (d *dashboard) admit(v *visit) error {
-	if secret := access.Bearer(v.request); secret != "" {
-		_, err := operatorID(v.ctx, d.tokens, secret)
-		v.admitted = err == nil
+// authenticate accepts an operator's token or a session cookie. A browser sends a cookie unasked, so a form needs the CSRF token too.
+func (d *dashboard) authenticate(r *pageRequest) error {
+	if secret := access.Bearer(r.request); secret != "" {
+		_, err := d.sessions.operatorID(r.ctx, secret)
+		r.loggedIn = err == nil
 		return err
 	}
-	cookie, err := v.request.Cookie(cookieName(v.request))
+	cookie, err := r.request.Cookie(cookieName(r.request))
 	if err != nil {
-		return &refusal{status: http.StatusUnauthorized}
+		return &web.Problem{Status: http.StatusUnauthorized}
 	}
-	if err := d.sessions.check(v.ctx, cookie.Value); err != nil {
+	if err := d.sessions.check(r.ctx, cookie.Value); err != nil {
 		return err
 	}
-	v.admitted, v.formKey = true, sign([]byte(cookie.Value), "form")
-	if v.request.Method == http.MethodPost && !hmac.Equal([]byte(v.request.PostFormValue("csrf")), []byte(v.formKey)) {
-		return &refusal{http.StatusForbidden, "That form is not from this session. Load its page again."}
+	r.loggedIn, r.csrfToken = true, sign([]byte(cookie.Value), "form")
+	if r.request.Method == http.MethodPost && !hmac.Equal([]byte(r.request.PostFormValue("csrf")), []byte(r.csrfToken)) {
+		return web.Refuse(http.StatusForbidden, "", "That form is not from this session. Load its page again.")
 	}
 	return nil
 }
@@ -66,10 +134,10 @@ func cookieName(request *http.Request) string {
 	return "sandpit_session" + port
 }
 
-func (v *visit) setSession(session string, life time.Duration) {
-	http.SetCookie(v.writer, &http.Cookie{
-		Name: cookieName(v.request), Value: session, Path: "/", MaxAge: int(life.Seconds()), HttpOnly: true, SameSite: http.SameSiteLaxMode,
-		Secure: v.request.TLS != nil || v.request.Header.Get("X-Forwarded-Proto") == "https",
+func (r *pageRequest) setSession(session string, life time.Duration) {
+	http.SetCookie(r.writer, &http.Cookie{
+		Name: cookieName(r.request), Value: session, Path: "/", MaxAge: int(life.Seconds()), HttpOnly: true, SameSite: http.SameSiteLaxMode,
+		Secure: r.request.TLS != nil || r.request.Header.Get("X-Forwarded-Proto") == "https",
 	})
 }
 
@@ -90,28 +158,28 @@ func destination(request *http.Request) string {
 	return next
 }
 
-func (d *dashboard) loginPage(v *visit) error {
-	session := v.request.URL.Query().Get("session")
+func (d *dashboard) loginPage(r *pageRequest) error {
+	session := r.request.URL.Query().Get("session")
 	if session == "" {
-		return d.render(v, http.StatusOK, "login", "Log in", loginForm{Next: "/"})
+		return r.render(http.StatusOK, "login", "Log in", loginForm{Next: "/"})
 	}
-	if err := d.sessions.check(v.ctx, session); err != nil {
+	if err := d.sessions.check(r.ctx, session); err != nil {
 		return err
 	}
-	v.setSession(session, sessionLife)
-	return v.redirect("/")
+	r.setSession(session, sessionLife)
+	return r.redirect("/")
 }
 
-func (d *dashboard) logIn(v *visit) error {
-	session, err := openSession(v.ctx, d.tokens, d.sessions, strings.TrimSpace(v.request.PostFormValue("token")))
+func (d *dashboard) logIn(r *pageRequest) error {
+	session, err := d.sessions.open(r.ctx, strings.TrimSpace(r.request.PostFormValue("token")))
 	if err != nil {
 		return err
 	}
-	v.setSession(session, sessionLife)
-	return v.redirect(destination(v.request))
+	r.setSession(session, sessionLife)
+	return r.redirect(destination(r.request))
 }
 
-func (d *dashboard) logOut(v *visit) error {
-	v.setSession("", -time.Second)
-	return v.redirect("/login")
+func (d *dashboard) logOut(r *pageRequest) error {
+	r.setSession("", -time.Second)
+	return r.redirect("/login")
 }

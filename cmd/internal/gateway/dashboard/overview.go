@@ -2,11 +2,11 @@ package dashboard
 
 import (
 	"cmp"
-	"fmt"
 	"net/http"
 	"slices"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -24,14 +24,14 @@ var spans = []span{
 	{"7d", 7 * 24 * time.Hour, 2 * time.Hour},
 }
 
-// Choices are for the links to the other spans.
+// Choices lists every span, for the links between them.
 func (span) Choices() []span { return spans }
 
-func (v *visit) span(usual string) (span, error) {
-	name := cmp.Or(v.request.URL.Query().Get("span"), usual)
+func (r *pageRequest) span(defaultName string) (span, error) {
+	name := cmp.Or(r.request.URL.Query().Get("span"), defaultName)
 	index := slices.IndexFunc(spans, func(s span) bool { return s.Name == name })
 	if index < 0 {
-		return span{}, &refusal{http.StatusBadRequest, fmt.Sprintf("span: must be 15m, 1h, 6h, 24h or 7d, not %.32q", name)}
+		return span{}, web.Refuse(http.StatusBadRequest, "span", "must be 15m, 1h, 6h, 24h or 7d, not %.32q", name)
 	}
 	return spans[index], nil
 }
@@ -47,18 +47,18 @@ type overviewPage struct {
 	OldestS                 float64
 }
 
-func (d *dashboard) overview(v *visit) (err error) {
+func (d *dashboard) overview(r *pageRequest) (err error) {
 	var page overviewPage
-	if page.Span, err = v.span("1h"); err != nil {
+	if page.Span, err = r.span("1h"); err != nil {
 		return err
 	}
-	if page.Queues, err = d.store.Queues(v.ctx); err != nil {
+	if page.Queues, err = d.store.Queues(r.ctx); err != nil {
 		return err
 	}
-	if page.Workers, err = d.store.Workers(v.ctx); err != nil {
+	if page.Workers, err = d.store.Workers(r.ctx); err != nil {
 		return err
 	}
-	if page.Pools, err = d.store.Pools(v.ctx); err != nil {
+	if page.Pools, err = d.store.Pools(r.ctx); err != nil {
 		return err
 	}
 	for _, queue := range page.Queues {
@@ -74,7 +74,7 @@ func (d *dashboard) overview(v *visit) (err error) {
 	interval := page.Span.interval
 	line := timeline{from: time.Now().Truncate(interval).Add(interval - page.Span.length), interval: interval}
 	line.trends = make([]store.Trend, page.Span.length/interval)
-	trends, err := d.store.Trends(v.ctx, line.from, interval)
+	trends, err := d.store.Trends(r.ctx, line.from, interval)
 	if err != nil {
 		return err
 	}
@@ -86,7 +86,7 @@ func (d *dashboard) overview(v *visit) (err error) {
 		}
 	}
 	page.Charts = []chart{line.rateChart(), line.latencyChart(), line.outcomeChart(page.Total)}
-	return d.render(v, http.StatusOK, "overview", "Overview", page)
+	return r.render(http.StatusOK, "overview", "Overview", page)
 }
 
 type limitsPage struct {
@@ -94,14 +94,14 @@ type limitsPage struct {
 	Hits []store.LimitHits
 }
 
-func (d *dashboard) limits(v *visit) (err error) {
-	const mostRows = 100
+func (d *dashboard) limits(r *pageRequest) (err error) {
+	const maxRows = 100
 	var page limitsPage
-	if page.Span, err = v.span("24h"); err != nil {
+	if page.Span, err = r.span("24h"); err != nil {
 		return err
 	}
-	if page.Hits, err = d.store.LimitsHit(v.ctx, time.Now().Add(-page.Span.length), mostRows); err != nil {
+	if page.Hits, err = d.store.LimitsHit(r.ctx, time.Now().Add(-page.Span.length), maxRows); err != nil {
 		return err
 	}
-	return d.render(v, http.StatusOK, "limits", "Limits", page)
+	return r.render(http.StatusOK, "limits", "Limits", page)
 }

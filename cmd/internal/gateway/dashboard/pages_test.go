@@ -46,7 +46,7 @@ func TestPagesCountWhatHistoryHolds(t *testing.T) {
 
 	seen := map[string]bool{}
 	for path := "/jobs?queue=default&since=1h"; path != ""; {
-		page := s.get(t, path).want(http.StatusOK).without("/cmd/internal/batch/")
+		page := s.get(t, path).want(http.StatusOK).without("/jobs/batch/")
 		for _, link := range regexp.MustCompile(`/jobs/default/sample-\d+`).FindAllString(page.body, -1) {
 			seen[link] = true
 		}
@@ -58,7 +58,7 @@ func TestPagesCountWhatHistoryHolds(t *testing.T) {
 	if len(seen) != 90 {
 		t.Errorf("the pages hold %d jobs of the queue, want 90", len(seen))
 	}
-	s.get(t, "/cmd/internal/batch/sample-7").want(http.StatusOK, "1 denied", "example.com", "passed their retention", "of 256 MB")
+	s.get(t, "/jobs/batch/sample-7").want(http.StatusOK, "1 denied", "example.com", "passed their retention", "of 256 MB")
 	s.get(t, "/jobs/default/sample-9").want(http.StatusOK, "worker-0 stopped answering")
 }
 

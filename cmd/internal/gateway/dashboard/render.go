@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/text/language"
@@ -17,41 +18,43 @@ import (
 
 var imageTag = regexp.MustCompile(`[:@][^/]*$`)
 
-func parsePages() map[string]*template.Template {
-	formats := template.FuncMap{
-		"count": count, "ms": milliseconds, "bytes": byteSize, "number": number, "percent": percent, "clip": clip, "jobPath": jobPath,
-		"seconds": func(s float64) string { return milliseconds(s * 1000) },
-		"when":    func(at time.Time) string { return at.UTC().Format(time.DateTime) },
-		"ago": func(at time.Time) string {
-			return milliseconds(max(time.Since(at).Round(time.Second).Seconds(), 0) * 1000)
-		},
-		"untagged": func(image string) string { return imageTag.ReplaceAllString(image, "") },
-		"join":     strings.Join,
-	}
+var formats = template.FuncMap{
+	"count": count, "ms": milliseconds, "bytes": byteSize, "number": number, "percent": percent, "clip": clip, "jobPath": jobPath,
+	"seconds": func(s float64) string { return milliseconds(s * 1000) },
+	"when":    func(at time.Time) string { return at.UTC().Format(time.DateTime) },
+	"ago": func(at time.Time) string {
+		return milliseconds(max(time.Since(at).Round(time.Second).Seconds(), 0) * 1000)
+	},
+	"untagged": func(image string) string { return imageTag.ReplaceAllString(image, "") },
+	"join":     strings.Join,
+}
+
+// templates are parsed on first use, so that commands which serve no page do not pay for them.
+var templates = sync.OnceValue(func() map[string]*template.Template {
 	pages := map[string]*template.Template{}
 	for _, name := range []string{"login", "problem", "overview", "history", "queue", "job", "limits"} {
 		pages[name] = template.Must(template.New("layout.html").Funcs(formats).ParseFS(files, "pages/layout.html", "pages/parts.html", "pages/"+name+".html"))
 	}
 	return pages
-}
+})
 
-// frame is what the layout is given. A page's own template is given Page.
-type frame struct {
+// layoutData is what the layout is given. A page's own template is given Page.
+type layoutData struct {
 	Name, Title string
-	Admitted    bool
-	FormKey     string
+	LoggedIn    bool
+	CSRFToken   string
 	Page        any
 }
 
 // render writes nothing unless the whole page can be made.
-func (d *dashboard) render(v *visit, status int, name, title string, page any) error {
+func (r *pageRequest) render(status int, name, title string, page any) error {
 	var body bytes.Buffer
-	if err := d.pages[name].Execute(&body, frame{name, title, v.admitted, v.formKey, page}); err != nil {
+	if err := templates()[name].Execute(&body, layoutData{name, title, r.loggedIn, r.csrfToken, page}); err != nil {
 		return err
 	}
-	v.writer.Header().Set("Content-Type", "text/html; charset=utf-8")
-	v.writer.WriteHeader(status)
-	_, _ = body.WriteTo(v.writer) // It fails only when the visitor has left.
+	r.writer.Header().Set("Content-Type", "text/html; charset=utf-8")
+	r.writer.WriteHeader(status)
+	_, _ = body.WriteTo(r.writer) // It fails only when the user has left.
 	return nil
 }
 
@@ -61,7 +64,7 @@ func jobPath(queue, id string) string {
 
 func count(n int64) string { return message.NewPrinter(language.English).Sprint(n) }
 
-// number keeps three digits, or all those before the point.
+// number keeps three significant digits, or all those before the decimal point.
 func number(value float64) string {
 	if value >= 100 {
 		return count(int64(math.Round(value)))
@@ -104,9 +107,9 @@ func percent(part, whole int64) string {
 }
 
 // clip cuts the middle out of a text that is too long for a page.
-func clip(most int, text string) string {
-	if len(text) > most {
-		text = fmt.Sprintf("%s\n[… %s not shown …]\n%s", text[:most/2], byteSize(int64(len(text)-most)), text[len(text)-most/2:])
+func clip(maxBytes int, text string) string {
+	if len(text) > maxBytes {
+		text = fmt.Sprintf("%s\n[… %s not shown …]\n%s", text[:maxBytes/2], byteSize(int64(len(text)-maxBytes)), text[len(text)-maxBytes/2:])
 	}
 	return strings.ToValidUTF8(text, "\ufffd")
 }

@@ -1,130 +1,190 @@
-// Package intake queues jobs for callers who are owed an answer at once: it refuses what no worker
-// would take, and tells a repeated job from another under the same id.
+// Package intake submits jobs for HTTP callers, who need an answer at once. It refuses a job that no worker
+// would take, and tells a repeated job from a different one with the same id.
 package intake
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
+	"net/http"
+	"path"
+	"strings"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
-	"github.com/sandpit-run/sandpit/worker/ledger"
 )
-
-// ErrConflict reports another job under a known id.
-var ErrConflict = errors.New("the id belongs to another job, whose result stands")
 
 // submitTimeout leaves time to store the largest job.
 const submitTimeout = 2 * time.Minute
 
-// Desk is safe for concurrent use.
-type Desk struct {
-	Ledger *ledger.Ledger
-	Broker *broker.Broker
-	Store  *store.Store
+// Ledger is what submitting needs of the ledger.
+type Ledger interface {
+	Conflicts(ctx context.Context, message broker.Message) (bool, error)
+}
+
+// Broker is what submitting needs of NATS.
+type Broker interface {
+	Check() error
+	Publish(ctx context.Context, message broker.Message) (seq uint64, err error)
+	Start(ctx context.Context, message broker.Message) (*broker.Pending, error)
+	Queued(ctx context.Context, queue, id string) (broker.Message, error)
+	Wait(ctx context.Context, queue, id string, lookup broker.Lookup) (jobs.Result, error)
+}
+
+// Store is what submitting needs of Postgres.
+type Store interface {
+	Summary(ctx context.Context, queue, id string) (store.Record, error)
+}
+
+// Submitter is safe for concurrent use.
+type Submitter struct {
+	Ledger Ledger
+	Broker Broker
+	Store  Store
 	Offers *Offers
 }
 
-// Ticket stands for an accepted job, and holds none of its content. Close it when done.
-type Ticket struct {
+// Submitted is an accepted job. It holds none of the job's content, so a waiting caller costs little. Close it when done.
+type Submitted struct {
 	Queue, ID string
-	// Status is "queued", or how the job stood if it had been submitted before.
+	// Status is "queued", or the job's present status if it had been submitted before.
 	Status jobs.Status
 
-	ledger  *ledger.Ledger
-	broker  *broker.Broker
+	broker  Broker
 	pending *broker.Pending
 }
 
-// Submit queues a job whose Queue is set, unless that very job is known already. With listen, the
-// ticket hears of the result without a lookup. Once begun, a submission does not stop for ctx.
-func (d Desk) Submit(ctx context.Context, job jobs.Job, traceParent string, listen bool) (*Ticket, error) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), submitTimeout)
+// Submit queues the job that decode finds in the request's body, unless that very job is known already.
+// With subscribe, it subscribes to the result before it publishes the job, so that waiting needs no lookup.
+func (s Submitter) Submit(c *web.Call, subscribe bool, decode func(io.Reader) (jobs.Job, error)) (*Submitted, error) {
+	body, err := c.ReadBody(jobs.MaxJSONBytes)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	job, err := decode(body.SectionReader)
+	if err != nil {
+		return nil, err
+	}
+	inQuery := c.Query.Get("queue")
+	if job.Queue != "" && inQuery != "" && job.Queue != inQuery {
+		return nil, web.Refuse(http.StatusBadRequest, "queue", "is %q in the job, but %.80q in the URL", job.Queue, inQuery)
+	}
+	if job.Queue, err = c.Caller.Queue(cmp.Or(job.Queue, inQuery)); err != nil {
+		return nil, err
+	}
+	job.Reuse = cmp.Or(job.Reuse, c.Caller.ReuseKey())
+
+	// Once begun, a submission does not stop for a caller who leaves.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(c.Context()), submitTimeout)
 	defer cancel()
-	ticket, err := d.submit(ctx, job, traceParent, listen)
+	submitted, err := s.publish(ctx, job, c.TraceParent(), subscribe)
 	// A stream that is electing a leader looks like none at all, and the caller must be told to try again.
-	if errors.Is(err, broker.ErrUnknownQueue) && d.Offers.serves(ctx, job.Queue) {
+	if errors.Is(err, broker.ErrUnknownQueue) && s.Offers.hasWorkers(ctx, job.Queue) {
 		return nil, fmt.Errorf("the queue %q has workers, but its stream does not answer", job.Queue)
 	}
-	return ticket, err
+	if err == nil {
+		// With this header, even a later error tells the caller where the job is.
+		c.Header().Set("Location", "/v1/jobs/"+submitted.ID+"?queue="+submitted.Queue)
+	}
+	return submitted, err
 }
 
-func (d Desk) submit(ctx context.Context, job jobs.Job, traceParent string, listen bool) (*Ticket, error) {
+func (s Submitter) publish(ctx context.Context, job jobs.Job, traceParent string, subscribe bool) (*Submitted, error) {
 	message, err := broker.NewMessage(job)
 	if err != nil {
 		return nil, err
 	}
 	// The client would otherwise buffer the job, and send it after the caller was told that it failed.
-	if err := d.Broker.Check(); err != nil {
+	if err := s.Broker.Check(); err != nil {
 		return nil, err
 	}
 	message.TraceParent = traceParent
-	ticket := &Ticket{Queue: message.Queue, ID: message.ID, Status: jobs.StatusQueued, ledger: d.Ledger, broker: d.Broker}
+	submitted := &Submitted{Queue: message.Queue, ID: message.ID, Status: jobs.StatusQueued, broker: s.Broker}
 	if job.ID != "" {
-		if known, err := d.recognise(ctx, message, ticket); known || err != nil {
-			return ticket, err
+		if known, err := s.findEarlier(ctx, message, submitted); known || err != nil {
+			return submitted, err
 		}
 	}
-	if err := d.Offers.Refusal(ctx, job); err != nil {
+	if err := s.Offers.check(ctx, job); err != nil {
 		return nil, err
 	}
-	if listen {
-		ticket.pending, err = d.Broker.Start(ctx, message)
-		return ticket, err
+	if subscribe {
+		submitted.pending, err = s.Broker.Start(ctx, message)
+		return submitted, err
 	}
-	if message.Seq, err = d.Broker.Publish(ctx, message); err != nil || job.ID == "" {
-		return ticket, err
+	if message.Seq, err = s.Broker.Publish(ctx, message); err != nil || job.ID == "" {
+		return submitted, err
 	}
 	// Two jobs that race for an id both get this far, and the loser must not be told that it was accepted.
-	_, err = d.recognise(ctx, message, ticket)
-	return ticket, err
+	_, err = s.findEarlier(ctx, message, submitted)
+	return submitted, err
 }
 
-// recognise reports whether a message other than this one owns the id, and ErrConflict if that is another job.
-func (d Desk) recognise(ctx context.Context, message broker.Message, ticket *Ticket) (known bool, err error) {
-	// The queue first: a job leaves it only after it has a row.
-	first, err := d.Broker.Queued(ctx, message.Queue, message.ID)
+// findEarlier reports whether an earlier message has this one's id. It returns an error if that is a different job.
+func (s Submitter) findEarlier(ctx context.Context, message broker.Message, submitted *Submitted) (known bool, err error) {
+	// The queue is checked first, as a job leaves it only after it has a row.
+	first, err := s.Broker.Queued(ctx, message.Queue, message.ID)
 	if err != nil && !errors.Is(err, broker.ErrNotFound) {
 		return false, err
 	}
 	known = err == nil && first.Seq != message.Seq
-	record, err := d.Store.Summary(ctx, message.Queue, message.ID)
+	record, err := s.Store.Summary(ctx, message.Queue, message.ID)
 	if err == nil {
-		known, ticket.Status = message.Seq == 0 || record.Seq != message.Seq, record.Result.Status
+		known, submitted.Status = message.Seq == 0 || record.Seq != message.Seq, record.Result.Status
 	} else if !errors.Is(err, store.ErrNotFound) {
 		return false, err
 	}
 	if !known {
-		ticket.Status = jobs.StatusQueued
+		submitted.Status = jobs.StatusQueued
 		return false, nil
 	}
-	conflict, err := d.Ledger.Conflicts(ctx, message)
+	conflict, err := s.Ledger.Conflicts(ctx, message)
 	if conflict {
-		return true, ticket.conflict()
+		return true, submitted.conflict()
 	}
 	return true, err
 }
 
-func (t *Ticket) conflict() error { return fmt.Errorf("id: %q: %w", t.ID, ErrConflict) }
+func (s *Submitted) conflict() error {
+	return web.Refuse(http.StatusConflict, "id", "%q: the id belongs to another job, whose result stands", s.ID)
+}
 
 // Result waits for the job's result. A job that was known already may have one, which lookup finds.
-func (t *Ticket) Result(ctx context.Context, lookup broker.Lookup) (jobs.Result, error) {
-	if t.pending == nil {
-		return t.broker.Wait(ctx, t.Queue, t.ID, lookup)
+func (s *Submitted) Result(ctx context.Context, lookup broker.Lookup) (jobs.Result, error) {
+	if s.pending == nil {
+		return s.broker.Wait(ctx, s.Queue, s.ID, lookup)
 	}
-	result, err := t.pending.Result(ctx)
+	result, err := s.pending.Result(ctx)
 	if err == nil && result.Reason == jobs.ReasonIDConflict {
-		return jobs.Result{}, t.conflict()
+		return jobs.Result{}, s.conflict()
 	}
 	return result, err
 }
 
-// Close stops listening. The job runs on.
-func (t *Ticket) Close() {
-	if t.pending != nil {
-		t.pending.Close()
+// Close ends the subscription. The job runs on.
+func (s *Submitted) Close() {
+	if s.pending != nil {
+		s.pending.Close()
 	}
 }
+
+// Relative cleans a path, and makes it relative to the workspace if it lies below that.
+func Relative(name string) string {
+	name = path.Clean(name)
+	if name == runtimes.WorkspaceDir {
+		return "."
+	}
+	return strings.TrimPrefix(name, runtimes.WorkspaceDir+"/")
+}
+
+var globEscaper = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`, `]`, `\]`, `{`, `\{`, `}`, `\}`)
+
+// ExactGlob is the artifact glob that matches this path and no other. A folder stands for the files below it.
+func ExactGlob(name string) string { return globEscaper.Replace(name) }

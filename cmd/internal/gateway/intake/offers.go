@@ -15,23 +15,29 @@ import (
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
-// Offers knows what the live workers can run. It is safe for concurrent use.
-type Offers struct {
-	Store *store.Store
-
-	reading sync.Mutex
-	last    atomic.Pointer[survey]
+// WorkerLister lists the live workers.
+type WorkerLister interface {
+	Workers(ctx context.Context) ([]store.Worker, error)
 }
 
-type survey struct {
+// Offers knows what the live workers can run. It is safe for concurrent use.
+type Offers struct {
+	Store WorkerLister
+
+	reading sync.Mutex
+	last    atomic.Pointer[snapshot]
+}
+
+// snapshot holds the workers' offers as they were read at one time.
+type snapshot struct {
 	began   time.Time
 	byQueue map[string][]plan.Offer
 	// unreadable marks the queues of a newer worker, which may take any job.
 	unreadable map[string]bool
 }
 
-// since gives a survey that was begun at or after a time.
-func (o *Offers) since(ctx context.Context, oldest time.Time) (*survey, error) {
+// readSince returns a snapshot that was begun at or after a time. Callers that come together share one query.
+func (o *Offers) readSince(ctx context.Context, oldest time.Time) (*snapshot, error) {
 	if last := o.last.Load(); last != nil && !last.began.Before(oldest) {
 		return last, nil
 	}
@@ -42,7 +48,7 @@ func (o *Offers) since(ctx context.Context, oldest time.Time) (*survey, error) {
 	if last := o.last.Load(); last != nil && !last.began.Before(oldest) {
 		return last, nil
 	}
-	found := &survey{began: time.Now(), byQueue: map[string][]plan.Offer{}, unreadable: map[string]bool{}}
+	found := &snapshot{began: time.Now(), byQueue: map[string][]plan.Offer{}, unreadable: map[string]bool{}}
 	workers, err := o.Store.Workers(ctx)
 	if err != nil {
 		return nil, err
@@ -59,30 +65,30 @@ func (o *Offers) since(ctx context.Context, oldest time.Time) (*survey, error) {
 	return found, nil
 }
 
-// Refusal says why no live worker of the job's queue would take it, or is nil. With no worker up, any job may wait for one.
-func (o *Offers) Refusal(ctx context.Context, job jobs.Job) error {
-	// A yes may be stale, as the worker judges again. A no is final, so it must be fresh.
-	const yesLife = 3 * time.Second
+// check returns an error if no live worker of the job's queue would take it. With no worker up, any job may wait for one.
+func (o *Offers) check(ctx context.Context, job jobs.Job) error {
+	// An old snapshot may accept a job, as the worker checks it again. A refusal is final, so it needs a new snapshot.
+	const maxAge = 3 * time.Second
 	now := time.Now()
 	var refusal error
-	for _, oldest := range []time.Time{now.Add(-yesLife), now} {
-		found, err := o.since(ctx, oldest)
+	for _, oldest := range []time.Time{now.Add(-maxAge), now} {
+		found, err := o.readSince(ctx, oldest)
 		if err != nil {
 			return err
 		}
-		if refusal = found.refusal(job); refusal == nil {
+		if refusal = found.check(job); refusal == nil {
 			break
 		}
 	}
 	return refusal
 }
 
-func (o *Offers) serves(ctx context.Context, queue string) bool {
-	found, err := o.since(ctx, time.Now())
+func (o *Offers) hasWorkers(ctx context.Context, queue string) bool {
+	found, err := o.readSince(ctx, time.Now())
 	return err == nil && len(found.byQueue[queue]) > 0
 }
 
-func (s *survey) refusal(job jobs.Job) (first error) {
+func (s *snapshot) check(job jobs.Job) (first error) {
 	if s.unreadable[job.Queue] {
 		return nil
 	}
@@ -108,7 +114,7 @@ type Language struct {
 
 // Languages lists what the live workers of a queue offer, by name.
 func (o *Offers) Languages(ctx context.Context, queue string) ([]Language, error) {
-	found, err := o.since(ctx, time.Now())
+	found, err := o.readSince(ctx, time.Now())
 	if err != nil {
 		return nil, err
 	}

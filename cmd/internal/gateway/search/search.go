@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/base64"
 	"fmt"
+	"math"
 	"net/url"
 	"slices"
 	"strconv"
@@ -21,7 +22,7 @@ var (
 	parameters = append([]string{"id", "language", "since", "until", "limit", "cursor"}, repeatable...)
 )
 
-func refuse(parameter, format string, args ...any) error {
+func invalid(parameter, format string, args ...any) error {
 	return &jobs.InvalidError{Field: parameter, Problem: fmt.Sprintf(format, args...)}
 }
 
@@ -29,10 +30,10 @@ func refuse(parameter, format string, args ...any) error {
 func Parse(query url.Values) (filter store.Filter, err error) {
 	for name, values := range query {
 		if !slices.Contains(parameters, name) {
-			return filter, refuse(fmt.Sprintf("%.64s", name), "unknown filter; there are %s", strings.Join(parameters, ", "))
+			return filter, invalid(fmt.Sprintf("%.64s", name), "unknown filter; there are %s", strings.Join(parameters, ", "))
 		}
 		if len(values) > 1 && !slices.Contains(repeatable, name) {
-			return filter, refuse(name, "appears twice")
+			return filter, invalid(name, "appears twice")
 		}
 	}
 	one := func(name string) string { return strings.TrimSpace(query.Get(name)) }
@@ -43,14 +44,14 @@ func Parse(query url.Values) (filter store.Filter, err error) {
 		}
 	}
 	if filter.Statuses, err = Statuses(list(query["status"])); err != nil {
-		return filter, refuse("status", "%v", err)
+		return filter, invalid("status", "%v", err)
 	}
 	if filter.Labels, err = readLabels(query["label"]); err != nil {
 		return filter, err
 	}
 	if text := one("limit"); text != "" {
 		if filter.Limit, err = strconv.Atoi(text); err != nil || filter.Limit < 1 || filter.Limit > store.MaxPageSize {
-			return filter, refuse("limit", "must be a whole number from 1 to %d, not %.32q", store.MaxPageSize, text)
+			return filter, invalid("limit", "must be a whole number from 1 to %d, not %.32q", store.MaxPageSize, text)
 		}
 	}
 	if filter.Since, err = readBound("since", one("since")); err != nil {
@@ -60,7 +61,7 @@ func Parse(query url.Values) (filter store.Filter, err error) {
 		return filter, err
 	}
 	if !filter.Until.IsZero() && filter.Until.Before(filter.Since) {
-		return filter, refuse("until", "is before since")
+		return filter, invalid("until", "is before since")
 	}
 	filter.After, err = readCursor(one("cursor"))
 	return filter, err
@@ -99,7 +100,7 @@ func readLabels(pairs []string) (map[string]string, error) {
 		}
 		name, value, ok := strings.Cut(pair, "=")
 		if earlier, repeated := labels[name]; !ok || repeated && earlier != value {
-			return nil, refuse("label", "must be name=value, with each name once, not %.80q", pair)
+			return nil, invalid("label", "must be name=value, with each name once, not %.80q", pair)
 		}
 		labels[name] = value
 	}
@@ -116,13 +117,18 @@ func readBound(parameter, text string) (time.Time, error) {
 	}
 	moment, err := Moment(text, time.UTC)
 	if err != nil {
-		return moment, refuse(parameter, "%v", err)
+		return moment, invalid(parameter, "%v", err)
 	}
 	return moment, nil
 }
 
+// Store holds the history of jobs.
+type Store interface {
+	History(ctx context.Context, filter store.Filter) ([]store.Entry, error)
+}
+
 // Page returns the jobs that a filter from Parse selects, and the cursor of the next page, which is empty on the last.
-func Page(ctx context.Context, history *store.Store, filter store.Filter) (entries []store.Entry, cursor string, err error) {
+func Page(ctx context.Context, history Store, filter store.Filter) (entries []store.Entry, cursor string, err error) {
 	size := filter.Limit
 	filter.Limit++
 	if entries, err = history.History(ctx, filter); err != nil || len(entries) <= size {
@@ -144,5 +150,33 @@ func readCursor(cursor string) (*store.Entry, error) {
 			return &store.Entry{SubmittedAt: submitted, Queue: parts[1], ID: parts[2]}, nil
 		}
 	}
-	return nil, refuse("cursor", "is not the next_cursor of a page")
+	return nil, invalid("cursor", "is not the next_cursor of a page")
+}
+
+// Moment reads an age or a time. A time that names no zone is taken to be in the given one.
+func Moment(text string, zone *time.Location) (time.Time, error) {
+	if age, err := Duration(text); err == nil && age >= 0 {
+		return time.Now().Add(-age), nil
+	}
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+		if parsed, err := time.ParseInLocation(layout, strings.Replace(text, " ", "T", 1), zone); err == nil {
+			return parsed, nil
+		}
+	}
+	return time.Time{}, fmt.Errorf("must be an age such as 90m or 7d, a date such as 2030-01-31, or a time such as 2030-01-31T12:00:00Z, not %.48q", text)
+}
+
+// Duration is time.ParseDuration with days too, as in 30d.
+func Duration(text string) (time.Duration, error) {
+	length, err := time.ParseDuration(text)
+	if days, found := strings.CutSuffix(text, "d"); found && strings.Trim(days, "0123456789.") == "" {
+		if length, err = time.ParseDuration(days + "h"); length > math.MaxInt64/24 {
+			return 0, fmt.Errorf("%q is too long a time", text)
+		}
+		length *= 24
+	}
+	if err != nil {
+		return 0, fmt.Errorf("expected a duration such as 90s, 12h or 30d, not %q", text)
+	}
+	return length, nil
 }

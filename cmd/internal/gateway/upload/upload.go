@@ -1,5 +1,5 @@
-// Package upload takes in JSON request bodies under bounds on their size, their nesting, and the
-// memory of all together. A large body waits on disk until it is whole and there is room to decode it,
+// Package upload receives JSON request bodies under bounds on their size, their nesting, and the
+// memory of all together. A large body waits on disk until it is whole and there is memory to decode it,
 // so neither a slow sender nor an endless one holds memory.
 package upload
 
@@ -14,49 +14,51 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/memory"
 )
 
-// Why a body is refused.
+// These errors say why a body is refused.
 var (
-	ErrTooLarge = errors.New("the body is too large")
-	ErrTooDeep  = fmt.Errorf("the body nests deeper than %d levels", MaxDepth)
-	ErrTooMany  = fmt.Errorf("the body has more than %d JSON values", MaxValues)
-	ErrBusy     = errors.New("the gateway has no room for another large body or answer just now")
-	// ErrBroken wraps the error of a body that could not be read to its end.
-	ErrBroken = errors.New("the body did not arrive whole")
+	ErrTooLarge   = errors.New("the body is too large")
+	ErrTooDeep    = fmt.Errorf("the body nests deeper than %d levels", maxDepth)
+	ErrTooMany    = fmt.Errorf("the body has more than %d JSON values", maxValues)
+	ErrIncomplete = errors.New("the body did not arrive whole")
 )
 
 const (
-	// smallBytes is about what a connection costs anyway.
-	smallBytes = 8 << 10
-	// turns is how many bodies are worked on at once. Decoding multiplies even a small one, and callers come in bursts.
-	turns = 64
+	// maxDepth is far more than any request needs: a job nests five levels.
+	maxDepth = 32
+	// maxValues is what a job may have. Decoded, a value takes many times the three bytes that it needs as text.
+	maxValues = 250_000
+	// maxOpenBodies is how many bodies are decoded at once. Decoding multiplies even a small one, and callers come in bursts.
+	maxOpenBodies = 64
 	// diskFactor is how much more may wait on disk than may be in memory.
-	diskFactor     = 16
-	leastDiskBytes = 256 << 20
+	diskFactor   = 16
+	minDiskBytes = 256 << 20
 )
 
-// Dock is safe for concurrent use.
-type Dock struct {
-	memory      *Room
-	disk, turns *semaphore.Weighted
+// Receiver is safe for concurrent use.
+type Receiver struct {
+	memory     *memory.Budget
+	disk, open *semaphore.Weighted
 }
 
-// NewDock lets memoryBytes of large bodies be in memory at once. A larger one is taken alone.
-// A body that finds no room within patience gets ErrBusy.
-func NewDock(memoryBytes int64, patience time.Duration) (*Dock, error) {
-	file, err := namelessFile()
+// NewReceiver lets memoryBytes of large bodies be decoded at once, and a larger body alone.
+// A body that gets no memory within maxWait is refused with memory.ErrBusy.
+func NewReceiver(memoryBytes int64, maxWait time.Duration) (*Receiver, error) {
+	file, err := unlinkedFile()
 	if err != nil {
 		return nil, fmt.Errorf("large request bodies need a directory to wait in; set TMPDIR to a writable one: %w", err)
 	}
-	return &Dock{
-		memory: newRoom(memoryBytes, memoryBytes, patience),
-		turns:  semaphore.NewWeighted(turns),
-		disk:   semaphore.NewWeighted(max(diskFactor*memoryBytes, leastDiskBytes)),
+	return &Receiver{
+		memory: memory.NewBudget(memoryBytes, memoryBytes, maxWait),
+		open:   semaphore.NewWeighted(maxOpenBodies),
+		disk:   semaphore.NewWeighted(max(diskFactor*memoryBytes, minDiskBytes)),
 	}, file.Close()
 }
 
-func namelessFile() (*os.File, error) {
+func unlinkedFile() (*os.File, error) {
 	file, err := os.CreateTemp("", "sandpit-body-")
 	if err != nil {
 		return nil, err
@@ -67,72 +69,53 @@ func namelessFile() (*os.File, error) {
 	return file, nil
 }
 
-// Body is a whole body, with a turn to work on it. Close it before any long wait: what is kept through one belongs in a Room.
+// Body is a whole request body, with the memory to decode it.
 type Body struct {
-	// Content reads the body until Close.
-	Content *io.SectionReader
-	release func()
+	*io.SectionReader
+	// Close frees the memory and the disk. Few bodies can be open at once, so call it before any long wait.
+	Close func()
 }
 
-// Close gives back the turn, the memory and the disk.
-func (b *Body) Close() {
-	b.release()
-}
-
-// Receive takes in a body whose declared length is -1 if unknown.
-func (d *Dock) Receive(ctx context.Context, holder string, body io.Reader, declared, limit int64) (Body, error) {
+// Receive reads a body to its end. The declared length is -1 if it is unknown.
+func (r *Receiver) Receive(ctx context.Context, token string, body io.Reader, declared, limit int64) (Body, error) {
 	if declared > limit {
 		return Body{}, tooLarge(limit)
 	}
 	checked := &checkedReader{body: body, limit: limit}
-	head := bytes.NewBuffer(make([]byte, 0, min(max(declared, 0), smallBytes)+bytes.MinRead))
-	if _, err := head.ReadFrom(io.LimitReader(checked, smallBytes+1)); err != nil {
+	head := bytes.NewBuffer(make([]byte, 0, min(max(declared, 0), memory.FreeBytes)+bytes.MinRead))
+	if _, err := head.ReadFrom(io.LimitReader(checked, memory.FreeBytes+1)); err != nil {
 		return Body{}, err
 	}
-	if head.Len() > smallBytes {
-		return d.receiveLarge(ctx, holder, io.MultiReader(head, checked))
+	if head.Len() <= memory.FreeBytes {
+		return r.openBody(ctx, token, bytes.NewReader(head.Bytes()), int64(head.Len()), func() {})
 	}
-	received, err := d.admit(ctx, holder, int64(head.Len()))
-	received.Content = io.NewSectionReader(bytes.NewReader(head.Bytes()), 0, int64(head.Len()))
-	return received, err
-}
-
-func (d *Dock) receiveLarge(ctx context.Context, holder string, body io.Reader) (Body, error) {
-	file, err := namelessFile()
+	file, err := unlinkedFile()
 	if err != nil {
 		return Body{}, err
 	}
-	spool := &meteredWriter{to: file, room: d.disk}
-	discard := func() {
-		_ = file.Close() // Nothing in it is wanted any more.
-		d.disk.Release(spool.taken)
+	spool := &spoolFile{file: file, disk: r.disk}
+	if _, err := io.Copy(spool, io.MultiReader(head, checked)); err != nil {
+		spool.discard()
+		return Body{}, err
 	}
-	var admitted Body
-	if _, err = io.Copy(spool, body); err == nil {
-		admitted, err = d.admit(ctx, holder, spool.taken)
-	}
+	return r.openBody(ctx, token, file, spool.size, spool.discard)
+}
+
+// openBody reserves the memory first, so that large bodies which wait for it hold up no small one.
+func (r *Receiver) openBody(ctx context.Context, token string, content io.ReaderAt, size int64, discard func()) (Body, error) {
+	release, err := r.memory.Reserve(ctx, token, size)
 	if err != nil {
 		discard()
 		return Body{}, err
 	}
-	return Body{Content: io.NewSectionReader(file, 0, spool.taken), release: sync.OnceFunc(func() {
+	if r.open.Acquire(ctx, 1) != nil {
 		discard()
-		admitted.Close()
-	})}, nil
-}
-
-// admit takes the memory first, so that large bodies which wait for it hold up no small one.
-func (d *Dock) admit(ctx context.Context, holder string, size int64) (Body, error) {
-	release, err := d.memory.Reserve(ctx, holder, size)
-	if err != nil {
-		return Body{}, err
-	}
-	if err := d.turns.Acquire(ctx, 1); err != nil {
 		release()
 		return Body{}, context.Cause(ctx)
 	}
-	return Body{release: sync.OnceFunc(func() {
-		d.turns.Release(1)
+	return Body{io.NewSectionReader(content, 0, size), sync.OnceFunc(func() {
+		discard()
+		r.open.Release(1)
 		release()
 	})}, nil
 }
@@ -141,40 +124,75 @@ func tooLarge(limit int64) error {
 	return fmt.Errorf("%w: the limit is %d MiB", ErrTooLarge, limit>>20)
 }
 
-// meteredWriter refuses at once when room runs out: writers that waited could wait for each other.
-type meteredWriter struct {
-	to    io.Writer
-	room  *semaphore.Weighted
-	taken int64
+// spoolFile holds a large body. It fails at once when the disk budget runs out, as writers that waited could wait for each other.
+type spoolFile struct {
+	file *os.File
+	disk *semaphore.Weighted
+	size int64
 }
 
-func (w *meteredWriter) Write(p []byte) (int, error) {
-	if !w.room.TryAcquire(int64(len(p))) {
-		return 0, ErrBusy
+func (s *spoolFile) Write(p []byte) (int, error) {
+	if !s.disk.TryAcquire(int64(len(p))) {
+		return 0, memory.ErrBusy
 	}
-	w.taken += int64(len(p))
-	return w.to.Write(p)
+	s.size += int64(len(p))
+	return s.file.Write(p)
 }
 
-// checkedReader fails at the first read that passes a limit.
+func (s *spoolFile) discard() {
+	_ = s.file.Close() // Nothing in it is wanted any more.
+	s.disk.Release(s.size)
+}
+
+// checkedReader fails at the first read that passes a limit. It follows the JSON's depth and counts its commas, and checks no other syntax.
 type checkedReader struct {
 	body        io.Reader
 	limit, read int64
-	nesting     nesting
+
+	depth, commas     int
+	inString, escaped bool
+	// utf16 turns the scan off, as any byte can then be half of a letter. Only jobs.Decode reads UTF-16, and it stops at the first stray bracket.
+	utf16 bool
 }
 
 func (r *checkedReader) Read(p []byte) (int, error) {
 	n, err := r.body.Read(p)
+	for _, c := range p[:min(int64(n), max(2-r.read, 0))] {
+		// UTF-16 shows in the first two bytes, as a zero or a byte order mark.
+		r.utf16 = r.utf16 || c == 0 || c >= 0xfe
+	}
 	r.read += int64(n)
 	switch {
 	case r.read > r.limit:
 		return 0, tooLarge(r.limit)
-	case r.nesting.tooDeep(p[:n]):
+	case !r.utf16 && r.scan(p[:n]):
 		return 0, ErrTooDeep
-	case r.nesting.commas >= MaxValues:
+	case r.commas >= maxValues:
 		return 0, ErrTooMany
 	case err != nil && !errors.Is(err, io.EOF):
-		return n, fmt.Errorf("%w: %w", ErrBroken, err)
+		return n, fmt.Errorf("%w: %w", ErrIncomplete, err)
 	}
 	return n, err
+}
+
+func (r *checkedReader) scan(chunk []byte) (tooDeep bool) {
+	for _, c := range chunk {
+		switch {
+		case r.escaped:
+			r.escaped = false
+		case r.inString:
+			r.escaped, r.inString = c == '\\', c != '"'
+		case c == '"':
+			r.inString = true
+		case c == ',':
+			r.commas++
+		case c == '[' || c == '{':
+			if r.depth++; r.depth > maxDepth {
+				return true
+			}
+		case c == ']' || c == '}':
+			r.depth = max(r.depth-1, 0)
+		}
+	}
+	return false
 }

@@ -1,4 +1,4 @@
-package tools
+package mcp
 
 import (
 	"bytes"
@@ -8,12 +8,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/modelcontextprotocol/go-sdk/mcp"
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// These keep one answer to a small part of a model's context.
+// These limits keep one reply to a small part of a model's context.
 const (
 	streamBytes   = 8 << 10
 	maxImages     = 4
@@ -27,7 +27,7 @@ var (
 )
 
 // report tells a model how a program ended, what it wrote, and the images that are new.
-func (t *Toolbox) report(ctx context.Context, ended outcome) *mcp.CallToolResult {
+func (c toolCall) report(ctx context.Context, ended outcome) *sdk.CallToolResult {
 	var text strings.Builder
 	if ended.Status == jobs.StatusSucceeded {
 		text.WriteString("succeeded: exit code 0\n")
@@ -44,21 +44,21 @@ func (t *Toolbox) report(ctx context.Context, ended outcome) *mcp.CallToolResult
 	}
 	text.WriteString(ended.notes())
 
-	images, note, err := t.newImages(ctx, ended)
+	images, note, err := c.newImages(ctx, ended)
 	if err != nil {
 		// The program has run, so the model must not be told to try again.
-		t.Log.Warn("cannot show a job's images", "queue", ended.Queue, "job", ended.ID, "error", err)
+		c.Log.Warn("cannot show a job's images", "queue", ended.Queue, "job", ended.ID, "error", err)
 		images, note = nil, "[Images cannot be shown just now.]\n"
 	}
-	result := answer(ended.Status != jobs.StatusSucceeded, text.String()+note)
+	result := textResult(ended.Status != jobs.StatusSucceeded, text.String()+note)
 	result.Content = append(result.Content, images...)
 	return result
 }
 
-func (t *Toolbox) newImages(ctx context.Context, ended outcome) (images []mcp.Content, note string, err error) {
-	files, err := ended.newFiles(ctx)
+func (c toolCall) newImages(ctx context.Context, ended outcome) (images []sdk.Content, note string, err error) {
+	files, err := c.newFiles(ctx, ended)
 	if err == nil {
-		err = reserveImages(ctx, files...)
+		err = c.reserveImages(ctx, files...)
 	}
 	if err != nil {
 		return nil, "", err
@@ -66,7 +66,7 @@ func (t *Toolbox) newImages(ctx context.Context, ended outcome) (images []mcp.Co
 	var shown, others []string
 	for _, file := range files {
 		if len(images) < maxImages {
-			image, err := t.image(ctx, ended.Result, file)
+			image, err := c.image(ctx, ended.Result, file)
 			if err != nil {
 				return nil, "", err
 			}
@@ -87,14 +87,14 @@ func (t *Toolbox) newImages(ctx context.Context, ended outcome) (images []mcp.Co
 }
 
 // reserveImages takes the most memory that showing these files can need.
-func reserveImages(ctx context.Context, files ...jobs.Artifact) error {
+func (c toolCall) reserveImages(ctx context.Context, files ...jobs.Artifact) error {
 	var size int64
 	for _, file := range files {
 		if file.Size <= maxImageBytes {
 			size += file.Size
 		}
 	}
-	return clientOf(ctx).Results.Reserve(ctx, min(size, maxImages*maxImageBytes))
+	return c.results.reserve(ctx, min(size, maxImages*maxImageBytes))
 }
 
 // notes says what became of the workspace, if that is not what a model would assume.
@@ -109,29 +109,27 @@ func (o outcome) notes() (text string) {
 }
 
 // newFiles leaves out the artifacts that the step before had too. Large ones are compared by size alone.
-func (o outcome) newFiles(ctx context.Context) ([]jobs.Artifact, error) {
-	files := slices.Clone(o.Artifacts)
-	if len(files) == 0 || o.before.base.ID == "" {
-		return files, nil
+func (c toolCall) newFiles(ctx context.Context, ended outcome) ([]jobs.Artifact, error) {
+	if len(ended.Artifacts) == 0 || ended.before.base.ID == "" {
+		return ended.Artifacts, nil
 	}
-	err := clientOf(ctx).Results.Use(ctx, o.Queue, o.before.base.ID, func(base jobs.Result) {
-		files = slices.DeleteFunc(files, func(file jobs.Artifact) bool {
-			return slices.ContainsFunc(base.Artifacts, func(old jobs.Artifact) bool {
-				return old.Path == file.Path && old.Size == file.Size && (old.Object != "" || file.Object != "" || bytes.Equal(old.Base64, file.Base64))
-			})
+	base, release, err := c.results.load(ctx, ended.Queue, ended.before.base.ID)
+	defer release()
+	return slices.DeleteFunc(slices.Clone(ended.Artifacts), func(file jobs.Artifact) bool {
+		return slices.ContainsFunc(base.Artifacts, func(old jobs.Artifact) bool {
+			return old.Path == file.Path && old.Size == file.Size && (old.Object != "" || file.Object != "" || bytes.Equal(old.Base64, file.Base64))
 		})
-	})
-	return files, err
+	}), err
 }
 
-// image is nil for a file that a model could not be shown. Its content decides, not its name.
-func (t *Toolbox) image(ctx context.Context, result jobs.Result, file jobs.Artifact) (*mcp.ImageContent, error) {
+// image returns nil for a file that a model could not be shown. Its content decides, not its name.
+func (c toolCall) image(ctx context.Context, result jobs.Result, file jobs.Artifact) (*sdk.ImageContent, error) {
 	if file.Size > maxImageBytes {
 		return nil, nil
 	}
-	data, err := t.read(ctx, result, file, 0, maxImageBytes)
+	data, err := c.readArtifact(ctx, result, file, 0, maxImageBytes)
 	if kind := http.DetectContentType(data); err == nil && slices.Contains(imageTypes, kind) {
-		return &mcp.ImageContent{Data: data, MIMEType: kind}, nil
+		return &sdk.ImageContent{Data: data, MIMEType: kind}, nil
 	}
 	return nil, err
 }

@@ -9,56 +9,48 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/store"
 )
 
-// Languages is what the live workers of a queue offer.
-type Languages struct {
-	Languages []intake.Language `json:"languages"`
+func (g *Gateway) healthRoutes() []web.Route {
+	text := map[int]any{200: web.MediaType("text/plain")}
+	return []web.Route{
+		{Pattern: "GET /metrics", Name: "metrics", Summary: "Prometheus metrics, for an operator's token", Handle: g.metrics, Audience: web.Operators, Replies: text},
+		{Pattern: "GET /healthz", Name: "alive", Summary: "Whether the process lives", Handle: alive, Audience: web.Everyone, Replies: text},
+		{Pattern: "GET /readyz", Name: "ready", Summary: "Whether a job would be taken and recorded", Handle: g.ready, Audience: web.Everyone, Replies: text},
+	}
 }
 
-func (g *Gateway) languages(c *call) error {
-	queue, err := c.caller.Queue(c.query.Get("queue"))
-	if err != nil {
-		return err
-	}
-	offered, err := g.desk.Offers.Languages(c.request.Context(), queue)
-	if err != nil {
-		return err
-	}
-	return c.reply(http.StatusOK, Languages{offered})
-}
-
-func (g *Gateway) metrics(c *call) error {
+func (g *Gateway) metrics(c *web.Call) error {
 	if g.config.Metrics == nil {
-		return refuse(http.StatusNotFound, "", "this gateway keeps no metrics")
+		return web.Refuse(http.StatusNotFound, "", "this gateway keeps no metrics")
 	}
-	g.config.Metrics.ServeHTTP(c, c.request)
+	g.config.Metrics.ServeHTTP(c, c.Request)
 	return nil
 }
 
-func alive(c *call) error {
+func alive(c *web.Call) error {
 	c.Header().Set("Content-Type", "text/plain; charset=utf-8")
 	_, err := io.WriteString(c, "ok\n")
 	return err
 }
 
-func (g *Gateway) ready(c *call) error {
+func (g *Gateway) ready(c *web.Call) error {
 	if g.stopping.Load() {
 		return errStopping
 	}
 	if err := g.config.Broker.Check(); err != nil {
 		return err
 	}
-	// The route is open, so callers that come together share one check.
+	// The route needs no token, so callers that come together share one check.
 	if _, err, _ := g.readiness.Do("", func() (any, error) { return nil, g.checkServices() }); err != nil {
-		return refuse(http.StatusServiceUnavailable, "", "%s", err)
+		return web.Refuse(http.StatusServiceUnavailable, "", "%s", err)
 	}
 	return alive(c)
 }
 
-// checkServices gives only the root of a cause, as the whole error can name a server or a tenant's queue.
+// checkServices returns only the innermost cause of a failure, as the whole error can name a server or a tenant's queue.
 func (g *Gateway) checkServices() error {
 	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Second)
 	defer cancel()
@@ -66,7 +58,7 @@ func (g *Gateway) checkServices() error {
 		return errors.New(store.Cause(err))
 	}
 	if err := g.checkQueues(ctx); err != nil {
-		g.log.Warn("no queue would take a job", "error", err)
+		g.config.Log.Warn("no queue would take a job", "error", err)
 		causes := strings.Split(err.Error(), ": ")
 		return fmt.Errorf("no queue in JetStream would take a job: %s", causes[len(causes)-1])
 	}
@@ -76,7 +68,7 @@ func (g *Gateway) checkServices() error {
 	return nil
 }
 
-// checkQueues succeeds if any queue is whole, so that one tenant's trouble does not take the gateway from the others.
+// checkQueues succeeds if any queue works, so that one tenant's broken queue does not take the gateway from the others.
 func (g *Gateway) checkQueues(ctx context.Context) error {
 	queues, err := g.config.Broker.Queues(ctx)
 	if err == nil && len(queues) == 0 {

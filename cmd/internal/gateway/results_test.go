@@ -10,16 +10,16 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-func testLargeAnswers(t *testing.T, d door) {
+func testLargeAnswers(t *testing.T, client apiClient) {
 	const size = 600_000
-	d.run(t, shell("large-answer", "printf %600000s"))
-	state, leftOut, err := d.Ledger.GetWithin(t.Context(), jobs.DefaultQueue, "large-answer", size)
+	client.run(t, shell("large-answer", "printf %600000s"))
+	state, leftOut, err := client.Ledger.GetWithin(t.Context(), jobs.DefaultQueue, "large-answer", size)
 	must.Succeed(t, err)
 	if leftOut <= size || state.Stdout != "" || state.OutputExpired || state.Status != jobs.StatusSucceeded {
 		t.Errorf("%d bytes are left out of %.300s", leftOut, asJSON(t, state))
 	}
 	// Each answer takes all that a token may hold, so the next needs it given back.
-	tight := d.another(t, gateway.Config{BodiesMB: 1})
+	tight := client.anotherGateway(t, gateway.Config{BodiesMB: 1})
 	for _, line := range []string{"GET /v1/jobs/large-answer", "POST /v1/jobs/large-answer/cancel", "GET /v1/jobs/large-answer?wait=true"} {
 		equal(t, line, read[jobs.Result](t, tight.send(t, line, ""), http.StatusOK).Stdout, strings.Repeat(" ", size))
 	}

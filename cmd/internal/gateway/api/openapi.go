@@ -1,4 +1,4 @@
-package gateway
+package api
 
 import (
 	"cmp"
@@ -10,14 +10,23 @@ import (
 
 	"github.com/danielgtaylor/huma/v2"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
 
 var pathParameter = regexp.MustCompile(`\{(\w+)\}`)
 
-// describe makes the OpenAPI description from the routes and their Go types.
-func describe(routes []route, version string) *huma.OpenAPI {
+// WithDescription adds the route /openapi.json, which describes all the routes from their Go types.
+func WithDescription(routes []web.Route, version string) []web.Route {
+	routes = append(routes, web.Route{
+		Pattern: "GET /openapi.json", Name: "describe", Summary: "This description", Replies: map[int]any{200: map[string]any{}},
+		Handle: func(c *web.Call) error { return c.Reply(http.StatusOK, describe(routes, version)) },
+	})
+	return routes
+}
+
+func describe(routes []web.Route, version string) *huma.OpenAPI {
 	schemas := huma.NewMapRegistry("#/components/schemas/", huma.DefaultSchemaNamer)
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Command](), reflect.TypeFor[commandSchema]())
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Status](), reflect.TypeFor[statusSchema]())
@@ -36,55 +45,52 @@ func describe(routes []route, version string) *huma.OpenAPI {
 		},
 	}
 	for _, route := range routes {
-		description.AddOperation(route.operation(schemas))
+		description.AddOperation(describeRoute(route, schemas))
 	}
-	// Only a job refuses unknown fields. Answers may gain some.
+	// Only a job refuses unknown fields. Replies may gain some.
 	for name, schema := range schemas.Map() {
 		schema.AdditionalProperties = !strict[name]
-	}
-	for _, name := range []string{"compile_result", "run_result"} {
-		steps := schemas.Map()["RunCodeResponse"].Properties
-		steps[name] = &huma.Schema{OneOf: []*huma.Schema{steps[name], {Type: "null"}}}
 	}
 	return description
 }
 
-func (r route) operation(schemas huma.Registry) *huma.Operation {
+func describeRoute(r web.Route, schemas huma.Registry) *huma.Operation {
 	schemaOf := func(value any) *huma.Schema { return schemas.Schema(reflect.TypeOf(value), true, "") }
 	content := func(value any) map[string]*huma.MediaType {
 		switch value := value.(type) {
-		case mediaType:
+		case web.MediaType:
 			return map[string]*huma.MediaType{string(value): {}}
 		case jobs.Frame:
-			return map[string]*huma.MediaType{eventStreamType: {Schema: schemaOf(value)}}
-		case Problem:
-			return map[string]*huma.MediaType{problemType: {Schema: schemaOf(value)}}
+			return map[string]*huma.MediaType{web.EventStreamType: {Schema: schemaOf(value)}}
+		case web.Problem:
+			return map[string]*huma.MediaType{web.ProblemType: {Schema: schemaOf(value)}}
 		}
 		return map[string]*huma.MediaType{"application/json": {Schema: schemaOf(value)}}
 	}
+	method, path, _ := strings.Cut(r.Pattern, " ")
 	operation := &huma.Operation{
-		OperationID: r.name, Method: r.method, Path: strings.ReplaceAll(r.path, "...", ""), Summary: r.summary,
-		Responses: map[string]*huma.Response{"default": {Description: "A refusal or a fault", Content: content(Problem{})}},
+		OperationID: r.Name, Method: method, Path: strings.ReplaceAll(path, "...", ""), Summary: r.Summary,
+		Responses: map[string]*huma.Response{"default": {Description: "A refusal or a fault", Content: content(web.Problem{})}},
 	}
-	if r.audience != everyone {
+	if r.Audience != web.Everyone {
 		operation.Security = []map[string][]string{{"token": {}}}
 	}
 	for _, match := range pathParameter.FindAllStringSubmatch(operation.Path, -1) {
 		operation.Parameters = append(operation.Parameters, &huma.Param{Name: match[1], In: "path", Required: true, Schema: schemaOf("")})
 	}
-	for _, p := range r.query {
-		operation.Parameters = append(operation.Parameters, &huma.Param{Name: p.name, In: "query", Description: p.doc, Schema: schemaOf(p.kind)})
+	for _, p := range r.Query {
+		operation.Parameters = append(operation.Parameters, &huma.Param{Name: p.Name, In: "query", Description: p.Doc, Schema: schemaOf(p.Type)})
 	}
-	if r.body != nil {
-		operation.RequestBody = &huma.RequestBody{Required: true, Content: content(r.body)}
+	if r.Body != nil {
+		operation.RequestBody = &huma.RequestBody{Required: true, Content: content(r.Body)}
 	}
-	for status, reply := range r.replies {
+	for status, reply := range r.Replies {
 		operation.Responses[strconv.Itoa(status)] = &huma.Response{Description: http.StatusText(status), Content: content(reply)}
 	}
 	return operation
 }
 
-// These stand in for types whose JSON cannot be told from their Go form.
+// These types give the schemas of types whose JSON cannot be told from their Go form.
 type (
 	commandSchema struct{}
 	statusSchema  struct{}

@@ -1,4 +1,4 @@
-package tools
+package mcp
 
 import (
 	"bytes"
@@ -11,13 +11,13 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/modelcontextprotocol/go-sdk/mcp"
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// pageBytes is the most of a file's text in one answer.
+// pageBytes is the most of a file's text in one reply.
 const pageBytes = 24 << 10
 
 type writeFileInput struct {
@@ -25,43 +25,36 @@ type writeFileInput struct {
 	Content    string `json:"content" jsonschema:"The whole file."`
 	Base64     bool   `json:"base64,omitempty" jsonschema:"Set if content is base64, for a file that is not text."`
 	Executable bool   `json:"executable,omitempty" jsonschema:"Set to make it executable. A file that is replaced keeps its mode."`
-	Place
+	WorkspaceInput
 }
 
-func (t *Toolbox) writeFile(ctx context.Context, input writeFileInput) (*mcp.CallToolResult, error) {
-	workspace, err := t.open(ctx, input.Workspace)
-	if err != nil {
-		return nil, err
-	}
+func (c toolCall) writeFile(ctx context.Context, input writeFileInput) (*sdk.CallToolResult, error) {
 	file := jobs.File{Path: intake.Relative(input.Path), Base64: []byte(input.Content), Executable: input.Executable}
 	if input.Base64 {
+		var err error
 		if file.Base64, err = base64.StdEncoding.DecodeString(input.Content); err != nil {
 			return nil, &jobs.InvalidError{Field: "content", Problem: "is not valid base64: " + err.Error()}
 		}
 	}
-	job := Allowance{}.job(defaultLanguage)
+	job := RunInput{}.job(defaultLanguage)
 	job.Command, job.Files = jobs.Command{Argv: []string{"true"}}, []jobs.File{file}
-	ended, err := workspace.advance(ctx, job)
+	ended, err := c.runNextStep(ctx, job)
 	if err != nil {
 		return nil, err
 	}
 	if ended.Status != jobs.StatusSucceeded || !kept(ended.Result) {
-		return answer(true, strings.TrimSpace("The file was not written. "+ended.Message+"\n"+ended.notes())), nil
+		return textResult(true, strings.TrimSpace("The file was not written. "+ended.Message+"\n"+ended.notes())), nil
 	}
-	return answer(false, strings.TrimSpace(fmt.Sprintf("Wrote %d bytes to %s.\n%s", len(file.Base64), file.Path, ended.notes()))), nil
+	return textResult(false, strings.TrimSpace(fmt.Sprintf("Wrote %d bytes to %s.\n%s", len(file.Base64), file.Path, ended.notes()))), nil
 }
 
 type readFileInput struct {
 	Path   string `json:"path" jsonschema:"Relative to /workspace."`
 	Offset uint32 `json:"offset,omitempty" jsonschema:"The byte to start from, for the next page of a long text."`
-	Place
+	WorkspaceInput
 }
 
-func (t *Toolbox) readFile(ctx context.Context, input readFileInput) (*mcp.CallToolResult, error) {
-	workspace, err := t.open(ctx, input.Workspace)
-	if err != nil {
-		return nil, err
-	}
+func (c toolCall) readFile(ctx context.Context, input readFileInput) (*sdk.CallToolResult, error) {
 	name := intake.Relative(input.Path)
 	if !filepath.IsLocal(name) {
 		return nil, &jobs.InvalidError{Field: "path", Problem: fmt.Sprintf("%.200q is not in /workspace", name)}
@@ -70,7 +63,7 @@ func (t *Toolbox) readFile(ctx context.Context, input readFileInput) (*mcp.CallT
 	// For anything else, ls says what it is.
 	const script = `ls -lAp -- "$1" && if [ -f "$1" ]; then ln -s -- "$1" "$2"; fi`
 	link := ".read-" + rand.Text()
-	ended, err := workspace.peek(ctx, jobs.Job{
+	ended, err := c.runOnCopy(ctx, jobs.Job{
 		Language: defaultLanguage, Command: jobs.Command{Argv: []string{"sh", "-c", script, "sh", name, link}}, Artifacts: []string{link},
 	})
 	if err != nil {
@@ -81,26 +74,26 @@ func (t *Toolbox) readFile(ctx context.Context, input readFileInput) (*mcp.CallT
 		if text == "" {
 			text = ended.Message
 		}
-		return answer(ended.Status != jobs.StatusSucceeded, strings.TrimSpace(text+"\n"+ended.notes())), nil
+		return textResult(ended.Status != jobs.StatusSucceeded, strings.TrimSpace(text+"\n"+ended.notes())), nil
 	}
 	file := ended.Artifacts[0]
 	if input.Offset == 0 {
-		if err := reserveImages(ctx, file); err != nil {
+		if err := c.reserveImages(ctx, file); err != nil {
 			return nil, err
 		}
-		if image, err := t.image(ctx, ended.Result, file); image != nil || err != nil {
-			return &mcp.CallToolResult{Content: []mcp.Content{image}}, err
+		if image, err := c.image(ctx, ended.Result, file); image != nil || err != nil {
+			return &sdk.CallToolResult{Content: []sdk.Content{image}}, err
 		}
 	}
-	page, err := t.read(ctx, ended.Result, file, int64(input.Offset), pageBytes)
+	page, err := c.readArtifact(ctx, ended.Result, file, int64(input.Offset), pageBytes)
 	if err != nil {
 		return nil, err
 	}
 	return showPage(page, int64(input.Offset), file.Size), nil
 }
 
-func (t *Toolbox) read(ctx context.Context, result jobs.Result, file jobs.Artifact, offset, most int64) ([]byte, error) {
-	content, _, err := t.Broker.OpenArtifact(ctx, result, file.Path)
+func (c toolCall) readArtifact(ctx context.Context, result jobs.Result, file jobs.Artifact, offset, maxBytes int64) ([]byte, error) {
+	content, _, err := c.Broker.OpenArtifact(ctx, result, file.Path)
 	if err != nil {
 		return nil, err
 	}
@@ -108,26 +101,26 @@ func (t *Toolbox) read(ctx context.Context, result jobs.Result, file jobs.Artifa
 	if _, err := io.CopyN(io.Discard, content, min(offset, file.Size)); err != nil {
 		return nil, err
 	}
-	return io.ReadAll(io.LimitReader(content, most))
+	return io.ReadAll(io.LimitReader(content, maxBytes))
 }
 
-func showPage(page []byte, offset, size int64) *mcp.CallToolResult {
+func showPage(page []byte, offset, size int64) *sdk.CallToolResult {
 	switch {
 	case size == 0:
-		return answer(false, "[The file is empty.]")
+		return textResult(false, "[The file is empty.]")
 	case offset >= size:
-		return answer(true, fmt.Sprintf("offset: the file has only %d bytes", size))
+		return textResult(true, fmt.Sprintf("offset: the file has only %d bytes", size))
 	case bytes.IndexByte(page, 0) >= 0:
-		return answer(false, fmt.Sprintf("[The file has %d bytes, and is neither text nor an image of up to %d MiB. Examine it with run_command.]", size, maxImageBytes>>20))
+		return textResult(false, fmt.Sprintf("[The file has %d bytes, and is neither text nor an image of up to %d MiB. Examine it with run_command.]", size, maxImageBytes>>20))
 	case offset+int64(len(page)) == size:
-		return answer(false, strings.ToValidUTF8(string(page), "\ufffd"))
+		return textResult(false, strings.ToValidUTF8(string(page), "\ufffd"))
 	}
-	// A page ends with a line if it can, and else with a letter.
+	// A page ends after a whole line if it can, and otherwise after a whole character.
 	end := bytes.LastIndexByte(page, '\n') + 1
 	if end < len(page)/2 {
 		for end = len(page) - 1; end > len(page)-utf8.UTFMax && !utf8.RuneStart(page[end]); {
 			end--
 		}
 	}
-	return answer(false, fmt.Sprintf("%s\n[The file has %d bytes. For more, pass offset %d.]", strings.ToValidUTF8(string(page[:end]), "\ufffd"), size, offset+int64(end)))
+	return textResult(false, fmt.Sprintf("%s\n[The file has %d bytes. For more, pass offset %d.]", strings.ToValidUTF8(string(page[:end]), "\ufffd"), size, offset+int64(end)))
 }

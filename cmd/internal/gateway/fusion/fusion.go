@@ -1,0 +1,127 @@
+// Package fusion serves SandboxFusion's run_code API, which RL trainers call, by translating its requests into jobs.
+package fusion
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"log/slog"
+	"net/http"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/results"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+const (
+	runCodePath = "/run_code"
+	pingPath    = "/v1/ping"
+)
+
+// Broker is what this API needs of NATS.
+type Broker interface {
+	Cancel(ctx context.Context, queue, id string) error
+	OpenArtifact(ctx context.Context, result jobs.Result, path string) (content io.ReadCloser, size int64, err error)
+}
+
+// API serves /run_code and /v1/ping.
+type API struct {
+	Submitter intake.Submitter
+	Broker    Broker
+	Log       *slog.Logger
+}
+
+// Routes lists the API's operations.
+func (a API) Routes() []web.Route {
+	return []web.Route{{
+		Pattern: "POST " + runCodePath, Name: "runCode", Summary: "Run code, as SandboxFusion does", Handle: a.runCode,
+		Query: []web.Parameter{web.QueueParameter}, Body: RunCodeRequest{}, Replies: map[int]any{200: RunCodeResponse{}},
+		// SandboxFusion's clients try again after this status alone.
+		RetryStatus: http.StatusGatewayTimeout,
+	}, {
+		Pattern: "GET " + pingPath, Name: "ping", Summary: "Check a token", Replies: map[int]any{200: ""},
+		Handle: func(c *web.Call) error { return c.Reply(http.StatusOK, "pong") },
+	}}
+}
+
+// AcceptTokenInPath serves SandboxFusion's clients, which send no header but take a base URL.
+// It turns /<token>/run_code into /run_code with an Authorization header, and does the same for the ping.
+func AcceptTokenInPath(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
+		full := request.URL.Path
+		// A job, a queue or an artifact may be named run_code, in the API and on the dashboard.
+		reserved := slices.ContainsFunc([]string{"/v1/", "/jobs/", "/queues/"}, func(root string) bool { return strings.HasPrefix(full, root) })
+		for _, route := range []string{runCodePath, pingPath} {
+			if prefix, ok := strings.CutSuffix(full, route); ok && strings.Trim(prefix, "/") != "" && !reserved {
+				request.Header.Set("Authorization", "Bearer "+cmp.Or(access.Bearer(request), path.Base(prefix)))
+				request.URL.Path, request.URL.RawPath = route, ""
+			}
+		}
+		next.ServeHTTP(writer, request)
+	})
+}
+
+var errDropped = web.Refuse(http.StatusGatewayTimeout, "", "no worker was free in time, so the job was dropped; send it again")
+
+// runCode cancels a job that its caller cannot wait for, as callers know no ids and could never fetch the result.
+func (a API) runCode(c *web.Call) error {
+	var options replyOptions
+	job, err := a.Submitter.Submit(c, true, func(body io.Reader) (job jobs.Job, err error) {
+		if job, options, err = readRequest(body); err == nil && time.Since(c.Began) > options.timeout {
+			err = errDropped
+		}
+		return job, err
+	})
+	if problem := web.Explain(err); problem != nil && requestField(problem.Field) != problem.Field {
+		return web.Refuse(problem.Status, requestField(problem.Field), "%s", strings.TrimPrefix(problem.Detail, problem.Field+": "))
+	} else if err != nil {
+		return err
+	}
+	defer job.Close()
+	ctx, cancel := context.WithDeadlineCause(c.Context(), c.Began.Add(options.timeout), errDropped)
+	defer cancel()
+	result, err := job.Result(ctx, c.Results.Load)
+	if err != nil {
+		a.cancelJob(ctx, job.Queue, job.ID)
+		return err
+	}
+	if result.Status == jobs.StatusExpired {
+		return errDropped
+	}
+	if err := c.Results.Reserve(c.Context(), results.Size(result)); err != nil {
+		return err
+	}
+	files := map[string]io.Reader{}
+	for _, name := range options.fetchFiles {
+		relative := intake.Relative(name)
+		if files[name] != nil || !slices.ContainsFunc(result.Artifacts, func(file jobs.Artifact) bool { return file.Path == relative }) {
+			continue
+		}
+		content, _, err := a.Broker.OpenArtifact(c.Context(), result, relative)
+		if err != nil {
+			return err
+		}
+		defer content.Close()
+		files[name] = content
+	}
+	if len(files) == 0 {
+		return c.ReplyLarge(newResponse(result))
+	}
+	c.Header().Set("Content-Type", "application/json")
+	return newResponse(result).writeWithFiles(c, files)
+}
+
+// cancelJob is brief, as the caller is about to give up. If it fails, the job's start_within_s still ends the job.
+func (a API) cancelJob(ctx context.Context, queue, id string) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	defer cancel()
+	if err := a.Broker.Cancel(ctx, queue, id); err != nil {
+		a.Log.Warn("cannot drop a job whose caller was turned away", "queue", queue, "job", id, "error", err)
+	}
+}
