@@ -70,18 +70,18 @@ linters:
         back-ends:
           files:
             - "!$test"
-            - "!${base-path}/cmd/**"
+            - "!${base-path}/cmd/internal/app/**"
             - "!${base-path}/deploy/test/testenv/**"
             - "!${base-path}/runtimes/docker/**"
             - "!${base-path}/runtimes/microvm/**"
             - "!${base-path}/runtimes/native/**"
           deny:
             - pkg: github.com/sandpit-run/sandpit/runtimes/docker
-              desc: only cmd/sandpit names a back end
+              desc: only cmd/internal/app names a back end
             - pkg: github.com/sandpit-run/sandpit/runtimes/microvm
-              desc: only cmd/sandpit names a back end
+              desc: only cmd/internal/app names a back end
             - pkg: github.com/sandpit-run/sandpit/runtimes/native
-              desc: only cmd/sandpit names a back end
+              desc: only cmd/internal/app names a back end
         docker-client:
           files: ["!$test", "!${base-path}/runtimes/docker/**"]
           deny:

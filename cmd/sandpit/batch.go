@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/cmd/internal/batch"
 	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
 	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
@@ -22,8 +23,8 @@ type batchCommand struct {
 	Reuse    bool     `group:"Job" help:"Let this file's jobs follow each other in one scrubbed sandbox, which is faster."`
 	ReuseKey string   `group:"Job" placeholder:"KEY" help:"The same, shared with all jobs of the queue that have this key."`
 	Flags    jobFlags `embed:"" group:"Job"`
-	configFlag
-	Client clientSettings `embed:"" group:"Servers"`
+	app.ConfigSettings
+	Client app.ClientSettings `embed:"" group:"Servers"`
 }
 
 func (*batchCommand) Help() string {
@@ -36,42 +37,37 @@ Examples:
 	generate-jobs | sandpit batch --queue training`
 }
 
-func (c *batchCommand) Run(ctx context.Context, console *console) error {
+func (c *batchCommand) Run(ctx context.Context, p *app.Process) error {
 	amend, err := c.amender()
 	if err != nil {
 		return err
 	}
-	if c.File == "-" && terminal.Is(console.stdin) {
+	if c.File == "-" && terminal.Is(p.Stdin) {
 		return errors.New("there are no jobs: give a file, or pipe one in")
 	}
-	file, err := console.open(c.File)
+	file, err := p.Open(c.File)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
 	var input io.Reader = file
 	if c.File == "-" {
-		input = console.stdin // it may be a file
+		input = p.Stdin // Jobs can be counted if stdin is a file.
 	}
-	total, err := countJobs(ctx, input)
+	total, err := jobfile.Count(ctx, input)
 	if err != nil {
 		return fmt.Errorf("%s: %w", c.File, err)
 	}
-	ctx, servers, err := c.Client.open(ctx, console, needs{nats: true, worker: true, workerEnv: c.workerEnv()})
+	ctx, servers, err := c.Client.Connect(ctx, p, app.Needs{NATS: true, Worker: true, WorkerEnv: c.WorkerEnv()})
 	if err != nil {
 		return err
 	}
-	defer servers.Close()
 
-	progress := newProgress(console, total)
-	defer hintIfUnserved(ctx, console, servers.broker, c.Flags.name())()
-	err = batch.Batch{
-		Broker: servers.broker, InFlight: c.InFlight, Amend: amend, Finished: progress.add,
-		Encode:  func(result jobs.Result) ([]byte, error) { return terminal.EncodeJSON(result, "") },
-		Waiting: func(cause error) { progress.note("waiting, as %v", cause) },
-	}.Run(ctx, jobfile.NewReader(file), progress.output())
-	if allSucceeded := progress.finish(); err == nil && c.Check && !allSucceeded {
-		return errReported
+	progress := batch.NewProgress(p.Console, total)
+	defer servers.WarnIfUnserved(ctx, c.Flags.name())()
+	err = batch.Batch{Broker: servers.Broker, InFlight: c.InFlight, Amend: amend, Progress: progress}.Run(ctx, jobfile.NewReader(file))
+	if allSucceeded := progress.Finish(); err == nil && c.Check && !allSucceeded {
+		return terminal.ErrReported
 	}
 	return err
 }
@@ -79,7 +75,7 @@ func (c *batchCommand) Run(ctx context.Context, console *console) error {
 func (c *batchCommand) amender() (func(*jobs.Job), error) {
 	amend, err := c.Flags.amender()
 	if c.Reuse && c.ReuseKey == "" {
-		// Not a random key: a file that is run again must hold the same jobs, or their ids would conflict.
+		// The key is not random: a file that is run again must hold the same jobs, or their ids would conflict.
 		host, _ := os.Hostname()
 		path, _ := filepath.Abs(c.File)
 		c.ReuseKey = fmt.Sprintf("batch-%.8x", sha256.Sum256(fmt.Append(nil, host, os.Getuid(), path)))
@@ -89,28 +85,4 @@ func (c *batchCommand) amender() (func(*jobs.Job), error) {
 			job.Reuse = c.ReuseKey
 		}
 	}, err
-}
-
-// countJobs is -1 for a pipe. It also finds a damaged file before any of its jobs is run.
-func countJobs(ctx context.Context, input io.Reader) (count int, err error) {
-	file, isFile := input.(*os.File)
-	if !isFile {
-		return -1, nil
-	}
-	if info, err := file.Stat(); err != nil || (!info.Mode().IsRegular() && !info.IsDir()) {
-		return -1, err
-	}
-	start, err := file.Seek(0, io.SeekCurrent)
-	if err != nil {
-		return 0, err
-	}
-	for reader := jobfile.NewReader(file); ctx.Err() == nil; count++ {
-		if _, err := reader.Next(); errors.Is(err, io.EOF) {
-			break
-		} else if err != nil {
-			return 0, err
-		}
-	}
-	_, err = file.Seek(start, io.SeekStart)
-	return count, err
 }

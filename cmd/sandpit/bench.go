@@ -6,27 +6,26 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/cmd/internal/bench"
 	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 type benchCommand struct {
 	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, workloads, growth, printing, runtimes, builds, caches, network, http, fleet, history, memory, or all; by default the first two."`
 
-	JSON     bool            `help:"Print the figures as JSON."`
-	Quick    bool            `help:"Measure a tenth as much, and judge no target."`
-	Samples  int             `min:"1" max:"1000000" placeholder:"N" help:"How many programs latency is taken over; 500."`
-	Interval time.Duration   `min:"1ms" placeholder:"TIME" help:"The time between arrivals for latency; 250ms on docker, and 500ms elsewhere."`
-	Loops    int             `min:"1" max:"1000000" placeholder:"N" help:"How often the suite runtimes starts each one; 20."`
-	Jobs     string          `placeholder:"FILE" help:"JSON Lines of up to 10000 jobs that succeed, to take latency and rate on instead of Python's print."`
-	GoJudge  string          `placeholder:"URL" help:"A go-judge server to measure too."`
-	Runtime  runtimeSettings `embed:"" group:"Runtimes"`
-	Backends backendSettings `embed:"" group:"Runtimes"`
+	JSON     bool                `help:"Print the figures as JSON."`
+	Quick    bool                `help:"Measure a tenth as much, and judge no target."`
+	Samples  int                 `min:"1" max:"1000000" placeholder:"N" help:"How many programs latency is taken over; 500."`
+	Interval time.Duration       `min:"1ms" placeholder:"TIME" help:"The time between arrivals for latency; 250ms on docker, and 500ms elsewhere."`
+	Loops    int                 `min:"1" max:"1000000" placeholder:"N" help:"How often the suite runtimes starts each one; 20."`
+	Jobs     string              `placeholder:"FILE" help:"JSON Lines of up to 10000 jobs that succeed, to take latency and rate on instead of Python's print."`
+	GoJudge  string              `placeholder:"URL" help:"A go-judge server to measure too."`
+	Runtime  app.RuntimeSettings `embed:"" group:"Runtimes"`
+	Backends app.BackendSettings `embed:"" group:"Runtimes"`
 }
 
 func (*benchCommand) Help() string {
@@ -40,38 +39,25 @@ Examples:
 	sandpit bench rate --jobs jobs.jsonl --go-judge http://127.0.0.1:5050`
 }
 
-func (c *benchCommand) Run(ctx context.Context, console *console) error {
-	config, err := c.config(console)
+func (c *benchCommand) Run(ctx context.Context, p *app.Process) error {
+	config, err := c.config(p)
 	if err != nil {
 		return err
 	}
-	backends, err := c.Backends.openScratch("bench", console)
-	if err != nil {
-		return err
-	}
-	defer backends.Close()
-	if _, _, err := backends.engine.Image(ctx, backends.config.Offer().Profiles["python"].Image); err != nil {
-		return err
-	}
-	defer removeLeftovers(ctx, console, backends)
-	config.Env = c.passedOn(backends)
-	if slices.Contains(config.Suites, "runtimes") {
-		config.Runtimes = candidates(ctx, console, backends)
-	}
-	report, err := bench.Run(ctx, config)
+	report, err := app.Bench(ctx, p, c.Backends, config)
 	if report == nil || len(report.Figures) == 0 {
 		return err
 	}
 	if c.JSON {
-		return errors.Join(err, console.printJSON(report))
+		return errors.Join(err, p.PrintJSON(report))
 	}
-	return errors.Join(err, console.println(report.Machine+"; jobs on "+report.Runtime+"\n"), console.printTable(report.Table()))
+	return errors.Join(err, p.Println(report.Machine+"; jobs on "+report.Runtime+"\n"), p.PrintTable(report.Table()))
 }
 
-func (c *benchCommand) config(console *console) (config bench.Config, err error) {
+func (c *benchCommand) config(p *app.Process) (config bench.Config, err error) {
 	config = bench.Config{
 		Runtime: string(c.Runtime.Runtime), Samples: c.Samples, Loops: c.Loops, Interval: c.Interval, GoJudge: c.GoJudge,
-		TrustJobs: c.Runtime.UnsafeNative, Progress: func(line string) { console.note("%s", line) },
+		TrustJobs: c.Runtime.UnsafeNative, Progress: func(line string) { p.Note("%s", line) },
 	}
 	if c.Quick {
 		config.Scale = 0.1
@@ -80,7 +66,7 @@ func (c *benchCommand) config(console *console) (config bench.Config, err error)
 		return config, err
 	}
 	if c.Jobs != "" {
-		if config.Jobs, err = readPrograms(console, c.Jobs); err != nil {
+		if config.Jobs, err = readPrograms(p, c.Jobs); err != nil {
 			return config, fmt.Errorf("%s: %w", c.Jobs, err)
 		}
 	}
@@ -88,20 +74,8 @@ func (c *benchCommand) config(console *console) (config bench.Config, err error)
 	return config, err
 }
 
-// passedOn is what the benchmark's own workers must know of this host.
-func (c *benchCommand) passedOn(backends *backends) []string {
-	s := c.Backends
-	return []string{
-		"SANDPIT_DEPLOYMENT=" + backends.deployment, "SANDPIT_GUEST=" + backends.guestPath, "SANDPIT_CONFIG=" + s.Config,
-		"SANDPIT_DOCKER_HOST=" + s.DockerHost, "SANDPIT_DEBIAN_MIRROR=" + s.DebianMirror,
-		"SANDPIT_MICROVM_MONITOR=" + s.MicroVMMonitor, "SANDPIT_MICROVM_DIR=" + s.MicroVMDir,
-		"SANDPIT_MICROVM_KERNEL=" + s.MicroVMKernel, "SANDPIT_MICROVM_KERNEL_MODULES=" + s.MicroVMKernelModules,
-		fmt.Sprint("SANDPIT_UNSAFE_NATIVE=", c.Runtime.UnsafeNative),
-	}
-}
-
-func readPrograms(console *console, name string) (programs []bench.Program, err error) {
-	file, err := console.open(name)
+func readPrograms(p *app.Process, name string) (programs []bench.Program, err error) {
+	file, err := p.Open(name)
 	if err != nil {
 		return nil, err
 	}
@@ -125,26 +99,4 @@ func readPrograms(console *console, name string) (programs []bench.Program, err 
 		programs = append(programs, bench.Program{Job: job})
 	}
 	return nil, fmt.Errorf("it holds more than %d jobs", most)
-}
-
-// candidates are the runtimes that work here. Native comes first, as the baseline; it runs only the benchmark's own programs.
-func candidates(ctx context.Context, console *console, backends *backends) (found []bench.Candidate) {
-	for _, name := range []string{runtimes.Native, runtimes.Docker, runtimes.GVisor, runtimes.MicroVM} {
-		runtime, err := runtimeSettings{UnsafeNative: true}.open(ctx, backends, name)
-		if err == nil {
-			_, err = runtime.Check(ctx)
-		}
-		if err != nil {
-			console.note("%s is left out: %v", name, err)
-			continue
-		}
-		candidate := bench.Candidate{Runtime: runtime}
-		if name == runtimes.MicroVM {
-			if description, err := backends.vms.Describe(ctx); err != nil || description.Emulated {
-				candidate.Caveat = "emulated"
-			}
-		}
-		found = append(found, candidate)
-	}
-	return found
 }

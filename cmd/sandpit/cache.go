@@ -1,15 +1,12 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"time"
 
-	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
-	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/caches"
 )
@@ -19,8 +16,6 @@ type cacheCommand struct {
 	List   cacheListCommand   `cmd:"" aliases:"ls" help:"Show the caches and their versions."`
 	Remove cacheRemoveCommand `cmd:"" aliases:"rm" help:"Remove a cache, or one version of it."`
 }
-
-var cacheNeeds = needs{nats: true, database: true, migrated: true}
 
 func (*cacheCommand) Help() string {
 	return `A job that names a cache in "caches" can install its packages with npm, pip, cargo or Go, and needs no network.
@@ -39,14 +34,11 @@ type cacheFillCommand struct {
 	Registry string `placeholder:"URL" help:"The registry; by default the tool's own."`
 	CAFile   string `name:"ca-file" placeholder:"FILE" help:"PEM certificates to trust in place of the image's."`
 	Language string `placeholder:"NAME" help:"The profile whose image runs the tool; by default node, python, rust or go."`
-	// A janitor lets a sandbox that has no job live for runtimes.MaxIdle at least.
+	// The maximum stays within runtimes.MaxIdle, after which a janitor may remove a sandbox that has no job.
 	Timeout time.Duration `min:"1s" max:"30m" default:"15m" help:"How long the download may take."`
 	JSON    bool          `name:"json" help:"Print the new version as JSON."`
 
-	Servers  clientSettings     `embed:"" group:"Servers"`
-	Egress   egressSettings     `embed:"" group:"Network"`
-	Offered  offerSettings      `embed:"" group:"Sandboxes"`
-	Backends deploymentSettings `embed:"" group:"Sandboxes"`
+	app.FillSettings
 }
 
 func (*cacheFillCommand) Help() string {
@@ -58,70 +50,29 @@ Examples:
 	sandpit cache fill api requirements.txt --registry https://packages.example.com/simple --egress-allow packages.example.com`
 }
 
-func (c *cacheFillCommand) Run(ctx context.Context, console *console) error {
-	proxy, err := c.Egress.proxy(nil)
-	if err != nil {
+func (c *cacheFillCommand) Run(ctx context.Context, p *app.Process) (err error) {
+	fill := caches.Fill{Name: c.Name, Registry: c.Registry, Timeout: c.Timeout}
+	if fill.Manifest, err = caches.ReadManifest(c.Files[0], c.Files[1:]...); err != nil {
 		return err
 	}
-	fill, err := c.request()
-	if err != nil {
-		return err
+	if c.CAFile != "" {
+		if fill.CA, err = caches.ReadCA(c.CAFile); err != nil {
+			return err
+		}
 	}
-	ctx, servers, err := c.Servers.open(ctx, console, cacheNeeds)
-	if err != nil {
-		return err
-	}
-	defer servers.Close()
-	backends, err := c.Backends.openDeployment(ctx, servers.store, console)
-	if err != nil {
-		return err
-	}
-	defer backends.Close()
-	profiles := backends.config.Offer().Profiles
-	language, err := findLanguage(profiles, cmp.Or(c.Language, fill.Manifest.Language()))
-	if err != nil {
-		return err
-	}
-	fill.Image = profiles[language].Image
-	runtime, err := c.Offered.one(ctx, backends)
-	if err != nil {
-		return err
-	}
-	if runtime.Name() == runtimes.Native {
-		return errors.New("a cache is filled in a sandbox, as packages can run code: choose another runtime than native")
-	}
-	output := terminal.Guard(console.stderr)
-	filler := caches.Filler{
-		Catalog: servers.caches(), Runtime: runtime, Proxy: proxy, Allow: c.Egress.Allow,
-		OnOutput: func(data []byte) { _, _ = output.Write(data) },
-	}
-	cache, err := filler.Fill(ctx, fill)
+	cache, err := app.FillCache(ctx, p, c.FillSettings, fill, c.Language)
 	if err != nil {
 		return err
 	}
 	if c.JSON {
-		return console.printJSON(cache)
+		return p.PrintJSON(cache)
 	}
-	return console.println(cache.Name + "@" + cache.Version)
-}
-
-// request finds what is wrong with the arguments before any server is started.
-func (c *cacheFillCommand) request() (fill caches.Fill, err error) {
-	fill = caches.Fill{Name: c.Name, Registry: c.Registry, Timeout: c.Timeout}
-	if fill.Manifest, err = caches.ReadManifest(c.Files[0], c.Files[1:]...); err != nil {
-		return fill, err
-	}
-	if c.CAFile != "" {
-		if fill.CA, err = caches.ReadCA(c.CAFile); err != nil {
-			return fill, err
-		}
-	}
-	return fill, fill.Check(c.Egress.Allow)
+	return p.Println(cache.Name + "@" + cache.Version)
 }
 
 type cacheListCommand struct {
-	JSON    bool           `name:"json" help:"Print JSON Lines."`
-	Servers clientSettings `embed:"" group:"Servers"`
+	JSON    bool               `name:"json" help:"Print JSON Lines."`
+	Servers app.ClientSettings `embed:"" group:"Servers"`
 }
 
 func (*cacheListCommand) Help() string {
@@ -133,13 +84,12 @@ Examples:
 	sandpit cache list --json`
 }
 
-func (c *cacheListCommand) Run(ctx context.Context, console *console) error {
-	ctx, servers, err := c.Servers.open(ctx, console, cacheNeeds)
+func (c *cacheListCommand) Run(ctx context.Context, p *app.Process) error {
+	ctx, servers, err := c.Servers.Connect(ctx, p, app.NeedsBoth)
 	if err != nil {
 		return err
 	}
-	defer servers.Close()
-	listed, err := servers.caches().List(ctx)
+	listed, err := servers.Caches().List(ctx)
 	if err != nil {
 		return err
 	}
@@ -147,7 +97,7 @@ func (c *cacheListCommand) Run(ctx context.Context, console *console) error {
 	for i, cache := range listed {
 		current := i == 0 || listed[i-1].Name != cache.Name
 		if c.JSON {
-			err := console.printJSON(struct {
+			err := p.PrintJSON(struct {
 				store.Cache
 				Current bool `json:"current"`
 			}{cache, current})
@@ -164,12 +114,12 @@ func (c *cacheListCommand) Run(ctx context.Context, console *console) error {
 	if c.JSON {
 		return nil
 	}
-	return console.printTable([]string{"NAME", "VERSION", "STATE", "TOOL", "SIZE", "FILLED"}, rows)
+	return p.PrintTable([]string{"NAME", "VERSION", "STATE", "TOOL", "SIZE", "FILLED"}, rows)
 }
 
 type cacheRemoveCommand struct {
-	Cache   string         `arg:"" help:"NAME for all its versions, or NAME@VERSION."`
-	Servers clientSettings `embed:"" group:"Servers"`
+	Cache   string             `arg:"" help:"NAME for all its versions, or NAME@VERSION."`
+	Servers app.ClientSettings `embed:"" group:"Servers"`
 }
 
 func (*cacheRemoveCommand) Help() string {
@@ -181,21 +131,18 @@ Examples:
 	sandpit cache remove web@3f2a9c1be07d4455`
 }
 
-func (c *cacheRemoveCommand) Run(ctx context.Context, console *console) error {
-	ctx, servers, err := c.Servers.open(ctx, console, cacheNeeds)
+func (c *cacheRemoveCommand) Run(ctx context.Context, p *app.Process) error {
+	ctx, servers, err := c.Servers.Connect(ctx, p, app.NeedsBoth)
 	if err != nil {
 		return err
 	}
-	defer servers.Close()
-	versions, err := servers.caches().Remove(ctx, c.Cache)
+	versions, err := servers.Caches().Remove(ctx, c.Cache)
 	if err != nil {
 		return err
 	}
 	name, _, _ := strings.Cut(c.Cache, "@")
 	for _, version := range versions {
-		console.note("removed %s@%s", name, version)
+		p.Note("removed %s@%s", name, version)
 	}
 	return nil
 }
-
-func (s *servers) caches() *caches.Catalog { return caches.New(s.store, s.broker.JetStream()) }

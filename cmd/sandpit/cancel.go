@@ -3,18 +3,18 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
-	"github.com/sandpit-run/sandpit/cmd/internal/batch"
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
 type cancelCommand struct {
 	IDs []string `arg:"" optional:"" name:"id" help:"The jobs' ids."`
 	queueFlag
-	Label  labels         `placeholder:"NAME=VALUE" help:"Cancel every unfinished job that has all these labels; without --queue, in every queue."`
-	Client clientSettings `embed:"" group:"Servers"`
+	Label  labels             `placeholder:"NAME=VALUE" help:"Cancel every unfinished job that has all these labels; without --queue, in every queue."`
+	Client app.ClientSettings `embed:"" group:"Servers"`
 }
 
 func (*cancelCommand) Help() string {
@@ -34,25 +34,24 @@ func (c *cancelCommand) Validate() error {
 	return nil
 }
 
-func (c *cancelCommand) Run(ctx context.Context, console *console) error {
-	ctx, servers, err := c.Client.open(ctx, console, needs{nats: true})
+func (c *cancelCommand) Run(ctx context.Context, p *app.Process) error {
+	ctx, servers, err := c.Client.Connect(ctx, p, app.Needs{NATS: true})
 	if err != nil {
 		return err
 	}
-	defer servers.Close()
 	if len(c.Label) > 0 {
-		return c.cancelLabelled(ctx, console, servers)
+		return servers.CancelLabelled(ctx, string(c.Queue), c.Label)
 	}
 	var states []jobs.Result
 	var failure error
 	for _, id := range c.IDs {
-		state, err := c.find(ctx, servers, id)
+		state, err := servers.Find(ctx, string(c.Queue), id)
 		if err == nil && !state.Status.Finished() {
-			err = servers.broker.Cancel(ctx, state.Queue, id)
+			err = servers.Broker.Cancel(ctx, state.Queue, id)
 		}
 		if err != nil {
-			console.note("%v", err)
-			failure = errReported
+			p.Note("%v", err)
+			failure = terminal.ErrReported
 			continue
 		}
 		states = append(states, jobs.Result{Queue: state.Queue, ID: id, Status: state.Status})
@@ -61,17 +60,18 @@ func (c *cancelCommand) Run(ctx context.Context, console *console) error {
 	confirming, stop := context.WithTimeout(ctx, 3*time.Second)
 	defer stop()
 	for _, state := range states {
-		if err := console.println(state.ID + " " + outcome(confirming, servers, state)); err != nil {
+		if err := p.Println(state.ID + " " + cancelOutcome(confirming, servers, state)); err != nil {
 			return err
 		}
 	}
 	return failure
 }
 
-func outcome(ctx context.Context, servers *servers, state jobs.Result) string {
+// cancelOutcome waits for a job to finish, and says whether the cancel came in time.
+func cancelOutcome(ctx context.Context, servers *app.Servers, state jobs.Result) string {
 	if !state.Status.Finished() {
 		var err error
-		if state, err = servers.broker.Wait(ctx, state.Queue, state.ID, servers.get); err != nil {
+		if state, err = servers.Broker.Wait(ctx, state.Queue, state.ID, servers.Get); err != nil {
 			return "will be cancelled"
 		}
 	}
@@ -79,29 +79,4 @@ func outcome(ctx context.Context, servers *servers, state jobs.Result) string {
 		return "cancelled"
 	}
 	return "had finished already: " + string(state.Status)
-}
-
-func (c *cancelCommand) cancelLabelled(ctx context.Context, console *console, servers *servers) (err error) {
-	queues := []string{string(c.Queue)}
-	if c.Queue == "" {
-		if queues, err = servers.broker.Queues(ctx); err != nil {
-			return err
-		}
-	}
-	total := 0
-	for _, queue := range queues {
-		// First, or a batch would fill the queue again behind the search.
-		if err := batch.Stop(ctx, servers.broker, queue, c.Label); err != nil {
-			return err
-		}
-		ids, err := servers.ledger("", console).CancelLabelled(ctx, queue, c.Label)
-		for _, id := range ids {
-			err = errors.Join(err, console.println(id))
-		}
-		if total += len(ids); err != nil {
-			return fmt.Errorf("queue %s: %w", queue, err)
-		}
-	}
-	console.note("jobs cancelled: %d", total)
-	return nil
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
+	"github.com/sandpit-run/sandpit/cmd/internal/printer"
 	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
@@ -17,9 +19,9 @@ type getCommand struct {
 	Follow bool   `short:"f" xor:"print" help:"Print the job's output as it is written, instead of its result."`
 	Job    bool   `xor:"print,wait" help:"Print the job itself, without its id, for running again. It needs the database."`
 	Out    string `short:"o" placeholder:"FOLDER" help:"Save the artifacts there."`
-	// JSON is accepted as the other commands have it.
-	JSON   bool           `name:"json" hidden:""`
-	Client clientSettings `embed:"" group:"Servers"`
+	// JSON changes nothing. It is accepted because the other commands have it.
+	JSON   bool               `name:"json" hidden:""`
+	Client app.ClientSettings `embed:"" group:"Servers"`
 }
 
 func (*getCommand) Help() string {
@@ -32,42 +34,41 @@ Examples:
 	sandpit get --job my-job | sandpit run --job - --timeout 60`
 }
 
-func (c *getCommand) Run(ctx context.Context, console *console) error {
+func (c *getCommand) Run(ctx context.Context, p *app.Process) error {
 	if err := jobs.CheckID(c.ID); err != nil {
 		return err
 	}
-	ctx, servers, err := c.Client.open(ctx, console, needs{nats: true, database: c.Job, worker: c.Wait || c.Follow})
+	ctx, servers, err := c.Client.Connect(ctx, p, app.Needs{NATS: true, Database: c.Job, Worker: c.Wait || c.Follow})
 	if err != nil {
 		return err
 	}
-	defer servers.Close()
-	result, err := c.find(ctx, servers, c.ID)
+	result, err := servers.Find(ctx, string(c.Queue), c.ID)
 	if err != nil {
 		return err
 	}
 	if c.Job {
-		return printJob(ctx, console, servers, result)
+		return printJob(ctx, p, servers, result)
 	}
-	printer := console.printer()
+	live := printer.New(p.Console)
 	if c.Follow {
-		err = servers.broker.Follow(ctx, result.Queue, result.ID, 0, servers.get, printer.Frame)
+		err = servers.Broker.Follow(ctx, result.Queue, result.ID, 0, servers.Get, live.Frame)
 	}
 	if err == nil && (c.Wait || c.Follow) && !result.Status.Finished() {
-		result, err = servers.broker.Wait(ctx, result.Queue, result.ID, servers.get)
+		result, err = servers.Broker.Wait(ctx, result.Queue, result.ID, servers.Get)
 	}
 	if err == nil && c.Follow {
-		err = printer.Finish(result)
+		err = live.Finish(result)
 	} else if err == nil {
-		err = console.printJSON(result)
+		err = p.PrintJSON(result)
 	}
 	if err != nil {
 		return err
 	}
-	return saveArtifacts(ctx, console, servers.broker, result, c.Out)
+	return servers.SaveArtifacts(ctx, result, c.Out)
 }
 
-func printJob(ctx context.Context, console *console, servers *servers, of jobs.Result) error {
-	body, err := servers.ledger("", console).Job(ctx, of.Queue, of.ID)
+func printJob(ctx context.Context, p *app.Process, servers *app.Servers, of jobs.Result) error {
+	body, err := servers.Ledger("").Job(ctx, of.Queue, of.ID)
 	if errors.Is(err, broker.ErrNotFound) {
 		return fmt.Errorf("the input of job %s has passed its retention", of.ID)
 	}
@@ -76,11 +77,11 @@ func printJob(ctx context.Context, console *console, servers *servers, of jobs.R
 	}
 	job, err := jobs.Decode(body)
 	if err != nil {
-		// An invalid job is printed as it came, to be mended.
-		_, err = output{terminal.Guard(console.stdout)}.Write(body)
+		// An invalid job is printed as it came, so that it can be corrected.
+		_, err = terminal.Output(terminal.Guard(p.Stdout)).Write(body)
 		return err
 	}
 	// Under its old id it would only get its old result.
 	job.ID, job.Queue = "", of.Queue
-	return console.printJSON(job)
+	return p.PrintJSON(job)
 }

@@ -1,35 +1,48 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"time"
+	"strconv"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/worker/janitor"
 )
 
-// janitorSettings are those of a janitor, alone or in a worker.
-type janitorSettings struct {
-	Schedule         string        `name:"janitor-schedule" aliases:"schedule" env:"SANDPIT_JANITOR_SCHEDULE" placeholder:"CRON" help:"When to sweep: a cron line, @every 30s or just 30s. In a worker, every 10s by default. Also --schedule."`
-	HistoryRetention time.Duration `env:"SANDPIT_HISTORY_RETENTION" min:"1s" default:"30d" help:"How long a finished job keeps its row, and so its id."`
-	OutputRetention  time.Duration `env:"SANDPIT_OUTPUT_RETENTION" min:"1s" default:"7d" help:"How long it keeps its input, output and artifacts."`
+type janitorCommand struct {
+	JSON bool `help:"Print one sweep's actions as a JSON array."`
+	app.JanitorSettings
 }
 
-func (s janitorSettings) config(console *console, backends *backends) janitor.Config {
-	return janitor.Config{
-		Inventories: backends.inventories(), Log: backends.log, OnAction: console.metrics.JanitorAction,
-		HistoryRetention: s.HistoryRetention, OutputRetention: s.OutputRetention,
-	}
+func (*janitorCommand) Help() string {
+	return `It sweeps once, or until it is stopped when given a schedule. Every worker runs one too. With SANDPIT_DEPLOYMENT set, it sweeps sandboxes even while NATS and Postgres are away.
+
+Examples:
+
+	sandpit janitor --dry-run
+	sandpit janitor --history-retention 90d --output-retention 12h
+	sandpit janitor --schedule "@every 30s"`
 }
 
-// service is the janitor of a worker.
-func (s janitorSettings) service(console *console, backends *backends, servers *servers, name string) (run func(context.Context) error, err error) {
-	schedule, err := janitor.ParseSchedule(cmp.Or(s.Schedule, janitor.DefaultSchedule))
-	if err != nil {
-		return nil, err
+func (c *janitorCommand) Run(ctx context.Context, p *app.Process) error {
+	return app.RunJanitor(ctx, p, c.JanitorSettings, func(actions []janitor.Action, complete bool) error { return c.print(p, actions, complete) })
+}
+
+func (c *janitorCommand) print(p *app.Process, actions []janitor.Action, complete bool) error {
+	if c.JSON {
+		return p.PrintJSON(append([]janitor.Action{}, actions...))
 	}
-	config := s.config(console, backends)
-	config.Ledger, config.Broker, config.Store = servers.ledger(name, console), servers.broker, servers.store
-	sweeper := janitor.New(config)
-	return func(ctx context.Context) error { return sweeper.Run(ctx, schedule) }, nil
+	if len(actions) == 0 {
+		if !complete {
+			return nil
+		}
+		return p.Println("nothing to clean up")
+	}
+	rows := make([][]string, len(actions))
+	for i, action := range actions {
+		rows[i] = []string{action.Kind, action.Name, strconv.FormatInt(action.Count, 10), action.Reason, action.Detail}
+	}
+	if c.DryRun {
+		defer p.Note("this was a dry run: nothing has changed")
+	}
+	return p.PrintTable([]string{"KIND", "NAME", "COUNT", "REASON", "DETAIL"}, rows)
 }

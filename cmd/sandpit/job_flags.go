@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"math"
@@ -10,10 +11,55 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/search"
+	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/runtimes"
 )
+
+// These flags describe a job. They are shared by run, submit and batch.
+
+// jobSource says where the job comes from.
+type jobSource struct {
+	Paths []string `arg:"" optional:"" name:"file" help:"A source file, a project folder, a job (.json), or - for stdin. Further ones are added as with --file."`
+
+	Job           string   `short:"j" group:"Job" placeholder:"FILE" help:"A job as JSON, or - for stdin. The other flags override its fields."`
+	Code          string   `short:"c" group:"Job" placeholder:"TEXT" help:"The program itself, in Python unless --language says otherwise."`
+	Command       string   `group:"Job" placeholder:"TEXT" help:"A shell command to run instead of the language's own steps."`
+	Project       string   `short:"p" group:"Job" placeholder:"FOLDER" help:"A folder to start the workspace with, less what Git ignores."`
+	File          []string `short:"f" group:"Job" sep:"none" placeholder:"[NAME=]PATH" help:"A file or folder to add to the workspace."`
+	Artifact      []string `short:"a" group:"Job" sep:"none" placeholder:"GLOB" help:"Workspace files or folders to return."`
+	NoStdin       bool     `short:"n" group:"Job" help:"Do not pass on piped input."`
+	ID            string   `group:"Job" placeholder:"ID" help:"The job's id. The same job under it runs only once."`
+	BuildOnly     bool     `group:"Job" help:"Stop after the build."`
+	KeepWorkspace bool     `group:"Job" help:"Keep the workspace, for --from."`
+	From          string   `group:"Job" placeholder:"ID" help:"Start from the workspace that this job kept."`
+	Reuse         string   `group:"Job" placeholder:"KEY" help:"Let jobs with this key follow each other in one scrubbed sandbox."`
+	Flags         jobFlags `embed:"" group:"Job"`
+	app.ConfigSettings
+}
+
+// read reads the files that the command line names. The caller closes the draft.
+func (s *jobSource) read(ctx context.Context, p *app.Process) (*jobfile.Draft, error) {
+	amend, err := s.Flags.amender()
+	if err != nil {
+		return nil, err
+	}
+	file, err := s.Load()
+	if err != nil {
+		return nil, err
+	}
+	draft := &jobfile.Draft{
+		Console: p.Console, Profiles: file.Offer().Profiles, Job: s.Job, Code: s.Code, Command: s.Command, Project: s.Project,
+		Files: s.File, From: s.From, Language: s.Flags.Language, NoStdin: s.NoStdin,
+		Amend: func(job *jobs.Job) {
+			job.ID, job.Reuse, job.Artifacts = cmp.Or(s.ID, job.ID), cmp.Or(s.Reuse, job.Reuse), slices.Concat(job.Artifacts, s.Artifact)
+			job.BuildOnly, job.KeepWorkspace = job.BuildOnly || s.BuildOnly, job.KeepWorkspace || s.KeepWorkspace
+			amend(job)
+		},
+	}
+	return draft, draft.Load(ctx, s.Paths)
+}
 
 // jobFlags set a job's fields, over what a job file says.
 type jobFlags struct {
@@ -22,8 +68,8 @@ type jobFlags struct {
 	Runtime     string   `placeholder:"NAME" help:"gvisor, docker, microvm or native; by default the worker's, but never native."`
 	Env         []string `short:"e" sep:"none" placeholder:"NAME[=VALUE]" help:"A variable for the job. Without a value it has that of this shell."`
 	Label       labels   `placeholder:"NAME=VALUE" help:"A label."`
-	Allow       list     `placeholder:"HOSTS" help:"Hosts that the job may reach. The worker must allow them too."`
-	Cache       list     `placeholder:"NAMES" help:"Package caches to mount, instead of the language's."`
+	Allow       app.List `placeholder:"HOSTS" help:"Hosts that the job may reach. The worker must allow them too."`
+	Cache       app.List `placeholder:"NAMES" help:"Package caches to mount, instead of the language's."`
 	StartWithin seconds  `placeholder:"TIME" help:"End as expired unless started within this time."`
 	MaxAttempts int      `min:"1" placeholder:"N" help:"Tries after faults of Sandpit's; 1 never starts the program twice."`
 
@@ -48,7 +94,7 @@ func (f limitFlags) amend(limits *jobs.Limits) {
 	}
 }
 
-// amender checks the flags, and gives the function that lays them over a job.
+// amender checks the flags, and returns the function that applies them to a job.
 func (f jobFlags) amender() (func(*jobs.Job), error) {
 	env := map[string]string{}
 	for _, entry := range f.Env {
@@ -61,7 +107,7 @@ func (f jobFlags) amender() (func(*jobs.Job), error) {
 		env[name] = value
 	}
 	amend := func(job *jobs.Job) {
-		job.Queue, job.Language, job.Runtime = cmp.Or(string(f.Queue), job.Queue), cmp.Or(f.Language, job.Language), cmp.Or(f.Runtime, job.Runtime, runtimeAskedByShell())
+		job.Queue, job.Language, job.Runtime = cmp.Or(string(f.Queue), job.Queue), cmp.Or(f.Language, job.Language), cmp.Or(f.Runtime, job.Runtime, app.RuntimeFromEnv())
 		job.StartWithinS, job.MaxAttempts = cmp.Or(float64(f.StartWithin), job.StartWithinS), cmp.Or(f.MaxAttempts, job.MaxAttempts)
 		job.Env, job.Labels = overlaid(job.Env, env), overlaid(job.Labels, f.Label)
 		if len(f.Allow) > 0 {
@@ -76,15 +122,6 @@ func (f jobFlags) amender() (func(*jobs.Job), error) {
 	sample := jobs.Job{Language: "bash", Code: ":"}
 	amend(&sample)
 	return amend, sample.Validate()
-}
-
-// runtimeAskedByShell is native if this call's variables make that the default, and otherwise "".
-// Any other default reaches a job through its worker, but a job gets native only by naming it.
-func runtimeAskedByShell() string {
-	if strings.EqualFold(strings.TrimSpace(cmp.Or(os.Getenv("SANDPIT_RUNTIME"), os.Getenv("SANDPIT_RUNTIMES"))), runtimes.Native) {
-		return runtimes.Native
-	}
-	return ""
 }
 
 func overlaid(below, above map[string]string) map[string]string {
@@ -138,3 +175,18 @@ func positive(text []byte) (number float64, ok bool) {
 	number, err := strconv.ParseFloat(string(text), 64)
 	return number, err == nil && number > 0 && !math.IsInf(number, 0)
 }
+
+// queueFlag names the queue that a command is about.
+type queueFlag struct {
+	Queue queueName `short:"q" env:"SANDPIT_QUEUE" placeholder:"NAME" help:"The queue that client commands use."`
+}
+
+type queueName string
+
+// UnmarshalText checks the name.
+func (n *queueName) UnmarshalText(text []byte) error {
+	*n = queueName(text)
+	return jobs.CheckQueue(string(text))
+}
+
+func (f queueFlag) name() string { return cmp.Or(string(f.Queue), jobs.DefaultQueue) }

@@ -9,21 +9,22 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/search"
 	"github.com/sandpit-run/sandpit/store"
 )
 
 type jobsCommand struct {
 	queueFlag
-	Status   list           `short:"s" placeholder:"STATUSES" help:"Only jobs with one of these."`
-	Language string         `short:"l" placeholder:"NAME" help:"Only jobs in this language."`
-	Label    labels         `placeholder:"NAME=VALUE" help:"Only jobs with all these labels."`
-	ID       string         `placeholder:"ID" help:"Only jobs with this id."`
-	Since    moment         `placeholder:"TIME" help:"Only jobs submitted since: an age such as 90m or 7d, a date, or an RFC 3339 time."`
-	Until    moment         `placeholder:"TIME" help:"Only jobs submitted before."`
-	Limit    int            `short:"n" min:"1" max:"1000000" default:"50" help:"The most jobs to list."`
-	JSON     bool           `name:"json" help:"Print a JSON array."`
-	Client   clientSettings `embed:"" group:"Servers"`
+	Status   app.List           `short:"s" placeholder:"STATUSES" help:"Only jobs with one of these."`
+	Language string             `short:"l" placeholder:"NAME" help:"Only jobs in this language."`
+	Label    labels             `placeholder:"NAME=VALUE" help:"Only jobs with all these labels."`
+	ID       string             `placeholder:"ID" help:"Only jobs with this id."`
+	Since    moment             `placeholder:"TIME" help:"Only jobs submitted since: an age such as 90m or 7d, a date, or an RFC 3339 time."`
+	Until    moment             `placeholder:"TIME" help:"Only jobs submitted before."`
+	Limit    int                `short:"n" min:"1" max:"1000000" default:"50" help:"The most jobs to list."`
+	JSON     bool               `name:"json" help:"Print a JSON array."`
+	Client   app.ClientSettings `embed:"" group:"Servers"`
 }
 
 func (*jobsCommand) Help() string {
@@ -48,50 +49,32 @@ func (c *jobsCommand) filter() (store.Filter, error) {
 	return filter, nil
 }
 
-func (c *jobsCommand) Run(ctx context.Context, console *console) error {
+func (c *jobsCommand) Run(ctx context.Context, p *app.Process) error {
 	filter, err := c.filter()
 	if err != nil {
 		return err
 	}
-	ctx, servers, err := c.Client.open(ctx, console, needs{database: true})
+	ctx, servers, err := c.Client.Connect(ctx, p, app.Needs{Database: true})
 	if err != nil {
 		return err
 	}
-	defer servers.Close()
-	entries := []store.Entry{}
 	// One more than the limit shows whether there are more.
-	for len(entries) <= c.Limit {
-		filter.Limit = min(c.Limit+1-len(entries), store.MaxPageSize)
-		page, err := servers.store.History(ctx, filter)
-		if err != nil {
-			return schemaHint(err)
-		}
-		if entries = append(entries, page...); len(page) < filter.Limit {
-			break
-		}
-		filter.After = &page[len(page)-1]
+	entries, err := servers.History(ctx, filter, c.Limit+1)
+	if err != nil {
+		return err
 	}
 	if len(entries) > c.Limit {
 		entries = entries[:c.Limit]
-		defer console.note("there are more than these %d; --limit lists them", c.Limit)
+		defer p.Note("there are more than these %d; --limit lists them", c.Limit)
 	}
 	if c.JSON {
-		return console.printJSON(entries)
+		return p.PrintJSON(entries)
 	}
 	rows := make([][]string, len(entries))
 	for i, entry := range entries {
 		rows[i] = historyRow(entry)
 	}
-	return console.printTable([]string{"SUBMITTED", "QUEUE", "ID", "STATUS", "LANGUAGE", "RUNTIME", "EXIT", "RUN MS", "LABELS", "MESSAGE"}, rows)
-}
-
-// schemaHint adds the next step to the error of a database that has no tables yet.
-func schemaHint(err error) error {
-	const undefinedTable = "SQLSTATE 42P01"
-	if strings.Contains(err.Error(), undefinedTable) {
-		return fmt.Errorf("%w; run `sandpit migrate`, or check SANDPIT_DATABASE_URL", err)
-	}
-	return err
+	return p.PrintTable([]string{"SUBMITTED", "QUEUE", "ID", "STATUS", "LANGUAGE", "RUNTIME", "EXIT", "RUN MS", "LABELS", "MESSAGE"}, rows)
 }
 
 func historyRow(entry store.Entry) []string {

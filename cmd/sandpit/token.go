@@ -2,25 +2,24 @@ package main
 
 import (
 	"context"
-	"errors"
-	"os"
 	"strings"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
 
 type tokenCommand struct {
-	Servers clientSettings     `embed:"" group:"Servers"`
+	Servers app.ClientSettings `embed:"" group:"Servers"`
 	Create  tokenCreateCommand `cmd:"" help:"Make a token, and print its secret."`
 	List    tokenListCommand   `cmd:"" help:"List the tokens."`
 	Revoke  tokenRevokeCommand `cmd:"" help:"Revoke a token."`
 }
 
 func (*tokenCommand) Help() string {
-	return `Tokens open the HTTP gateway. One is limited to queues, or is an operator's. Only a hash is stored.
+	return `Tokens give access to the HTTP gateway. One is limited to queues, or is an operator's. Only a hash is stored.
 
 Examples:
 
@@ -30,13 +29,12 @@ Examples:
 	sandpit token revoke agents`
 }
 
-func (c *tokenCommand) withStore(ctx context.Context, console *console, use func(context.Context, *store.Store) error) error {
-	ctx, servers, err := c.Servers.open(ctx, console, needs{database: true, migrated: true})
+func (c *tokenCommand) withStore(ctx context.Context, p *app.Process, use func(context.Context, *store.Store) error) error {
+	ctx, servers, err := c.Servers.Connect(ctx, p, app.Needs{Database: true, Migrated: true})
 	if err != nil {
 		return err
 	}
-	defer servers.Close()
-	return use(ctx, servers.store)
+	return use(ctx, servers.Store)
 }
 
 type tokenCreateCommand struct {
@@ -57,7 +55,7 @@ Examples:
 	sandpit token create admin --operator --json`
 }
 
-func (c *tokenCreateCommand) Run(ctx context.Context, console *console, parent *tokenCommand) error {
+func (c *tokenCreateCommand) Run(ctx context.Context, p *app.Process, parent *tokenCommand) error {
 	// An empty entry stays, to be refused: a variable that came out empty must not give a token for the default queue.
 	var queues []string
 	for _, entries := range c.Queue {
@@ -66,15 +64,15 @@ func (c *tokenCreateCommand) Run(ctx context.Context, console *console, parent *
 	if queues == nil && !c.Operator {
 		queues = []string{jobs.DefaultQueue}
 	}
-	return parent.withStore(ctx, console, func(ctx context.Context, tokens *store.Store) error {
+	return parent.withStore(ctx, p, func(ctx context.Context, tokens *store.Store) error {
 		token, secret, err := access.Create(ctx, tokens, store.Token{Name: c.Name, Operator: c.Operator, Queues: queues, Reuse: c.Reuse})
 		if err != nil {
 			return err
 		}
 		if !c.JSON {
-			return console.println(secret)
+			return p.Println(secret)
 		}
-		return console.printJSON(struct {
+		return p.PrintJSON(struct {
 			store.Token
 			Secret string `json:"token"`
 		}{token, secret})
@@ -94,14 +92,14 @@ Examples:
 	sandpit token list --json`
 }
 
-func (c *tokenListCommand) Run(ctx context.Context, console *console, parent *tokenCommand) error {
-	return parent.withStore(ctx, console, func(ctx context.Context, tokens *store.Store) error {
+func (c *tokenListCommand) Run(ctx context.Context, p *app.Process, parent *tokenCommand) error {
+	return parent.withStore(ctx, p, func(ctx context.Context, tokens *store.Store) error {
 		all, err := tokens.Tokens(ctx)
 		if err != nil {
 			return err
 		}
 		if c.JSON {
-			return console.printJSON(all)
+			return p.PrintJSON(all)
 		}
 		rows := make([][]string, len(all))
 		for i, token := range all {
@@ -117,7 +115,7 @@ func (c *tokenListCommand) Run(ctx context.Context, console *console, parent *to
 			}
 			rows[i] = []string{token.ID, token.Name, reach, reuse, token.CreatedAt.UTC().Format(time.RFC3339), revoked}
 		}
-		return console.printTable([]string{"ID", "NAME", "QUEUES", "REUSE", "CREATED", "REVOKED"}, rows)
+		return p.PrintTable([]string{"ID", "NAME", "QUEUES", "REUSE", "CREATED", "REVOKED"}, rows)
 	})
 }
 
@@ -133,29 +131,12 @@ Examples:
 	sandpit token revoke agents`
 }
 
-func (c *tokenRevokeCommand) Run(ctx context.Context, console *console, parent *tokenCommand) error {
-	return parent.withStore(ctx, console, func(ctx context.Context, tokens *store.Store) error {
+func (c *tokenRevokeCommand) Run(ctx context.Context, p *app.Process, parent *tokenCommand) error {
+	return parent.withStore(ctx, p, func(ctx context.Context, tokens *store.Store) error {
 		token, err := access.Revoke(ctx, tokens, c.Token)
 		if err != nil {
 			return err
 		}
-		return console.println("revoked " + token.ID)
+		return p.Println("revoked " + token.ID)
 	})
-}
-
-// operatorToken gives the embedded stack's token, which stays the same from run to run unless it is revoked.
-func (d dataDir) operatorToken(ctx context.Context, tokens *store.Store) (secret string, err error) {
-	saved, err := os.ReadFile(d.path("token"))
-	if err != nil && !errors.Is(err, os.ErrNotExist) {
-		return "", err
-	}
-	secret = strings.TrimSpace(string(saved))
-	_, err = access.NewAuthenticator(tokens).Authenticate(ctx, secret)
-	if !errors.Is(err, access.ErrNoToken) && !errors.Is(err, access.ErrBadToken) {
-		return secret, err
-	}
-	if _, secret, err = access.Create(ctx, tokens, store.Token{Name: "dev", Operator: true}); err != nil {
-		return "", err
-	}
-	return secret, os.WriteFile(d.path("token"), []byte(secret+"\n"), 0o600)
 }

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
+
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
 )
 
 // version is set by the Makefile.
@@ -24,6 +26,6 @@ type versionCommand struct{}
 
 func (*versionCommand) Help() string { return "Examples:\n\n\tsandpit version" }
 
-func (*versionCommand) Run(console *console) error {
-	return console.println(fmt.Sprintf("sandpit %s (%s, %s/%s)", buildVersion(), runtime.Version(), runtime.GOOS, runtime.GOARCH))
+func (*versionCommand) Run(p *app.Process) error {
+	return p.Println(fmt.Sprintf("sandpit %s (%s, %s/%s)", p.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH))
 }

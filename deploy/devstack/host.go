@@ -55,7 +55,7 @@ func chooseLauncher(ctx context.Context, cfg Config, dir stateDir) (launcher, er
 	if err != nil {
 		return nil, err
 	}
-	if err := owner.take(dir); err != nil {
+	if err := owner.chown(dir); err != nil {
 		return nil, err
 	}
 	if cfg.PostgresImage == "" {
@@ -99,7 +99,7 @@ func majorIn(text string) int {
 // account is the user that Postgres runs as.
 type account struct{ uid, gid int }
 
-// serverAccount is our own, except for root, which Postgres refuses.
+// serverAccount returns our own account, unless we are root, as which Postgres refuses to run.
 func serverAccount() (account, error) {
 	if os.Geteuid() != 0 {
 		return account{os.Geteuid(), os.Getegid()}, nil
@@ -115,8 +115,8 @@ func serverAccount() (account, error) {
 	return account{uid, gid}, errors.Join(uidErr, gidErr)
 }
 
-// take gives dir to the account. The directory itself changes hands last, and so marks the work as done.
-func (a account) take(dir stateDir) error {
+// chown gives dir to the account. The directory itself changes owner last, and so marks the work as done.
+func (a account) chown(dir stateDir) error {
 	info, err := os.Stat(string(dir))
 	if err != nil {
 		return err

@@ -24,7 +24,7 @@ type NATS struct {
 	server *server.Server
 }
 
-// StartNATS starts that half of a Stack alone. The caller sees to it that no other process uses cfg.Dir.
+// StartNATS starts NATS without the rest of a Stack. The caller ensures that no other process uses cfg.Dir.
 func StartNATS(ctx context.Context, cfg Config) (*NATS, error) {
 	n := &NATS{}
 	if err := n.start(ctx, cfg); err != nil {

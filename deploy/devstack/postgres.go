@@ -38,7 +38,7 @@ type launcher interface {
 	server(port int, args []string) *exec.Cmd
 }
 
-// StartPostgres starts that half of a Stack alone. The caller sees to it that no other process uses cfg.Dir.
+// StartPostgres starts Postgres without the rest of a Stack. The caller ensures that no other process uses cfg.Dir.
 func StartPostgres(ctx context.Context, cfg Config) (*Postgres, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, fmt.Errorf("not ready after %s", startTimeout))
 	defer cancel()

@@ -69,8 +69,8 @@ func TestClosedToOtherUsers(t *testing.T) {
 			t.Errorf("Postgres as %q: %v", user, err)
 		}
 	}
-	const doors = "SELECT setting FROM pg_settings WHERE name IN ('listen_addresses', 'unix_socket_directories') ORDER BY name"
-	if got := own.query(t, doors); got != "127.0.0.1 " {
+	const listeners = "SELECT setting FROM pg_settings WHERE name IN ('listen_addresses', 'unix_socket_directories') ORDER BY name"
+	if got := own.query(t, listeners); got != "127.0.0.1 " {
 		t.Errorf("Postgres listens on %q", got)
 	}
 	for _, entry := range valueOf(os.ReadDir(dir))(t) {

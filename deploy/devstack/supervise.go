@@ -11,8 +11,8 @@ import (
 
 const (
 	superviseInterval = time.Second
-	// roomToRestart is enough for the servers to recover: Postgres may need a new 16 MB segment of its log.
-	roomToRestart = 32 << 20
+	// spaceToRestart is enough for the servers to recover: Postgres may need a new 16 MB segment of its log.
+	spaceToRestart = 32 << 20
 )
 
 // Run restarts a server that a full disk has stopped, once the disk has room again. It blocks until ctx ends, which
@@ -43,7 +43,7 @@ func (s *Stack) Run(ctx context.Context) error {
 
 func (s *Stack) restartNATS(ctx context.Context, cause error) error {
 	// It keeps running meanwhile, as it can still tell its clients what is wrong.
-	if err := s.awaitRoom(ctx, fmt.Errorf("embedded NATS: %w", cause)); err != nil {
+	if err := s.awaitDiskSpace(ctx, fmt.Errorf("embedded NATS: %w", cause)); err != nil {
 		return err
 	}
 	s.NATS.Close()
@@ -57,10 +57,10 @@ func (s *Stack) restartNATS(ctx context.Context, cause error) error {
 
 func (s *Stack) restartPostgres(ctx context.Context) error {
 	cause := fmt.Errorf("embedded Postgres: %w", s.Postgres.process.failure())
-	if !strings.Contains(s.Postgres.process.logTail(), "No space left on device") && s.hasRoom() {
+	if !strings.Contains(s.Postgres.process.logTail(), "No space left on device") && s.hasDiskSpace() {
 		return cause
 	}
-	if err := s.awaitRoom(ctx, cause); err != nil {
+	if err := s.awaitDiskSpace(ctx, cause); err != nil {
 		return err
 	}
 	restarted, err := StartPostgres(ctx, s.config)
@@ -78,9 +78,9 @@ func sameAddress(before, after string) error {
 	return nil
 }
 
-func (s *Stack) awaitRoom(ctx context.Context, cause error) error {
+func (s *Stack) awaitDiskSpace(ctx context.Context, cause error) error {
 	s.config.log().Error("restarting a server as soon as its disk has room", "dir", s.config.Dir, "error", cause)
-	for !s.hasRoom() {
+	for !s.hasDiskSpace() {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
@@ -90,9 +90,9 @@ func (s *Stack) awaitRoom(ctx context.Context, cause error) error {
 	return nil
 }
 
-// hasRoom writes, as a quota or a read-only disk does not show in the free space.
-func (s *Stack) hasRoom() bool {
-	file, err := os.CreateTemp(s.config.Dir, "room-")
+// hasDiskSpace tries a write, as a quota or a read-only disk does not show in the free space.
+func (s *Stack) hasDiskSpace() bool {
+	file, err := os.CreateTemp(s.config.Dir, "space-")
 	if err != nil {
 		return false
 	}
@@ -100,6 +100,6 @@ func (s *Stack) hasRoom() bool {
 	if os.Remove(file.Name()) != nil {
 		return false
 	}
-	_, err = file.Write(make([]byte, roomToRestart))
+	_, err = file.Write(make([]byte, spaceToRestart))
 	return err == nil
 }

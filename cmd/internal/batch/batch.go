@@ -6,54 +6,64 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v7"
+	"github.com/nats-io/nats.go/jetstream"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
 	"github.com/sandpit-run/sandpit/cmd/internal/printer"
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 
+// Broker publishes and cancels jobs, and carries the notices of Stop.
+type Broker interface {
+	printer.Canceller
+	Start(ctx context.Context, message broker.Message) (*broker.Pending, error)
+	Backlog(ctx context.Context, queue string) (broker.Backlog, error)
+	JetStream() jetstream.JetStream
+	Flush(ctx context.Context) error
+}
+
 // Batch says how to run a file. Every field is required.
 type Batch struct {
-	Broker *broker.Broker
+	Broker Broker
 	// InFlight is how many jobs may be queued or running at once.
 	InFlight int
 	// Amend changes each job before it is submitted.
-	Amend func(*jobs.Job)
-	// Encode makes a result's line.
-	Encode func(jobs.Result) ([]byte, error)
-	// Finished hears of each result as it comes, with its jobfile.Entry.Number. It is called concurrently.
-	Finished func(number int, result jobs.Result)
-	// Waiting hears why a job cannot be submitted yet, unless the cause is the same as the last time.
-	Waiting func(cause error)
+	Amend    func(*jobs.Job)
+	Progress *Progress
 }
 
 // run is one use of a Batch.
 type run struct {
 	Batch
-	order   *order
-	slots   chan struct{}
-	awaited sync.WaitGroup
-	// unfinished holds a channel for each job in flight, by address, which is closed at its end.
+	order    *order
+	slots    chan struct{}
+	watchers sync.WaitGroup
+	// unfinished holds a channel for each job in flight, by its address. It is closed when the job finishes.
 	unfinished sync.Map
 	stops      *stops
 	// reached holds the queues that have taken a job.
-	reached   map[string]bool
-	waitedFor string
+	reached map[string]bool
+	// lastCause is the last reason for waiting that the user was told.
+	lastCause string
 }
 
 type address struct{ queue, id string }
 
-// Run returns once every job that it submitted has its line in out. If ctx ends, or out fails,
+// Run returns once every job that it submitted has its line on stdout. If ctx ends, or stdout fails,
 // it submits no more, and cancels those in flight.
-func (b Batch) Run(ctx context.Context, input *jobfile.Reader, out io.Writer) error {
+func (b Batch) Run(ctx context.Context, input *jobfile.Reader) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	r := &run{Batch: b, order: newOrder(maxHeldBytes), slots: make(chan struct{}, b.InFlight), stops: newStops(b.Broker), reached: map[string]bool{}}
 	defer r.stops.close()
 	written := make(chan error, 1)
 	go func() {
-		err := r.order.writeTo(out)
+		err := r.order.writeTo(b.Progress.output())
 		if err != nil {
 			stop(err)
 		}
@@ -61,7 +71,7 @@ func (b Batch) Run(ctx context.Context, input *jobfile.Reader, out io.Writer) er
 	}()
 	count, err := r.submitAll(ctx, input)
 	r.order.close(count)
-	r.awaited.Wait()
+	r.watchers.Wait()
 	if err := <-written; err != nil {
 		return err
 	}
@@ -73,12 +83,12 @@ func (b Batch) Run(ctx context.Context, input *jobfile.Reader, out io.Writer) er
 
 func (r *run) submitAll(ctx context.Context, input *jobfile.Reader) (count int, err error) {
 	for ; ; count++ {
-		r.order.awaitRoom(count)
+		r.order.awaitCapacity(count)
 		select {
 		case r.slots <- struct{}{}:
 		case <-ctx.Done():
 		}
-		entry, err := next(ctx, input)
+		entry, err := terminal.Interruptible(ctx, input.Next)
 		if errors.Is(err, io.EOF) {
 			return count, nil
 		}
@@ -88,26 +98,6 @@ func (r *run) submitAll(ctx context.Context, input *jobfile.Reader) (count int, 
 		if err != nil {
 			return count, err
 		}
-	}
-}
-
-// next stops waiting for a pipe when ctx ends. The read itself cannot be stopped.
-func next(ctx context.Context, input *jobfile.Reader) (jobfile.Entry, error) {
-	if ctx.Err() != nil {
-		return jobfile.Entry{}, context.Cause(ctx)
-	}
-	var entry jobfile.Entry
-	read := make(chan error, 1)
-	go func() {
-		var err error
-		entry, err = input.Next()
-		read <- err
-	}()
-	select {
-	case err := <-read:
-		return entry, err
-	case <-ctx.Done():
-		return jobfile.Entry{}, context.Cause(ctx)
 	}
 }
 
@@ -128,7 +118,7 @@ func (r *run) submit(ctx context.Context, index int, entry jobfile.Entry) error 
 	}
 	done := make(chan struct{})
 	r.unfinished.LoadOrStore(own, done)
-	r.awaited.Go(func() {
+	r.watchers.Go(func() {
 		defer close(done)
 		defer r.unfinished.CompareAndDelete(own, done)
 		defer pending.Close()
@@ -138,8 +128,72 @@ func (r *run) submit(ctx context.Context, index int, entry jobfile.Entry) error 
 }
 
 func (r *run) finish(index, number int, result jobs.Result) {
-	r.Finished(number, result)
-	line, err := r.Encode(result)
+	r.Progress.add(number, result)
+	line, err := terminal.EncodeJSON(result, "")
 	r.order.put(index, line, err)
 	<-r.slots
+}
+
+// refusal is an error that keeps one job from ever being queued, and does not affect the others.
+type refusal struct{ error }
+
+// publish waits out a full queue, and an outage of a queue that has worked. To publish again is safe, as the id stays the same.
+func (r *run) publish(ctx context.Context, submission jobfile.Submission) (*broker.Pending, error) {
+	pauses := &backoff.ExponentialBackOff{InitialInterval: 5 * time.Millisecond, Multiplier: 2, MaxInterval: time.Second}
+	waitedLong, wasEmpty := false, false
+	pending, err := backoff.Retry(ctx, func() (*broker.Pending, error) {
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		// A publish that is given up halfway may still be stored, and would then run unwatched.
+		pending, err := r.publishOnce(context.WithoutCancel(ctx), submission)
+		switch {
+		case err == nil:
+			r.reached[submission.Queue] = true
+		case errors.As(err, new(*jobs.InvalidError)):
+			err = backoff.Permanent(refusal{err})
+		case errors.Is(err, broker.ErrQueueFull) && wasEmpty:
+			err = backoff.Permanent(refusal{errors.New("the job does not fit its queue, although no other is in it")})
+		case errors.Is(err, broker.ErrQueueFull):
+			backlog, backlogErr := r.Broker.Backlog(ctx, submission.Queue)
+			wasEmpty = waitedLong && backlogErr == nil && backlog.Waiting+backlog.Taken == 0
+		case r.reached[submission.Queue]:
+		case errors.Is(err, broker.ErrUnknownQueue) && (submission.Invalid != nil || submission.Queue != r.defaultQueue()):
+			err = backoff.Permanent(refusal{err})
+		default:
+			err = backoff.Permanent(err)
+		}
+		return pending, err
+	}, backoff.WithBackOff(pauses), backoff.WithMaxElapsedTime(0), backoff.WithNotify(func(cause error, pause time.Duration) {
+		if waitedLong = 2*pause >= pauses.MaxInterval; r.lastCause != cause.Error() {
+			r.lastCause = cause.Error()
+			r.Progress.note("waiting, as %v", cause)
+		}
+	}))
+	if errors.Is(err, backoff.ErrPermanent) {
+		return nil, backoff.AsRetryError(err).LastErr
+	}
+	if err != nil {
+		return nil, context.Cause(ctx)
+	}
+	return pending, nil
+}
+
+// defaultQueue returns where a job that names no queue goes. If that queue is missing, the whole batch fails.
+func (r *run) defaultQueue() string {
+	job := jobs.Job{Queue: jobs.DefaultQueue}
+	r.Amend(&job)
+	return job.Queue
+}
+
+func (r *run) publishOnce(ctx context.Context, submission jobfile.Submission) (*broker.Pending, error) {
+	stopped, err := r.stops.match(submission.Queue, submission.Job.Labels)
+	if err == nil && stopped {
+		// Sent ahead of its job, the cancel keeps it from starting, and the job still gets its row.
+		err = r.Broker.Cancel(ctx, submission.Queue, submission.ID)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return r.Broker.Start(ctx, submission.Message)
 }

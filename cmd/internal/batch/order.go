@@ -9,8 +9,8 @@ import (
 	"sync"
 )
 
-// What may wait behind one slow job. Past the first limit results go to a temporary file, and
-// past either of the others no more jobs are submitted.
+// These bound the results that wait behind one slow job. Past the first limit they go to a temporary
+// file, and past either of the others no more jobs are submitted.
 const (
 	maxHeldBytes    = 16 << 20
 	maxSpilledBytes = 1 << 30
@@ -44,8 +44,8 @@ func newOrder(memory int) *order {
 	return o
 }
 
-// awaitRoom returns once a line with this index may be started on.
-func (o *order) awaitRoom(index int) {
+// awaitCapacity returns once the job with this index may be submitted.
+func (o *order) awaitCapacity(index int) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
 	for o.err == nil && index > o.next && (index-o.next >= maxAhead || o.spilledBytes >= maxSpilledBytes) {
@@ -53,7 +53,7 @@ func (o *order) awaitRoom(index int) {
 	}
 }
 
-// put never waits for the output.
+// put keeps a line until its turn. It never waits for the output.
 func (o *order) put(index int, line []byte, failure error) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
@@ -66,13 +66,13 @@ func (o *order) put(index int, line []byte, failure error) {
 		o.held[index] = heldLine{bytes.NewReader(line), len(line)}
 		o.heldBytes += len(line)
 	default:
-		if err := o.putAside(index, line); err != nil {
+		if err := o.spillToDisk(index, line); err != nil {
 			o.err = fmt.Errorf("keep a result until its turn: %w; set TMPDIR to a folder with room", err)
 		}
 	}
 }
 
-func (o *order) putAside(index int, line []byte) (err error) {
+func (o *order) spillToDisk(index int, line []byte) (err error) {
 	if o.spill == nil {
 		if o.spill, err = os.CreateTemp("", "sandpit-batch-"); err != nil {
 			return err

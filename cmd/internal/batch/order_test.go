@@ -33,14 +33,14 @@ func TestLinesComeOutInOrderWithLittleInMemory(t *testing.T) {
 	}
 }
 
-func TestAFailedOutputFreesWhoWaitsForRoom(t *testing.T) {
+func TestAFailedOutputEndsTheWaitForCapacity(t *testing.T) {
 	reader, writer := io.Pipe()
 	_ = reader.Close()
 	o := newOrder(memory)
 	o.put(0, []byte("line"), nil)
 	written := make(chan error)
 	go func() { written <- o.writeTo(writer) }()
-	o.awaitRoom(2 * maxAhead)
+	o.awaitCapacity(2 * maxAhead)
 	if err := <-written; !errors.Is(err, io.ErrClosedPipe) {
 		t.Errorf("got %v", err)
 	}

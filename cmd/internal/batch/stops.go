@@ -7,14 +7,12 @@ import (
 	"sync"
 
 	"github.com/nats-io/nats.go"
-
-	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
 
 func stopSubject(queue string) string { return "sandpit.stop." + queue + ".labels" }
 
 // Stop tells the running batches to cancel the jobs with these labels that they have yet to submit to a queue.
-func Stop(ctx context.Context, b *broker.Broker, queue string, labels map[string]string) error {
+func Stop(ctx context.Context, b Broker, queue string, labels map[string]string) error {
 	notice, err := json.Marshal(labels)
 	if err == nil {
 		err = b.JetStream().Conn().Publish(stopSubject(queue), notice)
@@ -25,7 +23,7 @@ func Stop(ctx context.Context, b *broker.Broker, queue string, labels map[string
 	return b.Flush(ctx)
 }
 
-// stops gathers what Stop has said, for each queue that the batch uses.
+// stops collects the labels that Stop has published, for each queue that the batch uses.
 type stops struct {
 	conn          *nats.Conn
 	subscriptions map[string]*nats.Subscription
@@ -34,14 +32,14 @@ type stops struct {
 	labels map[string][]map[string]string
 }
 
-func newStops(b *broker.Broker) *stops {
+func newStops(b Broker) *stops {
 	return &stops{conn: b.JetStream().Conn(), subscriptions: map[string]*nats.Subscription{}, labels: map[string][]map[string]string{}}
 }
 
-// cover reports whether a job is to be cancelled. It listens to a queue from its first job with labels on.
-func (s *stops) cover(queue string, labels map[string]string) (bool, error) {
+// match reports whether a job is to be cancelled. It subscribes to a queue's notices at its first job with labels.
+func (s *stops) match(queue string, labels map[string]string) (bool, error) {
 	if len(labels) > 0 && s.subscriptions[queue] == nil {
-		subscription, err := s.conn.Subscribe(stopSubject(queue), func(notice *nats.Msg) { s.hear(queue, notice.Data) })
+		subscription, err := s.conn.Subscribe(stopSubject(queue), func(notice *nats.Msg) { s.record(queue, notice.Data) })
 		if err != nil {
 			return false, err
 		}
@@ -59,7 +57,7 @@ func (s *stops) cover(queue string, labels map[string]string) (bool, error) {
 	}), nil
 }
 
-func (s *stops) hear(queue string, notice []byte) {
+func (s *stops) record(queue string, notice []byte) {
 	var labels map[string]string
 	if json.Unmarshal(notice, &labels) != nil || len(labels) == 0 {
 		return

@@ -111,7 +111,7 @@ func onlyDocument(text []byte) (*yaml.Node, error) {
 	}
 }
 
-// Offer gives all but the runtimes, the capacity and the egress lists, which the caller fills in.
+// Offer returns what a worker with this file offers. The caller fills in the runtimes, the capacity and the egress lists.
 func (f File) Offer() plan.Offer { return plan.Offer{Policy: f.policy} }
 
 // Egress gives Offer.Egress for a worker's queues: the operator's list, or what the file narrows it to.

@@ -16,8 +16,8 @@ var (
 	// systemTrees may not be shared, nor anything in them, nor any folder that holds them.
 	systemTrees = strings.Fields(`/bin /boot /dev /etc /lib /lib32 /lib64 /libx32 /proc /run /sbin /snap /sys /usr
 		/var/backups /var/lib /var/log /var/mail /var/run /var/snap /var/spool`)
-	// crowdedFolders hold other people's files. A folder in one may be shared, but not the whole.
-	crowdedFolders = strings.Fields("/home /root /tmp /var/cache /var/tmp")
+	// multiUserFolders hold other people's files. A folder in one may be shared, but not the whole.
+	multiUserFolders = strings.Fields("/home /root /tmp /var/cache /var/tmp")
 	// sandboxTrees are the sandbox's own.
 	sandboxTrees = []string{runtimes.WorkspaceDir, runtimes.CachesDir, "/tmp", "/proc", "/sys", "/dev", "/etc", "/run"}
 	// imageFolders hold what every program needs to start.
@@ -66,7 +66,7 @@ func checkExposure(source string) error {
 		}
 	}
 	isSystem := slices.ContainsFunc(systemTrees, func(tree string) bool { return overlap(source, tree) })
-	if isSystem || slices.Contains(crowdedFolders, source) {
+	if isSystem || slices.Contains(multiUserFolders, source) {
 		return fmt.Errorf("%s is a system folder of the host; copy what jobs need to a folder of its own, such as /srv/data", source)
 	}
 	inHome, ok := strings.CutPrefix(source, "/root")

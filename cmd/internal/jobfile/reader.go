@@ -4,10 +4,12 @@ import (
 	"bufio"
 	"bytes"
 	"compress/gzip"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"os"
 
 	"golang.org/x/text/encoding/unicode"
 
@@ -42,7 +44,7 @@ type Reader struct {
 	afterCR bool
 }
 
-// NewReader reads nothing yet.
+// NewReader returns a reader that has read nothing yet.
 func NewReader(source io.Reader) *Reader { return &Reader{source: source, longest: jobs.MaxJSONBytes} }
 
 // Next gives io.EOF after the last job. It skips blank lines. A line that is not JSON is an entry like any other.
@@ -60,7 +62,7 @@ func (r *Reader) Next() (Entry, error) {
 		if err != nil && !errors.Is(err, io.EOF) {
 			return Entry{}, fmt.Errorf("line %d: %w", r.number, err)
 		}
-		// Files that were joined have marks in the middle, and some Windows tools end one with Ctrl-Z.
+		// Files that were joined have byte order marks in the middle, and some Windows tools end one with Ctrl-Z.
 		if len(line) <= r.longest {
 			line = bytes.Trim(bytes.TrimSpace(line), "\ufeff\x1a \t")
 		}
@@ -103,7 +105,7 @@ func (r *Reader) open() error {
 	return nil
 }
 
-// utf16Order knows UTF-16 by its mark, or by the zero byte of the ASCII character that JSON starts with.
+// utf16Order detects UTF-16 by its byte order mark, or by the zero byte of the ASCII character that JSON starts with.
 func utf16Order(start []byte) (order unicode.Endianness, wide bool) {
 	switch {
 	case len(start) < 2:
@@ -114,8 +116,8 @@ func utf16Order(start []byte) (order unicode.Endianness, wide bool) {
 	return unicode.BigEndian, bytes.Equal(start, []byte{0xfe, 0xff}) || (start[0] == 0 && start[1] != 0)
 }
 
-// spansLines must not take JSON Lines with a broken first line for something else, nor wait for
-// more of a pipe whose first line is a whole job.
+// spansLines reports whether the input is JSON that spans lines. It must not take JSON Lines with a
+// broken first line for that, nor wait for more of a pipe whose first line is a whole job.
 func (r *Reader) spansLines() (spans, isArray bool) {
 	first := r.peekLine()
 	if isArray = bytes.HasPrefix(first, []byte("[")); !isArray && json.Valid(first) {
@@ -206,4 +208,48 @@ func lineEnd(text []byte) int {
 		return earlier
 	}
 	return end
+}
+
+// Read gives the text of the one job in a file, or a reader if there are several. A file that does
+// not start with a whole job counts as one broken job, so that the error can name a line and a column.
+func Read(source io.Reader) (only []byte, several *Reader, err error) {
+	text, err := io.ReadAll(io.LimitReader(source, jobs.MaxJSONBytes+1))
+	if err != nil {
+		return nil, nil, err
+	}
+	reader := NewReader(bytes.NewReader(text))
+	if first, err := reader.Next(); err == nil && json.Valid(first.Text) && first.Text[0] == '{' {
+		second, err := reader.Next()
+		if errors.Is(err, io.EOF) {
+			return first.Text, nil, nil
+		}
+		if len(second.Text) > len("}") {
+			return nil, NewReader(io.MultiReader(bytes.NewReader(text), source)), nil
+		}
+	}
+	return text, nil, nil
+}
+
+// Count returns the number of jobs in a file, or -1 for a pipe. It also finds a damaged file before any of its jobs is run.
+func Count(ctx context.Context, input io.Reader) (count int, err error) {
+	file, isFile := input.(*os.File)
+	if !isFile {
+		return -1, nil
+	}
+	if info, err := file.Stat(); err != nil || (!info.Mode().IsRegular() && !info.IsDir()) {
+		return -1, err
+	}
+	start, err := file.Seek(0, io.SeekCurrent)
+	if err != nil {
+		return 0, err
+	}
+	for reader := NewReader(file); ctx.Err() == nil; count++ {
+		if _, err := reader.Next(); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return 0, err
+		}
+	}
+	_, err = file.Seek(start, io.SeekStart)
+	return count, err
 }

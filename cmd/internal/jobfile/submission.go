@@ -1,4 +1,5 @@
-// Package jobfile reads jobs from files as people save them, and makes them ready to publish.
+// Package jobfile reads jobs from files as people save them, or makes one from a command line, and
+// makes them ready to publish.
 package jobfile
 
 import (
@@ -16,7 +17,7 @@ import (
 // gives it a result and a row that name its fault.
 type Submission struct {
 	broker.Message
-	// Job has an ID and a Queue only if they were named. Of an invalid job it is no more than a part.
+	// Job has an ID and a Queue only if they were named. For an invalid job it may be incomplete.
 	Job     jobs.Job
 	Invalid error
 }
@@ -39,7 +40,7 @@ func New(job jobs.Job) Submission {
 // Parse makes the submission of a job's JSON, with what amend changes in it.
 func Parse(text []byte, amend func(*jobs.Job)) Submission {
 	job, err := jobs.Decode(text)
-	// A job that was read whole and only fails validation may be mended by amend, which can give it a language.
+	// A job that was read whole and only fails validation may be made valid by amend, which can give it a language.
 	if again := job.Validate(); err == nil || (again != nil && again.Error() == err.Error()) {
 		amend(&job)
 		return New(job)
@@ -52,7 +53,7 @@ func Parse(text []byte, amend func(*jobs.Job)) Submission {
 	return invalid(job, text, err)
 }
 
-// invalid addresses a job with as much of its own address as can stand in a subject.
+// invalid makes the submission of an invalid job. It keeps the job's queue and id if they can be part of a NATS subject.
 func invalid(job jobs.Job, body []byte, cause error) Submission {
 	message := broker.Message{Queue: job.Queue, ID: job.ID, Body: body}
 	if jobs.CheckQueue(message.Queue) != nil {
@@ -64,7 +65,7 @@ func invalid(job jobs.Job, body []byte, cause error) Submission {
 	return Submission{Message: message, Job: job, Invalid: cause}
 }
 
-// Refused is the unrecorded result of a submission that no queue took.
+// Refused returns the result of a submission that no queue took. That result is stored nowhere.
 func (s Submission) Refused(cause error) jobs.Result {
 	result := broker.NewResult(s.Queue, s.ID, jobs.StatusRejected, s.Job.Labels)
 	result.Reason, result.Message = jobs.ReasonInvalidJob, cmp.Or(s.Invalid, cause).Error()

@@ -42,8 +42,20 @@ func (s scrape) send(kind prometheus.ValueType, name, help string, value float64
 	s <- prometheus.MustNewConstMetric(prometheus.NewDesc(prefix+name, help, names, nil), kind, value, values...)
 }
 
-// WatchWorker adds a worker's load.
-func (m *Metrics) WatchWorker(w *worker.Worker, queues []string) {
+// Worker reports its load and its readiness.
+type Worker interface {
+	State() worker.State
+	Ready() error
+}
+
+// Store knows the state of the whole deployment.
+type Store interface {
+	Queues(ctx context.Context) ([]store.QueueStatus, error)
+	JanitorSweeps(ctx context.Context) ([]store.JanitorSweep, error)
+}
+
+// WatchWorker adds the gauges of a worker's load.
+func (m *Metrics) WatchWorker(w Worker, queues []string) {
 	for _, queue := range queues {
 		m.jobs.WithLabelValues(queue, string(jobs.StatusError))
 	}
@@ -57,7 +69,7 @@ func (m *Metrics) WatchWorker(w *worker.Worker, queues []string) {
 		s.gauge("worker_busy_slots", "Jobs in hand.", float64(state.Busy))
 		s.gauge("worker_budget_bytes", "Memory that running jobs may reserve.", float64(state.BudgetMB)*megabyte)
 		s.gauge("worker_reserved_bytes", "Memory that running jobs have reserved.", float64(state.ReservedMB)*megabyte)
-		// By runtime alone, as sizes are the jobs' choice.
+		// Pools are labelled by runtime and not by size, as jobs choose the sizes.
 		pools := map[[2]string]int{}
 		for _, pool := range state.Pools {
 			for state, count := range map[string]int{"idle": pool.Idle, "reusable": pool.Reusable, "starting": pool.Starting, "target": pool.Target} {
@@ -71,7 +83,7 @@ func (m *Metrics) WatchWorker(w *worker.Worker, queues []string) {
 }
 
 // WatchDeployment adds what Postgres knows of every queue and of the janitors. Each process reports the same values.
-func (m *Metrics) WatchDeployment(database *store.Store) {
+func (m *Metrics) WatchDeployment(database Store) {
 	m.registry.MustRegister(gauges(func(s scrape) {
 		ctx, cancel := context.WithTimeout(context.Background(), 3*time.Second)
 		defer cancel()

@@ -33,7 +33,7 @@ var limitOf = map[string]string{
 	jobs.ReasonTimeLimit: "timeout_s", jobs.ReasonMemoryLimit: "memory_mb", jobs.ReasonDiskFull: "disk_mb", jobs.ReasonProcessLimit: "pids",
 }
 
-// New starts nothing.
+// New registers the counters and histograms. It starts nothing.
 func New(version string) *Metrics {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), gauges(host))
@@ -42,7 +42,7 @@ func New(version string) *Metrics {
 		return factory.NewCounterVec(prometheus.CounterOpts{Name: prefix + name, Help: help}, labels)
 	}
 	histogram := func(name, help string, labels ...string) *prometheus.HistogramVec {
-		// From half a millisecond to about 35 minutes.
+		// The buckets reach from half a millisecond to about 35 minutes.
 		buckets := prometheus.ExponentialBuckets(0.0005, 2, 23)
 		return factory.NewHistogramVec(prometheus.HistogramOpts{Name: prefix + name, Help: help, Buckets: buckets}, labels)
 	}

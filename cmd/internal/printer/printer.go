@@ -1,21 +1,109 @@
+// Package printer waits for a job on behalf of someone who watches it: it prints the output as it is
+// written, and cancels the job if they stop waiting.
 package printer
 
 import (
 	"bytes"
+	"context"
+	"errors"
 	"io"
+	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
+
+// Canceller stores a job's cancel.
+type Canceller interface {
+	Cancel(ctx context.Context, queue, id string) error
+}
+
+// Broker publishes a job and follows its output.
+type Broker interface {
+	Canceller
+	Get(ctx context.Context, queue, id string) (jobs.Result, error)
+	Start(ctx context.Context, message broker.Message) (*broker.Pending, error)
+	Follow(ctx context.Context, queue, id string, after uint64, lookup broker.Lookup, each func(jobs.Frame) error) error
+}
+
+// cancelTimeout is how long a cancel's outcome is waited for. The cancel itself holds for longer.
+const cancelTimeout = 5 * time.Second
+
+// Await returns the result of a published job. If ctx ends first it cancels the job, and returns
+// the result of that, or else an unfinished state that says how far it got.
+func Await(ctx context.Context, b Canceller, pending *broker.Pending, queue, id string) jobs.Result {
+	result, err := pending.Result(ctx)
+	if err == nil {
+		return result
+	}
+	ctx, stop := context.WithTimeout(context.WithoutCancel(ctx), cancelTimeout)
+	defer stop()
+	state := broker.NewResult(queue, id, jobs.StatusQueued, nil)
+	if err := b.Cancel(ctx, queue, id); err != nil {
+		state.Message = "The job may still run, as it could not be cancelled: " + err.Error() + "."
+		return state
+	}
+	if result, err = pending.Result(ctx); err == nil {
+		return result
+	}
+	state.Message = "The job's cancel is stored, but no worker has confirmed it yet."
+	return state
+}
+
+// Run publishes a job, prints its output if there is a printer, and returns what Await does.
+// A printer that cannot write cancels the job too, and its error comes with the result.
+func Run(ctx context.Context, b Broker, message broker.Message, printer *Printer) (jobs.Result, error) {
+	// The frames under a known id may be those of another job.
+	_, unknown := b.Get(ctx, message.Queue, message.ID)
+	// A publish that is given up halfway may still be stored, and would then run unwatched.
+	pending, err := b.Start(context.WithoutCancel(ctx), message)
+	if err != nil {
+		return jobs.Result{}, err
+	}
+	defer pending.Close()
+	if printer == nil {
+		return Await(ctx, b, pending, message.Queue, message.ID), nil
+	}
+
+	waiting, stopWaiting := context.WithCancel(ctx)
+	defer stopWaiting()
+	following, stopFollowing := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopFollowing()
+	followed := make(chan struct{})
+	go func() {
+		defer close(followed)
+		if errors.Is(unknown, broker.ErrNotFound) {
+			// An error loses nothing, as Finish prints what the frames did not.
+			_ = b.Follow(following, message.Queue, message.ID, 0, b.Get, printer.Frame)
+		}
+		if printer.err != nil {
+			stopWaiting()
+		}
+	}()
+	result := Await(waiting, b, pending, message.Queue, message.ID)
+	if len(result.Steps) == 0 || ctx.Err() != nil {
+		stopFollowing()
+	}
+	defer context.AfterFunc(ctx, stopFollowing)()
+	<-followed
+	return result, printer.Finish(result)
+}
 
 // Printer writes a job's output once: first from its frames, then what those lack from its result.
 type Printer struct {
 	Stdout, Stderr io.Writer
-	// Note tells of a retry, or of output that is missing.
+	// Note reports a retry, or output that is missing.
 	Note func(format string, args ...any)
 
-	// printed is what the frames of the last try brought. The job's output limits bound it.
+	// printed is what has been printed from the frames of the latest attempt. The job's output limits bound it.
 	printed map[source][]byte
 	err     error
+}
+
+// New returns a printer that passes output on exactly, except to a terminal, where it escapes control characters.
+func New(console terminal.Console) *Printer {
+	return &Printer{Stdout: terminal.Output(terminal.Guard(console.Stdout)), Stderr: terminal.Output(terminal.Guard(console.Stderr)), Note: console.Note}
 }
 
 // source is one stream of one step.
@@ -32,7 +120,7 @@ func (p *Printer) Frame(frame jobs.Frame) error {
 			p.Note("the job starts again, through no fault of its own; its output so far is void")
 		}
 		p.printed = nil
-	// A frame with no sequence is made from the result, of which Finish makes better use.
+	// A frame with no sequence number was made from the result, which Finish prints instead.
 	case frame.Seq > 0 && (frame.Type == jobs.FrameStdout || frame.Type == jobs.FrameStderr):
 		if p.printed == nil {
 			p.printed = map[source][]byte{}

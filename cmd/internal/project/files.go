@@ -14,7 +14,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// What jobs.Job.Validate allows.
+// These are the limits of jobs.Job.Validate.
 const (
 	maxInputBytes = 64 << 20
 	maxFiles      = 10000
@@ -23,7 +23,7 @@ const (
 // Input gathers a job's files, and stops as soon as they pass what a job may hold.
 type Input struct {
 	Files []jobs.File
-	// Skipped hears of each entry of a folder that is left out, unless Git would ignore it too.
+	// Skipped is called for each entry of a folder that is left out, unless Git would ignore it too.
 	Skipped func(path, why string)
 
 	index map[string]int

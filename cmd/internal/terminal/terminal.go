@@ -1,5 +1,5 @@
-// Package terminal prints text that came from a job, so that it cannot move the cursor, set the
-// clipboard or reorder what is shown.
+// Package terminal holds a command's standard streams. It prints text that came from a job so that the
+// text cannot move the cursor, set the clipboard or reorder what is shown.
 package terminal
 
 import (
@@ -23,7 +23,8 @@ func Is(stream any) bool {
 	return ok && term.IsTerminal(int(file.Fd()))
 }
 
-func acts(c rune) bool {
+// isControl reports whether a terminal would act on a character instead of showing it.
+func isControl(c rune) bool {
 	return unicode.IsControl(c) || unicode.In(c, unicode.Bidi_Control, unicode.Zl, unicode.Zp)
 }
 
@@ -37,7 +38,7 @@ func escape(text, kept string) string {
 	var out strings.Builder
 	for len(text) > 0 {
 		c, size := utf8.DecodeRuneInString(text)
-		if (c == utf8.RuneError && size == 1) || (acts(c) && !strings.ContainsRune(kept, c)) {
+		if (c == utf8.RuneError && size == 1) || (isControl(c) && !strings.ContainsRune(kept, c)) {
 			out.WriteString(strings.Trim(strconv.QuoteToASCII(text[:size]), `"`))
 		} else {
 			out.WriteString(text[:size])
@@ -82,21 +83,8 @@ func Table(out io.Writer, heading []string, rows [][]string) error {
 	return err
 }
 
-// JSON prints a value on one line, or indented if out is a terminal.
-func JSON(out io.Writer, value any) error {
-	indent := ""
-	if Is(out) {
-		indent = "  "
-	}
-	line, err := EncodeJSON(value, indent)
-	if err == nil {
-		_, err = out.Write(line)
-	}
-	return err
-}
-
-// EncodeJSON ends with a line end. It also escapes the characters that JSON allows but a terminal
-// acts on, or that some readers take for the end of a line.
+// EncodeJSON returns a value as JSON with a line end. It also escapes the characters that JSON allows
+// but a terminal acts on, or that some readers take for the end of a line.
 func EncodeJSON(value any, indent string) ([]byte, error) {
 	var buffer bytes.Buffer
 	encoder := json.NewEncoder(&buffer)
@@ -107,7 +95,7 @@ func EncodeJSON(value any, indent string) ([]byte, error) {
 	}
 	var safe []byte
 	for rest := buffer.Bytes(); ; {
-		i := bytes.IndexFunc(rest, func(c rune) bool { return c > '~' && acts(c) })
+		i := bytes.IndexFunc(rest, func(c rune) bool { return c > '~' && isControl(c) })
 		if i < 0 {
 			return append(safe, rest...), nil
 		}

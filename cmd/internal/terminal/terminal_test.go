@@ -26,12 +26,12 @@ func TestACellCannotAddAColumnOrARow(t *testing.T) {
 	}
 }
 
-func TestJSONKeepsItsValueAndHasNothingThatActs(t *testing.T) {
+func TestJSONKeepsItsValueAndHasNoControlCharacter(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		text := rapid.StringOf(rapid.OneOf(rapid.Rune(), rapid.RuneFrom([]rune(hostile+"\u0085\u2028")))).Draw(t, "text")
 		line, err := EncodeJSON(text, "")
 		var back string
-		if err != nil || json.Unmarshal(line, &back) != nil || back != text || strings.ContainsFunc(strings.TrimSuffix(string(line), "\n"), acts) {
+		if err != nil || json.Unmarshal(line, &back) != nil || back != text || strings.ContainsFunc(strings.TrimSuffix(string(line), "\n"), isControl) {
 			t.Fatalf("got %q, %v", line, err)
 		}
 	})

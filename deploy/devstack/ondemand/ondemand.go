@@ -14,27 +14,28 @@ import (
 // Service is the path that one service's files start with.
 type Service string
 
-// The endings of a service's files.
+// These are the suffixes of a service's files.
 const (
-	// postFile is locked by the serving process, and holds its id and stay once it is ready.
-	postFile = ".post"
-	// usersFile has a shared lock for each user. Who holds it alone may stop the service.
+	// instanceFile is locked by the serving process, and holds its pid and lifetime once it is ready.
+	// Other versions of the program look for this suffix.
+	instanceFile = ".post"
+	// usersFile has a shared lock for each user. The process that locks it exclusively may stop the service.
 	usersFile = ".users"
 	// startFile is locked by the user that looks for the service, and starts it if need be.
 	startFile = ".start"
 	logFile   = ".log"
 )
 
-func (s Service) open(ending string, flags int) (*os.File, error) {
+func (s Service) open(suffix string, flags int) (*os.File, error) {
 	if err := os.MkdirAll(filepath.Dir(string(s)), 0o700); err != nil {
 		return nil, err
 	}
-	return os.OpenFile(string(s)+ending, os.O_CREATE|os.O_RDWR|flags, 0o600)
+	return os.OpenFile(string(s)+suffix, os.O_CREATE|os.O_RDWR|flags, 0o600)
 }
 
 // lock waits for a lock on one of the service's files. Closing the file frees it.
-func (s Service) lock(ctx context.Context, ending string, how int) (*os.File, error) {
-	file, err := s.open(ending, 0)
+func (s Service) lock(ctx context.Context, suffix string, how int) (*os.File, error) {
+	file, err := s.open(suffix, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -24,13 +24,13 @@ func TestMain(m *testing.M) {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
-	post, err := Service(path).Occupy(WhileUsed)
+	instance, err := Service(path).Register(WhileUsed)
 	if err != nil {
 		panic(err)
 	}
 	fmt.Println("serving")
-	post.Ready()
-	<-post.Context(ctx).Done()
+	instance.Ready()
+	<-instance.Context(ctx).Done()
 }
 
 func newService(t *testing.T) Service { return Service(filepath.Join(t.TempDir(), "service")) }
@@ -46,7 +46,7 @@ func use(t *testing.T, s Service) *Use {
 }
 
 func pid(s Service) int {
-	seen, _ := s.occupant()
+	seen, _ := s.status()
 	return seen.pid
 }
 
@@ -81,23 +81,23 @@ func TestTheProcessEndsWhenItsLastUserIsKilled(t *testing.T) {
 	}
 }
 
-func TestAProcessThatStaysIsUsedAndNeverStopped(t *testing.T) {
+func TestAProcessThatRunsUntilStoppedIsUsedAndNeverStopped(t *testing.T) {
 	s := newService(t)
-	post, err := s.Occupy(UntilStopped)
+	instance, err := s.Register(UntilStopped)
 	if err != nil {
 		t.Fatal(err)
 	}
-	post.Ready()
+	instance.Ready()
 	use(t, s).Close()
-	if _, err := s.Occupy(UntilStopped); pid(s) != os.Getpid() || !errors.Is(err, ErrOccupied) {
-		t.Errorf("the post has %d, and a second process gets %v", pid(s), err)
+	if _, err := s.Register(UntilStopped); pid(s) != os.Getpid() || !errors.Is(err, ErrAlreadyRunning) {
+		t.Errorf("the service's pid is %d, and a second process gets %v", pid(s), err)
 	}
 }
 
 func TestAFailedStartShowsItsLog(t *testing.T) {
 	var log strings.Builder
 	_, err := newService(t).Use(t.Context(), exec.Command("sh", "-c", "echo the cause >&2; exit 1"), &log)
-	if !errors.Is(err, ErrRefused) || log.String() != "the cause\n" {
+	if !errors.Is(err, ErrStartFailed) || log.String() != "the cause\n" {
 		t.Errorf("got %v, with the log %q", err, log.String())
 	}
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
-// ErrRefused means that the service's process gave up before it was ready. Its log says why.
-var ErrRefused = errors.New("it did not start")
+// ErrStartFailed means that the service's process gave up before it was ready. Its log says why.
+var ErrStartFailed = errors.New("it did not start")
 
 // Use is one command's hold on a service.
 type Use struct {
@@ -29,7 +29,7 @@ type Use struct {
 }
 
 // Use returns once the service is ready. If no process serves, it starts command, which must call
-// Occupy(WhileUsed). What such a process prints is copied to log until Close.
+// Register(WhileUsed). What such a process prints is copied to log until Close.
 func (s Service) Use(ctx context.Context, command *exec.Cmd, log io.Writer) (*Use, error) {
 	users, err := s.lock(ctx, usersFile, syscall.LOCK_SH)
 	if err != nil {
@@ -59,18 +59,18 @@ func (u *Use) join(ctx context.Context, command *exec.Cmd) (err error) {
 	defer starting.Close()
 	var exited <-chan struct{}
 	return poll.Until(ctx, func() (bool, error) {
-		seen, err := u.service.occupant()
+		seen, err := u.service.status()
 		select {
 		case <-exited:
-			if !seen.present && command.ProcessState.ExitCode() > 0 {
-				return false, ErrRefused
+			if !seen.running && command.ProcessState.ExitCode() > 0 {
+				return false, ErrStartFailed
 			}
-			if !seen.present {
+			if !seen.running {
 				return false, fmt.Errorf("it ended before it was ready (%s)", command.ProcessState)
 			}
 		default:
 		}
-		if err == nil && !seen.present && exited == nil {
+		if err == nil && !seen.running && exited == nil {
 			exited, err = u.start(command)
 		}
 		u.copyLog()
@@ -102,7 +102,7 @@ func (u *Use) start(command *exec.Cmd) (exited <-chan struct{}, err error) {
 
 func (u *Use) copyLog() {
 	if u.log != nil {
-		_, _ = io.Copy(u.logTo, u.log) // the log is a courtesy
+		_, _ = io.Copy(u.logTo, u.log) // The service can be used without its log.
 	}
 }
 
@@ -114,7 +114,7 @@ func (u *Use) watch(ctx context.Context) {
 		case <-ticks:
 		}
 		u.copyLog()
-		if seen, err := u.service.occupant(); err == nil && !seen.present {
+		if seen, err := u.service.status(); err == nil && !seen.running {
 			close(u.gone)
 			return
 		}
@@ -124,7 +124,8 @@ func (u *Use) watch(ctx context.Context) {
 // Gone is closed if the service ends while it is in use.
 func (u *Use) Gone() <-chan struct{} { return u.gone }
 
-// Close leaves. The last user of a service that runs only while it is used stops it, and waits for its end.
+// Close ends this use. If it was the last, and the service's lifetime is WhileUsed, Close stops the
+// service and waits for it to end.
 func (u *Use) Close() {
 	u.stop()
 	u.watcher.Wait()
@@ -132,12 +133,12 @@ func (u *Use) Close() {
 	// Of two that leave together, the one that lets go later gets the lock.
 	_ = syscall.Flock(int(u.users.Fd()), syscall.LOCK_UN)
 	last, _ := poll.TryLock(u.users, syscall.LOCK_EX)
-	seen, _ := u.service.occupant()
+	seen, _ := u.service.status()
 	switch {
-	case last && seen.stay == WhileUsed && syscall.Kill(seen.pid, syscall.SIGTERM) == nil:
+	case last && seen.lifetime == WhileUsed && syscall.Kill(seen.pid, syscall.SIGTERM) == nil:
 		_ = poll.Until(context.Background(), func() (bool, error) {
-			seen, err := u.service.occupant()
-			return !seen.present, err
+			seen, err := u.service.status()
+			return !seen.running, err
 		})
 	case !last:
 		// This waits only if the service itself saw first that it has no user, and is stopping.

@@ -7,6 +7,9 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/sandpit-run/sandpit/cmd/internal/app"
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 )
 
 func TestTheJobThatACommandLineMakes(t *testing.T) {
@@ -42,12 +45,12 @@ func TestTheJobThatACommandLineMakes(t *testing.T) {
 		if _, err := newParser(&parsed).Parse(strings.Fields("run " + line)); err != nil {
 			t.Fatalf("%s: %v", line, err)
 		}
-		console := &console{stdin: strings.NewReader("piped"), stderr: io.Discard}
-		draft, err := parsed.Run.read(t.Context(), console)
+		p := &app.Process{Console: terminal.Console{Stdin: strings.NewReader("piped"), Stderr: io.Discard}}
+		draft, err := parsed.Run.read(t.Context(), p)
 		if err != nil {
 			t.Fatalf("%s: %v", line, err)
 		}
-		submission, err := draft.submission(t.Context(), console)
+		submission, err := draft.Submission(t.Context())
 		draft.Close()
 		if got, _ := json.Marshal(submission.Job); string(got) != want || err != nil {
 			t.Errorf("%s:\ngot  %s, %v\nwant %s", line, got, err, want)

@@ -9,12 +9,59 @@ import (
 	"time"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/search"
 )
+
+func newParser(line *commandLine, options ...kong.Option) *kong.Kong {
+	variables := variables{}
+	return kong.Must(line, append(options,
+		kong.Name("sandpit"), kong.Description(description),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true, FlagsLast: true, NoExpandSubcommands: true, WrapUpperBound: 120}),
+		kong.PostBuild(variables.adopt), kong.Resolvers(variables), kong.WithBeforeResolve(variables.check),
+		kong.WithAfterApply(checkNumbers), durationsInDays(),
+	)...)
+}
+
+// usualSpelling accepts the ways in which other programs are asked for help and for their version.
+func usualSpelling(args []string) []string {
+	switch {
+	case len(args) == 0:
+		return []string{"--help"}
+	case args[0] == "help":
+		return append(args[1:len(args):len(args)], "--help")
+	case args[0] == "--version":
+		return []string{"version"}
+	}
+	return args
+}
+
+// fullName returns a command as it is typed, such as "token create". It is empty at the top level.
+func fullName(command *kong.Node) string {
+	if command == nil || command.Parent == nil {
+		return ""
+	}
+	return strings.TrimSpace(fullName(command.Parent) + " " + command.Name)
+}
+
+// durationsInDays lets any duration be given in days too, as in 30d.
+func durationsInDays() kong.Option {
+	return kong.TypeMapper(reflect.TypeFor[time.Duration](), kong.MapperFunc(func(decoding *kong.DecodeContext, target reflect.Value) error {
+		var text string
+		if err := decoding.Scan.PopValueInto("duration", &text); err != nil {
+			return err
+		}
+		length, err := search.Duration(text)
+		target.SetInt(int64(length))
+		return err
+	}))
+}
 
 // variables reads the flags' env tags in the parser's place. Unlike the parser, it takes an empty
 // variable as unset, as Compose and systemd pass those on, and ignores the settings of other commands.
 type variables map[*kong.Flag]string
 
+// adopt takes the env tags away from the parser, and names each variable in its flag's help.
 func (v variables) adopt(parser *kong.Kong) error {
 	return kong.Visit(parser.Model, func(node kong.Visitable, next kong.Next) error {
 		if flag, ok := node.(*kong.Flag); ok && len(flag.Tag.Envs) > 0 {
@@ -26,10 +73,10 @@ func (v variables) adopt(parser *kong.Kong) error {
 	})
 }
 
-// value drops the carriage return that a settings file from Windows leaves.
+// value returns the variable, without the carriage return that a settings file from Windows leaves.
 func (v variables) value(flag *kong.Flag) string { return strings.TrimSpace(os.Getenv(v[flag])) }
 
-// check reads each variable that counts, so that a fault is reported under the variable's name.
+// check parses each variable that no flag overrides, so that a mistake is reported under the variable's name.
 func (v variables) check(parsed *kong.Context) error {
 	for _, flag := range parsed.Flags() {
 		text := v.value(flag)
@@ -59,7 +106,7 @@ func (v variables) Resolve(_ *kong.Context, _ *kong.Path, flag *kong.Flag) (any,
 // Validate implements kong.Resolver.
 func (variables) Validate(*kong.Application) error { return nil }
 
-// checkNumbers holds each number that was given to the tags min and max. None may be negative.
+// checkNumbers checks each number that was given against its min and max tags. None may be negative.
 func checkNumbers(parsed *kong.Context) error {
 	for _, given := range parsed.Path {
 		flag := given.Flag
@@ -89,13 +136,4 @@ func bound(flag *kong.Flag, tag string) (value int64, text string) {
 	}
 	_, _ = fmt.Sscan(text, &value) // the tags are ours
 	return value, text
-}
-
-// list is a setting with several entries, parted by commas or spaces. Its flag may be repeated.
-type list []string
-
-// UnmarshalText adds the entries of text.
-func (l *list) UnmarshalText(text []byte) error {
-	*l = append(*l, strings.Fields(strings.ReplaceAll(string(text), ",", " "))...)
-	return nil
 }

@@ -1,4 +1,4 @@
-package main
+package app
 
 import (
 	"context"
@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 )
 
@@ -23,23 +24,24 @@ func TestWithoutGVisorTheDefaultWarnsOnceAndANamedOneFails(t *testing.T) {
 	}))
 	defer daemon.Close()
 	var log strings.Builder
-	settings := backendSettings{imageSettings: imageSettings{DockerHost: "tcp://" + daemon.Listener.Addr().String()}, Guest: os.Args[0]}
-	backends, err := settings.open("test", &console{log: logSettings{Level: "warn", Format: "json"}.logger(&log)})
+	settings := BackendSettings{ImageSettings: ImageSettings{DockerHost: "tcp://" + daemon.Listener.Addr().String()}, Guest: os.Args[0]}
+	p := NewProcess(terminal.Console{Stderr: &log}, LogSettings{Level: "warn", Format: "json"}, "")
+	defer p.Close()
+	backends, err := settings.open(p, "test")
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer backends.Close()
-	if chosen, err := (offerSettings{}).choose(t.Context(), backends); err != nil || len(chosen) != 1 || chosen[0].Name() != "docker" {
+	if chosen, err := (OfferSettings{}).openOffered(t.Context(), backends); err != nil || len(chosen) != 1 || chosen[0].Name() != "docker" {
 		t.Errorf("by default: %v, %v", chosen, err)
 	}
-	if _, err := (offerSettings{runtimeSettings: runtimeSettings{Runtime: "docker"}}).choose(t.Context(), backends); err != nil || strings.Count(log.String(), "no gVisor") != 1 {
+	if _, err := (OfferSettings{RuntimeSettings: RuntimeSettings{Runtime: "docker"}}).openOffered(t.Context(), backends); err != nil || strings.Count(log.String(), "no gVisor") != 1 {
 		t.Errorf("with docker named: %v, and the log is %s", err, &log)
 	}
-	if chosen, err := (offerSettings{runtimeSettings: runtimeSettings{Runtime: "gvisor"}}).choose(t.Context(), backends); err == nil || !strings.Contains(err.Error(), "no runsc") {
+	if chosen, err := (OfferSettings{RuntimeSettings: RuntimeSettings{Runtime: "gvisor"}}).openOffered(t.Context(), backends); err == nil || !strings.Contains(err.Error(), "no runsc") {
 		t.Errorf("with gvisor named: %v, %v", chosen, err)
 	}
 	// This is the choice of verify and of a cache's fill.
-	if chosen, err := (offerSettings{Runtimes: list{"gvisor"}}).one(t.Context(), backends); err == nil || !strings.Contains(err.Error(), "no runsc") {
+	if chosen, err := (OfferSettings{Runtimes: List{"gvisor"}}).openDefault(t.Context(), backends); err == nil || !strings.Contains(err.Error(), "no runsc") {
 		t.Errorf("with only gvisor listed: %v, %v", chosen, err)
 	}
 }
@@ -63,24 +65,24 @@ func TestAnIdleWorkerReturnsItsGarbage(t *testing.T) {
 
 func TestTheRuntimesOffered(t *testing.T) {
 	for _, c := range []struct {
-		settings  runtimeSettings
+		settings  RuntimeSettings
 		only      string
 		hasGVisor bool
 		want      string
 	}{
-		{runtimeSettings{}, "", true, "gvisor docker"},
-		{runtimeSettings{}, "", false, "docker"},
-		{runtimeSettings{Runtime: "docker"}, "", true, "docker gvisor"},
+		{RuntimeSettings{}, "", true, "gvisor docker"},
+		{RuntimeSettings{}, "", false, "docker"},
+		{RuntimeSettings{Runtime: "docker"}, "", true, "docker gvisor"},
 		// It stays on the list, so that opening it fails and nothing weaker takes its place.
-		{runtimeSettings{Runtime: "gvisor"}, "", false, "gvisor docker"},
-		{runtimeSettings{Runtime: "microvm"}, "", true, "microvm gvisor docker"},
-		{runtimeSettings{}, "gvisor", true, "gvisor"},
-		{runtimeSettings{}, "docker MicroVM", true, "microvm docker"},
-		{runtimeSettings{UnsafeNative: true}, "", false, "docker native"},
-		{runtimeSettings{Runtime: "docker"}, "gvisor", true, ""},
-		{runtimeSettings{}, "runc", true, ""},
+		{RuntimeSettings{Runtime: "gvisor"}, "", false, "gvisor docker"},
+		{RuntimeSettings{Runtime: "microvm"}, "", true, "microvm gvisor docker"},
+		{RuntimeSettings{}, "gvisor", true, "gvisor"},
+		{RuntimeSettings{}, "docker MicroVM", true, "microvm docker"},
+		{RuntimeSettings{UnsafeNative: true}, "", false, "docker native"},
+		{RuntimeSettings{Runtime: "docker"}, "gvisor", true, ""},
+		{RuntimeSettings{}, "runc", true, ""},
 	} {
-		got, err := offerSettings{c.settings, strings.Fields(c.only)}.offered(c.hasGVisor)
+		got, err := OfferSettings{c.settings, strings.Fields(c.only)}.offered(c.hasGVisor)
 		if !slices.Equal(got, strings.Fields(c.want)) || (err != nil) != (c.want == "") {
 			t.Errorf("%+v: got %v, %v", c, got, err)
 		}
