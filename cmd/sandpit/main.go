@@ -21,7 +21,7 @@ import (
 )
 
 func main() {
-	// With this a closed pipe is an error of the write, so that a command can still clean up.
+	// With SIGPIPE caught, a write to a closed pipe returns an error, so that a command can still clean up.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	os.Exit(Run(interruptible(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
@@ -31,26 +30,10 @@ func (c *releaseCommand) Run(ctx context.Context, p *app.Process) error {
 	}
 	var failure error
 	for _, id := range c.IDs {
-		if err := c.release(ctx, p, servers, id); err != nil {
+		if err := servers.Release(ctx, string(c.Queue), id); err != nil {
 			p.Note("%v", err)
 			failure = terminal.ErrReported
 		}
 	}
 	return failure
-}
-
-func (c *releaseCommand) release(ctx context.Context, p *app.Process, servers *app.Servers, id string) error {
-	state, err := servers.Find(ctx, string(c.Queue), id)
-	switch {
-	case err != nil:
-		return err
-	case !state.Status.Finished():
-		return fmt.Errorf("job %s is still %s, and has kept no workspace yet", id, state.Status)
-	case state.Workspace == nil:
-		return p.Println(id + " kept no workspace")
-	}
-	if _, err := servers.Broker.Release(ctx, state.Queue, id); err != nil {
-		return fmt.Errorf("release the workspace of %s: %w", id, err)
-	}
-	return p.Println(id + " released")
 }

@@ -11,7 +11,7 @@ import (
 // version is set by the Makefile.
 var version string
 
-// buildVersion falls back on what `go install` records.
+// buildVersion returns the version from the Makefile, or else the one that `go install` records.
 func buildVersion() string {
 	if version != "" {
 		return version

@@ -14,6 +14,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/batch"
 	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
 	"github.com/sandpit-run/sandpit/cmd/internal/project"
+	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
@@ -99,6 +100,64 @@ func (s *Servers) checkSameJob(ctx context.Context, submission jobfile.Submissio
 		return conflict
 	}
 	return err
+}
+
+// Cancel cancels jobs by their ids, and prints what became of each. It finds them as Find does.
+func (s *Servers) Cancel(ctx context.Context, named string, ids []string) error {
+	var states []jobs.Result
+	var failure error
+	for _, id := range ids {
+		state, err := s.Find(ctx, named, id)
+		if err == nil && !state.Status.Finished() {
+			err = s.Broker.Cancel(ctx, state.Queue, id)
+		}
+		if err != nil {
+			s.process.Note("%v", err)
+			failure = terminal.ErrReported
+			continue
+		}
+		states = append(states, jobs.Result{Queue: state.Queue, ID: id, Status: state.Status})
+	}
+	// A worker confirms within a moment. If none is up, the cancel waits for one.
+	confirming, stop := context.WithTimeout(ctx, 3*time.Second)
+	defer stop()
+	for _, state := range states {
+		if err := s.process.Println(state.ID + " " + s.cancelOutcome(confirming, state)); err != nil {
+			return err
+		}
+	}
+	return failure
+}
+
+// cancelOutcome waits for a job to finish, and says whether the cancel came in time.
+func (s *Servers) cancelOutcome(ctx context.Context, state jobs.Result) string {
+	if !state.Status.Finished() {
+		var err error
+		if state, err = s.Broker.Wait(ctx, state.Queue, state.ID, s.Get); err != nil {
+			return "will be cancelled"
+		}
+	}
+	if state.Status == jobs.StatusCancelled {
+		return "cancelled"
+	}
+	return "had finished already: " + string(state.Status)
+}
+
+// Release gives up a job's kept workspace, and prints what it did. It finds the job as Find does.
+func (s *Servers) Release(ctx context.Context, named, id string) error {
+	state, err := s.Find(ctx, named, id)
+	switch {
+	case err != nil:
+		return err
+	case !state.Status.Finished():
+		return fmt.Errorf("job %s is still %s, and has kept no workspace yet", id, state.Status)
+	case state.Workspace == nil:
+		return s.process.Println(id + " kept no workspace")
+	}
+	if _, err := s.Broker.Release(ctx, state.Queue, id); err != nil {
+		return fmt.Errorf("release the workspace of %s: %w", id, err)
+	}
+	return s.process.Println(id + " released")
 }
 
 // CancelLabelled cancels the unfinished jobs that have all the labels, and prints their ids. If named is
