@@ -13,6 +13,8 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 )
 
+func TestMain(m *testing.M) { testenv.Main(m) }
+
 func TestAJanitorPartThatFailsHasASeriesForItsAlert(t *testing.T) {
 	r := rig.New(t)
 	must.Succeed(t, r.Store.SaveSweep(t.Context(), store.JanitorSweep{Janitor: "j", Part: "queues", Problem: "cannot reach NATS"}, nil))
