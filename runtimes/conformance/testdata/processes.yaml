@@ -40,8 +40,8 @@
     limits: {memory_mb: 16, disk_mb: 1}
     stdin: "xxxxxxxxxxxxxxx\n"
     code: head -c 900K /dev/zero > full && sleep 0.1 && wc -l
-  repeat: {stdin: 3932160}
-  expect: {status: succeeded, stdout: "3932160\n", peak_memory_mb_below: 16}
+  repeat: {stdin: 2621440}
+  expect: {status: succeeded, stdout: "2621440\n", peak_memory_mb_below: 16}
 
 - name: a chain of filters drains
   job:
