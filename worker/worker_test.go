@@ -49,7 +49,7 @@ func want(t *testing.T, got jobs.Result, status jobs.Status, reason, inMessage s
 // awaitOutput returns once the job's program has written something.
 func awaitOutput(t *testing.T, r *rig.Rig, id string) {
 	t.Helper()
-	err := r.Ledger.Follow(t.Context(), queue, id, 0, func(frame jobs.Frame) error {
+	err := r.Broker.Follow(t.Context(), queue, id, 0, r.Ledger.Get, func(frame jobs.Frame) error {
 		if frame.Type == jobs.FrameStdout {
 			return io.EOF
 		}

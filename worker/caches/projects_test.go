@@ -3,7 +3,7 @@ package caches
 import (
 	"fmt"
 
-	"github.com/sandpit-run/sandpit/worker/caches/localregistry"
+	"github.com/sandpit-run/sandpit/deploy/test/localregistry"
 )
 
 // project prints "hello from inner", by way of a dependency that has one of its own.

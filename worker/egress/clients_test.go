@@ -16,11 +16,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/test/localregistry"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
-	"github.com/sandpit-run/sandpit/worker/caches/localregistry"
 	"github.com/sandpit-run/sandpit/worker/egress"
 )
 

@@ -23,8 +23,6 @@ type Broker interface {
 	Scan(ctx context.Context, queue string, from uint64, each func(broker.Message) bool) error
 	ReadJob(ctx context.Context, queue string, body []byte, read func(text io.Reader, size int64) error) error
 	Remove(ctx context.Context, message broker.Message) error
-	Wait(ctx context.Context, queue, id string, lookup broker.Lookup) (jobs.Result, error)
-	Follow(ctx context.Context, queue, id string, after uint64, lookup broker.Lookup, each func(jobs.Frame) error) error
 	Cancel(ctx context.Context, queue, id string) error
 	PullCancel(queue string, wait time.Duration) (*broker.Delivery, error)
 	Serve(ctx context.Context, records broker.Records, subscribed func()) error
@@ -90,16 +88,6 @@ func (l *Ledger) GetWithin(ctx context.Context, queue, id string, maxBytes int64
 		return jobs.Result{}, 0, broker.JobNotFound(queue, id)
 	}
 	return record.Result, record.LeftOutBytes, err
-}
-
-// Wait returns a job's recorded result, once there is one.
-func (l *Ledger) Wait(ctx context.Context, queue, id string) (jobs.Result, error) {
-	return l.Broker.Wait(ctx, queue, id, l.Get)
-}
-
-// Follow calls each for a job's live output: see broker.Broker.Follow.
-func (l *Ledger) Follow(ctx context.Context, queue, id string, after uint64, each func(jobs.Frame) error) error {
-	return l.Broker.Follow(ctx, queue, id, after, l.Get, each)
 }
 
 // Job returns a job's JSON as it was submitted, valid or not, with its env values.

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sandpit-run/sandpit/cmd/internal/faults"
 	"github.com/sandpit-run/sandpit/cmd/internal/tracing"
 	"github.com/sandpit-run/sandpit/deploy/devstack/ondemand"
+	"github.com/sandpit-run/sandpit/deploy/test/inject"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
@@ -84,7 +84,7 @@ func (s ReplicaSettings) newReplica(ctx context.Context, p *Process, servers *Se
 		return r, err
 	}
 	config.Hooks.Started = started
-	faults.Inject(&config)
+	inject.Fault(&config)
 	if r.worker, err = worker.New(ctx, config); err != nil {
 		return r, err
 	}

@@ -14,8 +14,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/sandpit-run/sandpit/deploy/test/localregistry"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/worker/caches/localregistry"
 )
 
 // The real project is the profiler pprof. Go's own sources, which the image has, hold a copy of it and of its dependency.

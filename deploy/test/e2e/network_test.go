@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/deploy/test/localregistry"
 	"github.com/sandpit-run/sandpit/jobs"
-	"github.com/sandpit-run/sandpit/worker/caches/localregistry"
 )
 
 func TestNetworkAndCachesAsAnOperatorSetsThemUp(t *testing.T) {

@@ -53,7 +53,7 @@ func TestTheJobsOf14233cbAreFoundWholeAndRunOnce(t *testing.T) {
 		t.Errorf("another job under a known id gave %+v", other)
 	}
 	// It starts from the kept workspace, and shows a link, a mode, a time and bytes.
-	queued, err := r.Ledger.Wait(ctx, "default", "queued")
+	queued, err := r.Broker.Wait(ctx, "default", "queued", r.Ledger.Get)
 	if err != nil || queued.Stdout != "ran\n750\n1000000000\n 00 ff\n" {
 		t.Errorf("the job that waited gave %+v: %v", queued, err)
 	}

@@ -1,21 +1,25 @@
 package upgrade_test
 
 import (
-	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/fleet"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
+	"github.com/sandpit-run/sandpit/store"
 )
 
 // wantAgentToken checks that a release's token still opens the queue "default", and nothing else.
 func wantAgentToken(t *testing.T, r *rig.Rig, release string) {
 	t.Helper()
 	tokens, err := r.Store.Tokens(t.Context())
-	if err != nil || len(tokens) != 1 || fmt.Sprint(tokens[0].Name, tokens[0].Queues, tokens[0].Operator) != "agent[default] false" {
+	isAgent := func(token store.Token) bool {
+		return token.Name == "agent" && slices.Equal(token.Queues, []string{"default"}) && !token.Operator
+	}
+	if err != nil || !slices.ContainsFunc(tokens, isAgent) {
 		t.Errorf("the tokens are %+v: %v", tokens, err)
 	}
 	gateway := fleet.StartGateway(t, r.NATSURL, r.DatabaseURL)

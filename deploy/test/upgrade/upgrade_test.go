@@ -53,7 +53,7 @@ func TestTheFirstReleasesDataIsFoundWhole(t *testing.T) {
 	must.Succeed(t, err)
 	equal("the artifact", string(content), "from the first release\n")
 	var frames []string
-	must.Succeed(t, r.Ledger.Follow(ctx, "default", "kept", 0, func(frame jobs.Frame) error {
+	must.Succeed(t, r.Broker.Follow(ctx, "default", "kept", 0, r.Ledger.Get, func(frame jobs.Frame) error {
 		frames = append(frames, frame.Type+":"+frame.Data)
 		return nil
 	}))
@@ -66,7 +66,7 @@ func TestTheFirstReleasesDataIsFoundWhole(t *testing.T) {
 	for id, want := range map[string]string{
 		"queued": "succeeded 1 from the first release", "stored": "succeeded 1 from the bucket", "interrupted": "succeeded 1 again", "called-off": "cancelled 0 ",
 	} {
-		equal(id, brief(r.Ledger.Wait(ctx, "default", id)), want)
+		equal(id, brief(r.Broker.Wait(ctx, "default", id, r.Ledger.Get)), want)
 	}
 	attempts, err := r.Store.Attempts(ctx, "default", "interrupted")
 	must.Succeed(t, err)

@@ -7,10 +7,14 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"net/http"
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
@@ -96,4 +100,135 @@ func findID(ctx context.Context, tokens Store, which string) (id string, err err
 		return named[0], nil
 	}
 	return "", fmt.Errorf("%d tokens have that name; give one of their ids: %s", len(named), strings.Join(named, ", "))
+}
+
+// These errors say why a caller is refused. Any other error means that the token could not be checked.
+var (
+	ErrNoToken   = errors.New("a token is needed: send the header Authorization: Bearer <token>; `sandpit token create` makes one")
+	ErrBadToken  = errors.New("the token is unknown, or has been revoked")
+	ErrForbidden = errors.New("forbidden")
+)
+
+const (
+	// Challenge is the WWW-Authenticate header of a reply that asks for a token.
+	Challenge = `Bearer realm="sandpit"`
+	// cacheLife keeps the database off the path of a busy caller. Revoke waits it out.
+	cacheLife     = time.Second
+	lookupTimeout = 5 * time.Second
+)
+
+// TokenFinder finds the token that has a hash, unless it has been revoked.
+type TokenFinder interface {
+	LiveToken(ctx context.Context, hash []byte) (store.Token, error)
+}
+
+// Authenticator checks secrets against the database. It is safe for concurrent use.
+type Authenticator struct {
+	tokens TokenFinder
+	// cache holds a *cacheEntry for each digest that was valid when last checked, so guesses cannot make it grow.
+	cache sync.Map
+	// uncachedLookups keeps a flood of guesses from taking every database connection.
+	uncachedLookups *semaphore.Weighted
+}
+
+type cacheEntry struct {
+	mutex sync.Mutex
+	token store.Token
+	// err is the outcome of the last lookup, which those who waited for it share.
+	err          error
+	began, ended time.Time
+}
+
+// NewAuthenticator starts nothing.
+func NewAuthenticator(tokens TokenFinder) *Authenticator {
+	return &Authenticator{tokens: tokens, uncachedLookups: semaphore.NewWeighted(2)}
+}
+
+// Bearer returns the secret in a request's Authorization header, or "".
+func Bearer(request *http.Request) string {
+	scheme, secret, _ := strings.Cut(request.Header.Get("Authorization"), " ")
+	if !strings.EqualFold(scheme, "Bearer") {
+		return ""
+	}
+	return strings.TrimSpace(secret)
+}
+
+// Authenticate returns the caller who holds a secret.
+func (a *Authenticator) Authenticate(ctx context.Context, secret string) (Caller, error) {
+	if secret == "" {
+		return Caller{}, ErrNoToken
+	}
+	hash := hashOf(secret)
+	if entry, ok := a.cache.Load(hash); ok {
+		return a.refresh(ctx, hash, entry.(*cacheEntry))
+	}
+	if !secretForm.MatchString(secret) {
+		return Caller{}, ErrBadToken
+	}
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	if err := a.uncachedLookups.Acquire(ctx, 1); err != nil {
+		return Caller{}, fmt.Errorf("check the token: %w", err)
+	}
+	defer a.uncachedLookups.Release(1)
+	if entry, ok := a.cache.Load(hash); ok {
+		return a.refresh(ctx, hash, entry.(*cacheEntry))
+	}
+	entry := &cacheEntry{}
+	caller, err := a.refresh(ctx, hash, entry)
+	if err == nil {
+		a.cache.Store(hash, entry)
+	}
+	return caller, err
+}
+
+func (a *Authenticator) refresh(ctx context.Context, hash digest, entry *cacheEntry) (Caller, error) {
+	arrived := time.Now()
+	entry.mutex.Lock()
+	defer entry.mutex.Unlock()
+	fresh := entry.err == nil && arrived.Sub(entry.began) < cacheLife
+	justFailed := entry.err != nil && entry.ended.After(arrived)
+	if !fresh && !justFailed {
+		// Others wait for this answer, so it must not be cancelled when this caller leaves.
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookupTimeout)
+		defer cancel()
+		entry.began = time.Now()
+		entry.token, entry.err = a.tokens.LiveToken(ctx, hash[:])
+		entry.ended = time.Now()
+	}
+	if errors.Is(entry.err, store.ErrNotFound) {
+		a.cache.Delete(hash)
+		return Caller{}, ErrBadToken
+	}
+	if entry.err != nil {
+		return Caller{}, fmt.Errorf("check the token: %w", entry.err)
+	}
+	return Caller{entry.token}, nil
+}
+
+// Caller is the holder of a live token. The zero value reaches nothing.
+type Caller struct{ store.Token }
+
+// Queue returns the queue that a request is for: the one named, or the token's only one, or else the default.
+func (c Caller) Queue(named string) (string, error) {
+	if named == "" {
+		if named = jobs.DefaultQueue; len(c.Queues) == 1 {
+			named = c.Queues[0]
+		}
+	}
+	if err := jobs.CheckQueue(named); err != nil {
+		return "", err
+	}
+	if !c.Operator && !slices.Contains(c.Queues, named) {
+		return "", fmt.Errorf("%w: the token does not reach the queue %q, only %s", ErrForbidden, named, strings.Join(c.Queues, ", "))
+	}
+	return named, nil
+}
+
+// ReuseKey is the reuse key for those of the caller's jobs that have none. It is "" unless the token asks for reuse.
+func (c Caller) ReuseKey() string {
+	if !c.Reuse {
+		return ""
+	}
+	return "token-" + c.ID
 }

@@ -1,6 +1,6 @@
 //go:build faults
 
-package faults
+package inject
 
 import (
 	"context"
@@ -29,8 +29,8 @@ const (
 	breakAckOrder fault = "break:ack-order"
 )
 
-// Inject gives the worker the fault that SANDPIT_FAULT names, if any.
-func Inject(config *worker.Config) {
+// Fault gives the worker the fault that SANDPIT_FAULT names, if any.
+func Fault(config *worker.Config) {
 	chosen := fault(os.Getenv("SANDPIT_FAULT"))
 	config.Broker, config.Store = faultyBroker{config.Broker, chosen}, faultyStore{config.Store, chosen}
 }
