@@ -4,30 +4,27 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
 	"net"
 	"time"
 )
 
-// Sandbox is one isolated place to run programs. Its methods are called one at a time, except for
-// Done, SetDeadline and Destroy. An error is a fault of ours, and leaves it fit only for Destroy,
-// unless the method says otherwise. What a program does is never an error.
+// Sandbox is one isolated place to run programs. Callers take only the part that they need.
+// What a program does is never an error. A *RefusedError, or the end of a call's context, leaves the
+// sandbox usable, except where Steps says otherwise. After a fault of ours, Done is closed.
 type Sandbox interface {
+	Life
+	Steps
+	Processes
+	Files
+	Dialer
+}
+
+// Life identifies a sandbox and ends it.
+type Life interface {
 	ID() string
 	// ImageDigest identifies the root file system.
 	ImageDigest() string
-	// Load fills the workspace, once, before a job's first Exec here. A *LoadError blames the input.
-	Load(ctx context.Context, load Load) error
-	// Exec runs a command to its end, gives the processes that it left a moment to finish, and kills them.
-	// If ctx ends first, it returns ctx's error along with the output so far.
-	Exec(ctx context.Context, exec Exec) (Outcome, error)
-	// Collect hands over the regular files that match, in path order. It follows no link out of
-	// the workspace. If a limit leaves files out, omitted says so in a sentence.
-	Collect(ctx context.Context, collect Collect, each func(path string, size int64, content io.Reader) error) (omitted string, err error)
-	// Export writes the workspace as a tar stream, with modes, links and modification times.
-	// Past maxBytes it stops with ErrTooLarge, and the sandbox stays usable.
-	Export(ctx context.Context, to io.Writer, maxBytes int64) error
-	// Scrub removes every trace of the last job, checks that, and starts Spec.Ahead again.
-	Scrub(ctx context.Context) error
 	// SetDeadline tells janitors when to kill the sandbox; the zero time takes that back.
 	// It returns at once, and does its work off the job's path.
 	SetDeadline(deadline time.Time)
@@ -37,8 +34,100 @@ type Sandbox interface {
 	Destroy(ctx context.Context) error
 }
 
-// ErrTooLarge reports a workspace above the limit given to Export.
+// Steps is what a job needs. Its methods are called one at a time. An error leaves the sandbox fit
+// only for Destroy, unless the method says otherwise.
+type Steps interface {
+	// Load fills the workspace, once, before a job's first Exec here. A *LoadError blames the input.
+	Load(ctx context.Context, load Load) error
+	// Exec starts a command, waits for it, gives the processes that it left a moment to finish, and kills them.
+	// If ctx ends first, it kills them all and returns ctx's error with the output so far, and the sandbox stays usable.
+	Exec(ctx context.Context, exec Exec) (Outcome, error)
+	// Collect hands over the regular files that match, in path order. It follows no link out of
+	// the workspace. If a limit leaves files out, omitted says so in a sentence.
+	Collect(ctx context.Context, collect Collect, each func(path string, size int64, content io.Reader) error) (omitted string, err error)
+	// Export writes the workspace as a tar stream, with modes, links and modification times.
+	// Past maxBytes it stops with ErrTooLarge, and the sandbox stays usable.
+	Export(ctx context.Context, to io.Writer, maxBytes int64) error
+	// Scrub kills every process, removes every trace of the last job, checks that, and starts Spec.Ahead again.
+	Scrub(ctx context.Context) error
+}
+
+// Processes runs commands side by side. It is safe for concurrent use, as are Files and Dialer.
+type Processes interface {
+	// Start returns once the command runs. The command outlives ctx, and what it leaves in the
+	// background outlives the command.
+	Start(ctx context.Context, command Command) (Process, error)
+	// Running lists the commands from Start that have not ended, oldest first.
+	Running() []Process
+}
+
+// Process is a command from Start. Once it has ended, all but Wait and Kill fail with os.ErrProcessDone.
+type Process interface {
+	// ID is never used again in the same sandbox. It is not a process id of the kernel's.
+	ID() uint32
+	// Input copies to the command's stdin or terminal, as fast as the command reads.
+	// If ctx ends, what was already taken from the reader may still arrive.
+	Input(ctx context.Context, from io.Reader) error
+	// CloseInput ends stdin. On a terminal it types Ctrl-D.
+	CloseInput(ctx context.Context) error
+	// Signal sends a signal, named as in SIGINT, to the command's process group.
+	Signal(ctx context.Context, name string) error
+	// Resize changes the size of the command's terminal.
+	Resize(ctx context.Context, size TerminalSize) error
+	// Kill returns once the command and all that it started are dead, also what it left in the background.
+	Kill(ctx context.Context) error
+	// Wait returns when the command's first process has ended. If ctx ends first, the command goes on.
+	Wait(ctx context.Context) (Outcome, error)
+}
+
+// Files acts with the rights of the programs' user. A relative path starts at the workspace.
+// A *RefusedError matches fs.ErrNotExist, fs.ErrExist, fs.ErrPermission or ErrTooLarge where one fits.
+type Files interface {
+	// ReadFile copies a regular file of at most maxBytes.
+	ReadFile(ctx context.Context, path string, to io.Writer, maxBytes int64) error
+	// WriteFile makes the folders above the file, and replaces it only once all of the content is there.
+	// With a mode of 0, a file that exists keeps its mode, and a new one gets 0644.
+	WriteFile(ctx context.Context, path string, mode fs.FileMode, content io.Reader) error
+	// Stat describes a link itself, and not what it names.
+	Stat(ctx context.Context, path string) (FileInfo, error)
+	// List describes what is in a folder, in name order.
+	List(ctx context.Context, path string) ([]FileInfo, error)
+	// MakeFolder also makes the folders above it. It is no error if it exists.
+	MakeFolder(ctx context.Context, path string) error
+	// Move renames within one file system, and replaces a file that is in the way.
+	Move(ctx context.Context, from, to string) error
+	// Remove deletes a path and all below it.
+	Remove(ctx context.Context, path string) error
+}
+
+// Dialer reaches servers inside a sandbox.
+type Dialer interface {
+	// Dial connects to a TCP port on the sandbox's loopback address. The connection outlives ctx, and has CloseWrite.
+	Dial(ctx context.Context, port uint16) (net.Conn, error)
+}
+
+// ErrTooLarge reports a workspace above the limit given to Export, or a file above that given to ReadFile.
 var ErrTooLarge = errors.New("the workspace is too large")
+
+// RefusedError reports a request that a working sandbox could not carry out, such as reading a file that is absent.
+type RefusedError struct {
+	Problem string
+	// Kind is what errors.Is finds, or nil.
+	Kind error
+}
+
+func (e *RefusedError) Error() string { return e.Problem }
+func (e *RefusedError) Unwrap() error { return e.Kind }
+
+// FileInfo describes a file, folder or link.
+type FileInfo struct {
+	Name     string
+	Size     int64
+	Mode     fs.FileMode
+	Modified time.Time
+	// Target is what a link names. Only Stat sets it.
+	Target string
+}
 
 // Load is the workspace's first content, applied in the order of the fields.
 type Load struct {
@@ -78,6 +167,23 @@ type Exec struct {
 	Proxy func(conn net.Conn)
 }
 
+// Command is what Start runs. A Timeout of 0 means none. Only one command at a time may have a Proxy.
+type Command struct {
+	Exec
+	// Dir is the working folder. A relative one starts at the workspace.
+	Dir string
+	// OpenStdin makes stdin a pipe that Process.Input feeds, in place of Stdin.
+	OpenStdin bool
+	// Terminal, if set, puts all three streams on a new terminal. Its output counts as stdout.
+	Terminal *TerminalSize
+	// Uncapped gives OnOutput all the output, and keeps none for the outcome. OnOutput may then block,
+	// which makes the program wait.
+	Uncapped bool
+}
+
+// TerminalSize counts characters.
+type TerminalSize struct{ Rows, Columns uint16 }
+
 // Limit names a limit that a command ran into.
 type Limit string
 
@@ -89,7 +195,8 @@ const (
 	LimitProcesses Limit = "processes"
 )
 
-// Outcome is how a command ended.
+// Outcome is how a command ended. Once a sandbox has served Start or changed a file for Files, CPU is that of the
+// first process and the children that it waited for, and Throttled and PeakMemoryBytes are the whole sandbox's.
 type Outcome struct {
 	// ExitCode counts only if Signal is empty.
 	ExitCode int
@@ -104,7 +211,7 @@ type Outcome struct {
 
 	Wall, CPU, Throttled time.Duration
 	PeakMemoryBytes      int64
-	// WorkspaceBytes is the room that the workspace now takes, and would need elsewhere.
+	// WorkspaceBytes is the room that the workspace now takes, and would need elsewhere. Only Exec sets it.
 	WorkspaceBytes int64
 }
 

@@ -18,7 +18,7 @@ func TestConformance(t *testing.T) {
 	for name, setUp := range setups() {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			s := setUp(t)
+			s := newSubject(t, setUp(t), name == emulated)
 			t.Run("verify", s.verify)
 			t.Run("ordinary", func(t *testing.T) { s.each(t, "ordinary.jsonl", s.ordinary) })
 			t.Run("surprises", func(t *testing.T) { s.each(t, "surprises.jsonl", s.ordinary) })

@@ -5,4 +5,6 @@
 // must be equal, or a field with a suffix: _has (contains), _in (one of), _bytes (length),
 // _below or _above. Under artifacts, paths map to their text. Under steps, each entry is an expect of its own.
 // A case may list jobs to run before it, and say with idle_before_s how long its sandbox waits first.
+//
+// TestAbilities calls a sandbox directly, for what jobs do not use: processes, terminals, files and dialling in.
 package conformance

@@ -34,25 +34,28 @@ type subject struct {
 	emulated bool
 }
 
+// emulated names the setup whose processor is emulated.
+const emulated = "qemu"
+
 // setups has no way to skip: a runtime that cannot run here fails. Only Firecracker is optional.
-func setups() map[string]func(*testing.T) subject {
-	all := map[string]func(*testing.T) subject{
-		"docker": func(t *testing.T) subject { return newSubject(t, testenv.Engine(t).Runtime(runtimes.Docker), false) },
-		"gvisor": func(t *testing.T) subject { return newSubject(t, testenv.Engine(t).Runtime(runtimes.GVisor), false) },
-		"qemu":   func(t *testing.T) subject { return newMachines(t, microvm.Emulation) },
+func setups() map[string]func(*testing.T) runtimes.Runtime {
+	all := map[string]func(*testing.T) runtimes.Runtime{
+		"docker": func(t *testing.T) runtimes.Runtime { return testenv.Engine(t).Runtime(runtimes.Docker) },
+		"gvisor": func(t *testing.T) runtimes.Runtime { return testenv.Engine(t).Runtime(runtimes.GVisor) },
+		emulated: func(t *testing.T) runtimes.Runtime { return newMachines(t, microvm.Emulation) },
 	}
 	if microvm.HasFirecracker() {
-		all["firecracker"] = func(t *testing.T) subject { return newMachines(t, microvm.Firecracker) }
+		all["firecracker"] = func(t *testing.T) runtimes.Runtime { return newMachines(t, microvm.Firecracker) }
 	}
 	return all
 }
 
-func newMachines(t *testing.T, monitor string) subject {
+func newMachines(t *testing.T, monitor string) runtimes.Runtime {
 	machines, err := microvm.New(microvm.Config{
 		Images: testenv.Engine(t), Deployment: testenv.Deployment(t), GuestPath: testenv.Guest(t), LongestJob: time.Hour, Monitor: monitor,
 	})
 	must.Succeed(t, err)
-	return newSubject(t, machines, monitor == microvm.Emulation)
+	return machines
 }
 
 func newSubject(t *testing.T, runtime runtimes.Runtime, emulated bool) subject {

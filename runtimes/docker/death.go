@@ -9,7 +9,7 @@ import (
 	"github.com/docker/docker/api/types/container"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 )
 
 const inquestTimeout = 20 * time.Second
@@ -18,16 +18,21 @@ const inquestTimeout = 20 * time.Second
 // Without evidence of that, a lost sandbox is an error.
 func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
 	outcome, err := s.Client.Exec(ctx, exec)
+	select {
+	case <-s.Done():
+	default: // The command has ended, or was only cancelled.
+		return outcome, err
+	}
 	if err == nil {
 		return outcome, nil
 	}
 	s.Close()
 	var state *container.State
 	switch {
-	case errors.Is(err, guest.ErrLost):
+	case errors.Is(err, client.ErrLost):
 		state = s.finalState(ctx)
-		outcome.Limit = s.causeOfDeath(state, s.Pressed)
-	case errors.Is(err, guest.ErrSilent) && s.gvisor && s.keptBusy(ctx, outcome.Wall):
+		outcome.Limit = s.causeOfDeath(state, s.NearLimit)
+	case errors.Is(err, client.ErrSilent) && s.gvisor && s.keptBusy(ctx, outcome.Wall):
 		outcome.Limit = runtimes.LimitTime
 	}
 	if outcome.Limit == "" {
@@ -37,7 +42,7 @@ func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcom
 	return outcome, nil
 }
 
-func (s *sandbox) causeOfDeath(state *container.State, pressed func(runtimes.Limit) bool) runtimes.Limit {
+func (s *sandbox) causeOfDeath(state *container.State, nearLimit func(runtimes.Limit) bool) runtimes.Limit {
 	if state == nil {
 		return ""
 	}
@@ -45,9 +50,9 @@ func (s *sandbox) causeOfDeath(state *container.State, pressed func(runtimes.Lim
 	// The guest exits with 0 when it is cut off from us.
 	crashed := state.ExitCode != 0 && state.ExitCode != killed && state.ExitCode != terminated
 	// Under cgroup v2 Docker's flag is also set by the host's OOM killer, so it is not evidence alone.
-	ownMemory := state.OOMKilled && (!s.unifiedCgroup || pressed(runtimes.LimitMemory))
+	ownMemory := state.OOMKilled && (!s.unifiedCgroup || nearLimit(runtimes.LimitMemory))
 	switch {
-	case s.gvisor && pressed(runtimes.LimitProcesses) && !pressed(runtimes.LimitMemory) && (crashed || state.OOMKilled):
+	case s.gvisor && nearLimit(runtimes.LimitProcesses) && !nearLimit(runtimes.LimitMemory) && (crashed || state.OOMKilled):
 		return runtimes.LimitProcesses // gVisor's own threads and memory grow with the processes.
 	case ownMemory:
 		return runtimes.LimitMemory

@@ -20,7 +20,7 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/docker"
-	"github.com/sandpit-run/sandpit/runtimes/guest"
+	guestclient "github.com/sandpit-run/sandpit/runtimes/guest/client"
 )
 
 func resourcesOf(t *testing.T, engine *docker.Engine, kind runtimes.ResourceKind) []runtimes.Resource {
@@ -53,7 +53,7 @@ func TestAJanitorSeesDeadlinesAndItsKillIsAFaultOfOurs(t *testing.T) {
 
 	exec, removed := command("sh", "-c", "echo started; sleep 600"), make(chan error, 1)
 	exec.OnOutput = func(bool, []byte) { go func() { removed <- janitor.Remove(t.Context(), idle) }() }
-	if outcome, err := sandbox.Exec(t.Context(), exec); !errors.Is(err, guest.ErrLost) || outcome.Limit != "" {
+	if outcome, err := sandbox.Exec(t.Context(), exec); !errors.Is(err, guestclient.ErrLost) || outcome.Limit != "" {
 		t.Fatalf("%+v, %v", outcome, err)
 	}
 	<-sandbox.Done()
@@ -160,7 +160,7 @@ func TestAnOutageStopsSandboxesAndPasses(t *testing.T) {
 	must.Succeed(t, err)
 	exec := command("sh", "-c", "echo started; sleep 600")
 	exec.OnOutput = func(bool, []byte) { cut() }
-	if _, err := sandbox.Exec(t.Context(), exec); !errors.Is(err, guest.ErrLost) {
+	if _, err := sandbox.Exec(t.Context(), exec); !errors.Is(err, guestclient.ErrLost) {
 		t.Fatalf("got %v", err)
 	}
 	testenv.Eventually(t, "the container stops by itself", func() bool { return dockerCLI(t, "inspect", "-f", "{{.State.Running}}", sandbox.ID()) == "false" })

@@ -11,7 +11,7 @@ import (
 	"github.com/docker/docker/api/types/system"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
@@ -81,7 +81,7 @@ func (r runtime) checkDaemon(info system.Info) error {
 
 func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
 	started, err := r.start(ctx, spec)
-	if errdefs.IsNotFound(err) || errdefs.IsInvalidArgument(err) || errors.Is(err, guest.ErrIncomplete) {
+	if errdefs.IsNotFound(err) || errdefs.IsInvalidArgument(err) || errors.Is(err, client.ErrIncomplete) {
 		// A janitor or an operator may have removed an image or a volume since we last looked.
 		r.engine.images.forgetAll()
 		r.engine.volumes.forgetAll()
@@ -131,7 +131,7 @@ func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err
 	if s.id, err = r.engine.create(ctx, s.name, r.containerConfig(info, image), host); err != nil {
 		return nil, err
 	}
-	if err := s.boot(ctx, guest.Config{Kernel: r.kernel(), Spec: spec, ImageEnv: image.env, Expect: expect}); err != nil {
+	if err := s.boot(ctx, client.Config{Kernel: r.kernel(), Spec: spec, ImageEnv: image.env, Expect: expect}); err != nil {
 		return nil, errors.Join(err, r.engine.discard(ctx, s.id))
 	}
 	if s.OldGVisor {

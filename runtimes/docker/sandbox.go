@@ -8,11 +8,11 @@ import (
 
 	"github.com/docker/docker/api/types/container"
 
-	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 )
 
 type sandbox struct {
-	*guest.Client
+	*client.Client
 	engine                *Engine
 	id, name, digest      string
 	gvisor, unifiedCgroup bool
@@ -24,7 +24,7 @@ type sandbox struct {
 func (s *sandbox) ID() string          { return s.id }
 func (s *sandbox) ImageDigest() string { return s.digest }
 
-func (s *sandbox) boot(ctx context.Context, config guest.Config) error {
+func (s *sandbox) boot(ctx context.Context, config client.Config) error {
 	attached, err := s.engine.attach(ctx, s.id)
 	if err != nil {
 		return s.engine.failed("attach to a container", err)
@@ -34,8 +34,8 @@ func (s *sandbox) boot(ctx context.Context, config guest.Config) error {
 		attached.Close()
 		return s.engine.failed("start a container", err)
 	}
-	s.Client, err = guest.Connect(ctx, s.stream, config)
-	if errors.Is(err, guest.ErrLost) {
+	s.Client, err = client.Connect(ctx, s.stream, config)
+	if errors.Is(err, client.ErrLost) {
 		return s.explain(err, s.finalState(ctx))
 	}
 	return err
@@ -47,7 +47,7 @@ func (s *sandbox) explain(err error, state *container.State) error {
 		err = fmt.Errorf("%w; the container exited with %d (killed for memory: %t)", err, state.ExitCode, state.OOMKilled)
 	}
 	if len(s.stream.complaints) > 0 {
-		err = fmt.Errorf("%w; its last words: %s", err, guest.Printable(string(s.stream.complaints)))
+		err = fmt.Errorf("%w; its last words: %s", err, client.Printable(string(s.stream.complaints)))
 	}
 	return err
 }

@@ -1,19 +1,45 @@
-// Package guest is the worker's end of the one byte stream that leads into a sandbox. Every runtime
-// starts sandpit-guest in its own way, and hands the stream to Connect.
+// Package guest describes sandpit-guest, the first process of every sandbox, and what a runtime must
+// set up around it. Package client is the worker's end of its protocol, package agent is the guest's
+// end, and package wire is what they share.
 //
-// The stream carries frames (package wire). The worker sends one request at a time, and the guest
-// (package agent) ends each with one reply:
+// # Streams
+//
+// A sandbox has one connection to its worker. yamux divides it into streams, each with a window of its
+// own, so a reader that is slow holds up nobody else. Each request gets a new stream, which carries
+// frames: a kind, a length and a payload. A body is a run of frames with bytes, ended by an empty one.
 //
 //	worker                               guest
 //	Setup                            →   Reply, once an interpreter that starts ahead is waiting
 //	Load, a tar body, a files body   →   Reply
-//	Exec, a stdin body               →   Output..., Tail..., Reply with the outcome
+//	Start, perhaps a stdin body      →   Started, Output..., Tail..., Reply with the outcome
 //	Collect or Export                →   a tar body, Reply
 //	Scrub                            →   Reply
+//	Input or WriteFile, a body       →   Reply, which comes early if it is a refusal
+//	CloseInput, Signal, Resize, Kill →   Reply
+//	ReadFile                         →   a body, Reply
+//	List                             →   Entries..., Reply
+//	Stat, MakeFolder, Move, Remove   →   Reply
+//	Dial                             →   Reply, and then a body each way
+//	a body each way                  ←   Proxy, for each connection that a program makes to the proxy
 //
-// During an Exec both sides also send the frames of channels, one for each connection to the proxy.
-// Each channel has its own window, so none can hold up another, or output.
+// Setup comes first. Load, Collect, Export, Scrub and a job's step run one at a time, and all else runs
+// at once. The worker cancels a request by closing its stream before the reply.
 //
-// The guest is not trusted. The worker bounds every frame, total and wait, and checks every path.
-// On any fault it closes the stream, at which the guest exits and the sandbox with it.
+// # Commands
+//
+// The worker numbers its commands, and the guest keeps a table of those that run. A command's tree is
+// its first process and all that descend from it, whatever group or session they move to.
+//
+// A job's step is a Start that gets no Started, and whose tree is killed before the reply. So a short
+// step costs one write in each direction. The frames with which yamux opens and closes a stream wait
+// for those writes.
+//
+// A sandbox that has run only steps belongs to one step at a time: all that it uses is that step's, and
+// a limit kills all in it. After any other Start, or a change to a file, it is shared until the next Scrub.
+// A monitor then watches its limits for as long as any process lives, and chooses which tree to kill.
+//
+// # Trust
+//
+// The guest is not trusted. The worker bounds every frame, total and wait, and the number of streams,
+// and checks every path. On any fault it closes the connection, at which the guest exits and the sandbox with it.
 package guest

@@ -15,8 +15,8 @@ const (
 	Hostname = "sandpit"
 	// Hosts is the content of /etc/hosts.
 	Hosts = "127.0.0.1\tlocalhost " + Hostname + "\n::1\tip6-localhost ip6-loopback\n"
-
-	userName = "sandpit"
+	// UserName is the name of runtimes.UID.
+	UserName = "sandpit"
 )
 
 // Capabilities are what the guest starts with. It gives up the last three before any program runs,
@@ -52,12 +52,12 @@ func Tmpfs(size runtimes.Size) map[string]string {
 
 // Passwd gives an image's /etc/passwd with the program's user in it.
 func Passwd(original string) string {
-	return withAccount(original, fmt.Sprintf("%s:x:%d:%[2]d::%s:/bin/sh", userName, runtimes.UID, runtimes.HomeDir), 0, 3, 5)
+	return withAccount(original, fmt.Sprintf("%s:x:%d:%[2]d::%s:/bin/sh", UserName, runtimes.UID, runtimes.HomeDir), 0, 3, 5)
 }
 
 // Group gives an image's /etc/group with the program's group in it.
 func Group(original string) string {
-	return withAccount(original, fmt.Sprintf("%s:x:%d:", userName, runtimes.UID), 0)
+	return withAccount(original, fmt.Sprintf("%s:x:%d:", UserName, runtimes.UID), 0)
 }
 
 // withAccount puts the entry in place of any with its id, unless one agrees with it in the given fields.
@@ -75,27 +75,6 @@ func withAccount(original, entry string, agreeing ...int) string {
 		}
 	}
 	return others.String() + entry + "\n"
-}
-
-// baseEnv is what every command starts from. An image's HOME and USER are for another user.
-func baseEnv(image []string, root string) []string {
-	return overlay([]string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"},
-		slices.Concat(image, []string{"HOME=" + root + runtimes.HomeDir, "USER=" + userName}))
-}
-
-// overlay keeps each name once, in its first place and with its last value.
-func overlay(base, over []string) []string {
-	var env []string
-	places := map[string]int{}
-	for _, entry := range slices.Concat(base, over) {
-		name, _, _ := strings.Cut(entry, "=")
-		if place, seen := places[name]; seen {
-			env[place] = entry
-		} else {
-			places[name], env = len(env), append(env, entry)
-		}
-	}
-	return env
 }
 
 // CheckBinary refuses a guest that would not start in every image.

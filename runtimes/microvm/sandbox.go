@@ -12,6 +12,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/internal/disk"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/vminit"
@@ -58,7 +59,7 @@ func (r *Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandb
 	if err != nil {
 		return nil, err
 	}
-	config := guest.Config{Kernel: wire.Linux, Spec: spec, ImageEnv: env, Patience: patience}
+	config := client.Config{Kernel: wire.Linux, Spec: spec, ImageEnv: env, Patience: patience}
 	if driver.Emulated {
 		config.Patience = emulatedPatience
 	}
@@ -66,7 +67,7 @@ func (r *Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandb
 	s.machine, err = r.boot(ctx, driver, hardware, 4*config.Patience, func(ctx context.Context, m *machine) (err error) {
 		plan.Now = time.Now()
 		if err = vminit.SetUp(m.stream, plan); err == nil {
-			s.Client, err = guest.Connect(ctx, m.stream, config)
+			s.Client, err = client.Connect(ctx, m.stream, config)
 		}
 		return err
 	})
@@ -110,7 +111,7 @@ func (r *Runtime) design(spec runtimes.Spec, digest string) (hardware, vminit.Pl
 }
 
 type sandbox struct {
-	*guest.Client
+	*client.Client
 	machine *machine
 	digest  string
 }

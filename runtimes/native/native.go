@@ -13,6 +13,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
@@ -74,7 +75,7 @@ func (s *sandbox) boot(ctx context.Context, guestPath string, spec runtimes.Spec
 		defer close(s.exited)
 		_ = s.process.Wait() // The stream tells of a failure.
 	}()
-	s.Client, err = guest.Connect(ctx, stream, guest.Config{
+	s.Client, err = client.Connect(ctx, stream, client.Config{
 		Kernel: wire.Unconfined, Spec: spec, Root: s.root, ImageEnv: []string{"TMPDIR=" + s.root + "/tmp"},
 	})
 	if err != nil {

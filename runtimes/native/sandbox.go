@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 )
 
@@ -25,7 +25,7 @@ const (
 )
 
 type sandbox struct {
-	*guest.Client
+	*client.Client
 	root    string
 	process *exec.Cmd
 	exited  chan struct{}
@@ -39,15 +39,24 @@ func (s *sandbox) ImageDigest() string { return "" }
 // SetDeadline has nothing to tell: no janitor watches processes, and the guest ends with its worker.
 func (s *sandbox) SetDeadline(time.Time) {}
 
-// Exec points the sandbox's usual paths, in arguments and variables, into the temporary folder.
 func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
+	return s.Client.Exec(ctx, s.adapt(exec))
+}
+
+func (s *sandbox) Start(ctx context.Context, command runtimes.Command) (runtimes.Process, error) {
+	command.Exec = s.adapt(command.Exec)
+	return s.Client.Start(ctx, command)
+}
+
+// adapt points the sandbox's usual paths, in arguments and variables, into the temporary folder.
+func (s *sandbox) adapt(exec runtimes.Exec) runtimes.Exec {
 	exec.Argv, exec.Env = s.relocate(exec.Argv), s.relocate(exec.Env)
 	for i, entry := range exec.Env {
 		if options, found := strings.CutPrefix(entry, "NODE_OPTIONS="); found {
 			exec.Env[i] = fmt.Sprintf("NODE_OPTIONS=--require=%q %s", s.root+nodeHookPath, options)
 		}
 	}
-	return s.Client.Exec(ctx, exec)
+	return exec
 }
 
 func (s *sandbox) relocate(texts []string) []string {

@@ -14,7 +14,7 @@ import (
 	"path"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 	"github.com/sandpit-run/sandpit/runtimes/verify/probe"
 )
 
@@ -81,7 +81,7 @@ func (t traces) plant(ctx context.Context, s session) error {
 func (t traces) seekAfterScrub(ctx context.Context, s session) error {
 	if err := s.sandbox.Scrub(ctx); err != nil {
 		// A sandbox whose scrub failed is never reused, so no job can find anything in it.
-		s.record(scrubbed, true, "not reused, as the scrub was in doubt: %s", guest.Printable(err.Error()))
+		s.record(scrubbed, true, "not reused, as the scrub was in doubt: %s", client.Printable(err.Error()))
 		return ctx.Err()
 	}
 	if err := s.load(ctx); err != nil {

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 	"github.com/sandpit-run/sandpit/runtimes/verify/probe"
 )
 
@@ -98,7 +98,7 @@ func (s session) findings(ctx context.Context, action string, args ...any) (map[
 	results := map[string]Result{}
 	for line := range strings.Lines(output) {
 		if fields := strings.SplitN(strings.TrimSpace(line), "\t", 3); len(fields) == 3 {
-			results[fields[0]] = Result{Passed: fields[1] == probe.Held, Seen: guest.Printable(fields[2])}
+			results[fields[0]] = Result{Passed: fields[1] == probe.Held, Seen: client.Printable(fields[2])}
 		}
 	}
 	return results, err
@@ -129,7 +129,7 @@ func describeExit(outcome runtimes.Outcome) string {
 		how += " at its " + string(outcome.Limit) + " limit"
 	}
 	if firstLine, _, _ := strings.Cut(string(outcome.Stderr.Data), "\n"); firstLine != "" {
-		how += ": " + guest.Printable(firstLine)
+		how += ": " + client.Printable(firstLine)
 	}
 	return how
 }

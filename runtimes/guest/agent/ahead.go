@@ -28,7 +28,8 @@ type interpreter struct {
 	process *process
 	env     []string
 	hook    hook
-	gate    *os.File
+	// gate is the pipe that the hook reads up to its end.
+	gate *os.File
 	// startCPU is what it used before any job.
 	startCPU time.Duration
 }
@@ -37,7 +38,7 @@ func (a *agent) startsAhead() bool {
 	return a.setup.Ahead != nil && a.children.confined && !searchesWorkspace(a.setup.Ahead.Env, a.storage.workspace.path)
 }
 
-// startAhead leaves a.waiting unset if the interpreter does not reach its hook. Commands then start plainly.
+// startAhead leaves a.ahead unset if the interpreter does not reach its hook. Commands then start plainly.
 func (a *agent) startAhead() error {
 	if !a.startsAhead() {
 		return nil
@@ -54,14 +55,14 @@ func (a *agent) startAhead() error {
 	case pid == 0:
 		return a.dropAhead()
 	case a.forkServer != nil:
-		a.waiting.process.pid = pid
+		a.ahead.process.first = a.children.followForked(pid)
 		return checkUnprivileged(pid)
 	}
-	a.waiting.startCPU = processStat(pid).cpu
+	a.ahead.startCPU = processStat(pid).cpu
 	return nil
 }
 
-// launchAhead sets a.waiting, and gives the id that the hook reports, or 0.
+// launchAhead sets a.ahead, and gives the id that the hook reports, or 0.
 func (a *agent) launchAhead() (pid int, err error) {
 	ahead := a.setup.Ahead
 	hook, known := hooks[ahead.Interpreter]
@@ -80,20 +81,20 @@ func (a *agent) launchAhead() (pid int, err error) {
 		return 0, err
 	}
 	defer func() { _ = ready.Close() }()
-	started, err := a.openStreams()
+	started, err := a.openStreams(false)
 	if err != nil {
 		return 0, err
 	}
 	if a.forkServer != nil {
 		a.forkServer.fork(started, gateEnd, readyEnd)
 	} else {
-		err = a.start(started, ahead.Argv, hook.addTo(ahead.Env), gateEnd, readyEnd)
+		err = a.start(started, program{argv: ahead.Argv, env: hook.addTo(ahead.Env), dir: a.storage.workspace.path, files: []int{gateEnd, readyEnd}})
 	}
 	closeAll([]int{gateEnd, readyEnd})
 	if err := errors.Join(err, ready.SetReadDeadline(time.Now().Add(a.setup.AheadWait))); err != nil {
 		return 0, err
 	}
-	a.waiting = &interpreter{process: started, env: ahead.Env, hook: hook, gate: gate}
+	a.ahead = &interpreter{process: started, env: ahead.Env, hook: hook, gate: gate}
 	if report, err := io.ReadAll(ready); err == nil {
 		pid, _ = strconv.Atoi(string(report))
 	}
@@ -111,27 +112,33 @@ func searchesWorkspace(env []string, workspace string) bool {
 }
 
 // takeAhead gives the waiting interpreter if the command would behave the same in it, and otherwise kills it.
-func (a *agent) takeAhead(request wire.Exec) (*interpreter, error) {
-	waiting := a.waiting
+func (a *agent) takeAhead(request wire.Start) (*interpreter, error) {
+	if !request.Step {
+		return nil, nil
+	}
+	a.exclusive.Lock()
+	defer a.exclusive.Unlock()
+	waiting := a.ahead
 	if waiting == nil {
 		return nil, nil
 	}
-	died, _ := a.children.reap(waiting.process.pid)
-	if died != nil || !slices.Equal(request.Argv, a.setup.Ahead.Argv) || !waiting.canTakeOn(request.Env) || waiting.missedFiles(a.storage.workspace.path) {
+	a.children.reap()
+	if waiting.process.first.hasEnded() || !slices.Equal(request.Argv, a.setup.Ahead.Argv) || !waiting.canTakeOn(request.Env) || waiting.missedFiles(a.storage.workspace.path) {
 		return nil, a.dropAhead()
 	}
-	a.waiting = nil
+	a.ahead = nil
 	return waiting, nil
 }
 
 func (a *agent) dropAhead() error {
-	waiting := a.waiting
+	waiting := a.ahead
 	if waiting == nil {
 		return nil
 	}
-	a.waiting = nil
+	a.ahead = nil
 	// Killed first, as the gate's end would let it go on to the script.
-	err := a.children.killAll()
+	err := a.children.kill(everyTree)
+	a.children.forget(waiting.process.first)
 	waiting.process.close()
 	return errors.Join(err, waiting.gate.Close())
 }

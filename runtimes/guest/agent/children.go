@@ -7,9 +7,8 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"slices"
-	"strconv"
-	"strings"
+	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -21,22 +20,56 @@ import (
 // children are all the processes below the guest, which inherits every orphan.
 type children struct {
 	confined bool
-	// alone is set if a command may have only one process.
-	alone bool
+	// singleProcess is set if a command may have only one process.
+	singleProcess bool
 	// missingStack is how much of the stack's limit the kernel does not give by itself.
 	missingStack uint64
 	// capabilities are those that the guest keeps.
 	capabilities uint32
+	// ownMark is the guest's own setting of the limit that marks trees.
+	ownMark unix.Rlimit
+	// oomScore is the guest's own oom_score_adj, where there is an OOM killer.
+	oomScore      *os.File
+	onSpareThread chan<- func()
 	// exited is signalled when there may be something to reap.
 	exited chan os.Signal
-	// oomScore is the guest's own oom_score_adj, where there is an OOM killer.
-	oomScore *os.File
-	// reaped sums up the processes that have ended since it was last cleared.
+	// forkedExit is the fork server's latest report.
+	forkedExit atomic.Pointer[forkedExit]
+
+	// shared is set while there may be processes that are not a step's.
+	shared atomic.Bool
+	// closed is set when the guest is about to exit, and so must start nothing.
+	closed atomic.Bool
+
+	// mutex is held to start, reap or signal, so that no child's id is reused meanwhile. It guards all below.
+	mutex sync.Mutex
+	// firsts are the commands' first processes that have not ended, by process id.
+	firsts map[int]*firstProcess
+	// reaped sums up the processes that have ended since resetUsage.
 	reaped reapedUsage
-	// server is the id of the fork server, which belongs to no job, or 0.
-	server        int
-	onSpareThread chan<- func()
-	lastForked    atomic.Pointer[forkedExit]
+	// afterReap, if anyone has asked for it, is closed after the next look for processes that have ended.
+	afterReap chan struct{}
+	// server is the id of the fork server, which belongs to no command, or 0.
+	server int
+}
+
+// firstProcess is the one that the guest starts for a command. Its end is the command's.
+type firstProcess struct {
+	pid   int
+	tree  treeID
+	ended chan struct{}
+	// These are set once ended is closed.
+	status unix.WaitStatus
+	usage  reapedUsage
+}
+
+func (p *firstProcess) hasEnded() bool {
+	select {
+	case <-p.ended:
+		return true
+	default:
+		return false
+	}
 }
 
 type reapedUsage struct {
@@ -45,13 +78,16 @@ type reapedUsage struct {
 }
 
 func adoptChildren(setup wire.Setup) (*children, error) {
-	c := &children{confined: setup.Kernel != wire.Unconfined, alone: setup.Size.Pids == 1, exited: make(chan os.Signal, 1)}
+	c := &children{
+		confined: setup.Kernel != wire.Unconfined, singleProcess: setup.Size.Pids == 1,
+		exited: make(chan os.Signal, 1), firsts: map[int]*firstProcess{},
+	}
 	signal.Notify(c.exited, unix.SIGCHLD)
 	unix.Umask(0o022)
 	// Programs share the guest's session, and a machine's init starts with none. Elsewhere it has one already.
 	_, _ = unix.Setsid()
-	if err := c.limitStack(setup); err != nil {
-		return nil, fmt.Errorf("set the stack's limit: %w", err)
+	if err := errors.Join(c.limitStack(setup), unix.Getrlimit(markLimit, &c.ownMark)); err != nil {
+		return nil, fmt.Errorf("prepare the programs' resource limits: %w", err)
 	}
 	if !c.confined {
 		return c, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -70,146 +106,127 @@ func adoptChildren(setup wire.Setup) (*children, error) {
 	return c, confine(setup, c.capabilities)
 }
 
-// reap collects processes that have ended. It gives the status of main if that is among them.
-func (c *children) reap(main int) (status *unix.WaitStatus, anyChild bool) {
-	if exit := c.lastForked.Swap(nil); exit != nil && exit.pid == main {
-		status = &exit.status
-		c.reaped.largestRSS = max(c.reaped.largestRSS, exit.maxRSSKilobytes<<10)
-	}
-	// The bound keeps a program that makes orphans without end from holding up the watch on it.
-	for range 256 {
-		var ended unix.WaitStatus
-		var usage unix.Rusage
-		pid, err := unix.Wait4(-1, &ended, unix.WNOHANG|unix.WALL, &usage)
-		if pid <= 0 {
-			return status, !errors.Is(err, unix.ECHILD)
-		}
-		if ended.Stopped() { // It asked its parent to trace it.
-			_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(pid), 0, uintptr(ended.StopSignal()), 0, 0)
-			continue
-		}
-		if pid == c.server {
-			c.server = 0
-			continue
-		}
-		c.reaped.cpu += time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-		c.reaped.largestRSS = max(c.reaped.largestRSS, usage.Maxrss<<10)
-		if pid == main {
-			status = &ended
-		}
-	}
-	c.lookAgain()
-	return status, true
+// follow needs the mutex. It has the reaper report the end of a process.
+func (c *children) follow(pid int, tree treeID) *firstProcess {
+	c.firsts[pid] = &firstProcess{pid: pid, tree: tree, ended: make(chan struct{})}
+	return c.firsts[pid]
 }
 
-func (c *children) lookAgain() {
+// followForked is follow for an interpreter that the fork server has started.
+func (c *children) followForked(pid int) *firstProcess {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	return c.follow(pid, stepTree)
+}
+
+// forget keeps the fork server's late report on a process from counting towards the next step.
+func (c *children) forget(first *firstProcess) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if first != nil && c.firsts[first.pid] == first {
+		delete(c.firsts, first.pid)
+	}
+}
+
+func (c *children) reapForever() {
+	for range c.exited {
+		c.reap()
+		runtime.Gosched() // A program that makes orphans without end must not hold up the watch on it.
+	}
+}
+
+// reap collects processes that have ended, and reports whether the guest still has a child.
+func (c *children) reap() bool {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if c.afterReap != nil {
+		close(c.afterReap)
+		c.afterReap = nil
+	}
+	return c.reapLocked()
+}
+
+func (c *children) reapLocked() (anyChild bool) {
+	if exit := c.forkedExit.Load(); exit != nil && c.firsts[exit.pid] != nil {
+		c.forkedExit.CompareAndSwap(exit, nil)
+		c.recordEnd(exit.pid, exit.status, reapedUsage{largestRSS: exit.maxRSSKilobytes << 10})
+	}
+	const mostAtOnce = 256
+	for range mostAtOnce {
+		var status unix.WaitStatus
+		var usage unix.Rusage
+		switch pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, &usage); {
+		case pid <= 0:
+			return !errors.Is(err, unix.ECHILD)
+		case status.Stopped(): // It asked its parent to trace it.
+			_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(pid), 0, uintptr(status.StopSignal()), 0, 0)
+		case pid == c.server:
+			c.server = 0
+		default:
+			c.recordEnd(pid, status, reapedUsage{time.Duration(usage.Utime.Nano() + usage.Stime.Nano()), usage.Maxrss << 10})
+		}
+	}
+	c.reapSoon()
+	return true
+}
+
+func (c *children) recordEnd(pid int, status unix.WaitStatus, usage reapedUsage) {
+	c.reaped = reapedUsage{c.reaped.cpu + usage.cpu, max(c.reaped.largestRSS, usage.largestRSS)}
+	if first := c.firsts[pid]; first != nil {
+		delete(c.firsts, pid)
+		first.status, first.usage = status, usage
+		close(first.ended)
+	}
+}
+
+func (c *children) reapSoon() {
 	select {
 	case c.exited <- unix.SIGCHLD:
 	default:
 	}
 }
 
-// anyLeft reports whether a job still has a process. Only after a kill is it sure to see one that keeps forking.
-func (c *children) anyLeft() bool {
-	if _, anyChild := c.reap(0); c.server == 0 {
-		return anyChild
-	}
-	return slices.ContainsFunc(listProcesses(), func(pid int) bool {
-		// In a VM the kernel's threads are listed too. Unlike a job's processes, they have no session.
-		session, err := unix.Getsid(pid)
-		return pid != 1 && pid != c.server && err == nil && session != 0
-	})
+// nextReap gives a channel that is closed when another process may have ended.
+func (c *children) nextReap() <-chan struct{} {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	return c.nextReapLocked()
 }
 
-// killAll returns once no process of a job is left.
-func (c *children) killAll() error {
-	const killAgainAfter = 10 * time.Millisecond
-	for {
-		if err := c.signalAll(); err != nil || !c.anyLeft() {
-			return err
-		}
-		select {
-		case <-c.exited:
-		case <-time.After(killAgainAfter):
-		}
+func (c *children) nextReapLocked() <-chan struct{} {
+	if c.afterReap == nil {
+		c.afterReap = make(chan struct{})
 	}
+	return c.afterReap
 }
 
-func (c *children) signalAll() error {
-	// As PID 1, which confine has checked, -1 is all in this sandbox. It fails only if there are none.
-	everyone := func() error { _ = unix.Kill(-1, unix.SIGKILL); return nil }
-	switch {
-	case c.server != 0:
-		return c.asProgram(everyone)
-	case c.confined:
-		return everyone()
-	}
-	if _, anyChild := c.reap(0); !anyChild {
-		return nil
-	}
-	// Only our own children: their ids cannot be reused before we reap them. Theirs become ours for the next round.
-	for _, pid := range listProcesses() {
-		if processStat(pid).parent == os.Getpid() {
-			_ = unix.Kill(pid, unix.SIGKILL)
-		}
-	}
-	return nil
+// resetUsage starts the count for a step.
+func (c *children) resetUsage(cpu time.Duration) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	c.reaped = reapedUsage{cpu: cpu}
 }
 
-func listProcesses() []int {
-	var pids []int
-	entries, _ := os.ReadDir("/proc")
-	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			pids = append(pids, pid)
-		}
-	}
-	return pids
+func (c *children) usage() reapedUsage {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	return c.reaped
 }
 
-// survey describes a job's processes. It stops at the first sign that one of them is running.
-func (c *children) survey() (found map[int]processStatus, running bool) {
-	// Orphans become the guest's, so every process of a job descends from it.
-	guest, all := os.Getpid(), map[int]processStatus{}
-	descends := func(pid int) bool {
-		// Ids that were reused between two reads could form a loop, hence the bound.
-		for steps := 0; pid > 1 && pid != guest && steps <= len(all); steps++ {
-			if _, known := all[pid]; !known {
-				all[pid] = processStat(pid)
-			}
-			pid = all[pid].parent
-		}
-		return pid == guest
+// signalGroup signals the process group that a command's first process is in now.
+func (c *children) signalGroup(first *firstProcess, signal unix.Signal) error {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if first == nil || first.hasEnded() {
+		return os.ErrProcessDone
 	}
-	found = map[int]processStatus{}
-	for _, pid := range listProcesses() {
-		if pid != guest && pid != c.server && descends(pid) {
-			if found[pid] = all[pid]; all[pid].running {
-				return found, true
-			}
-		}
+	if group, err := unix.Getpgid(first.pid); err == nil && c.isProgramsGroup(group) {
+		return unix.Kill(-group, signal)
 	}
-	return found, false
+	return unix.Kill(first.pid, signal)
 }
 
-type processStatus struct {
-	parent int
-	// running is about the main thread, and cpu about all of them.
-	running bool
-	cpu     time.Duration
-}
-
-// processStat gives zeros for a process that is gone.
-func processStat(pid int) processStatus {
-	// The fields are counted from the one after the name, which may hold anything.
-	const stateField, parentField, userField, systemField, tick = 0, 1, 11, 12, 10 * time.Millisecond
-	text, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
-	fields := strings.Fields(string(text[strings.LastIndexByte(string(text), ')')+1:]))
-	if len(fields) <= systemField {
-		return processStatus{}
-	}
-	parent, _ := strconv.Atoi(fields[parentField])
-	user, _ := strconv.Atoi(fields[userField])
-	system, _ := strconv.Atoi(fields[systemField])
-	return processStatus{parent, fields[stateField] == "R" || fields[stateField] == "D", time.Duration(user+system) * tick}
+// isProgramsGroup is false of the groups of the guest and of the fork server, which a program can be in too.
+func (c *children) isProgramsGroup(group int) bool {
+	return group > 1 && group != c.server && group != unix.Getpgrp()
 }

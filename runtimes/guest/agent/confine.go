@@ -42,7 +42,7 @@ func confine(setup wire.Setup, kept uint32) error {
 		if err := holdThreads(); err != nil {
 			return err
 		}
-		outrankPrograms()
+		raisePriority()
 		// Or Go's monitor thread wakes every 20 µs whenever the guest works, on the program's CPU quota.
 		_ = allThreads(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(time.Millisecond), 0)
 	}
@@ -113,9 +113,9 @@ func setResourceLimits(setup wire.Setup) error {
 	return nil
 }
 
-// outrankPrograms keeps the guest on time while hundreds of processes compete for the sandbox's CPU.
+// raisePriority keeps the guest on time while hundreds of processes compete for the sandbox's CPU.
 // Children do not inherit the priority. Where it is refused, limits hold all the same, only later.
-func outrankPrograms() {
+func raisePriority() {
 	attributes := &unix.SchedAttr{Size: unix.SizeofSchedAttr, Flags: unix.SCHED_FLAG_RESET_ON_FORK, Nice: -20}
 	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_SCHED_SETATTR, 0, uintptr(unsafe.Pointer(attributes)), 0)
 }

@@ -38,8 +38,8 @@ func (c *children) relayExits(control io.Reader) {
 		if _, err := fmt.Fscanln(reports, &exit.pid, &exit.status, &exit.maxRSSKilobytes); err != nil {
 			return
 		}
-		c.lastForked.Store(&exit)
-		c.lookAgain()
+		c.forkedExit.Store(&exit)
+		c.reapSoon()
 	}
 }
 
@@ -61,7 +61,7 @@ func (a *agent) startForkServer() error {
 	a.forkServer = &forkServer{control: os.NewFile(uintptr(ends[0]), "fork server"), fd: ends[0]}
 	go a.children.relayExits(a.forkServer.control)
 	// Python chooses its buffering by what its standard streams are, so it gets ones like a job's.
-	streams, err := a.openStreams()
+	streams, err := a.openStreams(false)
 	if err != nil {
 		return err
 	}
@@ -71,7 +71,7 @@ func (a *agent) startForkServer() error {
 	path, err := lookPath(ahead.Argv[0], env, dir)
 	if err == nil {
 		// The fifth keeps what the server receives clear of the numbers that it will move them to.
-		err = a.children.spawnServer(path, ahead.Argv, env, dir, slices.Concat(streams.theirs, []int{ends[1], streams.theirs[0]}))
+		err = a.children.spawnServer(path, ahead.Argv, env, dir, slices.Concat(streams.childEnds, []int{ends[1], streams.childEnds[0]}))
 	}
 	if err != nil {
 		return a.stopForkServer()
@@ -81,14 +81,16 @@ func (a *agent) startForkServer() error {
 
 func (a *agent) stopForkServer() error {
 	_ = a.forkServer.control.Close()
+	a.children.mutex.Lock()
 	a.forkServer, a.children.server = nil, 0
-	return a.children.killAll()
+	a.children.mutex.Unlock()
+	return a.children.kill(everyTree)
 }
 
 // fork has the server start the process, which tells its own id, or else closes its streams.
 func (s *forkServer) fork(p *process, extra ...int) {
 	defer p.handedOver()
-	_ = unix.Sendmsg(s.fd, []byte{0}, unix.UnixRights(slices.Concat(p.theirs, extra)...), nil, unix.MSG_NOSIGNAL)
+	_ = unix.Sendmsg(s.fd, []byte{0}, unix.UnixRights(slices.Concat(p.childEnds, extra)...), nil, unix.MSG_NOSIGNAL)
 }
 
 // checkUnprivileged makes sure that a forked interpreter has given up all that the server holds.

@@ -12,9 +12,9 @@ import (
 )
 
 // newGroup makes a process group that a program can join without leading it, as setsid is refused to
-// a leader. The group's founder has already exited, and holds it open until release reaps it.
+// a leader. The child that made the group has already exited, and holds it open until release reaps it.
 func newGroup() (id int, release func(), err error) {
-	id = foundGroup()
+	id = createGroup()
 	if id < 0 {
 		return 0, nil, unix.Errno(-id)
 	}
@@ -25,10 +25,10 @@ func newGroup() (id int, release func(), err error) {
 	}, nil
 }
 
-// foundGroup starts a child that calls setpgid and exits, and gives its id or a negated error number.
+// createGroup starts a child that calls setpgid and exits, and gives its id or a negated error number.
 // It is in assembly because the child shares the guest's memory and stack, which makes it nearly
 // free. Starting a program for this would take tens of milliseconds on gVisor.
-func foundGroup() int
+func createGroup() int
 
 // wantsToLead is true of a shell that may signal its group as -$$, which works only for the leader.
 // Other shell commands do not lead, since the shell may replace itself with a program that calls setsid.

@@ -1,7 +1,7 @@
 #include "textflag.h"
 
-// func foundGroup() int
-TEXT ·foundGroup(SB), NOSPLIT|NOFRAME, $0-8
+// func createGroup() int
+TEXT ·createGroup(SB), NOSPLIT|NOFRAME, $0-8
 	MOVQ $0x4111, DI // CLONE_VM | CLONE_VFORK | SIGCHLD
 	XORQ SI, SI
 	MOVQ $56, AX // clone

@@ -1,7 +1,7 @@
 #include "textflag.h"
 
-// func foundGroup() int
-TEXT ·foundGroup(SB), NOSPLIT|NOFRAME, $0-8
+// func createGroup() int
+TEXT ·createGroup(SB), NOSPLIT|NOFRAME, $0-8
 	MOVD $0x4111, R0 // CLONE_VM | CLONE_VFORK | SIGCHLD
 	MOVD $0, R1
 	MOVD $220, R8 // clone

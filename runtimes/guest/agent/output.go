@@ -4,6 +4,8 @@ package agent
 
 import (
 	"errors"
+	"io"
+	"math"
 	"os"
 	"slices"
 	"sync"
@@ -27,26 +29,34 @@ const (
 )
 
 // output drains a command's streams as fast as they are written, however slow the worker is.
+// Only an uncapped command waits for the worker, as its output cannot all be kept.
 type output struct {
-	writer  *wire.Writer
-	limit   int
+	stream  *wire.Stream
+	limit   int64
+	command wire.Start
 	drains  sync.WaitGroup
 	sending sync.Mutex // Held while frames are sent, to keep them in order.
 
 	mutex    sync.Mutex
-	pipes    [2]*os.File
+	pipes    []*os.File
 	deadline time.Time // Set by finish.
 	pending  []wire.Frame
-	flush    *time.Timer // Set while pending waits to be sent.
-	written  [2]int64
-	tails    [2]ring
-	reported []runtimes.Limit
+	// pendingBytes is the output in pending, and flush the timer that will send it.
+	pendingBytes int
+	flush        *time.Timer
+	written      [2]int64
+	tails        [2]ring
+	warned       []runtimes.Limit
 }
 
-func captureOutput(writer *wire.Writer, pipes [2]*os.File, limit int) *output {
-	o := &output{writer: writer, pipes: pipes, limit: limit}
+// captureOutput takes over the pipes.
+func captureOutput(to *wire.Stream, pipes []*os.File, command wire.Start) *output {
+	o := &output{stream: to, pipes: slices.Clone(pipes), command: command, limit: int64(command.OutputBytes)}
+	if command.Uncapped {
+		o.limit = math.MaxInt64
+	}
 	for stream, pipe := range pipes {
-		o.tails[stream].size = wire.TailBytes(limit)
+		o.tails[stream].size = wire.TailBytes(command.OutputBytes)
 		o.drains.Go(func() { o.drain(stream, pipe) })
 	}
 	return o
@@ -54,7 +64,6 @@ func captureOutput(writer *wire.Writer, pipes [2]*os.File, limit int) *output {
 
 func (o *output) drain(stream int, pipe *os.File) {
 	buffer := make([]byte, 1<<10)
-	defer func() { _ = pipe.Close() }()
 	for reads, since := 1, time.Now(); ; reads++ {
 		n, err := pipe.Read(buffer)
 		o.add(stream, buffer[:n])
@@ -62,20 +71,47 @@ func (o *output) drain(stream int, pipe *os.File) {
 			break
 		}
 		if err != nil {
+			_ = pipe.Close()
 			return
 		}
 		if (n == len(buffer) || reads == burstReads) && len(buffer) < wire.ChunkBytes {
 			buffer = make([]byte, wire.ChunkBytes)
 		}
 		if reads == burstReads {
-			if time.Since(since) < burstReads*burstPause {
+			if time.Since(since) < burstReads*burstPause && o.command.Terminal == nil {
 				pipe = o.drainBurst(stream, pipe, buffer)
 			}
 			reads, since = 0, time.Now()
 		}
 	}
-	// finish has called, and the pipe may still hold the last words.
-	withDescriptor(pipe, func(fd int) { o.readWaiting(stream, fd, buffer) })
+	// finish has called, and the pipe may still hold the last output.
+	withDescriptor(pipe, func(fd int) { o.readRest(stream, fd, buffer) })
+	if o.command.Step || o.command.Terminal != nil {
+		_ = pipe.Close() // This hangs a terminal up.
+		return
+	}
+	// What the command has left in the background would otherwise die of SIGPIPE at its next write.
+	go func() {
+		_ = pipe.SetReadDeadline(time.Time{})
+		_, _ = io.Copy(io.Discard, struct{ io.Reader }{pipe})
+		_ = pipe.Close()
+	}()
+}
+
+// readRest takes what was written before the command ended. A background process may write on for ever, hence the bound.
+func (o *output) readRest(stream, fd int, buffer []byte) {
+	bound := math.MaxInt
+	if !o.command.Step {
+		bound = 2 * burstPipeBytes // No program can make a pipe larger, unless the host allows it.
+	}
+	for total := 0; total < bound; {
+		n, _ := unix.Read(fd, buffer)
+		if n <= 0 {
+			return
+		}
+		o.add(stream, buffer[:n])
+		total += n
+	}
 }
 
 // drainBurst reads on a tick until the pipe is quiet, and returns the file that replaces it.
@@ -92,7 +128,7 @@ func (o *output) drainBurst(stream int, pipe *os.File, buffer []byte) *os.File {
 	for {
 		time.Sleep(burstPause)
 		// A program that fills the pipe within a pause must not be kept waiting.
-		if n := o.readWaiting(stream, bare, buffer); n == 0 || n >= burstPipeBytes/2 {
+		if n := o.readWaiting(stream, bare, buffer); n == 0 || n >= burstPipeBytes/2 || o.isFinishing() {
 			break
 		}
 	}
@@ -109,7 +145,7 @@ func (o *output) readWaiting(stream, fd int, buffer []byte) (total int) {
 	for {
 		n, _ := unix.Read(fd, buffer)
 		o.add(stream, buffer[:max(n, 0)])
-		if total += max(n, 0); n < len(buffer) {
+		if total += max(n, 0); n < len(buffer) || total >= burstPipeBytes {
 			return total
 		}
 	}
@@ -121,15 +157,37 @@ func withDescriptor(file *os.File, use func(fd int)) {
 	}
 }
 
-func (o *output) add(stream int, data []byte) {
+func (o *output) isFinishing() bool {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
-	live := data[:min(int64(len(data)), max(0, int64(o.limit)-o.written[stream]))]
+	return !o.deadline.IsZero()
+}
+
+func (o *output) mostWritten() int64 {
+	o.mutex.Lock()
+	defer o.mutex.Unlock()
+	return max(o.written[wire.Stdout], o.written[wire.Stderr])
+}
+
+func (o *output) add(stream int, data []byte) {
+	o.mutex.Lock()
+	o.record(stream, data)
+	full := o.command.Uncapped && o.pendingBytes >= wire.ChunkBytes
+	o.mutex.Unlock()
+	if full {
+		o.send()
+	}
+}
+
+// record needs the mutex.
+func (o *output) record(stream int, data []byte) {
+	live := data[:min(int64(len(data)), max(0, o.limit-o.written[stream]))]
 	o.written[stream] += int64(len(data))
 	o.tails[stream].write(data[len(live):])
 	if len(live) == 0 {
 		return
 	}
+	o.pendingBytes += len(live)
 	if last := len(o.pending) - 1; last >= 0 && o.pending[last].Kind == wire.KindOutput &&
 		o.pending[last].Payload[0] == byte(stream) && len(o.pending[last].Payload)+len(live) <= wire.ChunkBytes {
 		o.pending[last].Payload = append(o.pending[last].Payload, live...)
@@ -142,13 +200,13 @@ func streamFrame(kind wire.Kind, stream int, data []byte) wire.Frame {
 	return wire.Frame{Kind: kind, Payload: slices.Concat([]byte{byte(stream)}, data)}
 }
 
-// reportPressure tells the worker once, and without delay: the sandbox may be about to die.
-func (o *output) reportPressure(limit runtimes.Limit) {
+// warn tells the worker of a limit that is near, once and without delay: the sandbox may be about to die.
+func (o *output) warn(limit runtimes.Limit) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
-	if !slices.Contains(o.reported, limit) {
-		o.reported = append(o.reported, limit)
-		o.queue(wire.Frame{Kind: wire.KindPressure, Payload: []byte(limit)})
+	if !slices.Contains(o.warned, limit) {
+		o.warned = append(o.warned, limit)
+		o.queue(wire.Frame{Kind: wire.KindNearLimit, Payload: []byte(limit)})
 		o.flush.Reset(0)
 	}
 }
@@ -157,12 +215,14 @@ func (o *output) reportPressure(limit runtimes.Limit) {
 func (o *output) queue(frame wire.Frame) {
 	o.pending = append(o.pending, frame)
 	if o.flush == nil {
-		o.flush = time.AfterFunc(outputDelay, func() {
-			o.sending.Lock()
-			defer o.sending.Unlock()
-			_ = o.writer.Send(o.take()...) // If the stream is broken, Serve is ending too.
-		})
+		o.flush = time.AfterFunc(outputDelay, o.send)
 	}
+}
+
+func (o *output) send() {
+	o.sending.Lock()
+	defer o.sending.Unlock()
+	_ = o.stream.Send(o.take()...) // If the connection is broken, Serve is ending too.
 }
 
 func (o *output) take() []wire.Frame {
@@ -172,29 +232,12 @@ func (o *output) take() []wire.Frame {
 		o.flush.Stop()
 	}
 	frames := o.pending
-	o.pending, o.flush = nil, nil
+	o.pending, o.pendingBytes, o.flush = nil, 0, nil
 	return frames
 }
 
-// lastCall has the default image's Python flush a burst, even from inside one long operation,
-// before a timeout kills it. Other programs ignore the signal.
-func (a *agent) lastCall(env []string, o *output) {
-	// Pauses are counted rather than timed, as a CPU quota can stop the guest together with the programs.
-	const leastBurstBytes, pauses, pause = 128, 10, 5 * time.Millisecond
-	o.mutex.Lock()
-	written := max(o.written[0], o.written[1])
-	o.mutex.Unlock()
-	if !a.children.confined || written < leastBurstBytes || envValue(env, "PYTHONUNBUFFERED") != "adaptive" {
-		return
-	}
-	_ = unix.Kill(-1, unix.SIGURG) // As PID 1, -1 is all in this sandbox.
-	for range pauses {
-		time.Sleep(pause)
-	}
-}
-
-// finish is called once every process is dead, and returns the frames still to be sent.
-// It does not wait for the pipes' end: a descriptor in transit on a socket can hold one open.
+// finish is called once the command has ended, and returns the frames still to be sent. It does not wait
+// for the pipes' end: a background process, or a descriptor in transit on a socket, can hold one open.
 func (o *output) finish() ([]wire.Frame, [2]int64) {
 	o.mutex.Lock()
 	o.deadline = time.Now()

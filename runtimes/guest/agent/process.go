@@ -11,32 +11,36 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/creack/pty"
 	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 // process is a command's first process, with the guest's ends of its standard streams.
 // A program never gets the guest's own streams.
 type process struct {
-	// pid is 0 if the command could not be run. exitCode and its stderr then say why.
-	pid      int
+	// first is nil if the command could not be run. exitCode and its stderr then say why.
+	first    *firstProcess
 	exitCode int
-	// stdin is a file, which the guest fills before the command may read it.
-	stdin   *os.File
-	outputs [2]*os.File
-	// theirs are the process's own ends of the three streams, until it has them.
-	theirs []int
+	// stdin is a pipe, a terminal, or a file that the guest fills before the command may read it.
+	stdin *os.File
+	// outputs are stdout and stderr, or the one terminal.
+	outputs []*os.File
+	// childEnds are the process's own ends of the three streams, until it has them.
+	childEnds []int
 }
 
 func (p *process) close() {
 	p.handedOver()
-	for _, file := range []*os.File{p.stdin, p.outputs[0], p.outputs[1]} {
+	for _, file := range append(p.outputs, p.stdin) {
 		_ = file.Close()
 	}
 }
 
 func (p *process) handedOver() {
-	closeAll(p.theirs)
-	p.theirs = nil
+	closeAll(p.childEnds)
+	p.childEnds = nil
 }
 
 func closeAll(fds []int) {
@@ -46,20 +50,49 @@ func closeAll(fds []int) {
 }
 
 // openStreams gives a process yet to start.
-func (a *agent) openStreams() (*process, error) {
-	stdin, theirs, err := inputFile()
-	if err != nil {
-		return nil, fmt.Errorf("make a file for stdin: %w", err)
+func (a *agent) openStreams(openStdin bool) (*process, error) {
+	makeStdin := inputFile
+	if openStdin {
+		makeStdin = func() (*os.File, int, error) { return a.pipe(true) }
 	}
-	p := &process{stdin: stdin, theirs: []int{theirs}}
-	for stream := range p.outputs {
-		if p.outputs[stream], theirs, err = a.pipe(false); err != nil {
+	stdin, theirs, err := makeStdin()
+	if err != nil {
+		return nil, fmt.Errorf("make stdin: %w", err)
+	}
+	p := &process{stdin: stdin, childEnds: []int{theirs}}
+	for range 2 {
+		output, theirs, err := a.pipe(false)
+		if err != nil {
 			p.close()
 			return nil, err
 		}
-		p.theirs = append(p.theirs, theirs)
+		p.outputs, p.childEnds = append(p.outputs, output), append(p.childEnds, theirs)
 	}
 	return p, nil
+}
+
+// openTerminal is openStreams with a new terminal, which belongs to the programs' user.
+func (a *agent) openTerminal(size runtimes.TerminalSize) (*process, error) {
+	var master, slave *os.File
+	if err := a.children.asProgram(func() (err error) { master, slave, err = pty.Open(); return err }); err != nil {
+		return nil, fmt.Errorf("open a terminal: %w", err)
+	}
+	defer func() { _, _ = master.Close(), slave.Close() }()
+	err := pty.Setsize(master, &pty.Winsize{Rows: size.Rows, Cols: size.Columns})
+	// Package pty leaves the master blocking, which would hold a thread. So the guest keeps copies that do not block.
+	ends := []uintptr{master.Fd(), master.Fd(), slave.Fd(), slave.Fd(), slave.Fd()}
+	err = errors.Join(err, unix.SetNonblock(int(ends[0]), true))
+	var copies []int
+	for _, end := range ends {
+		fd, dupErr := unix.FcntlInt(end, unix.F_DUPFD_CLOEXEC, 0)
+		copies, err = append(copies, fd), errors.Join(err, dupErr)
+	}
+	if err != nil {
+		closeAll(copies)
+		return nil, fmt.Errorf("prepare a terminal: %w", err)
+	}
+	input, output := os.NewFile(uintptr(copies[0]), "terminal"), os.NewFile(uintptr(copies[1]), "terminal")
+	return &process{stdin: input, outputs: []*os.File{output}, childEnds: copies[2:]}, nil
 }
 
 // inputFile is in memory and in no folder, so it takes none of the disk and goes with its last descriptor.
@@ -78,19 +111,20 @@ func inputFile() (ours *os.File, theirs int, err error) {
 	return os.NewFile(uintptr(fd), "stdin"), theirs, nil
 }
 
-// start passes extra as the descriptors from 3 on.
-func (a *agent) start(p *process, argv, env []string, extra ...int) error {
+// start runs a program on the process's streams. Its own files follow them, from descriptor 3 on.
+func (a *agent) start(p *process, run program) (err error) {
 	defer p.handedOver()
-	if len(argv) == 0 {
+	if len(run.argv) == 0 {
 		return errors.New("the command is empty")
 	}
-	dir, files := a.storage.workspace.path, slices.Concat(p.theirs, extra)
-	path, err := lookPath(argv[0], env, dir)
-	if err == nil {
-		p.pid, err = a.children.spawn(path, argv, env, dir, files)
+	name := run.argv[0]
+	run.files = slices.Concat(p.childEnds, run.files)
+	if run.path, err = lookPath(name, run.env, run.dir); err == nil {
+		p.first, err = a.children.spawn(run)
 	}
 	if errors.Is(err, unix.ENOEXEC) { // As shells do for a script with no #! line.
-		p.pid, err = a.children.spawn("/bin/sh", slices.Concat([]string{"sh", path}, argv[1:]), env, dir, files)
+		run.path, run.argv = "/bin/sh", slices.Concat([]string{"sh", run.path}, run.argv[1:])
+		p.first, err = a.children.spawn(run)
 	}
 	errno, fromKernel := errors.AsType[unix.Errno](err)
 	switch {
@@ -103,7 +137,7 @@ func (a *agent) start(p *process, argv, env []string, extra ...int) error {
 	default:
 		p.exitCode = 126
 	}
-	_, err = unix.Write(p.theirs[2], fmt.Appendf(nil, "%.200s: %v\n", argv[0], err))
+	_, err = unix.Write(p.childEnds[2], fmt.Appendf(nil, "%.200s: %v\n", name, err))
 	return err
 }
 

@@ -19,6 +19,15 @@ import (
 
 // scrub wipes all that a job can change, and fails unless the sandbox then looks new.
 func (a *agent) scrub() error {
+	a.turn.Lock()
+	defer a.turn.Unlock()
+	a.exclusive.Lock()
+	defer a.exclusive.Unlock()
+	if a.children.shared.Swap(false) {
+		if err := a.children.kill(everyTree); err != nil {
+			return err
+		}
+	}
 	if err := a.dropAhead(); err != nil {
 		return err
 	}
@@ -34,7 +43,7 @@ func (a *agent) scrub() error {
 			return fmt.Errorf("wipe %s: %w", place, err)
 		}
 	}
-	if err := a.storage.furnish(); err != nil {
+	if err := a.storage.makeReady(); err != nil {
 		return err
 	}
 	if err := a.checkClean(); err != nil {
@@ -43,7 +52,7 @@ func (a *agent) scrub() error {
 	if err := a.startForkServer(); err != nil {
 		return err
 	}
-	return a.awaitJob()
+	return a.readyForJob()
 }
 
 func (a *agent) checkClean() error {
@@ -51,10 +60,10 @@ func (a *agent) checkClean() error {
 	if err != nil {
 		return err
 	}
-	if usage.files != a.storage.ballastBytes {
+	if usage.files != a.storage.fillerBytes {
 		return errors.New("a deleted file is still held open")
 	}
-	if socketState(a.setup.Kernel) != a.sockets {
+	if socketState(a.setup.Kernel) != a.cleanSockets {
 		return errors.New("a socket may have outlived the job")
 	}
 	return nil
@@ -127,7 +136,7 @@ func socketState(kernel wire.Kernel) string {
 			}
 		}
 	case wire.GVisor:
-		// It does not list closed connections that linger, so any use of TCP leaves doubt.
+		// It does not list closed connections that linger, so any use of TCP counts as a change.
 		text, _ := os.ReadFile("/proc/net/snmp")
 		for line := range bytes.Lines(text) {
 			if bytes.HasPrefix(line, []byte("Tcp:")) {

@@ -1,124 +1,179 @@
 //go:build linux
 
-// Package agent is the guest's end of the stream: the first process of a sandbox, which lays out
-// files, runs commands, watches their limits and cleans up after them.
+// Package agent is the guest's end of a sandbox's connection: the first process of a sandbox, which
+// lays out files, runs commands, watches their limits and cleans up after them. Package guest describes the protocol.
 package agent
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
 	"syscall"
+	"time"
 
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
 type agent struct {
-	reader *wire.Reader
-	writer *wire.Writer
-
+	// These are fixed once Setup has been served.
+	session  *wire.Session
 	setup    wire.Setup
 	children *children
 	storage  *storage
 	meter    meter
-	// sockets is the state of the network before the job.
-	sockets string
-	// waiting is the interpreter that was started ahead, if there is one.
-	waiting         *interpreter
+	monitor  *monitor
+
+	commands commandTable
+	// stdinBytes is the memory that the input files of running commands take.
+	stdinBytes atomic.Int64
+
+	// turn lets Load, Collect, Export, Scrub and a job's step run only one at a time.
+	turn sync.Mutex
+	// measuring guards the meter.
+	measuring sync.Mutex
+	// fileCalls keeps file operations to one thread between them, as the guest's threads are limited.
+	fileCalls sync.Mutex
+
+	// exclusive is held to keep the sandbox from becoming shared, and guards the fields below it.
+	exclusive sync.Mutex
+	// cleanSockets is the state of the network before the job.
+	cleanSockets string
+	// ahead is the interpreter that was started ahead, if there is one.
+	ahead           *interpreter
 	forkServer      *forkServer
 	triedForkServer bool
-	// stdinBytes is the size of the latest command's input.
-	stdinBytes int64
-	// running is the latest Exec. While it lasts, it alone uses the fields above.
-	running *execution
 }
 
-// Serve answers requests until the stream closes. It takes over the process: its children, its
+// Serve answers requests until the connection closes. It takes over the process: its children, its
 // capabilities and its limits. It leaves no child behind.
-func Serve(stream io.ReadWriter) error {
-	ctx, cancel := context.WithCancel(context.Background())
-	a := &agent{reader: wire.NewReader(stream, wire.MaxFromHost), writer: wire.NewWriter(stream)}
-	defer a.finish()
-	defer cancel()
+func Serve(conn io.ReadWriteCloser) error {
+	a := &agent{session: wire.GuestEnd(conn)}
+	defer a.cleanUp()
 	for {
-		frame, err := a.reader.Next()
-		if errors.Is(err, io.EOF) {
+		stream, err := a.session.Accept()
+		switch {
+		case errors.Is(err, wire.ErrLost):
 			return nil
-		}
-		if err == nil {
-			err = a.handle(ctx, frame)
-		}
-		if err != nil {
+		case err != nil:
 			return err
+		case a.monitor == nil:
+			a.serve(stream)
+		default:
+			go a.serve(stream)
 		}
 	}
 }
 
-func (a *agent) finish() {
+func (a *agent) cleanUp() {
 	// PID 1 takes everything with it, and need not wait for any of it.
-	if a.setup.Kernel != wire.Unconfined || a.storage == nil {
+	if a.setup.Kernel != wire.Unconfined || a.monitor == nil {
 		return
 	}
-	if a.running != nil {
-		<-a.running.done
-	}
+	a.children.closed.Store(true)
+	_ = a.children.kill(everyTree)
 	_ = tree.RemoveAll(a.setup.Root) // The worker does so too, if it is still there.
 }
 
-func (a *agent) handle(ctx context.Context, frame wire.Frame) error {
-	if a.running != nil {
-		if frame.IsChannel() {
-			return a.running.channels.Deliver(frame)
-		}
-		<-a.running.done
-		a.running = nil
-	}
-	if (frame.Kind == wire.KindSetup) != (a.storage == nil) {
-		return frame.Unexpected()
-	}
+// request is one of the worker's, with its stream.
+type request struct {
+	*wire.Stream
+	first wire.Frame
+	// last are frames that leave in one write with the reply.
+	last []wire.Frame
+	// socket, if set, is joined to the stream after the reply.
+	socket wire.Socket
+}
+
+// stepKinds are on a job's path, where the end of a stream is not worth a write of its own.
+var stepKinds = []wire.Kind{wire.KindSetup, wire.KindLoad, wire.KindStart, wire.KindCollect, wire.KindExport, wire.KindScrub}
+
+// serve answers one request. It ignores a failed send, as Serve is then ending too.
+func (a *agent) serve(stream *wire.Stream) {
+	r := &request{Stream: stream}
 	var reply wire.Reply
 	var err error
-	switch frame.Kind {
-	case wire.KindSetup:
-		reply, err = answer(frame, a.prepare)
-	case wire.KindLoad:
-		reply, err = answer(frame, a.load)
-	case wire.KindCollect:
-		reply, err = answer(frame, a.collect)
-	case wire.KindExport:
-		reply, err = answer(frame, a.export)
-	case wire.KindScrub:
-		err = a.scrub()
-	case wire.KindExec:
-		// This goroutine goes on reading, for the command's channels and for the stream's end.
-		if reply, err = answer(frame, func(request wire.Exec) (wire.Reply, error) { return wire.Reply{}, a.startExec(ctx, request) }); err == nil {
-			return nil
-		}
-	default:
-		return frame.Unexpected()
+	if r.first, err = stream.Next(); err == nil {
+		reply, err = a.handle(r)
 	}
-	return a.writer.Send(replyFrame(reply, err))
+	if err != nil {
+		reply = failure(err)
+		stream.Discard() // The worker may be sending a body, and reads the reply only after that.
+	}
+	_ = stream.Send(append(r.last, wire.Message(wire.KindReply, reply))...)
+	switch {
+	case r.socket != nil:
+		_ = stream.Splice(r.socket)
+	case slices.Contains(stepKinds, r.first.Kind):
+		stream.CloseLater()
+	default:
+		stream.Close()
+	}
 }
 
-func answer[Request any](frame wire.Frame, serve func(Request) (wire.Reply, error)) (wire.Reply, error) {
-	var request Request
-	if err := frame.Decode(&request); err != nil {
+func (a *agent) handle(r *request) (wire.Reply, error) {
+	if (r.first.Kind == wire.KindSetup) != (a.monitor == nil) {
+		return wire.Reply{}, r.first.Unexpected()
+	}
+	switch r.first.Kind {
+	case wire.KindSetup:
+		return decodeFor(r, a.prepare)
+	case wire.KindLoad:
+		return decodeFor(r, a.load)
+	case wire.KindCollect:
+		return decodeFor(r, a.collect)
+	case wire.KindExport:
+		return decodeFor(r, a.export)
+	case wire.KindScrub:
+		return wire.Reply{}, a.scrub()
+	case wire.KindStart:
+		return decodeFor(r, a.runCommand)
+	case wire.KindInput, wire.KindCloseInput, wire.KindSignal, wire.KindResize, wire.KindKill:
+		return decodeFor(r, a.control)
+	case wire.KindReadFile, wire.KindWriteFile, wire.KindStat, wire.KindList, wire.KindMakeFolder, wire.KindMove, wire.KindRemove:
+		return decodeFor(r, a.fileOperation)
+	case wire.KindDial:
+		return decodeFor(r, a.dial)
+	}
+	return wire.Reply{}, r.first.Unexpected()
+}
+
+func decodeFor[Message any](r *request, handle func(*request, Message) (wire.Reply, error)) (wire.Reply, error) {
+	var message Message
+	if err := r.first.Decode(&message); err != nil {
 		return wire.Reply{}, err
 	}
-	return serve(request)
+	return handle(r, message)
 }
 
-func replyFrame(reply wire.Reply, fault error) wire.Frame {
-	if fault != nil {
-		reply = wire.Reply{Fault: fmt.Sprintf("%.1000s", fault)}
+// refused marks an error as the request's. Any other is a fault, at which the worker ends the sandbox.
+func refused(err error) error {
+	if err == nil {
+		return nil
 	}
-	return wire.Message(wire.KindReply, reply)
+	return &runtimes.RefusedError{Problem: err.Error(), Kind: err}
 }
 
-func (a *agent) prepare(setup wire.Setup) (reply wire.Reply, err error) {
+func failure(err error) wire.Reply {
+	text := fmt.Sprintf("%.1000s", err)
+	if _, isRefusal := errors.AsType[*runtimes.RefusedError](err); !isRefusal {
+		return wire.Reply{Fault: text}
+	}
+	reply := wire.Reply{Refusal: text}
+	for name, kind := range wire.RefusalKinds {
+		if errors.Is(err, kind) {
+			reply.RefusalKind = name
+		}
+	}
+	return reply
+}
+
+func (a *agent) prepare(_ *request, setup wire.Setup) (reply wire.Reply, err error) {
 	if setup.Version != wire.Version {
 		return reply, errors.New("sandpit-guest is from another release than sandpit: install the two together")
 	}
@@ -137,32 +192,60 @@ func (a *agent) prepare(setup wire.Setup) (reply wire.Reply, err error) {
 	if a.storage, err = openStorage(setup); err != nil {
 		return reply, err
 	}
+	a.monitor = &monitor{agent: a, woken: make(chan struct{}, 1)}
+	go a.children.reapForever()
+	go a.monitor.run()
 	reply.OldGVisor = setup.Kernel == wire.GVisor && refusesNoAutomount()
-	rehearse()
-	return reply, a.awaitJob()
+	warmUpJSON()
+	return reply, a.readyForJob()
 }
 
-// awaitJob is the last step of a start and of a scrub.
-func (a *agent) awaitJob() error {
+// readyForJob is the last step of a start and of a scrub.
+func (a *agent) readyForJob() error {
 	err := a.startAhead()
-	a.sockets = socketState(a.setup.Kernel)
+	a.cleanSockets = socketState(a.setup.Kernel)
 	return err
 }
 
-// rehearse has encoding/json study the messages now, rather than while a job waits.
-func rehearse() {
-	for _, message := range []any{&wire.Load{Files: []wire.File{{}}}, &wire.Exec{}, &wire.Reply{Outcome: &wire.Outcome{}}} {
+// share prepares the sandbox for programs that run beside other requests.
+func (a *agent) share() error {
+	if a.children.shared.Load() {
+		return nil
+	}
+	a.exclusive.Lock()
+	defer a.exclusive.Unlock()
+	// No step may ever come for the interpreter, and it would hold memory meanwhile.
+	if err := errors.Join(a.dropAhead(), a.monitor.begin()); err != nil {
+		return err
+	}
+	a.children.shared.Store(true)
+	defer a.monitor.wake()
+	// What earlier steps have left above a limit must not be blamed on the next command.
+	_, _, err := a.monitor.look()
+	return err
+}
+
+// warmUpJSON has encoding/json study the messages now, rather than while a job waits.
+func warmUpJSON() {
+	for _, message := range []any{&wire.Load{Files: []wire.File{{}}}, &wire.Start{}, &wire.Reply{Outcome: &wire.Outcome{}}} {
 		_ = wire.Message(wire.KindReply, message).Decode(message)
 	}
 }
 
-// Stdio is the process's standard input and output as one stream that blocks no thread.
-func Stdio() (io.ReadWriter, error) {
+// Stdio is the process's standard input and output as one connection that blocks no thread.
+func Stdio() (io.ReadWriteCloser, error) {
 	if err := errors.Join(syscall.SetNonblock(0, true), syscall.SetNonblock(1, true)); err != nil {
 		return nil, fmt.Errorf("prepare the standard streams: %w", err)
 	}
-	return struct {
-		io.Reader
-		io.Writer
-	}{os.NewFile(0, "stdin"), os.NewFile(1, "stdout")}, nil
+	return stdio{os.NewFile(0, "stdin"), os.NewFile(1, "stdout")}, nil
+}
+
+type stdio struct{ in, out *os.File }
+
+func (s stdio) Read(into []byte) (int, error)  { return s.in.Read(into) }
+func (s stdio) Write(data []byte) (int, error) { return s.out.Write(data) }
+
+// Close ends what waits, but keeps the descriptors, so that no other file gets their numbers.
+func (s stdio) Close() error {
+	return errors.Join(s.in.SetDeadline(time.Now()), s.out.SetDeadline(time.Now()))
 }

@@ -17,14 +17,30 @@ import (
 // serverUID is the fork server's user.
 const serverUID = 999
 
-// spawn starts a program in a new process group, with files as its first descriptors.
-func (c *children) spawn(path string, argv, env []string, dir string, files []int) (int, error) {
-	attributes := processAttributes(env, dir, files)
-	attributes.Sys.Setpgid = true
-	if !c.alone && !wantsToLead(argv) {
+// program is what a command's first process runs, and how.
+type program struct {
+	path, dir string
+	argv, env []string
+	// files are its first descriptors.
+	files []int
+	tree  treeID
+	// terminal is set if its stdin is to be its controlling terminal.
+	terminal bool
+}
+
+// spawn starts a program in a new process group.
+func (c *children) spawn(run program) (*firstProcess, error) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if c.closed.Load() || (run.tree != stepTree && !c.shared.Load()) {
+		return nil, errors.New("the sandbox is being cleared")
+	}
+	attributes := processAttributes(run.env, run.dir, run.files)
+	attributes.Sys.Setpgid, attributes.Sys.Setsid, attributes.Sys.Setctty = !run.terminal, run.terminal, run.terminal
+	if !run.terminal && !c.singleProcess && !wantsToLead(run.argv) {
 		group, release, err := newGroup()
 		if err != nil {
-			return 0, fmt.Errorf("make a process group: %s", err.Error())
+			return nil, fmt.Errorf("make a process group: %s", err.Error())
 		}
 		defer release()
 		attributes.Sys.Pgid = group
@@ -34,21 +50,27 @@ func (c *children) spawn(path string, argv, env []string, dir string, files []in
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		if err := passOnNothing(c.capabilities); err != nil {
-			return 0, fmt.Errorf("withhold capabilities: %s", err.Error())
+			return nil, fmt.Errorf("withhold capabilities: %s", err.Error())
 		}
 	}
-	attributes.Sys.Ptrace = c.needsLongerStack(path, dir)
-	pid, err := c.forkExec(path, argv, attributes)
-	if err == nil && attributes.Sys.Ptrace {
+	attributes.Sys.Ptrace = c.needsLongerStack(run.path, runtimes.WorkspaceDir)
+	var pid int
+	if err := c.marking(run.tree, func() (err error) { pid, err = c.forkExec(run.path, run.argv, attributes); return err }); err != nil {
+		return nil, err
+	}
+	if attributes.Sys.Ptrace {
 		if err := c.lengthenStack(pid); err != nil {
-			return 0, fmt.Errorf("lengthen the stack: %s", err.Error())
+			_ = unix.Kill(pid, unix.SIGKILL)
+			return nil, fmt.Errorf("lengthen the stack: %s", err.Error())
 		}
 	}
-	return pid, err
+	return c.follow(pid, run.tree), nil
 }
 
 // spawnServer starts the fork server, whose one capability lets its children become the programs' user.
 func (c *children) spawnServer(path string, argv, env []string, dir string, files []int) (err error) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
 	attributes := processAttributes(env, dir, files)
 	attributes.Sys.Credential = &syscall.Credential{Uid: serverUID, Gid: runtimes.UID}
 	// Its children stay in its group, so they lead none. Their signals to the group do not reach another user.
@@ -116,4 +138,28 @@ func (c *children) asProgram(act func() error) error {
 		return err
 	}
 	return errors.Join(act(), become(0))
+}
+
+// asProgramsUser is asProgram with their group too, and no other, for making and opening files.
+func (c *children) asProgramsUser(act func() error) error {
+	if !c.confined {
+		return act()
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	join := func(gid uintptr) error {
+		const unchanged = ^uintptr(0)
+		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESGID, unchanged, gid, unchanged); errno != 0 {
+			return fmt.Errorf("act as group %d: %w", gid, errno)
+		}
+		return nil
+	}
+	// The thread does not get root's other groups back, as its capabilities make up for them.
+	if _, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, 0, 0, 0); errno != 0 {
+		return fmt.Errorf("leave root's groups: %w", errno)
+	}
+	if err := join(runtimes.UID); err != nil {
+		return err
+	}
+	return errors.Join(c.asProgram(act), join(0))
 }

@@ -24,9 +24,9 @@ type storage struct {
 	writer         tree.Writer
 	limited        bool
 	disk, carry    int64
-	// ballast is a nameless file that takes the carry which Load left unused.
-	ballast      *os.File
-	ballastBytes int64
+	// filler is a nameless file that takes the part of Size.CarryMB which Load left unused, so that programs do not get it.
+	filler      *os.File
+	fillerBytes int64
 }
 
 type folder struct {
@@ -35,7 +35,7 @@ type folder struct {
 }
 
 type diskUsage struct {
-	// files is all that the two hold, and workspace the part in the workspace. Both include the ballast.
+	// files is all that the two hold, and workspace the part in the workspace. Both include the filler.
 	files, workspace int64
 	left             int64
 	// full means that the kernel refuses writes to one. exceeded means that together they hold too much.
@@ -58,22 +58,22 @@ func openStorage(setup wire.Setup) (*storage, error) {
 	s.writer = tree.Writer{Root: root, Owner: tree.KeepOwner}
 	if s.limited {
 		s.writer.Owner = runtimes.UID
-		if s.ballast, err = os.CreateTemp(s.workspace.path, ""); err != nil {
+		if s.filler, err = os.CreateTemp(s.workspace.path, ""); err != nil {
 			return nil, err
 		}
-		if err := os.Remove(s.ballast.Name()); err != nil {
+		if err := os.Remove(s.filler.Name()); err != nil {
 			return nil, err
 		}
 		// The smallest carry, which most jobs have, is taken now rather than while one waits.
-		if err := s.setBallast(min(s.carry, 1<<20)); err != nil {
+		if err := s.setFiller(min(s.carry, 1<<20)); err != nil {
 			return nil, err
 		}
 	}
-	return s, s.furnish()
+	return s, s.makeReady()
 }
 
-// furnish makes the two empty folders ready for a job.
-func (s *storage) furnish() error {
+// makeReady makes the two empty folders ready for a job.
+func (s *storage) makeReady() error {
 	owner := s.writer.Owner
 	return errors.Join(
 		// runc gives a tmpfs the mode of the image's folder beneath it.
@@ -81,32 +81,32 @@ func (s *storage) furnish() error {
 		os.Chown(s.workspace.path, owner, owner), os.Mkdir(s.home, 0o755), os.Chown(s.home, owner, owner))
 }
 
-// setBallast is cheap for a small change.
-func (s *storage) setBallast(bytes int64) (err error) {
+// setFiller is cheap for a small change.
+func (s *storage) setFiller(bytes int64) (err error) {
 	switch {
 	case !s.limited:
 		return nil
-	case bytes < s.ballastBytes:
-		err = s.ballast.Truncate(bytes)
-	case bytes > s.ballastBytes:
+	case bytes < s.fillerBytes:
+		err = s.filler.Truncate(bytes)
+	case bytes > s.fillerBytes:
 		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			err = unix.Fallocate(int(s.ballast.Fd()), 0, s.ballastBytes, bytes-s.ballastBytes)
+			err = unix.Fallocate(int(s.filler.Fd()), 0, s.fillerBytes, bytes-s.fillerBytes)
 		}
 	}
 	if err != nil {
 		return fmt.Errorf("set aside the workspace's spare room: %w", err)
 	}
-	s.ballastBytes = bytes
+	s.fillerBytes = bytes
 	return nil
 }
 
-// sealCarry leaves programs exactly the disk limit.
-func (s *storage) sealCarry() error {
+// fillUnusedCarry leaves programs exactly the disk limit.
+func (s *storage) fillUnusedCarry() error {
 	usage, err := s.usage()
 	if err != nil {
 		return err
 	}
-	return s.setBallast(max(0, s.carry-(usage.workspace-s.ballastBytes)))
+	return s.setFiller(max(0, s.carry-(usage.workspace-s.fillerBytes)))
 }
 
 func (s *storage) usage() (diskUsage, error) {
@@ -134,7 +134,7 @@ func (s *storage) usage() (diskUsage, error) {
 
 func (s *storage) workspaceBytes(usage diskUsage) int64 {
 	if s.limited {
-		return usage.workspace - s.ballastBytes
+		return usage.workspace - s.fillerBytes
 	}
 	var total int64
 	_ = filepath.WalkDir(s.workspace.path, func(_ string, entry fs.DirEntry, err error) error {

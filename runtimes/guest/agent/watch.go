@@ -12,13 +12,10 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-// watch holds one command to memory_mb and disk_mb. The kernel caps only their sum.
+// watch measures the sandbox from some moment on, and holds a step to memory_mb and disk_mb. The kernel caps only their sum.
 type watch struct {
-	meter   meter
-	storage *storage
-	limit   int64
-	// stdin is the memory that the command's input takes, which is not the program's.
-	stdin int64
+	agent *agent
+	limit int64
 	// samplesOnly is set on gVisor. Its record of a process's peak counts mapped files and untouched
 	// memory, and no cgroup shows by how much, so the guest looks more often instead.
 	samplesOnly bool
@@ -34,25 +31,26 @@ type watch struct {
 }
 
 func (a *agent) startWatch() (*watch, error) {
-	w := &watch{meter: a.meter, storage: a.storage, limit: int64(a.setup.Size.MemoryMB) << 20}
-	w.stdin, w.samplesOnly = runtimes.Footprint(a.stdinBytes), a.setup.Kernel == wire.GVisor
-	a.children.reaped = reapedUsage{}
+	w := &watch{agent: a, limit: int64(a.setup.Size.MemoryMB) << 20, samplesOnly: a.setup.Kernel == wire.GVisor}
 	err := w.read()
 	w.first, w.peak = w.last, w.last.programs
 	return w, err
 }
 
 func (w *watch) read() (err error) {
-	if w.disk, err = w.storage.usage(); err != nil {
+	w.agent.measuring.Lock()
+	defer w.agent.measuring.Unlock()
+	if w.disk, err = w.agent.storage.usage(); err != nil {
 		return err
 	}
-	if w.last, err = w.meter.read(w.disk.files + w.stdin); err != nil {
+	// Input files take memory too, which is not the programs'.
+	if w.last, err = w.agent.meter.read(w.disk.files + w.agent.stdinBytes.Load()); err != nil {
 		return err
 	}
 	if w.last.programs > w.peak {
 		// A file that grew in between must not pass for memory.
 		before := w.disk.files
-		if w.disk, err = w.storage.usage(); err != nil {
+		if w.disk, err = w.agent.storage.usage(); err != nil {
 			return err
 		}
 		w.last.programs -= max(0, w.disk.files-before)
@@ -61,7 +59,8 @@ func (w *watch) read() (err error) {
 	return nil
 }
 
-func (w *watch) sample() error {
+// readConfirmed is read, but confirms a use above the limit, and keeps the peak.
+func (w *watch) readConfirmed() error {
 	before := w.last.programs
 	if err := w.read(); err != nil {
 		return err
@@ -78,6 +77,14 @@ func (w *watch) sample() error {
 		w.steady = 0
 	}
 	w.peak = max(w.peak, w.last.programs)
+	return nil
+}
+
+// sample looks for a limit that a step has run into.
+func (w *watch) sample() error {
+	if err := w.readConfirmed(); err != nil {
+		return err
+	}
 	killed := w.last.oomKills > w.first.oomKills
 	switch {
 	case w.exceeded != "":
@@ -88,29 +95,32 @@ func (w *watch) sample() error {
 	case killed:
 		return errors.New("the host ran out of memory and killed a process that was within its limit")
 	}
+	w.noteReached()
+	return nil
+}
+
+func (w *watch) noteReached() {
 	if w.last.refusedForks > w.first.refusedForks {
 		w.reached = runtimes.LimitProcesses
 	} else if w.disk.full {
 		w.reached = runtimes.LimitDisk
 	}
-	return nil
 }
+
+const shortestInterval, longestInterval = 5 * time.Millisecond, 50 * time.Millisecond
 
 // interval is about how long a program would need to use up what it has left.
 func (w *watch) interval() time.Duration {
-	const (
-		bytesPerMillisecond = 4 << 20
-		shortest, longest   = 5 * time.Millisecond, 50 * time.Millisecond
-	)
+	const bytesPerMillisecond = 4 << 20
 	left := min(w.limit-w.last.programs, w.disk.left)
 	interval := time.Duration(left/bytesPerMillisecond) * time.Millisecond
 	if w.samplesOnly {
-		interval = min(interval, time.Duration(w.steady)*shortest/2)
+		interval = min(interval, time.Duration(w.steady)*shortestInterval/2)
 	}
-	return min(max(interval, shortest), longest)
+	return min(max(interval, shortestInterval), longestInterval)
 }
 
-func (w *watch) eachPressure(report func(runtimes.Limit)) {
+func (w *watch) eachNearLimit(report func(runtimes.Limit)) {
 	if w.peak > w.limit/2 {
 		report(runtimes.LimitMemory)
 	}
@@ -119,7 +129,7 @@ func (w *watch) eachPressure(report func(runtimes.Limit)) {
 	}
 }
 
-// conclude completes an outcome once every process has been reaped.
+// conclude completes a step's outcome once every process has been reaped.
 func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
 	if err := w.sample(); err != nil {
 		return err
@@ -134,7 +144,7 @@ func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
 	if w.exceeded == "" && w.last.highWater > w.first.highWater && unseen > w.limit+pageTables {
 		w.exceeded = runtimes.LimitMemory
 	}
-	if w.exceeded != runtimes.LimitMemory && w.storage.limited && unseen > w.limit {
+	if w.exceeded != runtimes.LimitMemory && w.agent.storage.limited && unseen > w.limit {
 		unseen = 0 // It is plainly overstated.
 	}
 	if w.samplesOnly {
@@ -143,7 +153,7 @@ func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
 		unseen = min(reaped.largestRSS, leastBytes)
 	}
 	outcome.PeakMemoryBytes = max(w.peak, unseen)
-	outcome.CPU = w.meter.programCPU(w.first, w.last, reaped, outcome.Wall)
+	outcome.CPU = w.agent.meter.programCPU(w.first, w.last, reaped, outcome.Wall)
 	outcome.Throttled = w.last.throttled - w.first.throttled
 	switch {
 	case w.exceeded != "":
@@ -152,6 +162,26 @@ func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
 	case outcome.Limit == "":
 		outcome.Limit = w.reached
 	}
-	outcome.WorkspaceBytes = w.storage.workspaceBytes(w.disk)
+	return nil
+}
+
+// concludeShared completes the outcome of a command in a shared sandbox, where the kernel's counters cover other commands too.
+func (w *watch) concludeShared(outcome *wire.Outcome, used reapedUsage, seen findings) error {
+	if err := w.read(); err != nil {
+		return err
+	}
+	w.noteReached()
+	outcome.PeakMemoryBytes, outcome.CPU = max(w.peak, seen.peak), used.cpu
+	outcome.Throttled = w.last.throttled - w.first.throttled
+	killed := outcome.Signal == int(unix.SIGKILL)
+	switch {
+	case outcome.Limit != "":
+	case seen.killedFor == runtimes.LimitDisk, killed && seen.killedFor != "":
+		outcome.Limit = seen.killedFor
+	case (killed || outcome.ExitCode != 0) && w.last.oomKills > w.first.oomKills && w.last.capHits > w.first.capHits:
+		outcome.Limit = runtimes.LimitMemory // The kernel was quicker than the monitor.
+	default:
+		outcome.Limit = w.reached
+	}
 	return nil
 }

@@ -2,7 +2,6 @@
 package wire
 
 import (
-	"bufio"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -15,30 +14,43 @@ import (
 // Kind says what a frame holds.
 type Kind byte
 
-// Requests go to the guest, and each is answered by one KindReply.
+// A stream's first frame is a request. Package guest lists what follows each.
 const (
 	KindSetup Kind = iota + 1
 	KindLoad
-	KindExec
+	KindStart
 	KindCollect
 	KindExport
 	KindScrub
-	KindReply
+	KindInput
+	KindCloseInput
+	KindSignal
+	KindResize
+	KindKill
+	KindReadFile
+	KindWriteFile
+	KindStat
+	KindList
+	KindMakeFolder
+	KindMove
+	KindRemove
+	KindDial
+	// KindProxy is the only request that a guest makes.
+	KindProxy
 
-	// KindBody frames carry a stream of bytes that belongs to a request. An empty one ends it.
+	// KindReply is a request's answer.
+	KindReply
+	// KindBody frames carry the bytes of a file, an input or a connection. An empty one ends them.
 	KindBody
-	// KindOutput and KindTail carry a stream's number, then bytes: those up to the cap, and the last ones past it.
+	// KindStarted says that a command runs.
+	KindStarted
+	// KindOutput and KindTail carry Stdout or Stderr, then bytes: those up to the cap, and the last ones past it.
 	KindOutput
 	KindTail
-	// KindPressure names a limit that a command is near, in case the guest does not live to report more.
-	KindPressure
-
-	// The rest begin with a channel's number.
-	KindOpen
-	KindData
-	KindCredit
-	KindEOF
-	KindStop
+	// KindNearLimit names a limit that a command is near, in case the guest does not live to report more.
+	KindNearLimit
+	// KindEntries carries a part of a folder's listing.
+	KindEntries
 	kindEnd
 )
 
@@ -59,6 +71,9 @@ type Frame struct {
 	Kind    Kind
 	Payload []byte
 }
+
+// EndOfBody follows a body's last bytes.
+var EndOfBody = Frame{Kind: KindBody}
 
 // Message makes a frame from one of this package's message types.
 func Message(kind Kind, message any) Frame {
@@ -84,13 +99,13 @@ func (f Frame) Unexpected() error {
 
 // Reader decodes frames.
 type Reader struct {
-	from       *bufio.Reader
+	from       io.Reader
 	maxPayload uint32
 }
 
 // NewReader refuses longer payloads before it allocates for them.
 func NewReader(from io.Reader, maxPayload uint32) *Reader {
-	return &Reader{bufio.NewReader(from), maxPayload}
+	return &Reader{from, maxPayload}
 }
 
 // Next returns a frame that the caller may keep.
@@ -104,7 +119,9 @@ func (r *Reader) Next() (Frame, error) {
 		return Frame{}, fmt.Errorf("%w: a frame of kind %d and %d bytes", ErrProtocol, kind, length)
 	}
 	payload := make([]byte, length)
-	if _, err := io.ReadFull(r.from, payload); err != nil {
+	if _, err := io.ReadFull(r.from, payload); errors.Is(err, io.EOF) {
+		return Frame{}, io.ErrUnexpectedEOF
+	} else if err != nil {
 		return Frame{}, err
 	}
 	return Frame{kind, payload}, nil

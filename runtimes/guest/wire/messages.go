@@ -1,13 +1,15 @@
 package wire
 
 import (
+	"io/fs"
+	"os"
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 // Version changes whenever a worker and a guest of different builds would misunderstand each other.
-const Version = 2
+const Version = 3
 
 // ServeArg is the argument that has sandpit-guest serve its standard streams.
 const ServeArg = "serve"
@@ -27,6 +29,25 @@ const (
 
 // GuestThreads is how many threads a guest holds from its start, so that it never competes for one.
 const GuestThreads = 12
+
+// What one sandbox may have at a time.
+const (
+	// MaxCommands counts running commands, and MaxDialled connections from Dial. More are refused.
+	MaxCommands = 64
+	MaxDialled  = 128
+	// MaxTransfers counts inputs and files on their way, and MaxRequests all other requests. More wait.
+	MaxTransfers = 64
+	MaxRequests  = 32
+	// MaxProxied counts connections to the proxy. More wait in the backlog of the guest's listener.
+	MaxProxied = 128
+)
+
+// The limits of file operations.
+const (
+	MaxPathBytes = 4096
+	MaxNameBytes = 255
+	MaxEntries   = 65536
+)
 
 // Setup is the first request.
 type Setup struct {
@@ -57,15 +78,52 @@ type File struct {
 	Executable bool
 }
 
-// Exec runs a command. With HasStdin, a body follows, which is its input.
-type Exec struct {
+// Start runs a command. With HasStdin, a body follows, which is its whole input.
+type Start struct {
+	// ID is the worker's number for the command, from 1 on.
+	ID uint32
+	// Step marks a job's step. It gets no KindStarted, and what it leaves is killed before the reply.
+	Step            bool
 	Argv, Env       []string
 	Timeout         time.Duration
 	OutputBytes     int
 	HasStdin, Proxy bool
+
+	Dir                 string                 `json:",omitempty"`
+	OpenStdin, Uncapped bool                   `json:",omitempty"`
+	Terminal            *runtimes.TerminalSize `json:",omitempty"`
 }
 
-// The streams' numbers in KindOutput and KindTail.
+// HasTimeout is false for a command that may run for ever.
+func (s Start) HasTimeout() bool { return s.Step || s.Timeout > 0 }
+
+// Control is a request about a command: KindInput, KindCloseInput, KindSignal, KindResize, KindKill or KindProxy.
+type Control struct {
+	ID     uint32
+	Signal int
+	Size   runtimes.TerminalSize
+}
+
+// FileRequest is a file operation. Paths are bytes, as JSON would change those that are not UTF-8.
+type FileRequest struct {
+	Path, To []byte
+	Mode     fs.FileMode
+	MaxBytes int64
+}
+
+// Entry describes a file. KindEntries carries a list of them.
+type Entry struct {
+	Name, Target []byte
+	Size         int64
+	Mode         fs.FileMode
+	// Modified counts milliseconds since 1970.
+	Modified int64
+}
+
+// Dial connects to a loopback port.
+type Dial struct{ Port uint16 }
+
+// The first byte of KindOutput and KindTail.
 const (
 	Stdout = iota
 	Stderr
@@ -77,11 +135,13 @@ func TailBytes(outputBytes int) int { return outputBytes / 2 }
 // Export is answered by a body, a tar stream, before the reply. So is a runtimes.Collect.
 type Export struct{ MaxBytes int64 }
 
-// Reply ends every request.
+// Reply answers every request of the worker's.
 type Reply struct {
-	// Fault is the guest's own failure. Refusal blames the input: a bad Load, or too large an Export.
+	// Fault is the guest's own failure. Refusal blames the request, and leaves the sandbox usable.
 	Fault   string `json:",omitempty"`
 	Refusal string `json:",omitempty"`
+	// RefusalKind is a key of RefusalKinds, or empty.
+	RefusalKind string `json:",omitempty"`
 	// Incomplete is set if a path in Setup.Expect is absent.
 	Incomplete bool `json:",omitempty"`
 	// OldGVisor is set by a guest whose kernel refuses the way in which ls and stat look at a file.
@@ -89,6 +149,12 @@ type Reply struct {
 	// Omitted counts the matching files that Collect left out.
 	Omitted int      `json:",omitempty"`
 	Outcome *Outcome `json:",omitempty"`
+	Entry   *Entry   `json:",omitempty"`
+}
+
+// RefusalKinds are the errors that keep their identity on the way to the worker.
+var RefusalKinds = map[string]error{
+	"absent": fs.ErrNotExist, "exists": fs.ErrExist, "denied": fs.ErrPermission, "large": runtimes.ErrTooLarge, "ended": os.ErrProcessDone,
 }
 
 // Outcome is how a command ended.

@@ -2,33 +2,10 @@ package guest
 
 import (
 	"errors"
-	"fmt"
 	"net"
 	"os"
 	"syscall"
-
-	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
-
-// openTunnel gives the proxy one end of a socket pair: a real connection, with deadlines and half-closing.
-func openTunnel(channels *wire.Channels, open wire.Frame, proxy func(net.Conn)) error {
-	number, err := open.Channel()
-	if err != nil {
-		return err
-	}
-	ours, theirs, err := SocketPair()
-	if err != nil {
-		return fmt.Errorf("open a connection to the proxy: %w", err)
-	}
-	if err := channels.Attach(number, ours); err != nil {
-		return errors.Join(err, theirs.Close())
-	}
-	go func() {
-		defer func() { _ = theirs.Close() }()
-		proxy(theirs)
-	}()
-	return nil
-}
 
 // SocketPair makes two connected sockets that no child inherits.
 func SocketPair() (first, second *net.UnixConn, err error) {

@@ -1,4 +1,4 @@
-package guest
+package client
 
 import (
 	"archive/tar"
@@ -15,23 +15,21 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-var endOfBody = wire.Frame{Kind: wire.KindBody}
-
 // Load fills the workspace, and returns once the guest has said so. A *runtimes.LoadError blames the input.
 func (c *Client) Load(ctx context.Context, load runtimes.Load) error {
 	request := wire.Load{Remove: load.Remove}
-	rest := []wire.Frame{endOfBody}
+	rest := []wire.Frame{wire.EndOfBody}
 	for _, file := range load.Files {
 		request.Files = append(request.Files, wire.File{Path: file.Path, Size: int64(len(file.Content)), Executable: file.Executable})
 		rest = append(rest, wire.BodyFrames(file.Content)...)
 	}
-	rest = append(rest, endOfBody)
+	rest = append(rest, wire.EndOfBody)
 	first := wire.Message(wire.KindLoad, request)
 	if len(first.Payload) > wire.MaxFromHost {
 		return &runtimes.LoadError{Problem: fmt.Sprintf("the files' paths take more than %d MB", wire.MaxFromHost>>20)}
 	}
 	var reply wire.Reply
-	err := c.request(ctx, c.patience, func(call *call) (err error) {
+	err := c.stepRequest(ctx, c.patience, func(call *call) (err error) {
 		if load.Archive == nil {
 			reply, err = call.exchange(append([]wire.Frame{first}, rest...)...)
 			return err
@@ -72,7 +70,7 @@ func (c *Client) Export(ctx context.Context, to io.Writer, maxBytes int64) error
 // fetch makes a request that is answered by a body, which read must take to its end.
 func (c *Client) fetch(ctx context.Context, request wire.Frame, read func(body io.Reader) error) (reply wire.Reply, err error) {
 	// A large folder is listed whole before the first byte comes.
-	err = c.request(ctx, startPatience*c.patience, func(call *call) error {
+	err = c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {
 		if err := call.send(request); err != nil {
 			return err
 		}
@@ -131,4 +129,12 @@ func readArtifacts(body io.Reader, collect runtimes.Collect, each func(path stri
 			return fmt.Errorf("read the artifacts: %w", err)
 		}
 	}
+}
+
+// Scrub removes every trace of the last job, checks that, and starts the interpreter ahead again.
+func (c *Client) Scrub(ctx context.Context) error {
+	return c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {
+		_, err := call.exchange(wire.Frame{Kind: wire.KindScrub})
+		return err
+	})
 }

@@ -1,0 +1,271 @@
+//go:build linux
+
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+// command is one Start request, from its first process's start to the reply.
+type command struct {
+	wire.Start
+	tree    treeID
+	process *process
+	output  *output
+	watch   *watch
+	started time.Time
+	// stdinBytes is the memory that its input file takes.
+	stdinBytes int64
+	// stopProxy closes the proxy's listener and connections, if it has any.
+	stopProxy func()
+	// cancelled is closed when the worker gives the command up.
+	cancelled <-chan struct{}
+	// seen is what the monitor of a shared sandbox has found. The table's mutex guards it.
+	seen findings
+}
+
+// runCommand starts a command, waits for it, and kills what must not be left.
+func (a *agent) runCommand(r *request, start wire.Start) (wire.Reply, error) {
+	c := &command{Start: start, tree: treeID(start.ID), stopProxy: func() {}}
+	if c.Step {
+		c.tree = stepTree
+		a.turn.Lock()
+		defer a.turn.Unlock()
+	} else if err := a.share(); err != nil {
+		return wire.Reply{}, err
+	}
+	defer a.release(c)
+	err := a.begin(c, r)
+	c.cancelled = r.Discard()
+	if err != nil && !c.Step {
+		err = refused(err) // Other commands may have used up what it needs, and they go on.
+	}
+	if err != nil {
+		return wire.Reply{}, err
+	}
+	if !c.Step {
+		a.monitor.wake()
+		_ = r.Send(wire.Frame{Kind: wire.KindStarted})
+	}
+
+	c.output = captureOutput(r.Stream, c.process.outputs, c.Start)
+	outcome, exited, err := a.awaitEnd(c)
+	outcome.Wall = time.Since(c.started)
+	if c.Step && exited {
+		err = a.awaitLeftovers(c)
+	}
+	if c.Step && outcome.Limit == runtimes.LimitTime {
+		a.askToFlush(c)
+	}
+	if c.Step || !exited {
+		err = errors.Join(err, a.children.kill(c.tree))
+	}
+	c.stopProxy()
+	r.last, outcome.Written = c.output.finish()
+	if err == nil {
+		err = a.measure(c, &outcome)
+	}
+	return wire.Reply{Outcome: &outcome}, err
+}
+
+// begin starts the command, and its clock, once all of its input is there.
+func (a *agent) begin(c *command, r *request) (err error) {
+	dir := a.storage.workspace.path
+	if c.Dir != "" {
+		dir = a.locate(c.Dir)
+		// Otherwise a missing folder would pass for a missing program.
+		if err := a.withUsersRights(func() error { _, err := os.Stat(dir + "/"); return err }); err != nil {
+			return err
+		}
+	}
+	ahead, err := a.takeAhead(c.Start)
+	switch {
+	case err != nil:
+	case ahead != nil:
+		c.process = ahead.process
+	case c.Terminal != nil:
+		c.process, err = a.openTerminal(*c.Terminal)
+	default:
+		c.process, err = a.openStreams(c.OpenStdin)
+	}
+	if err != nil {
+		return err
+	}
+	if c.HasStdin {
+		size, err := io.Copy(c.process.stdin, r.Body())
+		c.stdinBytes = runtimes.Footprint(size)
+		if a.stdinBytes.Add(c.stdinBytes); err != nil {
+			return fmt.Errorf("store stdin: %w", err)
+		}
+	}
+	if c.Proxy {
+		if err := a.listenForProxy(c); err != nil {
+			return err
+		}
+	}
+	if c.watch, err = a.startWatch(); err != nil {
+		return err
+	}
+	c.started = time.Now()
+	if ahead != nil {
+		a.children.resetUsage(-ahead.startCPU)
+		err = ahead.release(c.Env)
+	} else {
+		if c.Step {
+			a.children.resetUsage(0)
+		}
+		err = a.start(c.process, program{argv: c.Argv, env: c.Env, dir: dir, tree: c.tree, terminal: c.Terminal != nil})
+	}
+	if err == nil {
+		a.commands.add(c)
+	}
+	return err
+}
+
+// release frees all that begin has taken, however far it came.
+func (a *agent) release(c *command) {
+	a.commands.remove(c)
+	c.stopProxy()
+	if c.process != nil {
+		if c.output != nil {
+			c.process.outputs = nil // They are the output's to close.
+		}
+		c.process.close()
+	}
+	a.stdinBytes.Add(-c.stdinBytes)
+}
+
+// awaitEnd returns when the first process has exited, or when the tree must be killed.
+func (a *agent) awaitEnd(c *command) (outcome wire.Outcome, exited bool, err error) {
+	first := c.process.first
+	if first == nil {
+		return wire.Outcome{ExitCode: c.process.exitCode}, true, nil
+	}
+	killed := wire.Outcome{Signal: int(unix.SIGKILL)}
+	deadline := c.started.Add(c.Timeout)
+	tick := time.NewTimer(time.Hour)
+	defer tick.Stop()
+	for {
+		switch {
+		case !a.children.shared.Load():
+			tick.Reset(min(c.watch.interval(), time.Until(deadline)))
+		case c.HasTimeout():
+			tick.Reset(time.Until(deadline))
+		default:
+			tick.Stop()
+		}
+		select {
+		case <-c.cancelled:
+			return killed, false, nil
+		case <-first.ended:
+		case <-tick.C:
+			a.children.reap() // The signal of its end may be late.
+		}
+		switch {
+		case first.hasEnded() && first.status.Signaled():
+			return wire.Outcome{Signal: int(first.status.Signal())}, true, nil
+		case first.hasEnded():
+			return wire.Outcome{ExitCode: first.status.ExitStatus()}, true, nil
+		case c.HasTimeout() && !time.Now().Before(deadline):
+			killed.Limit = runtimes.LimitTime
+			return killed, false, nil
+		}
+		if exceeded, err := a.checkLimits(c); exceeded || err != nil {
+			return killed, false, err
+		}
+	}
+}
+
+// checkLimits takes a sample for a step that has the sandbox to itself. In a shared one, the monitor does that.
+func (a *agent) checkLimits(c *command) (exceeded bool, err error) {
+	if a.children.shared.Load() {
+		return false, nil
+	}
+	err = c.watch.sample()
+	c.watch.eachNearLimit(c.output.warn)
+	return c.watch.exceeded != "", err
+}
+
+// awaitLeftovers lets a step's processes that outlive the first, such as a tee, finish their work. It gives up
+// on those that only wait, and on those that do not finish. Running out of time here is no timeout.
+func (a *agent) awaitLeftovers(c *command) error {
+	// Looks are counted rather than timed, as a CPU quota can stop the guest together with the programs.
+	const lookEvery, idleLooks = 10 * time.Millisecond, 10
+	if !a.children.stepHasAny() {
+		return nil
+	}
+	// A step that may take long may also leave more to drain.
+	longest := min(max(c.Timeout/30, 2*time.Second), 10*time.Second)
+	deadline := time.Now().Add(min(longest, c.Timeout-time.Since(c.started)))
+	tick := time.NewTimer(0)
+	defer tick.Stop()
+	var before map[int]processStatus
+	for idle := 0; ; {
+		select {
+		case <-c.cancelled:
+			return nil
+		case <-a.children.nextReap():
+			if !a.children.stepHasAny() {
+				return nil
+			}
+			continue
+		case <-tick.C:
+		}
+		// What the leftovers hold is evidence, and goes with them.
+		if exceeded, err := a.checkLimits(c); exceeded || err != nil || !time.Now().Before(deadline) {
+			return err
+		}
+		now, running := a.children.surveyStep()
+		if idle++; running || !maps.Equal(now, before) {
+			idle = 0
+		}
+		if before = now; idle == idleLooks || !a.children.stepHasAny() {
+			return nil
+		}
+		tick.Reset(lookEvery)
+	}
+}
+
+// askToFlush has the default image's Python flush a burst, even from inside one long operation,
+// before a timeout kills it. Other programs ignore the signal.
+func (a *agent) askToFlush(c *command) {
+	// Pauses are counted rather than timed, as a CPU quota can stop the guest together with the programs.
+	const leastBurstBytes, pauses, pause = 128, 10, 5 * time.Millisecond
+	if !a.children.confined || c.output.mostWritten() < leastBurstBytes || envValue(c.Env, "PYTHONUNBUFFERED") != "adaptive" {
+		return
+	}
+	_ = unix.Kill(-1, unix.SIGURG) // As PID 1, -1 is all in this sandbox.
+	for range pauses {
+		time.Sleep(pause)
+	}
+}
+
+// measure adds to an outcome what the command used, and the limit that it ran into.
+func (a *agent) measure(c *command, outcome *wire.Outcome) error {
+	var err error
+	if c.Step && (!a.children.shared.Load() || c.watch.exceeded != "") {
+		err = c.watch.conclude(outcome, a.children.usage())
+	} else {
+		var used reapedUsage
+		if first := c.process.first; first != nil && first.hasEnded() {
+			used = first.usage
+		}
+		if _, _, err = a.monitor.look(); err == nil { // A short command can fall between two looks.
+			err = c.watch.concludeShared(outcome, used, a.commands.findings(c))
+		}
+	}
+	if c.Step {
+		outcome.WorkspaceBytes = a.storage.workspaceBytes(c.watch.disk)
+	}
+	return err
+}

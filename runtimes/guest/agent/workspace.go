@@ -1,0 +1,99 @@
+//go:build linux
+
+package agent
+
+import (
+	"bufio"
+	"errors"
+	"io"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+// onWorkspace takes the turn for work on the whole workspace. Package tree checks a path and then uses it,
+// which root can safely do only while no program runs. So a shared sandbox gets the programs' rights.
+func (a *agent) onWorkspace(work func() error) error {
+	a.turn.Lock()
+	defer a.turn.Unlock()
+	a.exclusive.Lock()
+	defer a.exclusive.Unlock()
+	if a.children.shared.Load() {
+		return a.children.asProgramsUser(work)
+	}
+	return work()
+}
+
+func (a *agent) load(r *request, load wire.Load) (reply wire.Reply, err error) {
+	err = a.onWorkspace(func() (err error) { reply, err = a.layOut(r, load); return err })
+	return reply, err
+}
+
+func (a *agent) layOut(r *request, load wire.Load) (wire.Reply, error) {
+	// Filler that the disk limit makes up for leaves room for a full carry, and can stay.
+	if err := a.storage.setFiller(min(a.storage.fillerBytes, a.storage.disk)); err != nil {
+		return wire.Reply{}, err
+	}
+	archive, contents := r.Body(), r.Body()
+	overlay, problem := a.storage.writer.Restore(archive)
+	if err := archive.Finish(); err != nil {
+		return wire.Reply{}, err
+	}
+	if problem == nil {
+		problem = layOver(overlay, load, contents)
+	}
+	if err := contents.Finish(); err != nil {
+		return wire.Reply{}, err
+	}
+	if errors.Is(problem, unix.ENOMEM) {
+		return wire.Reply{}, problem
+	}
+	if problem != nil {
+		return wire.Reply{Refusal: problem.Error()}, nil
+	}
+	return wire.Reply{}, a.storage.fillUnusedCarry()
+}
+
+func layOver(overlay tree.Overlay, load wire.Load, contents io.Reader) error {
+	for _, path := range load.Remove {
+		if err := overlay.Remove(path); err != nil {
+			return err
+		}
+	}
+	for _, file := range load.Files {
+		if err := overlay.WriteFile(file.Path, file.Executable, contents, file.Size); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a *agent) collect(r *request, collect runtimes.Collect) (reply wire.Reply, err error) {
+	err = a.sendBody(r, func(body io.Writer) (err error) {
+		reply.Omitted, err = tree.PackMatches(body, a.storage.workspace.path, collect.Globs, collect.MaxFiles, collect.MaxBytes)
+		return err
+	})
+	return reply, err
+}
+
+func (a *agent) export(r *request, export wire.Export) (wire.Reply, error) {
+	err := a.sendBody(r, func(body io.Writer) error {
+		return tree.Pack(body, a.storage.workspace.path, export.MaxBytes)
+	})
+	for _, refusal := range []error{runtimes.ErrTooLarge, tree.ErrTooDeep, tree.ErrUnreadable} {
+		if errors.Is(err, refusal) {
+			return wire.Reply{Refusal: refusal.Error()}, nil
+		}
+	}
+	return wire.Reply{}, err
+}
+
+// sendBody ends the body whether or not write succeeds, so that a reply can follow.
+func (a *agent) sendBody(r *request, write func(body io.Writer) error) error {
+	r.last = []wire.Frame{wire.EndOfBody}
+	body := bufio.NewWriterSize(wire.BodyWriter(r.Send), wire.ChunkBytes)
+	return errors.Join(a.onWorkspace(func() error { return write(body) }), body.Flush())
+}

@@ -1,0 +1,138 @@
+// Package client is the worker's end of a sandbox's connection. Every runtime starts sandpit-guest in
+// its own way, and hands the connection to Connect. Package guest describes the protocol.
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+const (
+	defaultPatience = 15 * time.Second
+	// longPatience multiplies it for requests that go through a folder or through the processes, or start
+	// an interpreter, which gets half of that time.
+	longPatience = 4
+)
+
+var (
+	// ErrLost reports a connection that ended by no choice of ours: the sandbox has died, or is cut off.
+	ErrLost = wire.ErrLost
+	// ErrSilent reports a guest that let the worker's own deadline pass.
+	ErrSilent = errors.New("the guest did not answer in time")
+	// ErrIncomplete reports that a path in Config.Expect is absent.
+	ErrIncomplete = errors.New("a mount in the sandbox is incomplete")
+
+	errClosed = errors.New("the sandbox was closed")
+)
+
+// Config describes the sandbox at the other end of a connection.
+type Config struct {
+	Kernel wire.Kernel
+	// Spec gives the size, and the interpreter to start ahead.
+	Spec     runtimes.Spec
+	ImageEnv []string
+	// Root is the folder that holds an unconfined guest's workspace and tmp.
+	Root string
+	// Expect lists paths that must exist in the sandbox.
+	Expect []string
+	// Patience is how long the guest may keep a request waiting, or a command past its timeout.
+	// Its start, and the longer requests, may take four times that. The default is 15 s.
+	Patience time.Duration
+}
+
+// Client gives a runtime's Sandbox its Steps, Processes, Files, Dialer and Done.
+type Client struct {
+	// OldGVisor is true if the guest found a gVisor on which ls and stat fail.
+	OldGVisor bool
+
+	conn     io.Closer
+	session  *wire.Session
+	env      []string
+	patience time.Duration
+	// Each sort of request has its own slots, so that those which last cannot keep out a Kill.
+	commands, dialled, proxied, transfers, requests slots
+
+	mutex   sync.Mutex
+	lastID  uint32
+	running map[uint32]*process
+	// lastStep is the command of the latest Exec.
+	lastStep *process
+	// hadProxy is set once any command has had a proxy. Before that, the guest has no reason to open a stream.
+	hadProxy bool
+
+	failOnce sync.Once
+	failure  error
+	done     chan struct{}
+}
+
+// Connect returns once the guest is ready. It owns the connection, whose Close must end blocked reads
+// and writes, and closes it if it fails.
+func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Client, error) {
+	c := &Client{
+		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root),
+		patience: cmp.Or(config.Patience, defaultPatience), running: map[uint32]*process{}, done: make(chan struct{}),
+		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
+		transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
+		// The guest may finish with a connection, and open the next, before we have.
+		proxied: make(slots, 2*wire.MaxProxied),
+	}
+	setup := wire.Setup{
+		Version: wire.Version, Kernel: config.Kernel, Size: config.Spec.Size, Root: config.Root,
+		MemoryCap: guest.MemoryCap(config.Spec.Size), Expect: config.Expect, AheadWait: longPatience * c.patience / 2,
+	}
+	if config.Spec.Ahead != nil {
+		setup.Ahead = new(*config.Spec.Ahead)
+		setup.Ahead.Env = overlay(c.env, setup.Ahead.Env)
+	}
+	go func() { _ = c.fail(c.acceptProxied()) }()
+	err := c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {
+		reply, err := call.exchange(wire.Message(wire.KindSetup, setup))
+		c.OldGVisor = reply.OldGVisor
+		if err == nil && reply.Incomplete {
+			return ErrIncomplete
+		}
+		return err
+	})
+	if err != nil {
+		c.Close()
+		return nil, fmt.Errorf("start the guest: %w", err)
+	}
+	return c, nil
+}
+
+// fail ends the connection. The first cause stands, and is returned.
+func (c *Client) fail(cause error) error {
+	c.failOnce.Do(func() {
+		c.failure = cause
+		close(c.done)
+		_ = c.conn.Close()
+	})
+	return c.failure
+}
+
+// expect ends the connection unless the event comes within the client's patience.
+func (c *Client) expect(event <-chan struct{}) {
+	select {
+	case <-event:
+	case <-time.After(c.patience):
+		_ = c.fail(ErrSilent)
+	}
+}
+
+// Done is closed once the connection has ended, for whatever reason.
+func (c *Client) Done() <-chan struct{} { return c.done }
+
+// Close ends the connection, and with it the guest. It is idempotent, and safe during any other method.
+func (c *Client) Close() {
+	_ = c.fail(errClosed)
+	c.session.Close()
+}
