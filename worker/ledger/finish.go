@@ -13,9 +13,6 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 )
 
-// commitTimeout bounds one try at a commit, which may carry the largest result.
-const commitTimeout = 30 * time.Second
-
 // ErrTried reports a job that cannot expire, because it started in time.
 var ErrTried = errors.New("the job has been started before")
 
@@ -47,7 +44,9 @@ type Outcome struct {
 // After an error it may be called again, and goes on from where it stopped.
 func (l *Ledger) Finish(ctx context.Context, outcome *Outcome) error {
 	if outcome.Committed.IsZero() {
-		commitCtx, cancel := context.WithTimeout(ctx, commitTimeout)
+		// The time grows with the result, or a busy host would try a large one for ever.
+		const slowestBytesPerSecond = 128 << 10
+		commitCtx, cancel := context.WithTimeout(ctx, time.Duration(30+ResultBytes(outcome.Result)/slowestBytesPerSecond)*time.Second)
 		defer cancel()
 		if err := l.Store.Commit(commitCtx, outcome.Claim, outcome.Result, outcome.WorkspaceObject); err != nil {
 			return err
@@ -60,6 +59,21 @@ func (l *Ledger) Finish(ctx context.Context, outcome *Outcome) error {
 		return nil
 	}
 	return l.Broker.PublishResult(ctx, outcome.Result, outcome.Seq)
+}
+
+// ResultBytes returns the bytes of output and inline artifacts in a result.
+func ResultBytes(result jobs.Result) int64 {
+	outputSize := func(output jobs.Output) int {
+		return len(output.Stdout) + len(output.Stderr) + len(output.StdoutBase64) + len(output.StderrBase64)
+	}
+	size := outputSize(result.Output)
+	for _, step := range result.Steps {
+		size += outputSize(step.Output)
+	}
+	for _, artifact := range result.Artifacts {
+		size += len(artifact.Base64)
+	}
+	return int64(size)
 }
 
 // EndFrame is the last frame of a job's live output.

@@ -22,6 +22,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
 // Broker is what the API needs of NATS.
@@ -214,7 +215,7 @@ func findJob(c *web.Call, lookup broker.Lookup) (jobs.Result, error) {
 }
 
 func replyResult(c *web.Call, result jobs.Result) error {
-	if err := c.Results.Reserve(c.Context(), results.Size(result)); err != nil {
+	if err := c.Results.Reserve(c.Context(), ledger.ResultBytes(result)); err != nil {
 		return err
 	}
 	// Callers fetch an artifact by its path, and need not know where it is stored.

@@ -14,9 +14,9 @@ import (
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
-	"github.com/sandpit-run/sandpit/cmd/internal/gateway/results"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
 const (
@@ -94,7 +94,7 @@ func (a API) runCode(c *web.Call) error {
 	if result.Status == jobs.StatusExpired {
 		return errDropped
 	}
-	if err := c.Results.Reserve(c.Context(), results.Size(result)); err != nil {
+	if err := c.Results.Reserve(c.Context(), ledger.ResultBytes(result)); err != nil {
 		return err
 	}
 	files := map[string]io.Reader{}

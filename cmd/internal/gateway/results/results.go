@@ -78,18 +78,3 @@ func (l *Loader) Release() {
 		l.release = nil
 	}
 }
-
-// Size returns the bytes of output and inline artifacts in a result.
-func Size(result jobs.Result) int64 {
-	outputSize := func(output jobs.Output) int {
-		return len(output.Stdout) + len(output.Stderr) + len(output.StdoutBase64) + len(output.StderrBase64)
-	}
-	size := outputSize(result.Output)
-	for _, step := range result.Steps {
-		size += outputSize(step.Output)
-	}
-	for _, artifact := range result.Artifacts {
-		size += len(artifact.Base64)
-	}
-	return int64(size)
-}
