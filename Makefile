@@ -7,7 +7,7 @@ VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
 ARCH ?= $(shell go env GOARCH)
 DIST ?= dist
 # Those that wait longest start first.
-PACKAGES ?= ./deploy/test/secondhost ./deploy/test/faults ./deploy/test/chaos ./...
+PACKAGES ?= ./deploy/test/faults ./deploy/test/chaos ./...
 TEST_FLAGS ?=
 JOBS ?= 5000
 SEED ?= 1
@@ -21,7 +21,8 @@ with_programs := $(setup) test -- env TESTENV_PROGRAMS='$(test_programs)'
 # The linters include go vet.
 go_test := $(with_programs) GORACE=atexit_sleep_ms=0 go test -race -vet=off -count=1 -timeout 30m
 # These start many sandboxes or processes, or a browser.
-slow := /(deploy(/.*)?|jobs/python|runtimes/(conformance|docker|languages|microvm.*|verify)|worker/(caches|dashboard|egress|gateway|janitor))$$
+slow := /(deploy(/.*)?|jobs/python|runtimes/(conformance|docker|languages|microvm.*|verify)|worker(/(caches|egress|janitor))?|gateway(/dashboard)?)$$
+longest := /(conformance|secondhost)$$
 archive = sandpit-$(VERSION)-linux-$(ARCH)
 
 .PHONY: help build run check test test-programs test-images lint chaos bench dist clean
@@ -46,13 +47,14 @@ check: ## Run go vet and the quick tests, for use between commits (TEST_FLAGS)
 	CGO_ENABLED=0 go vet -trimpath -tags=faults ./...
 	$(with_programs) CGO_ENABLED=0 go test -trimpath -vet=off -count=1 -parallel 2 $(TEST_FLAGS) $$(go list ./... | grep -Ev '$(slow)')
 
-# A live sandbox costs CPU time even while it waits its turn. So few tests run at once, and the conformance suite alone.
+# A live sandbox costs CPU time even while it waits its turn. So few tests run at once.
+# The two longest go first, side by side: the second host can use only one core.
 test: ## Set up, and run every test with the race detector (PACKAGES, TEST_FLAGS)
 	@$(setup) test
 	@$(MAKE) --no-print-directory test-images
 	@packages=$$(go list $(PACKAGES)); status=0; \
-	if suite=$$(grep /conformance <<<"$$packages"); then $(go_test) -parallel 3 $(TEST_FLAGS) $$suite || status=1; fi; \
-	if rest=$$(grep -v /conformance <<<"$$packages"); then $(go_test) -p 3 -parallel 2 $(TEST_FLAGS) $$rest || status=1; fi; \
+	if suite=$$(grep -E '$(longest)' <<<"$$packages"); then $(go_test) -p 2 -parallel 3 $(TEST_FLAGS) $$suite || status=1; fi; \
+	if rest=$$(grep -Ev '$(longest)' <<<"$$packages"); then $(go_test) -p 3 -parallel 2 $(TEST_FLAGS) $$rest || status=1; fi; \
 	exit $$status
 
 # The programs that end-to-end tests start, linked once for all packages.

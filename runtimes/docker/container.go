@@ -68,7 +68,8 @@ func (r runtime) hostConfig(info system.Info, size runtimes.Size, mounts []mount
 		const kernelBytes, bytesPerProcess, kernelThreads, threadsPerProcess = 128 << 20, 1 << 20, 256, 16
 		memory += kernelBytes + pids*bytesPerProcess
 		pids = kernelThreads + pids*threadsPerProcess
-		host.Runtime = runscName
+		// With this capability, which no program gets, the guest's own threads do not count against pids.
+		host.Runtime, host.CapAdd = runscName, append(host.CapAdd, "SYS_RESOURCE")
 	} else {
 		// Named, because the guest must know its kernel, and the daemon's default may be another.
 		host.Runtime = "runc"

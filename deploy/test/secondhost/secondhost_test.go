@@ -112,7 +112,7 @@ var limitCases = []limitCase{
 		holds: func(result jobs.Result) bool { return result.Steps[0].WallMS >= 2000 },
 	},
 	{
-		name: "memory", code: "echo began; dd if=/dev/zero of=/dev/null bs=400M count=1 iflag=fullblock && echo survived", limits: jobs.Limits{MemoryMB: 48},
+		name: "memory", code: "echo began; head -c 400M /dev/zero | tail >/dev/null && echo survived", limits: jobs.Limits{MemoryMB: 48},
 		status: jobs.StatusOutOfMemory, reason: "memory_limit", holds: prints("began\n"),
 	},
 	{

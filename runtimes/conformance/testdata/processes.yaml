@@ -141,6 +141,20 @@
           print(child.wait())
   expect: {status: succeeded, stdout: "caught\n-15\ncaught\n-15\n"}
 
+- name: one process is enough
+  job:
+    language: bash
+    limits: {pids: 1}
+    command: [echo, alone]
+  expect: {status: succeeded, stdout: "alone\n"}
+
+- name: a small process limit holds, and is the program's alone
+  job:
+    language: bash
+    limits: {pids: 4}
+    code: exec dash -c 'for i in 1 2 3 4 5 6; do sleep 1000 & echo $i; done'
+  expect: {status: failed, stdout: "1\n2\n3\n"}
+
 - name: a script signals its group by its own id
   job:
     language: bash

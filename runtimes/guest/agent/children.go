@@ -100,6 +100,10 @@ func adoptChildren(setup wire.Setup) (*children, error) {
 		}
 	}
 	c.capabilities = keptCapabilities
+	if setup.Kernel == wire.GVisor {
+		// The guest has the process limit that its programs inherit. This exempts its own threads from it.
+		c.capabilities |= 1 << unix.CAP_SYS_RESOURCE
+	}
 	if c.missingStack > 0 {
 		c.capabilities |= 1 << unix.CAP_SYS_PTRACE
 	}

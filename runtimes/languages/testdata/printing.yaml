@@ -95,7 +95,7 @@
 - name: C keeps a burst at each sudden end, and in order with children
   job:
     language: c
-    command: gcc main.c && for end in segv stack abort exit kill exec thread; do ./a.out $end | cmp - <(seq 0 4000); done 2>&1 | grep -c cmp; true
+    command: gcc main.c && ulimit -s 8192 && for end in segv stack abort exit kill exec thread; do ./a.out $end | cmp - <(seq 0 4000); done 2>&1 | grep -c cmp; true
     code: |
       #include <pthread.h>
       #include <signal.h>
