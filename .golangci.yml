@@ -71,6 +71,7 @@ linters:
           files:
             - "!$test"
             - "!${base-path}/cmd/internal/app/**"
+            - "!${base-path}/cmd/sandpit-guest/**"
             - "!${base-path}/deploy/test/testenv/**"
             - "!${base-path}/runtimes/docker/**"
             - "!${base-path}/runtimes/microvm/**"
