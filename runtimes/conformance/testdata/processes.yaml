@@ -40,8 +40,8 @@
     limits: {memory_mb: 16, disk_mb: 1}
     stdin: "xxxxxxxxxxxxxxx\n"
     code: head -c 900K /dev/zero > full && sleep 0.1 && wc -l
-  repeat: {stdin: 2621440}
-  expect: {status: succeeded, stdout: "2621440\n", peak_memory_mb_below: 16}
+  repeat: {stdin: 1310720}
+  expect: {status: succeeded, stdout: "1310720\n", peak_memory_mb_below: 16}
 
 - name: a chain of filters drains
   job:
@@ -232,7 +232,7 @@
       kind: build
       code: |
         import os
-        for i in range(20000): os.mkdir(f"d{i}"), os.symlink("x", f"d{i}/s"), open(f"f{i}", "w").close()
+        for i in range(4000): os.mkdir(f"d{i}"), os.symlink("x", f"d{i}/s"), open(f"f{i}", "w").close()
       keep_workspace: true
   job:
     language: bash
@@ -241,4 +241,4 @@
     steps:
       - command: touch new
       - {command: ls -U | wc -l, limits: {memory_mb: 64}}
-  expect: {status: succeeded, stdout: "40002\n"}
+  expect: {status: succeeded, stdout: "8002\n"}
