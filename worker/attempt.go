@@ -77,8 +77,12 @@ type attempt struct {
 
 // shutdown holds three contexts that end one after the other when the worker drains.
 type shutdown struct {
-	// admitting covers the wait for memory, running the program, and writing the calls to NATS and Postgres.
-	admitting, running, writing context.Context
+	// admitting ends the wait for memory, at once.
+	admitting context.Context
+	// running ends the program, after the grace period.
+	running context.Context
+	// writing ends the calls to NATS and Postgres, a little later.
+	writing context.Context
 }
 
 func newAttempt(shared *services, log *slog.Logger, delivery *broker.Delivery) *attempt {
@@ -107,7 +111,7 @@ func (a *attempt) handle(phases shutdown) {
 	}
 
 	stopHeartbeat()
-	// Removing the sandbox and refilling the pool have waited for this, so they never delay the result.
+	// The sandbox is given back only now, so that removing it and refilling the pool never delay the result.
 	a.run.Close()
 	a.releaseMemory()
 
@@ -167,7 +171,7 @@ func (a *attempt) reserveMemory(phases shutdown) error {
 	return err
 }
 
-// takeClaim outlasts an outage: a try whose reply was lost has cost an attempt, which only its repeat can use.
+// takeClaim waits out an outage. Every try has the same token, and so gets back a claim whose reply was lost.
 func (a *attempt) takeClaim(ctx context.Context) (claim store.Claim, err error) {
 	request := a.ledger.ClaimRequest(a.job.Submission)
 	request.Attempt, request.Language, request.Runtime = true, a.job.request.Language, a.job.request.Runtime
@@ -186,6 +190,7 @@ func (a *attempt) takeClaim(ctx context.Context) (claim store.Claim, err error) 
 func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	objects := objects{store: a.broker, retrier: a.retrier, claim: claim}
 	request := a.job.request
+	request.OnStart, request.OnOutput, request.OnStage = a.live.Start, a.live.Write, a.stages.lap
 	if a.job.origin != "" {
 		origin, err := objects.fetchOrigin(ctx, a.job, a.runner.WorkspaceMB)
 		a.stages.lap("load")
@@ -193,12 +198,12 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 			return err
 		}
 		defer origin.Close()
-		request.Origin = origin.Section(0)
+		request.Origin, request.OnStart = origin.Section(0), func() { origin.Close(); a.live.Start() }
 	}
-	request.OnStart, request.OnOutput, request.OnStage = a.live.Start, a.live.Write, a.stages.lap
 	if a.run, err = a.runner.Run(ctx, request, &a.outcome.Result); err != nil {
 		return err
 	}
+	defer a.run.DropFiles()
 	if len(request.Artifacts) > 0 || request.KeepWorkspace {
 		defer a.stages.lap("collect")
 	}
@@ -227,7 +232,7 @@ func (a *attempt) record(ctx context.Context, fate fate) error {
 			return a.store.Release(ctx, *claim, fate.fault, !fate.counted)
 		})
 	}
-	// Nothing is held for these, so an error only means that the job is delivered again.
+	// The other fates have no claim and no result to lose, so they are tried once. After an error the job is delivered again.
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
 	switch fate.action {

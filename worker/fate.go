@@ -15,7 +15,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
-// These end an attempt early. Only decide tells them apart.
+// These end an attempt early. This file says what follows from each.
 var (
 	errCancelled      = errors.New("the job was cancelled")
 	errExpired        = errors.New("the job did not start in time")

@@ -21,6 +21,7 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 	"github.com/sandpit-run/sandpit/runtimes/native"
 )
 
@@ -437,6 +438,17 @@ while True: threading.Thread(target=echo, args=listener.accept()[:1]).start()`
 			t.Fatalf("%d bytes came back, %v", len(got), err)
 		}
 	}
+	// Closing a connection frees its place, even if the server never answers or closes.
+	const silent = "import socket, time\ns = socket.create_server(('127.0.0.1', 0), backlog=512)\nprint(s.getsockname()[1], flush=True)\ntime.sleep(600)"
+	command = b.start(t, runtimes.Command{Exec: runtimes.Exec{Argv: []string{"python3", "-c", silent}, OutputBytes: 1 << 10}})
+	port, err = strconv.ParseUint(command.await(t, "\n"), 10, 16)
+	must.Succeed(t, err)
+	for range wire.MaxDialled + 1 {
+		testenv.Eventually(t, "a connection is taken", func() bool {
+			conn, err := b.Dial(t.Context(), uint16(port))
+			return err == nil && conn.Close() == nil
+		})
+	}
 	// No program can listen on port 0.
 	_, err = b.Dial(t.Context(), 0)
 	wantRefusal(t, err, nil, "127.0.0.1:0")
@@ -463,6 +475,12 @@ func (b box) memory(t *testing.T) {
 		_, err := b.Stat(t.Context(), "/proc/"+pid)
 		return errors.Is(err, fs.ErrNotExist)
 	})
+
+	// It holds for a step too, though the guest has stopped looking by now.
+	time.Sleep(time.Second)
+	if got, err := b.Exec(t.Context(), shell(hog)); err != nil || got.Limit != runtimes.LimitMemory {
+		t.Errorf("%+v, %v", got, err)
+	}
 }
 
 func (b box) disk(t *testing.T) {

@@ -40,6 +40,6 @@
 //
 // # Trust
 //
-// The guest is not trusted. The worker bounds every frame, total and wait, and the number of streams,
-// and checks every path. On any fault it closes the connection, at which the guest exits and the sandbox with it.
+// The guest is not trusted. The worker bounds every frame and total, the number of streams, and every wait
+// that is not for a program. It checks every path. On any fault it closes the connection, at which the guest exits and the sandbox with it.
 package guest

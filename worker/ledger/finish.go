@@ -83,7 +83,7 @@ func EndFrame(result jobs.Result, epoch int64) jobs.Frame {
 	}
 }
 
-// ClaimRequest prepares a claim that is no attempt.
+// ClaimRequest prepares a claim. It costs the job no attempt unless the caller sets Attempt.
 func (l *Ledger) ClaimRequest(submission Submission) store.ClaimRequest {
 	return store.ClaimRequest{
 		Queue: submission.Queue, ID: submission.ID, Fingerprint: submission.Fingerprint,

@@ -25,6 +25,7 @@ func (b *Broker) PullJob(queue string, wait time.Duration) (*Delivery, error) {
 }
 
 func (b *Broker) pull(c channel, queue string, wait time.Duration) (*Delivery, error) {
+	// A handle goes by name, so it also serves a consumer that has been made again.
 	cached, _ := b.consumers.Load(c.stream(queue))
 	consumer, ok := cached.(jetstream.Consumer)
 	if !ok {
@@ -34,14 +35,6 @@ func (b *Broker) pull(c channel, queue string, wait time.Duration) (*Delivery, e
 		}
 		b.consumers.Store(c.stream(queue), consumer)
 	}
-	delivery, err := fetchOne(consumer, wait)
-	if err != nil {
-		b.consumers.Delete(c.stream(queue))
-	}
-	return delivery, err
-}
-
-func fetchOne(consumer jetstream.Consumer, wait time.Duration) (*Delivery, error) {
 	var batch jetstream.MessageBatch
 	var err error
 	if wait == 0 {

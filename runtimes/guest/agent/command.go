@@ -53,8 +53,10 @@ func (a *agent) runCommand(r *request, start wire.Start) (wire.Reply, error) {
 	if err != nil {
 		return wire.Reply{}, err
 	}
-	if !c.Step {
+	if a.children.shared.Load() {
 		a.monitor.wake()
+	}
+	if !c.Step {
 		_ = r.Send(wire.Frame{Kind: wire.KindStarted})
 	}
 

@@ -69,7 +69,7 @@ func (a *agent) oneAtATime(act func() error) error {
 	return act()
 }
 
-// open refuses /proc, where the guest's own memory and descriptors are open to any of its threads.
+// open refuses files that lie in /proc, where the guest's own memory is open to any of its threads.
 func (a *agent) open(path string, flags int) (file *os.File, err error) {
 	err = a.withUsersRights(func() error {
 		// A FIFO would block, and a terminal would become the guest's.

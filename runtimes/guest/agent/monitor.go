@@ -54,7 +54,7 @@ func (m *monitor) run() {
 	const idleAfter, idleInterval = 100, 250 * time.Millisecond
 	for range m.woken {
 		for calm := 0; m.agent.children.shared.Load(); {
-			anyProcess := m.agent.children.hasAny()
+			anyProcess := m.agent.children.mayHaveAny()
 			interval, grew, err := m.look()
 			if err != nil { // No program may run unwatched.
 				fmt.Fprintln(os.Stderr, "sandpit-guest: watch the limits:", err)

@@ -100,9 +100,9 @@ func (o *output) drain(stream int, pipe *os.File) {
 
 // readRest takes what was written before the command ended. A background process may write on for ever, hence the bound.
 func (o *output) readRest(stream, fd int, buffer []byte) {
-	bound := math.MaxInt
-	if !o.command.Step {
-		bound = 2 * burstPipeBytes // No program can make a pipe larger, unless the host allows it.
+	bound := 2 * burstPipeBytes // No program can make a pipe larger, unless the host allows it.
+	if o.command.Step {
+		bound = 64 << 20 // A step's leftovers have been killed, so a generous bound costs nothing.
 	}
 	for total := 0; total < bound; {
 		n, _ := unix.Read(fd, buffer)

@@ -113,6 +113,13 @@ func (c *children) hasAny() bool {
 	return c.anyLeft()
 }
 
+// mayHaveAny errs towards yes: beside a fork server, hasAny can miss a process that keeps forking.
+func (c *children) mayHaveAny() bool {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	return c.server != 0 || c.anyLeft()
+}
+
 // stepHasAny reports whether the step has a process.
 func (c *children) stepHasAny() bool {
 	c.mutex.Lock()

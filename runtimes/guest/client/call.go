@@ -56,6 +56,8 @@ type call struct {
 	// budget is how much longer the guest may keep us waiting. It does not run during the caller's own I/O.
 	budget  time.Duration
 	replied bool
+	// onStream is full while the call waits for the guest, and empty during the caller's own I/O.
+	onStream chan struct{}
 }
 
 // request runs one conversation. If ctx ends or the caller's own I/O fails, only this request is given up.
@@ -95,19 +97,23 @@ func (c *Client) ask(ctx context.Context, kind wire.Kind, message any) (reply wi
 
 // run opens the stream, and interrupts the conversation if the context ends.
 func (c *call) run(converse func(*call) error) (err error) {
+	c.onStream = make(chan struct{}, 1)
 	stop := c.waiting()
 	c.stream, err = c.client.session.Open()
 	if stop(); err != nil {
 		return c.client.fail(err)
 	}
-	returned, interrupted := make(chan struct{}), make(chan struct{})
+	interrupted := make(chan struct{})
 	unwatch := context.AfterFunc(c.ctx, func() {
 		c.stream.Interrupt()
 		close(interrupted)
-		c.client.expect(returned) // Nothing interrupts a write to a guest that has stopped reading.
+		// Nothing interrupts a write to a guest that has stopped reading, so that must end in time.
+		defer time.AfterFunc(c.client.patience, func() { _ = c.client.fail(ErrSilent) }).Stop()
+		c.onStream <- struct{}{}
+		<-c.onStream
 	})
 	err = converse(c)
-	if close(returned); !unwatch() {
+	if !unwatch() {
 		<-interrupted
 	}
 	return err
@@ -128,18 +134,23 @@ func (c *call) close(slots slots) {
 		}
 	default:
 		c.stream.Close()
+		// The guest has what is left of the budget to give the request up.
+		timer := time.AfterFunc(max(c.budget, c.client.patience), func() { _ = c.client.fail(ErrSilent) })
 		<-c.stream.Discard()
+		timer.Stop()
 		slots.release()
 	}
 }
 
 // waiting starts the clock, and returns what stops it.
 func (c *call) waiting() (stop func()) {
+	c.onStream <- struct{}{}
 	from := time.Now()
 	timer := time.AfterFunc(c.budget, func() { _ = c.client.fail(ErrSilent) })
 	return func() {
 		timer.Stop()
 		c.budget -= time.Since(from)
+		<-c.onStream
 	}
 }
 
@@ -162,13 +173,13 @@ func (c *call) streamFailed(err error) error {
 }
 
 func (c *call) send(frames ...wire.Frame) error {
-	if err := c.ctx.Err(); err != nil {
-		return err
-	}
 	for _, frame := range frames {
 		c.extendBudget(frame)
 	}
 	defer c.waiting()()
+	if err := c.ctx.Err(); err != nil {
+		return err
+	}
 	if err := c.stream.Send(frames...); err != nil {
 		return c.streamFailed(err)
 	}
@@ -229,11 +240,14 @@ func (c *call) upload(request wire.Frame, body io.Reader) error {
 	if err == nil {
 		err = c.send(wire.EndOfBody)
 	}
-	if err != nil && !errors.Is(err, errAnswered) {
-		return err
+	var frame wire.Frame
+	if err == nil || errors.Is(err, errAnswered) {
+		frame, err = c.receive(func() (wire.Frame, error) { <-answered; return answer, answerErr })
 	}
-	frame, err := c.receive(func() (wire.Frame, error) { <-answered; return answer, answerErr })
 	if err != nil {
+		// A stream must never have two readers, and closing the call starts another.
+		c.stream.Interrupt()
+		<-answered
 		return err
 	}
 	return c.conclude(frame)

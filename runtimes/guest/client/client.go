@@ -19,7 +19,7 @@ import (
 const (
 	defaultPatience = 15 * time.Second
 	// longPatience multiplies it for requests that go through a folder or through the processes, or start
-	// an interpreter, which gets half of that time.
+	// an interpreter ahead. The guest waits half as long for that interpreter, so that its own error comes first.
 	longPatience = 4
 )
 
@@ -59,7 +59,7 @@ type Client struct {
 	env      []string
 	patience time.Duration
 	// Each sort of request has its own slots, so that those which last cannot keep out a Kill.
-	commands, dialled, proxied, transfers, requests slots
+	commands, inputs, dialled, proxied, transfers, requests slots
 
 	mutex   sync.Mutex
 	lastID  uint32
@@ -81,7 +81,7 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root),
 		patience: cmp.Or(config.Patience, defaultPatience), running: map[uint32]*process{}, done: make(chan struct{}),
 		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
-		transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
+		inputs: make(slots, wire.MaxCommands), transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
 		// The guest may finish with a connection, and open the next, before we have.
 		proxied: make(slots, 2*wire.MaxProxied),
 	}

@@ -387,3 +387,42 @@ func FuzzFiles(f *testing.F) {
 		}
 	})
 }
+
+// stalled is a caller's reader that gives nothing for an hour.
+type stalled struct{}
+
+func (stalled) Read([]byte) (int, error) {
+	time.Sleep(time.Hour)
+	return 0, io.ErrUnexpectedEOF
+}
+
+func TestACallersStalledReaderIsNotTheGuestsFault(t *testing.T) {
+	withFakeClock(t, func(t *testing.T) {
+		guest := connectTo(t, func(guest peer) { <-guest.Discard(); guest.Close() })
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		err := guest.WriteFile(ctx, "a", 0, stalled{})
+		time.Sleep(time.Hour)
+		select {
+		case <-guest.Done():
+			t.Errorf("the sandbox ended, with %v", err)
+		default:
+		}
+	})
+}
+
+func TestAGuestThatNeverEndsACancelledRequestIsDone(t *testing.T) {
+	withFakeClock(t, func(t *testing.T) {
+		guest := connectTo(t, func(guest peer) { guest.Discard() })
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		if _, err := guest.Stat(ctx, "a"); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("got %v", err)
+		}
+		select {
+		case <-guest.Done():
+		case <-time.After(time.Hour):
+			t.Error("the request still holds its place")
+		}
+	})
+}

@@ -42,7 +42,19 @@ func (c *Client) Dial(ctx context.Context, port uint16) (net.Conn, error) {
 		defer c.dialled.release()
 		c.splice(dial.stream, ours)
 	}()
-	return theirs, nil
+	return dialledConn{theirs, dial.stream}, nil
+}
+
+// dialledConn tells Close from CloseWrite, which look alike at the socket's other end.
+type dialledConn struct {
+	*net.UnixConn
+	stream *wire.Stream
+}
+
+// Close still delivers what has been written, but waits for no answer.
+func (d dialledConn) Close() error {
+	d.stream.StopReading()
+	return d.UnixConn.Close()
 }
 
 // splice also ends with the sandbox, though the socket's other end may have stopped reading.

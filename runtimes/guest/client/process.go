@@ -237,7 +237,7 @@ func (p *process) Wait(ctx context.Context) (runtimes.Outcome, error) {
 }
 
 func (p *process) Input(ctx context.Context, from io.Reader) error {
-	return p.client.request(ctx, p.client.transfers, forever, func(call *call) error {
+	return p.client.request(ctx, p.client.inputs, forever, func(call *call) error {
 		return call.upload(wire.Message(wire.KindInput, wire.Control{ID: p.ID()}), from)
 	})
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/hashicorp/yamux"
 )
 
-// MaxStreams is the most that a peer may hold open. The two ends do not finish with a stream at the same instant, hence the slack.
-const MaxStreams = MaxCommands + MaxDialled + MaxTransfers + MaxRequests + 2*MaxProxied + 64
+// MaxStreams is the most that a peer may hold open, with an input for each command. The two ends do not finish with a stream at the same instant, hence the slack.
+const MaxStreams = 2*MaxCommands + MaxDialled + MaxTransfers + MaxRequests + 2*MaxProxied + 64
 
 // ErrLost reports a connection that ended by no choice of ours: the sandbox has died, or is cut off.
 var ErrLost = errors.New("the sandbox was lost")
@@ -37,7 +37,7 @@ func GuestEnd(conn io.ReadWriteCloser) *Session {
 
 func newSession(start func(io.ReadWriteCloser, *yamux.Config) (*yamux.Session, error), transport *transport, maxPayload uint32) *Session {
 	config := yamux.DefaultConfig()
-	// The transport's bound on streams comes first, so yamux never makes Open wait, nor resets a stream.
+	// An honest peer meets the transport's bound on streams first. A hostile one can fill this backlog, with a window for each stream.
 	config.AcceptBacklog, config.LogOutput = MaxStreams+1, io.Discard
 	// The worker keeps its own deadlines, a guest waits for a worker that is paused, and an idle sandbox is never woken.
 	config.EnableKeepAlive, config.StreamOpenTimeout, config.StreamCloseTimeout, config.ConnectionWriteTimeout = false, 0, 0, math.MaxInt64
@@ -85,7 +85,8 @@ type Stream struct {
 	reader  *Reader
 	writer  *Writer
 
-	discarding sync.Once
+	mutex sync.Mutex
+	// peerClosed is nil until Discard is called.
 	peerClosed chan struct{}
 }
 
@@ -111,6 +112,15 @@ func (s *Stream) Body() *BodyReader { return &BodyReader{Next: s.Next} }
 // Interrupt ends a Next or Send that waits for the peer. That may cut a frame, so only Close and Discard may follow.
 func (s *Stream) Interrupt() { _ = s.raw.SetDeadline(time.Now()) }
 
+// StopReading ends a Next that waits, and leaves Send and Discard alone.
+func (s *Stream) StopReading() {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	if s.peerClosed == nil {
+		_ = s.raw.SetReadDeadline(time.Now())
+	}
+}
+
 // Close tells the peer that no more will be sent, and must come after the last Send. The stream can still be read.
 func (s *Stream) Close() {
 	s.CloseLater()
@@ -123,7 +133,9 @@ func (s *Stream) CloseLater() { _ = s.raw.Close() }
 // Discard drops all that still arrives, so that the peer never waits. The channel is closed when the
 // peer closes the stream, or the connection ends.
 func (s *Stream) Discard() <-chan struct{} {
-	s.discarding.Do(func() {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	if s.peerClosed == nil {
 		s.peerClosed = make(chan struct{})
 		_ = s.raw.SetReadDeadline(time.Time{})
 		go func() {
@@ -134,7 +146,7 @@ func (s *Stream) Discard() <-chan struct{} {
 				_, _ = io.Copy(io.Discard, s.raw)
 			}
 		}()
-	})
+	}
 	return s.peerClosed
 }
 

@@ -64,7 +64,7 @@ type Request struct {
 	Artifacts     []string
 	KeepWorkspace bool
 
-	// OnStart is called before the first step, and OnStage at the end of each stage: sandbox, load or exec.
+	// OnStart is called once the input is in the sandbox, and OnStage at the end of each stage: sandbox, load or exec.
 	OnStart  func()
 	OnStage  func(name string)
 	OnOutput func(step int, stderr bool, data []byte)
@@ -107,11 +107,14 @@ func (r *Runner) Run(ctx context.Context, request Request, result *jobs.Result) 
 	return run, err
 }
 
-// Close gives the sandbox back, and drops the artifacts and workspace. It may be called twice, or on nil.
+// DropFiles frees the room that the artifacts and the workspace take, once they are stored.
+func (r *Run) DropFiles() { r.spool.Close() }
+
+// Close gives the sandbox back, and drops the files. It may be called twice, or on nil.
 func (r *Run) Close() {
 	if r != nil {
 		r.releaseSandbox(!r.hitLimit)
-		r.spool.Close()
+		r.DropFiles()
 	}
 }
 
