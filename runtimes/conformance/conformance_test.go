@@ -22,7 +22,9 @@ func TestConformance(t *testing.T) {
 			t.Run("verify", s.verify)
 			t.Run("ordinary", func(t *testing.T) { s.each(t, "ordinary.jsonl", s.ordinary) })
 			t.Run("surprises", func(t *testing.T) { s.each(t, "surprises.jsonl", s.ordinary) })
-			t.Run("processes", func(t *testing.T) { s.each(t, "processes.yaml", s.everyStart) })
+			if !s.emulated || *allEmulated {
+				t.Run("processes", func(t *testing.T) { s.each(t, "processes.yaml", s.everyStart) })
+			}
 			t.Run("limits", func(t *testing.T) {
 				s.each(t, "limits.yaml", func(t *testing.T, c testCase) { s.run(t, c.Job, c.Expect) })
 			})

@@ -25,7 +25,11 @@ const (
 	patientS = 330.0
 )
 
-var exact = flag.Bool("exact", false, "stretch no time limit, which needs a quiet machine")
+var (
+	exact = flag.Bool("exact", false, "stretch no time limit, which needs a quiet machine")
+	// In a machine the guest starts processes as it does on docker, and emulating those cases takes five minutes.
+	allEmulated = flag.Bool("all-emulated", false, "also run processes.yaml under emulation")
+)
 
 // subject is a runtime under test, with its workers.
 type subject struct {
@@ -60,7 +64,12 @@ func newMachines(t *testing.T, monitor string) runtimes.Runtime {
 
 func newSubject(t *testing.T, runtime runtimes.Runtime, emulated bool) subject {
 	s := subject{Rig: rig.New(t, coldQueue), runtime: runtime, emulated: emulated}
-	for queue, poolMB := range map[string]int{jobs.DefaultQueue: 1024, coldQueue: 1} {
+	// Idle machines and gVisor kernels take CPU time, so the pool has room for only one or two of those.
+	warmMB := 110
+	if runtime.Name() == runtimes.MicroVM {
+		warmMB = 220
+	}
+	for queue, poolMB := range map[string]int{jobs.DefaultQueue: warmMB, coldQueue: 1} {
 		s.Worker(t, worker.Config{
 			Runtimes: []runtimes.Runtime{runtime}, Queues: []worker.Queue{{Name: queue, Weight: 1}},
 			Slots: 4, MemoryMB: 16 << 10, PoolMemoryMB: poolMB,

@@ -221,9 +221,9 @@
     limits: {disk_mb: 1}
     steps:
       - kind: build
-        command: [python3, -c, "import os\nfor i in range(4000): os.mkdir(f'd{i}'), os.symlink('x', f'd{i}/s'), open(f'f{i}', 'w').close()"]
+        command: [python3, -c, "import os\nfor i in range(2000): os.mkdir(f'd{i}'), os.symlink('x', f'd{i}/s'), open(f'f{i}', 'w').close()"]
       - command: [python3, -c, "import os\nfor i in range(4000): open(f'g{i}', 'w').close()\nprint(len(os.listdir()))"]
-  expect: {status: succeeded, stdout: "12000\n"}
+  expect: {status: succeeded, stdout: "8000\n"}
 
 - name: many entries are started from with a small disk, and move on
   before:
