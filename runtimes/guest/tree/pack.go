@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
@@ -73,15 +75,30 @@ func Pack(to io.Writer, dir string, maxBytes int64) error {
 }
 
 func packFile(archive *tar.Writer, header *tar.Header, full string) error {
-	file, err := os.Open(full)
+	if header.Typeflag = tar.TypeReg; header.Size == 0 {
+		return archive.WriteHeader(header)
+	}
+	file, err := openFile(full, unix.O_RDONLY)
 	if err != nil {
 		return err
 	}
-	header.Typeflag = tar.TypeReg
 	if err = archive.WriteHeader(header); err == nil {
 		_, err = io.CopyN(archive, file, header.Size)
 	}
 	return errors.Join(err, file.Close())
+}
+
+// openFile saves the system calls with which os.OpenFile tries to poll a file. On gVisor they add up.
+func openFile(full string, flags int) (*os.File, error) {
+	for {
+		fd, err := unix.Open(full, flags|unix.O_CLOEXEC, 0o600)
+		if err == nil {
+			return os.NewFile(uintptr(fd), full), nil
+		}
+		if !errors.Is(err, unix.EINTR) {
+			return nil, &fs.PathError{Op: "open", Path: full, Err: err}
+		}
+	}
 }
 
 type cappedWriter struct {

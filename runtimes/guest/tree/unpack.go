@@ -180,7 +180,7 @@ func (w Writer) makeFolders(known, full string) error {
 func (w Writer) createFile(full string, mode fs.FileMode, content io.Reader, size int64) error {
 	var file *os.File
 	err := replace(full, func() (err error) {
-		file, err = os.OpenFile(full, os.O_WRONLY|os.O_CREATE|os.O_EXCL|unix.O_NOFOLLOW, 0o600)
+		file, err = openFile(full, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_NOFOLLOW)
 		return err
 	})
 	if err != nil {
@@ -211,6 +211,9 @@ func setTime(full string, modified time.Time) error {
 
 // copySparse leaves holes for pages of zeros, so that a file needs no more room than where it came from.
 func copySparse(to *os.File, from io.Reader, size int64) error {
+	if size == 0 {
+		return nil
+	}
 	var zeros [pageBytes]byte
 	buffer := make([]byte, min(size, chunkBytes))
 	for offset := int64(0); offset < size; offset += int64(len(buffer)) {
