@@ -71,7 +71,11 @@ func useEverything(t *testing.T, s *store.Store, name string) error {
 	asked.Token++
 	claim, err = s.Claim(ctx, asked)
 	do(err)
-	for _, stdout := range []string{"\x00'", strings.Repeat("\x00", 700<<10)} {
+	outputs := []string{"\x00'"}
+	if name == "n0" { // One replica is enough for a result that is streamed, which is slow under the race detector.
+		outputs = append(outputs, strings.Repeat("\x00", 700<<10))
+	}
+	for _, stdout := range outputs {
 		result := finished(name, stdout)
 		result.Workspace = &jobs.Workspace{Kept: true, ExpiresAt: &now}
 		do(s.Commit(ctx, claim, result, "workspace"))
