@@ -99,10 +99,11 @@ func countDropped(kept *jobs.Output, whole jobs.Output) {
 
 func smallStreams(output jobs.Output) jobs.Output {
 	const small = 2048
-	if len(output.Stdout) > small {
+	// A run of invalid bytes becomes one character, so the text can be short while the exact bytes are long.
+	if max(len(output.Stdout), len(output.StdoutBase64)) > small {
 		output.Stdout, output.StdoutBase64 = "", nil
 	}
-	if len(output.Stderr) > small {
+	if max(len(output.Stderr), len(output.StderrBase64)) > small {
 		output.Stderr, output.StderrBase64 = "", nil
 	}
 	return output
