@@ -27,6 +27,15 @@ type Runtime interface {
 	Start(ctx context.Context, spec Spec) (Sandbox, error)
 }
 
+// Resizing is a Runtime whose sandboxes may be able to change their size, and are cheap to make.
+type Resizing interface {
+	// Generalize gives the spec to start in place of this one, so that one pool serves many sizes.
+	// Whoever takes such a sandbox calls Resize. It is quick, and changes nothing the second time.
+	Generalize(spec Spec) Spec
+	// Yields reports whether spare starts and removals give way to jobs by CPU weight, and so need not wait for them.
+	Yields() bool
+}
+
 // Host is the machine that a runtime's sandboxes share.
 type Host struct {
 	// ID is the same for all replicas on the machine.

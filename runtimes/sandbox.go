@@ -28,6 +28,10 @@ type Life interface {
 	// SetDeadline tells janitors when to kill the sandbox; the zero time takes that back.
 	// It returns at once, and does its work off the job's path.
 	SetDeadline(deadline time.Time)
+	// Resize gives the sandbox the size of the step that comes next, and a job's share of the CPU. No program may be running.
+	// Once a step has run, it also removes all but the workspace, whose content then counts as carried in.
+	// After ErrFixedSize the workspace is as it was, and can be exported.
+	Resize(ctx context.Context, size Size) error
 	// Done is closed once the sandbox has died or been destroyed.
 	Done() <-chan struct{}
 	// Destroy is idempotent.
@@ -105,6 +109,9 @@ type Dialer interface {
 	// Dial connects to a TCP port on the sandbox's loopback address. The connection outlives ctx, and has CloseWrite.
 	Dial(ctx context.Context, port uint16) (net.Conn, error)
 }
+
+// ErrFixedSize reports a sandbox that cannot take the size that Resize asks for.
+var ErrFixedSize = errors.New("the sandbox cannot take that size")
 
 // ErrTooLarge reports a workspace above the limit given to Export, or a file above that given to ReadFile.
 var ErrTooLarge = errors.New("the workspace is too large")
@@ -213,6 +220,8 @@ type Outcome struct {
 	PeakMemoryBytes      int64
 	// WorkspaceBytes is the room that the workspace now takes, and would need elsewhere. Only Exec sets it.
 	WorkspaceBytes int64
+	// WorkspaceEntries counts its files, folders and links, where the kernel does. Only Exec sets it.
+	WorkspaceEntries int
 }
 
 // Captured is a stream's output: all of it, or its first and last halves.

@@ -32,10 +32,18 @@ type Spec struct {
 	Mounts []Mount
 	// Ahead, if set, is started before any job arrives.
 	Ahead *Ahead
+
+	// The rest are hints, and no part of the Key.
+
+	// Queue is the job's, and Imports are the heavy modules that its source imports, in name order.
+	// Where a fork server can use them, Generalize moves them into Ahead.
+	Queue   string
+	Imports []string
+	// Spare is set if no job waits for the sandbox.
+	Spare bool
 }
 
-// Size is what a sandbox's programs may use. It never changes: a step of another size gets another
-// sandbox, and the workspace moves there. Whatever the guest or a guest kernel needs comes on top.
+// Size is what a sandbox's programs may use. Whatever the guest or a guest kernel needs comes on top.
 type Size struct {
 	MemoryMB int
 	CPUs     float64
@@ -108,8 +116,10 @@ type Ahead struct {
 	Interpreter string
 	Argv        []string
 	Env         []string
-	// Preload names Python modules for the fork server of a reused sandbox to import.
+	// Preload names Python modules for a fork server to import.
 	Preload []string
+	// Queue is the only one whose jobs that fork server serves.
+	Queue string
 }
 
 // Key identifies the spec.

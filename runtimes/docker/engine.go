@@ -29,7 +29,13 @@ type Config struct {
 	CurrentImages []string
 	// BuildImage is asked first when an image is missing. An image that is not ours is pulled.
 	BuildImage func(ctx context.Context, ref string) (ours bool, err error)
-	Log        *slog.Logger
+	// NoCells gives each sandbox a container of its own.
+	NoCells bool
+	// Runsc is gVisor's program on this machine, for cells. If it is empty, they use the one that is registered with Docker.
+	Runsc string
+	// RunscPlatform, if set, takes the place of the registered platform, or of runsc's default.
+	RunscPlatform string
+	Log           *slog.Logger
 }
 
 // Engine is one deployment's use of one Docker daemon. It is safe for concurrent use.

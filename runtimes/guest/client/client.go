@@ -58,6 +58,7 @@ type Client struct {
 	session  *wire.Session
 	env      []string
 	patience time.Duration
+	size     runtimes.Size
 	// Each sort of request has its own slots, so that those which last cannot keep out a Kill.
 	commands, inputs, dialled, proxied, transfers, requests slots
 
@@ -78,7 +79,7 @@ type Client struct {
 // and writes, and closes it if it fails.
 func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Client, error) {
 	c := &Client{
-		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root),
+		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root), size: config.Spec.Size,
 		patience: cmp.Or(config.Patience, defaultPatience), running: map[uint32]*process{}, done: make(chan struct{}),
 		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
 		inputs: make(slots, wire.MaxCommands), transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),

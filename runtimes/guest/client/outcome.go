@@ -65,7 +65,7 @@ func (o *output) outcome(reported *wire.Outcome) (runtimes.Outcome, error) {
 		ExitCode: reported.ExitCode, Signal: signalName(reported.Signal), Limit: reported.Limit,
 		Stdout: o.captured(wire.Stdout, reported.Written[wire.Stdout]), Stderr: o.captured(wire.Stderr, reported.Written[wire.Stderr]),
 		Wall: reported.Wall, CPU: reported.CPU, Throttled: reported.Throttled,
-		PeakMemoryBytes: reported.PeakMemoryBytes, WorkspaceBytes: reported.WorkspaceBytes,
+		PeakMemoryBytes: reported.PeakMemoryBytes, WorkspaceBytes: reported.WorkspaceBytes, WorkspaceEntries: reported.WorkspaceEntries,
 	}, nil
 }
 
@@ -79,7 +79,8 @@ func (o *output) plausible(r *wire.Outcome) bool {
 	}
 	const petabyte = 1 << 50
 	return r.ExitCode >= 0 && r.ExitCode <= 255 && r.Signal >= 0 && r.Signal <= lastSignal && slices.Contains(limits, r.Limit) &&
-		min(r.Wall, r.CPU, r.Throttled) >= 0 && min(r.PeakMemoryBytes, r.WorkspaceBytes) >= 0 && max(r.PeakMemoryBytes, r.WorkspaceBytes) < petabyte
+		min(r.Wall, r.CPU, r.Throttled) >= 0 && min(r.PeakMemoryBytes, r.WorkspaceBytes) >= 0 && max(r.PeakMemoryBytes, r.WorkspaceBytes) < petabyte &&
+		r.WorkspaceEntries >= 0 && r.WorkspaceEntries < 1<<30
 }
 
 // captured cuts the middle out of a stream that passed its cap.

@@ -133,6 +133,9 @@ func readArtifacts(body io.Reader, collect runtimes.Collect, each func(path stri
 
 // Scrub removes every trace of the last job, checks that, and starts the interpreter ahead again.
 func (c *Client) Scrub(ctx context.Context) error {
+	c.mutex.Lock()
+	c.lastStep = nil
+	c.mutex.Unlock()
 	return c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {
 		_, err := call.exchange(wire.Frame{Kind: wire.KindScrub})
 		return err

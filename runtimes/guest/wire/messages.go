@@ -167,4 +167,5 @@ type Outcome struct {
 	Written                         [2]int64
 	Wall, CPU, Throttled            time.Duration
 	PeakMemoryBytes, WorkspaceBytes int64
+	WorkspaceEntries                int
 }
