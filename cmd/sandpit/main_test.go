@@ -91,6 +91,8 @@ func TestAFaultIsOneLineThatNamesItsCauseAndNoPassword(t *testing.T) {
 		{"SANDPIT_RUNTIME=runc worker", 2, "SANDPIT_RUNTIME: must be one of gvisor"},
 		{"SANDPIT_QUEUES=a:0 worker", 2, "SANDPIT_QUEUES: "},
 		{"SANDPIT_LOG_LEVEL=loud version", 2, "SANDPIT_LOG_LEVEL: must be one of"},
+		{"SANDPIT_CELLS=no worker", 2, "SANDPIT_CELLS: must be one of on, off"},
+		{"SANDPIT_RUNSC_PLATFORM=xen worker", 2, "SANDPIT_RUNSC_PLATFORM: must be one of"},
 		{"worker --listen 8080", 1, "SANDPIT_LISTEN"},
 		{"SANDPIT_NATS_URL=nats://user:hunter2@" + dead + " worker", 1, "start nats-server"},
 		{"SANDPIT_NATS_URL=nats://user:hunter2%zz@" + dead + " status", 1, "SANDPIT_NATS_URL cannot be read"},

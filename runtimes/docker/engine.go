@@ -33,6 +33,8 @@ type Config struct {
 	NoCells bool
 	// Runsc is gVisor's program on this machine, for cells. If it is empty, they use the one that is registered with Docker.
 	Runsc string
+	// RunscOnlyFound says that nobody named Runsc. One that is registered with Docker is then used in its place.
+	RunscOnlyFound bool
 	// RunscPlatform, if set, takes the place of the registered platform, or of runsc's default.
 	RunscPlatform string
 	Log           *slog.Logger
@@ -79,14 +81,14 @@ func (e *Engine) Close() error { return e.client.Close() }
 // Address is the daemon's, such as unix:///var/run/docker.sock.
 func (e *Engine) Address() string { return e.client.DaemonHost() }
 
-// HasGVisor reports whether the daemon has runsc registered.
+// HasGVisor reports whether the daemon has runsc registered, or cells have one to call.
 func (e *Engine) HasGVisor(ctx context.Context) (bool, error) {
 	info, err := e.client.Info(ctx)
 	if err != nil {
 		return false, e.failed("ask Docker for its runtimes", err)
 	}
-	_, found := info.Runtimes[runscName]
-	return found, nil
+	_, registered := info.Runtimes[runscName]
+	return registered || (!e.config.NoCells && e.config.Runsc != ""), nil
 }
 
 // failed names the action that went wrong, or the next step if the daemon cannot be reached at all.

@@ -51,6 +51,7 @@ type backends struct {
 	deployment string
 	config     config.File
 	profiles   languages.Profiles
+	docker     docker.Config
 	engine     *docker.Engine
 	vms        *microvm.Runtime
 	guestPath  string
@@ -72,14 +73,19 @@ func (s BackendSettings) open(p *Process, deployment string) (*backends, error) 
 		}
 		b.guestPath = filepath.Join(filepath.Dir(program), "sandpit-guest")
 	}
-	b.engine, err = docker.New(docker.Config{
+	runsc, err := s.findRunsc()
+	if err != nil {
+		return nil, fmt.Errorf("SANDPIT_RUNSC: %w", err)
+	}
+	b.docker = docker.Config{
 		Host: s.DockerHost, Deployment: deployment, GuestPath: b.guestPath, LongestJob: b.config.Offer().LongestJob(),
 		CurrentImages: images.Refs(), Log: p.Log,
+		NoCells: s.Cells == "off", Runsc: runsc, RunscOnlyFound: s.Runsc == "", RunscPlatform: string(s.RunscPlatform),
 		BuildImage: func(ctx context.Context, ref string) (bool, error) {
 			return images.Builder{Store: b.engine, Progress: p.buildOutput(), Mirror: s.DebianMirror}.Build(ctx, ref)
 		},
-	})
-	if err != nil {
+	}
+	if b.engine, err = docker.New(b.docker); err != nil {
 		return nil, err
 	}
 	p.onClose(func() { _ = b.engine.Close() })
@@ -176,8 +182,8 @@ func (s OfferSettings) openOffered(ctx context.Context, b *backends) ([]runtimes
 		}
 	}
 	if !hasGVisor && s.Runtime == "" && len(s.Runtimes) == 0 {
-		b.log.Warn("Docker has no gVisor (runsc), so jobs run under the docker runtime and share this host's kernel; " +
-			"install it with deploy/setup.sh gvisor, or set SANDPIT_RUNTIME=docker to accept that")
+		b.log.Warn("there is no gVisor (runsc), so jobs run under the docker runtime and share this host's kernel; " +
+			b.howToGetGVisor() + "; or set SANDPIT_RUNTIME=docker to accept that")
 	}
 	if slices.Contains(names, runtimes.Native) {
 		b.log.Warn("the native runtime is on: it is no sandbox, and its jobs can do all that this user can")
@@ -207,9 +213,9 @@ func (s RuntimeSettings) open(ctx context.Context, b *backends, name string) (ru
 	case runtimes.GVisor:
 		present, err := b.engine.HasGVisor(ctx)
 		if err == nil && !present {
-			err = errors.New("the gvisor runtime was asked for, but Docker has no runsc: install it with deploy/setup.sh gvisor")
+			err = errors.New("the gvisor runtime was asked for, but there is no runsc: " + b.howToGetGVisor())
 		}
-		return b.engine.Runtime(name), err
+		return b.engine.Runtime(name), cmp.Or(err, b.checkRunsc())
 	case runtimes.Docker:
 		return b.engine.Runtime(name), nil
 	case runtimes.MicroVM:

@@ -136,6 +136,7 @@ func Bench(ctx context.Context, p *Process, s BackendSettings, config bench.Conf
 	config.Env = []string{
 		"SANDPIT_DEPLOYMENT=" + b.deployment, "SANDPIT_GUEST=" + b.guestPath, "SANDPIT_CONFIG=" + s.Config,
 		"SANDPIT_DOCKER_HOST=" + s.DockerHost, "SANDPIT_DEBIAN_MIRROR=" + s.DebianMirror,
+		"SANDPIT_CELLS=" + s.Cells, "SANDPIT_RUNSC=" + s.Runsc, "SANDPIT_RUNSC_PLATFORM=" + string(s.RunscPlatform),
 		"SANDPIT_MICROVM_MONITOR=" + s.MicroVMMonitor, "SANDPIT_MICROVM_DIR=" + s.MicroVMDir,
 		"SANDPIT_MICROVM_KERNEL=" + s.MicroVMKernel, "SANDPIT_MICROVM_KERNEL_MODULES=" + s.MicroVMKernelModules,
 		fmt.Sprint("SANDPIT_UNSAFE_NATIVE=", config.TrustJobs),

@@ -2,10 +2,13 @@ package app
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -17,20 +20,50 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 )
 
-func TestWithoutGVisorTheDefaultWarnsOnceAndANamedOneFails(t *testing.T) {
+// withNoRunscRegistered opens the backends on a daemon that only describes itself.
+func withNoRunscRegistered(t *testing.T, settings BackendSettings, log io.Writer) *backends {
 	daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Api-Version", "1.41")
 		fmt.Fprint(w, `{"Runtimes":{"runc":{}}}`)
 	}))
-	defer daemon.Close()
-	var log strings.Builder
-	settings := BackendSettings{ImageSettings: ImageSettings{DockerHost: "tcp://" + daemon.Listener.Addr().String()}, Guest: os.Args[0]}
-	p := NewProcess(terminal.Console{Stderr: &log}, LogSettings{Level: "warn", Format: "json"}, "")
-	defer p.Close()
+	t.Cleanup(daemon.Close)
+	settings.DockerHost, settings.Guest = "tcp://"+daemon.Listener.Addr().String(), os.Args[0]
+	p := NewProcess(terminal.Console{Stderr: log}, LogSettings{Level: "warn", Format: "json"}, "")
+	t.Cleanup(p.Close)
 	backends, err := settings.open(p, "test")
 	if err != nil {
 		t.Fatal(err)
 	}
+	return backends
+}
+
+func TestCellsNeedNoRegisteredRunsc(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("PATH", dir)
+	t.Chdir(dir)
+	if err := errors.Join(os.WriteFile("runsc", nil, 0o700), os.WriteFile("named", nil, 0o700), os.WriteFile("text", nil, 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	for named, want := range map[string]string{"": "runsc", "named": "named"} {
+		b := withNoRunscRegistered(t, BackendSettings{Runsc: named, RunscPlatform: "kvm"}, io.Discard)
+		if chosen, err := (OfferSettings{}).openDefault(t.Context(), b); err != nil || chosen.Name() != "gvisor" {
+			t.Errorf("with %q named: %v, %v", named, chosen, err)
+		}
+		if got := b.docker; got.Runsc != filepath.Join(dir, want) || got.RunscOnlyFound != (named == "") || got.RunscPlatform != "kvm" {
+			t.Errorf("with %q named: %+v", named, got)
+		}
+	}
+	for _, named := range []string{"missing", "text", "."} {
+		b := withNoRunscRegistered(t, BackendSettings{Runsc: named}, io.Discard)
+		if _, err := (OfferSettings{}).openDefault(t.Context(), b); err == nil || !strings.Contains(err.Error(), "SANDPIT_RUNSC") {
+			t.Errorf("with %q named: %v", named, err)
+		}
+	}
+}
+
+func TestWithoutGVisorTheDefaultWarnsOnceAndANamedOneFails(t *testing.T) {
+	var log strings.Builder
+	backends := withNoRunscRegistered(t, BackendSettings{Cells: "off", Runsc: os.Args[0]}, &log)
 	if chosen, err := (OfferSettings{}).openOffered(t.Context(), backends); err != nil || len(chosen) != 1 || chosen[0].Name() != "docker" {
 		t.Errorf("by default: %v, %v", chosen, err)
 	}

@@ -139,6 +139,10 @@ type BackendSettings struct {
 	ImageSettings
 	Guest string `env:"SANDPIT_GUEST" placeholder:"FILE" help:"The sandpit-guest program; by default the one beside sandpit."`
 
+	Cells         string        `env:"SANDPIT_CELLS" enum:"on,off" default:"on" help:"on makes sandboxes as cells inside one container for each image. off gives each a container of its own, which is far slower."`
+	Runsc         string        `env:"SANDPIT_RUNSC" placeholder:"FILE" help:"gVisor's program on this machine, for cells; by default the one registered with Docker, or else the one beside sandpit, on PATH or in /usr/local/bin."`
+	RunscPlatform runscPlatform `env:"SANDPIT_RUNSC_PLATFORM" placeholder:"NAME" help:"gVisor's platform in cells: systrap, ptrace or kvm; by default the one registered with Docker, or else runsc's own."`
+
 	MicroVMMonitor       string `name:"microvm-monitor" env:"SANDPIT_MICROVM_MONITOR" enum:"auto,firecracker,qemu,emulation" default:"auto" help:"What runs microVMs: firecracker, qemu, auto (the first of those that works), or emulation, which is for tests and no security boundary."`
 	MicroVMDir           string `name:"microvm-dir" env:"SANDPIT_MICROVM_DIR" default:"/var/lib/sandpit-microvm" help:"Where microVM kernels, disks and machines are kept."`
 	MicroVMKernel        string `name:"microvm-kernel" env:"SANDPIT_MICROVM_KERNEL" placeholder:"FILE" help:"A kernel image or a Debian kernel package; by default Debian's is downloaded."`
@@ -153,14 +157,14 @@ type DeploymentSettings struct {
 
 // RuntimeSettings choose the default runtime.
 type RuntimeSettings struct {
-	Runtime      runtimeName `env:"SANDPIT_RUNTIME" placeholder:"NAME" help:"The default runtime: gvisor, docker, microvm or native. If it is not set, gvisor where Docker has it, and otherwise docker. Even so, native runs only the jobs that name it."`
+	Runtime      runtimeName `env:"SANDPIT_RUNTIME" placeholder:"NAME" help:"The default runtime: gvisor, docker, microvm or native. If it is not set, gvisor where there is a runsc, and otherwise docker. Even so, native runs only the jobs that name it."`
 	UnsafeNative bool        `env:"SANDPIT_UNSAFE_NATIVE" help:"Allow the native runtime, which is no sandbox: jobs run as plain processes on this host."`
 }
 
 // OfferSettings also say which runtimes a worker has besides its default.
 type OfferSettings struct {
 	RuntimeSettings
-	Runtimes List `env:"SANDPIT_RUNTIMES" placeholder:"NAMES" help:"The only runtimes that jobs may ask for. If it is not set: the default runtime, docker, and gvisor where Docker has it."`
+	Runtimes List `env:"SANDPIT_RUNTIMES" placeholder:"NAMES" help:"The only runtimes that jobs may ask for. If it is not set: the default runtime, docker, and gvisor where there is a runsc."`
 }
 
 // EgressSettings configure the proxy through which jobs reach the network.
