@@ -19,6 +19,8 @@ const (
 	rememberUsed = 15 * time.Minute
 	// minKept lets a second job come before the first one's sandbox is replaced.
 	minKept = 2
+	// maxKeptCells bounds how many slots have a cell ready before any job has come.
+	maxKeptCells = 8
 	// maxLearned bounds the specs that are held ready besides those given to Keep, as each job may bring its own.
 	maxLearned = 16
 )
@@ -38,7 +40,9 @@ type demand struct {
 // record notes that a job took a fresh sandbox.
 func (d *demand) record(now time.Time) {
 	d.takes++
-	d.recent = slices.DeleteFunc(d.recent, func(t time.Time) bool { return now.Sub(t) >= burstWindow })
+	for len(d.recent) > 0 && now.Sub(d.recent[0]) >= burstWindow {
+		d.recent = d.recent[1:]
+	}
 	d.recent = append(d.recent, now)
 	if len(d.recent) >= d.burst(now) {
 		d.peak, d.peakAt = len(d.recent), now
@@ -47,6 +51,11 @@ func (d *demand) record(now time.Time) {
 
 func (d *demand) burst(now time.Time) int {
 	return d.peak >> (now.Sub(d.peakAt) / halfLife)
+}
+
+// inBurst reports whether a job took a fresh sandbox within burstWindow.
+func (d *demand) inBurst(now time.Time) bool {
+	return len(d.recent) > 0 && now.Sub(d.recent[len(d.recent)-1]) < burstWindow
 }
 
 func (d *demand) wanted(now time.Time) int {
@@ -62,13 +71,20 @@ func (d *demand) wanted(now time.Time) int {
 	return 0
 }
 
+// light reports whether the sandboxes are cells with no kernel of their own, and with no interpreter but a forked one.
+func (s *subpool) light() bool {
+	return s.backend.yields && s.key.runtime == runtimes.Docker && (s.spec.Ahead == nil || s.spec.Ahead.Interpreter == "python")
+}
+
 // idleMB estimates what one idle sandbox holds on the host, with its interpreter and helpers.
 func (s *subpool) idleMB() int {
-	switch s.key.runtime {
-	case runtimes.MicroVM:
+	switch {
+	case s.key.runtime == runtimes.MicroVM:
 		return 160
-	case runtimes.GVisor:
+	case s.key.runtime == runtimes.GVisor:
 		return 50
+	case s.light():
+		return 4
 	}
 	return 25
 }
@@ -97,6 +113,9 @@ func (p *Pool) setTargets(subpools []*subpool, now time.Time) {
 		if s.demand.kept || learned <= maxLearned {
 			wanted[i] = min(s.demand.wanted(now), 2*p.config.Slots+minKept)
 		}
+		if s.demand.kept && s.light() {
+			wanted[i] = max(wanted[i], min(p.config.Slots, maxKeptCells)+1)
+		}
 	}
 	leftMB := p.config.MemoryMB - p.trimReusable(subpools, p.config.MemoryMB*3/4)
 	for granted := true; granted; {
@@ -110,7 +129,9 @@ func (p *Pool) setTargets(subpools []*subpool, now time.Time) {
 		}
 	}
 	for _, s := range subpools {
-		if surplus := len(s.idle) - s.target; surplus > 0 {
+		// A job's own start may have overtaken a spare one. The next job of the burst will take what is left over.
+		overtaken := s.backend.yields && s.demand.inBurst(now)
+		if surplus := len(s.idle) - s.target; surplus > 0 && !overtaken {
 			p.retire(s.idle[:surplus]...)
 			s.idle = slices.Delete(s.idle, 0, surplus)
 		}

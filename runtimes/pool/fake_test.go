@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -18,6 +19,7 @@ const (
 	startTakes  = 200 * time.Millisecond
 	removeTakes = 70 * time.Millisecond
 	scrubTakes  = 2 * time.Millisecond
+	cellTakes   = 15 * time.Millisecond
 	jobTakes    = 5 * time.Millisecond
 	buildTakes  = 5 * time.Minute
 )
@@ -39,8 +41,10 @@ type counts struct {
 type fakeRuntime struct {
 	mu sync.Mutex
 	counts
-	away      bool
-	sandboxes []*fakeSandbox
+	away bool
+	// cells makes the runtime resize and yield. starved holds up its spare starts, as busy programs would.
+	cells, starved atomic.Bool
+	sandboxes      []*fakeSandbox
 }
 
 func (r *fakeRuntime) with(change func()) {
@@ -59,6 +63,15 @@ func (*fakeRuntime) Name() string { return runtimes.Docker }
 
 func (*fakeRuntime) Check(context.Context) (runtimes.Host, error) { return runtimes.Host{}, nil }
 
+func (r *fakeRuntime) Yields() bool { return r.cells.Load() }
+
+func (r *fakeRuntime) Generalize(spec runtimes.Spec) runtimes.Spec {
+	if r.cells.Load() {
+		spec.Size = runtimes.Size{MemoryMB: 1}
+	}
+	return spec
+}
+
 func (r *fakeRuntime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
 	var away bool
 	r.with(func() {
@@ -68,8 +81,11 @@ func (r *fakeRuntime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.S
 		away = r.away
 	})
 	takes := startTakes
-	if spec.Image == unbuilt.Image {
+	switch {
+	case spec.Image == unbuilt.Image, spec.Spare && r.starved.Load():
 		takes = buildTakes
+	case r.cells.Load():
+		takes = cellTakes
 	}
 	select {
 	case <-time.After(takes):
@@ -177,7 +193,7 @@ func (r fixture) acquire(spec runtimes.Spec, reuseKey string) *Lease {
 		r.t.Fatal(err)
 	}
 	s := fakeOf(lease)
-	if s.spec.Key() != spec.Key() || s.dirty || !s.deadline.IsZero() || time.Since(s.startedAt) >= runtimes.MaxIdle {
+	if s.spec.Key() != r.Generalize(spec).Key() || s.dirty || !s.deadline.IsZero() || time.Since(s.startedAt) >= runtimes.MaxIdle {
 		r.t.Errorf("a job for %v got the sandbox %+v", spec, s)
 	}
 	s.dirty, s.deadline = true, time.Now().Add(time.Minute)

@@ -28,7 +28,7 @@ type Lease struct {
 	taken      time.Time
 }
 
-// Acquire returns a warm sandbox, or else waits for the next one to be ready.
+// Acquire returns a warm sandbox, or else waits for the next one to be ready. The caller must Resize it before use.
 // It fails only if ctx ends, the pool stops, or a start made after the call fails.
 func (p *Pool) Acquire(ctx context.Context, request Request) (*Lease, error) {
 	w, err := p.enqueue(request)
@@ -46,7 +46,7 @@ func (p *Pool) Acquire(ctx context.Context, request Request) (*Lease, error) {
 }
 
 // Release gives the sandbox back, and returns at once. Call it after the job has been answered:
-// refills and removals wait for it. Unless clean is set, the sandbox is destroyed without delay,
+// refills and removals may wait for it. Unless clean is set, the sandbox is destroyed without delay,
 // and never reused. Later calls do nothing.
 func (l *Lease) Release(clean bool) {
 	p := l.pool
@@ -111,15 +111,16 @@ func (w *waiter) fail(err error) {
 }
 
 func (p *Pool) enqueue(request Request) (*waiter, error) {
+	place, err := p.place(request.Runtime, request.Spec)
+	if err != nil {
+		return nil, err
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed {
 		return nil, ErrClosed
 	}
-	s, err := p.subpoolFor(request.Runtime, request.Spec)
-	if err != nil {
-		return nil, err
-	}
+	s := p.subpoolFor(place)
 	defer p.wake()
 	now := time.Now()
 	p.retireUnusable(s, now)

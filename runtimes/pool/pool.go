@@ -1,7 +1,8 @@
 // Package pool keeps started sandboxes ready, so that nothing boots on a job's path.
 //
-// Sandboxes of one runtime and spec share a subpool. Acquire and Release only move them about under
-// a lock. One loop, in Run, compares each subpool with its demand and starts the slow work (starts,
+// Sandboxes of one runtime and spec share a subpool, which serves many sizes if the runtime can resize.
+// Acquire and Release only move them about under a lock.
+// One loop, in Run, compares each subpool with its demand and starts the slow work (starts,
 // scrubs and removals) in goroutines of its own.
 package pool
 
@@ -9,7 +10,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"runtime"
 	"sync"
@@ -49,19 +49,30 @@ type Pool struct {
 	closed   bool
 	subpools map[subpoolKey]*subpool
 	leases   map[*Lease]struct{}
+	// kept holds what Keep was given. It was last matched with subpools at regrouped.
+	kept      []placement
+	regrouped time.Time
 	// lastRelease is when a job was last answered.
 	lastRelease time.Time
 	toScrub     []*Lease
 	toRemove    []*removal
-	removing    int
+	// removing leaves out the removals that yield.
+	removing int
 }
 
 // backend is a runtime, and the starts under way in it.
 type backend struct {
 	runtimes.Runtime
 	// starting leaves out first starts of an image, which may wait minutes for a build or a pull.
+	// It also leaves out spare starts that yield, as jobs must not queue behind those.
 	starting int
 	images   map[string]imageState
+
+	// resizing is nil if the sandboxes' sizes are fixed. yields is its answer in the latest pass.
+	resizing runtimes.Resizing
+	yields   bool
+	// These count the tasks under way that yield.
+	yieldingStarts, yieldingRemovals int
 }
 
 // New returns a pool that does nothing until Run is called.
@@ -78,21 +89,23 @@ func New(config Config) *Pool {
 		leases:   map[*Lease]struct{}{},
 	}
 	for _, r := range config.Runtimes {
-		p.backends[r.Name()] = &backend{Runtime: r, images: map[string]imageState{}}
+		resizing, _ := r.(runtimes.Resizing)
+		p.backends[r.Name()] = &backend{Runtime: r, resizing: resizing, images: map[string]imageState{}}
 	}
 	return p
 }
 
 // Keep holds sandboxes of this spec ready even when no job asks for them.
 func (p *Pool) Keep(runtime string, spec runtimes.Spec) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s, err := p.subpoolFor(runtime, spec)
+	place, err := p.place(runtime, spec)
 	if err != nil {
 		p.config.Log.Error("cannot keep sandboxes warm", "error", err)
 		return
 	}
-	s.demand.kept = true
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.kept = append(p.kept, place)
+	p.subpoolFor(place).demand.kept = true
 	p.wake()
 }
 
@@ -119,6 +132,7 @@ func (p *Pool) reconcile(ctx context.Context) time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	schedule := p.newSchedule(time.Now())
+	p.followBackends(schedule.now)
 	p.beginScrubs(ctx)
 	subpools := p.subpoolsByLastUse()
 	for _, s := range subpools {
@@ -135,22 +149,6 @@ func (p *Pool) wake() {
 	case p.changed <- struct{}{}:
 	default:
 	}
-}
-
-func (p *Pool) subpoolFor(runtime string, spec runtimes.Spec) (*subpool, error) {
-	b := p.backends[runtime]
-	if b == nil {
-		return nil, fmt.Errorf("the pool has no runtime %q", runtime)
-	}
-	key := subpoolKey{runtime, spec.Key()}
-	s := p.subpools[key]
-	if s == nil {
-		s = &subpool{key: key, backend: b, reuseGroups: map[string]*reuseGroup{}, backOff: newBackOff()}
-		p.subpools[key] = s
-	}
-	// An equal spec may still carry a newer way to open its caches.
-	s.spec = spec
-	return s, nil
 }
 
 // close refuses all waiters, and retires every sandbox that no task holds.

@@ -43,18 +43,25 @@ func (p *Pool) beginRemovals(ctx context.Context, schedule *schedule) {
 		if !schedule.reached(r.retryAt) {
 			return false
 		}
+		b, count, most := r.member.backend, &p.removing, p.maxTasks()
+		if b.yields {
+			// These mostly wait for the kernel, so it takes many at once to keep up.
+			count, most = &b.yieldingRemovals, 4*most
+		}
 		// Urgent ones do not queue: there are never more of them than jobs.
-		if !r.urgent && (p.removing >= p.maxTasks() || !backlogged && !schedule.allows(r.since)) {
+		if !r.urgent && (*count >= most || !b.yields && !backlogged && !schedule.allows(r.since)) {
 			return false
 		}
-		p.removing++
-		schedule.spare--
-		p.tasks.Go(func() { p.remove(ctx, r) })
+		*count++
+		if !b.yields {
+			schedule.spare--
+		}
+		p.tasks.Go(func() { p.remove(ctx, r, count) })
 		return true
 	})
 }
 
-func (p *Pool) remove(ctx context.Context, r *removal) {
+func (p *Pool) remove(ctx context.Context, r *removal, count *int) {
 	removeCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
 	defer cancel()
 	err := r.member.sandbox.Destroy(removeCtx)
@@ -62,7 +69,7 @@ func (p *Pool) remove(ctx context.Context, r *removal) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	defer p.wake()
-	p.removing--
+	*count--
 	if err == nil {
 		return
 	}

@@ -9,7 +9,7 @@ import (
 // A start or a removal takes far more CPU time than a short job, and would slow one that ran
 // beside it. So while the pool keeps up, these background tasks wait until no short job runs,
 // and leave half the cores free. Even on two cores a job's refill and removal run together, so as to be
-// over before the next job.
+// over before the next job. The tasks of a runtime that yields by CPU weight wait for nothing.
 const (
 	// shortJob is the longest that tasks wait for one job.
 	shortJob = 100 * time.Millisecond

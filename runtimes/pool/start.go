@@ -31,17 +31,28 @@ type start struct {
 	spec    runtimes.Spec
 	began   time.Time
 	trial   bool
+	// yields is set on a spare start that gives way to running jobs.
+	yields bool
+}
+
+// count is the runtime's count of such starts.
+func (s start) count() *int {
+	if s.yields {
+		return &s.subpool.backend.yieldingStarts
+	}
+	return &s.subpool.backend.starting
 }
 
 // beginStarts serves waiting jobs first, longest wait first, and then refills.
 func (p *Pool) beginStarts(ctx context.Context, subpools []*subpool, schedule *schedule) {
 	var unserved []*waiter
 	for _, s := range subpools {
-		unserved = append(unserved, s.waiters[min(s.starting, len(s.waiters)):]...)
+		// Busy programs can hold up a start that yields for as long as they run, so no job relies on one.
+		unserved = append(unserved, s.waiters[min(s.starting-s.yielding, len(s.waiters)):]...)
 	}
 	slices.SortStableFunc(unserved, func(a, b *waiter) int { return a.since.Compare(b.since) })
 	for _, w := range unserved {
-		p.beginStart(ctx, w.subpool, schedule)
+		p.beginStart(ctx, w.subpool, schedule, false)
 	}
 	for _, s := range subpools {
 		p.refill(ctx, s, schedule)
@@ -60,7 +71,8 @@ func (p *Pool) refill(ctx context.Context, s *subpool, schedule *schedule) {
 		// A miss costs the next job more than a busy core costs this one. A spec seen only once
 		// gives no reason to expect a next job.
 		empty := len(s.idle) == 0 && s.target > 1
-		if !empty && !schedule.allows(s.shortSince) || !p.beginStart(ctx, s, schedule) {
+		due := s.backend.yields || empty || schedule.allows(s.shortSince)
+		if !due || !p.beginStart(ctx, s, schedule, true) {
 			return
 		}
 	}
@@ -68,20 +80,25 @@ func (p *Pool) refill(ctx context.Context, s *subpool, schedule *schedule) {
 }
 
 // beginStart reports false if the runtime has no room for another start.
-func (p *Pool) beginStart(ctx context.Context, s *subpool, schedule *schedule) bool {
+func (p *Pool) beginStart(ctx context.Context, s *subpool, schedule *schedule, spare bool) bool {
 	b := s.backend
 	state := b.images[s.spec.Image]
-	switch {
-	case state == imageUntried:
+	attempt := start{subpool: s, spec: s.spec, began: schedule.now, trial: state == imageUntried, yields: spare && b.yields}
+	attempt.spec.Spare = spare
+	switch count := attempt.count(); {
+	case attempt.trial:
 		b.images[s.spec.Image] = imageOnTrial
-	case state == imageWorks && b.starting < p.maxTasks():
-		b.starting++
+	case state == imageWorks && *count < p.maxTasks():
+		*count++
 	default:
 		return false
 	}
 	s.starting++
-	schedule.spare--
-	attempt := start{subpool: s, spec: s.spec, began: schedule.now, trial: state == imageUntried}
+	if attempt.yields {
+		s.yielding++
+	} else {
+		schedule.spare--
+	}
 	p.tasks.Go(func() { p.start(ctx, attempt) })
 	return true
 }
@@ -103,13 +120,16 @@ func (p *Pool) start(ctx context.Context, attempt start) {
 	defer p.mu.Unlock()
 	defer p.wake()
 	s.starting--
+	if attempt.yields {
+		s.yielding--
+	}
 	if !attempt.trial {
-		b.starting--
+		*attempt.count()--
 	}
 	switch {
 	case err == nil:
 		b.images[attempt.spec.Image] = imageWorks
-		p.addStarted(s, &member{sandbox: sandbox, startedAt: attempt.began})
+		p.addStarted(s, &member{sandbox: sandbox, backend: b, startedAt: attempt.began})
 	case ctx.Err() == nil:
 		p.startFailed(attempt, err)
 	}

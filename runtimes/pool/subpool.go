@@ -23,11 +23,14 @@ type subpoolKey struct{ runtime, spec string }
 type subpool struct {
 	key     subpoolKey
 	backend *backend
-	spec    runtimes.Spec
+	// spec is what is started, and asked is the latest spec that it stood in for.
+	spec, asked runtimes.Spec
 
 	// idle holds sandboxes that no job has used, oldest first.
 	idle     []*member
 	starting int
+	// yielding is how many of those starts give way to running jobs.
+	yielding int
 	waiters  waiters
 	// reuseGroups holds the used ones, by reuse key.
 	reuseGroups map[string]*reuseGroup
@@ -45,6 +48,7 @@ type subpool struct {
 // member is a sandbox that the pool has started and not yet removed.
 type member struct {
 	sandbox   runtimes.Sandbox
+	backend   *backend
 	startedAt time.Time
 	jobs      int
 	// scrubbedAt is when it was last scrubbed.
