@@ -87,6 +87,8 @@ type Run struct {
 	// hitLimit is set once a step in this sandbox has hit a limit. Such a sandbox is not reused.
 	hitLimit       bool
 	workspaceBytes int64
+	// waited is set once the job has waited for a start that was of no use.
+	waited bool
 }
 
 // Run writes the steps' output, measurements and verdict into result. A *jobs.InvalidError blames the
@@ -135,7 +137,7 @@ func (r *Run) runSteps(ctx context.Context) error {
 		if !needsMove(step, steps[i+1], r.workspaceBytes > before) {
 			continue
 		}
-		if err := r.moveWorkspace(ctx, step, steps[i+1]); errors.Is(err, errUnmovable) {
+		if err := r.changeSize(ctx, step, steps[i+1]); errors.Is(err, errUnmovable) {
 			r.conclude(verdict{jobs.StatusFailed, jobs.ReasonDiskFull, fmt.Sprintf("After step %q %v.", step.Name, err)})
 			break
 		} else if err != nil {
@@ -153,7 +155,7 @@ func (r *Run) loadInput(ctx context.Context) (err error) {
 		}
 	}
 	r.sandbox, err = r.openSandbox(ctx, r.request.Steps[0], func(ctx context.Context, sandbox *pool.Lease) error {
-		r.result.Warm, r.result.Reused, r.result.Image = sandbox.Warm, sandbox.Reused, sandbox.ImageDigest()
+		r.result.Warm, r.result.Reused, r.result.Image = sandbox.Warm && !r.waited, sandbox.Reused, sandbox.ImageDigest()
 		load := runtimes.Load{Remove: r.request.Remove, Files: r.request.Files}
 		if r.request.Origin != nil {
 			archive, err := decompress(r.request.Origin)
@@ -189,7 +191,12 @@ func (r *Run) openSandbox(ctx context.Context, step plan.Step, load func(context
 		} else {
 			r.runner.Health.SandboxStarted(r.request.Runtime, spec)
 			loadCtx, cancel := context.WithTimeout(ctx, TransferTimeout)
-			err = load(loadCtx, sandbox)
+			// A sandbox that refuses was started before its runtime lost the means to resize. The next will fit.
+			if err = sandbox.Resize(loadCtx, spec.Size); err != nil {
+				err = fmt.Errorf("the sandbox could not be given its limits: %w", err)
+			} else {
+				err = load(loadCtx, sandbox)
+			}
 			cancel()
 			r.request.OnStage("load")
 			if err == nil {
@@ -205,6 +212,7 @@ func (r *Run) openSandbox(ctx context.Context, step plan.Step, load func(context
 		}
 		if warmLeft--; sandbox == nil || !sandbox.Warm || warmLeft < 0 {
 			coldLeft--
+			r.waited = true
 		}
 		// An image that cannot be had says nothing of the runtime.
 		thorough := coldLeft == 0 && !errors.Is(err, runtimes.ErrNoImage)
@@ -260,6 +268,9 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	addStep(r.result, step, outcome, verdict)
 	r.conclude(verdict)
 	r.workspaceBytes, r.hitLimit = outcome.WorkspaceBytes, r.hitLimit || outcome.Limit != ""
+	if outcome.WorkspaceEntries > 0 {
+		r.request.CarriedEntries = outcome.WorkspaceEntries
+	}
 	if outcome.SandboxEnded {
 		r.releaseSandbox(false)
 	}

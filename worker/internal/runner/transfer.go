@@ -122,7 +122,7 @@ var (
 	errMoreRoom  = errors.New("the workspace needs a sandbox with room for more entries")
 )
 
-// needsMove reports whether next needs a sandbox of its own. What a build has added must not count against a run step's disk.
+// needsMove reports whether next needs its sandbox resized, or else one of its own. What a build has added must not count against a run step's disk.
 func needsMove(step, next plan.Step, grew bool) bool {
 	a, b := step.Limits, next.Limits
 	a.TimeoutS, a.OutputBytes = b.TimeoutS, b.OutputBytes
@@ -143,8 +143,8 @@ func (r Request) PeakMB() (peak int) {
 	return peak
 }
 
-// moveWorkspace carries the workspace over to a sandbox of the next step's size.
-func (r *Run) moveWorkspace(ctx context.Context, step, next plan.Step) error {
+// changeSize gives the next step a sandbox of its size with the workspace in it: this one, if it can be resized.
+func (r *Run) changeSize(ctx context.Context, step, next plan.Step) error {
 	// The reservation was cut to the worker's capacity, so that is the bound.
 	heldMB := int((r.workspaceBytes + r.entryBytes(next)) >> 20)
 	if room := max(r.runner.CapacityMB-next.Limits.MemoryMB-next.Limits.DiskMB, step.Limits.DiskMB+int(r.request.InputBytes>>20)); heldMB > room {
@@ -153,9 +153,21 @@ func (r *Run) moveWorkspace(ctx context.Context, step, next plan.Step) error {
 	ctx, cancel := context.WithTimeout(ctx, TransferTimeout)
 	defer cancel()
 	r.sandbox.SetDeadline(time.Now().Add(TransferTimeout))
+	switch err := r.sandbox.Resize(ctx, r.spec(next).Size); {
+	case errors.Is(err, runtimes.ErrFixedSize):
+		return r.moveWorkspace(ctx, step, next)
+	case err != nil:
+		return fmt.Errorf("the sandbox could not be given the next step's limits: %w", err)
+	}
+	r.request.OnStage("load")
+	return nil
+}
+
+// moveWorkspace carries the workspace over to a sandbox of the next step's size.
+func (r *Run) moveWorkspace(ctx context.Context, step, next plan.Step) error {
 	target, err := r.openSandbox(ctx, next, func(ctx context.Context, target *pool.Lease) error { return r.copyWorkspace(ctx, step, next, target) })
 	if errors.Is(err, errMoreRoom) {
-		return r.moveWorkspace(ctx, step, next)
+		return r.changeSize(ctx, step, next)
 	}
 	if err != nil {
 		return err
