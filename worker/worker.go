@@ -123,8 +123,11 @@ func (w *Worker) prepare(ctx context.Context) error {
 	return w.keepWarm(ctx)
 }
 
+// maxWarmQueues bounds the queues that have sandboxes before their first job, as each may need a fork server.
+const maxWarmQueues = 8
+
 func (w *Worker) keepWarm(ctx context.Context) error {
-	offer := w.config.Offer
+	offer, queues := w.config.Offer, w.config.queueNames()
 	for _, language := range w.config.Warm {
 		spec, err := offer.WarmSpec(language)
 		if err != nil {
@@ -138,7 +141,10 @@ func (w *Worker) keepWarm(ctx context.Context) error {
 				continue
 			}
 		}
-		w.pool.Keep(offer.DefaultRuntime, spec)
+		// Only a runtime with a fork server for each queue tells these apart.
+		for _, spec.Queue = range queues[:min(len(queues), maxWarmQueues)] {
+			w.pool.Keep(offer.DefaultRuntime, spec)
+		}
 	}
 	return nil
 }

@@ -10,6 +10,7 @@ python:
   check: [python3, -c, "compile(open('main.py', 'rb').read(), 'main.py', 'exec')"]
   run: [python3, main.py]
   ahead: python
+  preloadable: [numpy, pandas]
   env:
     # What was printed before a timeout would otherwise die in the buffer.
     # To Python any value means no buffer. With this one, the default image buffers bursts.

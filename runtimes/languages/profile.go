@@ -38,6 +38,8 @@ type Profile struct {
 	Ahead string `json:"ahead,omitempty"`
 	// Preload names the modules that Python's fork server imports, in a reused sandbox.
 	Preload []string `json:"preload,omitempty"`
+	// Preloadable names the modules that a fork server may import ahead of a program that begins by importing them.
+	Preloadable []string `json:"preloadable,omitempty"`
 	// In the values of Env, {cpus} and {memory_mb} stand for the step's limits.
 	Env map[string]string `json:"env,omitempty"`
 	// OfflineEnv is added for a step with no network, so that installers fail at once.

@@ -39,6 +39,7 @@ func Make(job jobs.Job, offer Offer) (Plan, error) {
 	p := planner{job: job, offer: offer, name: name, profile: offer.Profiles[name]}
 	plan := Plan{
 		Language: name,
+		Queue:    cmp.Or(job.Queue, jobs.DefaultQueue),
 		Image:    p.profile.Image,
 		Caches:   p.caches(),
 		Mounts:   slices.Concat(offer.Mounts, p.profile.Mounts),
@@ -57,6 +58,8 @@ func Make(job jobs.Job, offer Offer) (Plan, error) {
 	if plan.Steps, err = p.steps(); err != nil {
 		return Plan{}, err
 	}
+	// An earlier step could rewrite the main file, so only the first is known.
+	plan.Steps[0].Imports = p.imports(plan.Steps[0], plan.Files)
 	return plan, nil
 }
 

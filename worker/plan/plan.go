@@ -15,6 +15,7 @@ import (
 type Plan struct {
 	// Language is the profile's own name.
 	Language string
+	Queue    string
 	Runtime  string
 	Image    string
 	// Files are the job's files and its main file.
@@ -44,15 +45,19 @@ type Step struct {
 	ContinueOnFailure bool
 	// Ahead is the interpreter to start early, which serves the step if that is its command. It holds nothing of the job.
 	Ahead *runtimes.Ahead
+	// Imports are the profile's preloadable modules that may be loaded before the step begins, in name order.
+	Imports []string
 }
 
 // Spec describes the sandbox for a step, with room for carryBytes of files and earlier work.
 func (p Plan) Spec(step Step, carryBytes int64) runtimes.Spec {
 	carryMB := runtimes.CarryClass(carryBytes)
 	return runtimes.Spec{
-		Image:  p.Image,
-		Mounts: p.Mounts,
-		Ahead:  step.Ahead,
+		Image:   p.Image,
+		Mounts:  p.Mounts,
+		Ahead:   step.Ahead,
+		Queue:   p.Queue,
+		Imports: step.Imports,
 		Size: runtimes.Size{
 			MemoryMB:     step.Limits.MemoryMB,
 			CPUs:         step.Limits.CPUs,

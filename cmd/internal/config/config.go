@@ -258,17 +258,21 @@ func readProfile(field, name string, node *yaml.Node, known languages.Profiles) 
 		entry.Profile = known[parent]
 		entry.Aliases, entry.Extensions = known[name].Aliases, known[name].Extensions
 	}
-	// Another image need not have bash, and another command need not start the same interpreter.
+	// Another image need not have bash or the same modules, and another command need not start the same interpreter.
 	if own.Image != "" && own.Image != entry.Image {
-		entry.Shell = ""
+		entry.Shell, entry.Preloadable = "", nil
 	}
 	if !own.Run.IsZero() {
-		entry.Ahead, entry.Preload, entry.Stdio = "", nil, false
+		entry.Ahead, entry.Preload, entry.Preloadable, entry.Stdio = "", nil, nil, false
 	}
 	if own.Main != "" && own.Main != entry.Main {
 		entry.Check = jobs.Command{}
 	}
 	err := decode(field, node, reflect.ValueOf(&entry).Elem())
+	if entry.Ahead != "python" {
+		// Only a list that the file itself gives is a mistake.
+		entry.Preloadable = own.Preloadable
+	}
 	for i, alias := range entry.Aliases {
 		entry.Aliases[i] = strings.ToLower(alias)
 	}
@@ -299,12 +303,12 @@ func checkProfile(field string, profile languages.Profile, policy *plan.Policy) 
 	if profile.Ahead != "" && (profile.Ahead != "python" && profile.Ahead != "node" || len(profile.Run.Argv) != 2) {
 		return fmt.Errorf(`%s.ahead: must be python, node or "", and needs run to be [interpreter, script]`, field)
 	}
-	for i, module := range profile.Preload {
-		if profile.Ahead != "python" || !moduleName.MatchString(module) {
-			return fmt.Errorf("%s.preload[%d]: must be a module's name, in a profile with `ahead: python`", field, i)
-		}
+	if len(profile.Preloadable) > maxPreloadable {
+		return fmt.Errorf("%s.preloadable: has more than %d modules", field, maxPreloadable)
 	}
 	return cmp.Or(
+		checkModules(field+".preload", profile.Preload, profile),
+		checkModules(field+".preloadable", profile.Preloadable, profile),
 		checkAsInJob(field+".build", "command", jobs.Job{Command: profile.Build}),
 		checkAsInJob(field+".check", "command", jobs.Job{Command: profile.Check}),
 		checkAsInJob(field+".run", "command", jobs.Job{Command: profile.Run}),
@@ -314,6 +318,18 @@ func checkProfile(field string, profile languages.Profile, policy *plan.Policy) 
 		checkDefaults(field+".limits", profile.Limits, policy.MaxLimits),
 		checkDefaults(field+".build_limits", profile.BuildLimits, policy.MaxBuildLimits),
 	)
+}
+
+// maxPreloadable is small, as each set of these modules that jobs import needs a fork server.
+const maxPreloadable = 8
+
+func checkModules(field string, modules []string, profile languages.Profile) error {
+	for i, module := range modules {
+		if profile.Ahead != "python" || !moduleName.MatchString(module) {
+			return fmt.Errorf("%s[%d]: must be a module's name, in a profile with `ahead: python`", field, i)
+		}
+	}
+	return nil
 }
 
 // checkDistinct refuses an alias or an extension that could mean two profiles.

@@ -65,6 +65,17 @@ build_rules:
 chores: [tree]
 `
 
+func TestPreloadableIsInheritedOnlyWhereItCanWork(t *testing.T) {
+	for changes, want := range map[string]int{
+		"limits: {pids: 32}": 2, `ahead: ""`: 0, "image: pypy": 0, "run: pypy main.py": 0, "image: pypy, preloadable: [scipy]": 1,
+	} {
+		got := mustLoad(t, "languages: {python: {"+changes+"}}").Offer().Profiles["python"].Preloadable
+		if len(got) != want {
+			t.Errorf("%s: got %q", changes, got)
+		}
+	}
+}
+
 func TestAnOperatorAddsAndChangesLanguages(t *testing.T) {
 	file := mustLoad(t, sample)
 	stepOf := func(job jobs.Job) plan.Step {
@@ -168,6 +179,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		"languages: {a: {extends: b}}":           "languages.a.extends: ",
 		"languages: {go: {main: ../a}}":          "languages.go.main: ",
 		"languages: {go: {run: []}}":             "languages.go.run: ",
+		"languages: {c: {preloadable: [m]}}":     "languages.c.preloadable[0]: ",
 		"languages: {node: {preload: [fs]}}":     "languages.node.preload[0]: ",
 		"languages: {python: {preload: [a;b]}}":  "languages.python.preload[0]: ",
 		"languages: {go: {ahead: go}}":           "languages.go.ahead: ",

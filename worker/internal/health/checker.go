@@ -156,7 +156,7 @@ type Canary struct {
 }
 
 func (c *Canary) remember(runtime string, spec runtimes.Spec) {
-	spec.Caches, spec.Ahead = nil, nil
+	spec.Caches, spec.Ahead, spec.Imports = nil, nil, nil
 	c.specs.Store(runtime, spec)
 }
 
