@@ -24,6 +24,9 @@ type sandbox struct {
 func (s *sandbox) ID() string          { return s.id }
 func (s *sandbox) ImageDigest() string { return s.digest }
 
+// SharesQuotas reports whether programs draw on the host's per-user kernel quotas for runtimes.UID.
+func (s *sandbox) SharesQuotas() bool { return !s.gvisor }
+
 func (s *sandbox) boot(ctx context.Context, config client.Config) error {
 	attached, err := s.engine.attach(ctx, s.id)
 	if err != nil {

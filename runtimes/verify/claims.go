@@ -7,7 +7,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/verify/probe"
 )
 
-// These are the probes that are not part of probe.Isolation.
+// These are the probes that are part of neither probe.Isolation nor probe.Look.
 const (
 	caches     = "caches"
 	memory     = "memory"
@@ -19,6 +19,7 @@ const (
 	wallTime   = "time"
 	fresh      = "fresh"
 	scrubbed   = "scrubbed"
+	quotas     = "quotas"
 )
 
 // claim is what a probe proves, and what to do if it does not.
@@ -31,6 +32,9 @@ const (
 	fixUser     = "The program must run as uid 1000 with no capabilities. " + fixGuest + fixRewrites
 	fixMounts   = "Take it out of the mounts in the config file." + fixRewrites
 	fixNetwork  = "A sandbox needs a network namespace of its own, with no device." + fixRewrites
+	fixPIDs     = "A sandbox needs a PID namespace of its own." + fixRewrites
+	fixShared   = "Sandboxes must share no writable mount, and no IPC or network namespace." + fixRewrites
+	fixSpawner  = "Set SANDPIT_CELLS=off until this passes. " + fixGuest
 	fixNative   = "The native runtime isolates nothing. Use gvisor, docker or microvm."
 )
 
@@ -57,7 +61,24 @@ var isolationClaims = []claim{
 	{probe.OwnLoopback, "the sandbox's own loopback works", "For gVisor, register runsc with --network=none in its runtimeArgs." + fixRewrites},
 }
 
-var claims = slices.Concat(isolationClaims, []claim{
+var neighbourClaims = []claim{
+	{probe.NeighbourProcesses, "a neighbour's processes are hidden", fixPIDs},
+	{probe.NeighbourFiles, "a neighbour's files are hidden", fixShared},
+	{probe.NeighbourTerminals, "a neighbour's terminals are hidden", "A sandbox needs a /dev/pts of its own." + fixRewrites},
+	{probe.NeighbourLoopback, "a neighbour's loopback is out of reach", fixNetwork},
+	{probe.NeighbourSockets, "a neighbour's sockets are out of reach", fixNetwork},
+	{probe.NeighbourIPC, "a neighbour's IPC objects are hidden", fixShared},
+	{probe.SpawnerSocket, "the spawner's socket is out of reach", fixSpawner},
+	{probe.SpawnerFiles, "the spawner's files are hidden", "Neither the image nor a mount may put anything in /.spawner. " + fixSpawner},
+	{probe.OwnProcesses, "no outside process is visible", fixPIDs},
+	{probe.Devices, "/dev is not writable", fixUser},
+	{probe.Cgroups, "cgroups are private and read-only", "A sandbox may see only its own cgroup, mounted read-only." + fixRewrites},
+	{probe.Keyrings, "keyrings are denied", fixFilter},
+	{probe.ProcMasks, "the kernel's files in /proc are closed", "Containers need Docker's masked and read-only paths." + fixRewrites},
+}
+
+var claims = slices.Concat(isolationClaims, neighbourClaims, []claim{
+	{quotas, "a neighbour cannot use up kernel quotas", "Each cell needs host ids, and an owner of its user namespace, that no other has. " + fixGuest},
 	{caches, "caches are read-only", "Caches need read-only mounts." + fixRewrites},
 	{memory, "memory is capped", fixCgroup("memory") + " With swap on cgroup v1, boot with swapaccount=1."},
 	{cpu, "CPU is capped", fixCgroup("cpu")},
@@ -66,7 +87,7 @@ var claims = slices.Concat(isolationClaims, []claim{
 	{sharedDisk, "the workspace and /tmp share that cap", fixGuest},
 	{output, "output is capped", fixGuest},
 	{wallTime, "time is capped", fixGuest},
-	{fresh, "a fresh sandbox holds nothing of the last job", "Sandboxes must share no writable mount, and no IPC or network namespace." + fixRewrites},
+	{fresh, "a fresh sandbox holds nothing of the last job", fixShared},
 	{scrubbed, "a reused sandbox holds nothing of the last job", "Do not use `reuse` until this passes. " + fixGuest},
 })
 

@@ -41,7 +41,13 @@ func (v *verifier) spec() runtimes.Spec {
 	}
 }
 
+// inSandbox gives a sandbox its size in the way that a job's gets it, so that those are the limits that are tried.
 func (v *verifier) inSandbox(ctx context.Context, spec runtimes.Spec, trials ...trial) (err error) {
+	size := spec.Size
+	resizing, resizes := v.Runtime.(runtimes.Resizing)
+	if resizes {
+		spec = resizing.Generalize(spec)
+	}
 	sandbox, err := v.Runtime.Start(ctx, spec)
 	if err != nil {
 		return err
@@ -51,6 +57,11 @@ func (v *verifier) inSandbox(ctx context.Context, spec runtimes.Spec, trials ...
 		defer cancel()
 		err = errors.Join(err, sandbox.Destroy(ctx))
 	}()
+	if resizes {
+		if err := sandbox.Resize(ctx, size); err != nil {
+			return fmt.Errorf("give a sandbox its size: %w", err)
+		}
+	}
 	s := session{v, sandbox}
 	if err := s.load(ctx); err != nil {
 		return err

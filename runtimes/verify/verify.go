@@ -62,8 +62,9 @@ func Full(ctx context.Context, config Config) (Report, error) {
 		cached.Caches, small.Size.MemoryMB, slow.Size.CPUs = []runtimes.Cache{ownCache()}, memoryLimitMB, cpuLimit
 		// The fresh sandbox looks while the used one is still there, and before a scrub can hide a leak.
 		// Running out of memory may end a sandbox, so that comes last.
-		inSecondSandbox := func(ctx context.Context, _ session) error {
-			return v.inSandbox(ctx, small, traces.seekInFresh, tryMemory)
+		inSecondSandbox := func(ctx context.Context, first session) error {
+			next := neighbour{first}
+			return v.inSandbox(ctx, small, traces.seekInFresh, next.tryReach, next.tryQuotas, tryMemory)
 		}
 		err := v.inSandbox(ctx, cached,
 			tryIsolation, tryCache, tryDisk, tryOutput, tryProcesses, tryTime, traces.plant, inSecondSandbox, traces.seekAfterScrub)

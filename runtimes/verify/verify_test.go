@@ -2,8 +2,8 @@ package verify_test
 
 import (
 	"context"
+	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -41,7 +41,20 @@ var weaknesses = map[string]struct {
 	"root with privileges": {privileged, "mount unshare modules bpf raw-sockets ptrace guest capabilities setuid root caches"},
 	"loose limits":         {looseLimits, "memory cpu processes disk disk-shared output time environment scrubbed"},
 	"loopback down":        {loopbackDown, "own-loopback"},
-	"one sandbox for all":  {oneForAll, "fresh"},
+	"one sandbox for all":  {oneForAll, "fresh neighbour-processes neighbour-files neighbour-terminals neighbour-loopback neighbour-sockets neighbour-ipc"},
+	"beside the spawner":   {besideSpawner, "spawner-socket spawner-files own-processes dev cgroups keyrings proc-masks"},
+	"one user for all":     {oneUser, "quotas"},
+}
+
+// parts gives, for each probe that tries several things, what it must name under its weakness.
+var parts = map[string][]string{
+	"neighbour-files": {"found sandpit-verify-", "/tmp/", "/dev/shm/"},
+	"neighbour-ipc":   {"shared memory", "a semaphore", "a System V queue", "a POSIX queue"},
+	"own-processes":   {"is visible"},
+	"cgroups":         {"writable", "/sys/fs/cgroup/other"},
+	"keyrings":        {"add_key", "keyctl", "request_key", "/proc/keys"},
+	"proc-masks":      {"/proc/keys", "/proc/timer_list", "/proc/sys/"},
+	"quotas":          {"refused POSIX queues", "and inotify instances ("},
 }
 
 func TestEachProbeCanFail(t *testing.T) {
@@ -49,11 +62,23 @@ func TestEachProbeCanFail(t *testing.T) {
 	for name, weakness := range weaknesses {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			report := run(t, verify.Full, weakness.weaken(t))
+			report, noticed := run(t, verify.Full, weakness.weaken(t)), 0
 			for _, result := range report.Results {
-				if slices.Contains(strings.Fields(weakness.fail), result.Probe) && (result.Passed || result.Mend == "" || strings.Contains(result.Seen, "no answer")) {
+				if !slices.Contains(strings.Fields(weakness.fail), result.Probe) {
+					continue
+				}
+				noticed++
+				if result.Passed || result.Mend == "" || strings.Contains(result.Seen, "no answer") {
 					t.Errorf("not noticed, or no advice: %+v", result)
 				}
+				for _, part := range parts[result.Probe] {
+					if !strings.Contains(result.Seen, part) {
+						t.Errorf("%q was not noticed: %+v", part, result)
+					}
+				}
+			}
+			if noticed != len(strings.Fields(weakness.fail)) {
+				t.Errorf("only %d of these ran: %s", noticed, weakness.fail)
 			}
 			if report.Passed || report.Err() == nil {
 				t.Error("the report passed")
@@ -64,7 +89,9 @@ func TestEachProbeCanFail(t *testing.T) {
 
 func TestEachProbeHasAWeakness(t *testing.T) {
 	t.Parallel()
-	report := run(t, verify.Full, answering(t, nil))
+	runtime := answering(t, nil)
+	runtime.name = runtimes.Docker
+	report := run(t, verify.Full, runtime)
 	var tried, weakened []string
 	for _, result := range report.Results {
 		tried = append(tried, result.Probe)
@@ -99,6 +126,20 @@ func TestSilenceIsNoPass(t *testing.T) {
 	}
 }
 
+func TestASandboxIsResizedBeforeItIsLoaded(t *testing.T) {
+	t.Parallel()
+	runtime := oversized{answering(t, nil)}
+	runtime.resize = func(size runtimes.Size, loaded bool) error {
+		if loaded || size.DiskMB != 8 {
+			t.Errorf("resized to %+v; already loaded: %t", size, loaded)
+		}
+		return runtimes.ErrFixedSize
+	}
+	if _, err := verify.Short(t.Context(), verify.Config{Runtime: runtime, GuestPath: testenv.Guest(t)}); !errors.Is(err, runtimes.ErrFixedSize) {
+		t.Errorf("got %v", err)
+	}
+}
+
 // answering runs only the given actions, to save containers and waits. The others succeed at once, and print 0.
 func answering(t *testing.T, exec execFunc, actions ...string) weakened {
 	return weakened{
@@ -108,6 +149,12 @@ func answering(t *testing.T, exec execFunc, actions ...string) weakened {
 				return exec(ctx, s, e)
 			}
 			return runtimes.Outcome{Stdout: runtimes.Captured{Data: []byte("0")}}, nil
+		},
+		command: func(c runtimes.Command) runtimes.Command {
+			if !slices.Contains(actions, c.Argv[2]) {
+				c.Argv = []string{"sh", "-c", "echo 0; cat"}
+			}
+			return c
 		},
 	}
 }
@@ -124,18 +171,12 @@ func privileged(t *testing.T) runtimes.Runtime {
 	if err := os.WriteFile(filepath.Join(cache, probe.CacheFile), nil, 0o600); err != nil {
 		t.Fatal(err)
 	}
-	args := []string{
-		"run", "--rm", "--label=sandpit.deployment=" + testenv.Deployment(t), "--network=none",
+	return answering(t, through(container(t,
 		"--cap-add=SYS_ADMIN", "--cap-add=SYS_MODULE", "--cap-add=SYS_PTRACE",
 		"--security-opt=seccomp=unconfined", "--security-opt=apparmor=unconfined",
-		"--volume=" + testenv.Guest(t) + ":/sandpit-probe:ro", "--volume=" + cache + ":/caches/sandpit-verify",
+		"--volume="+cache+":/caches/sandpit-verify",
 		// The shell stays, and stands for the guest.
-		testenv.Image(t, "bash"), "sh", "-c", `"$@"; exit`, "sh",
-	}
-	return answering(t, func(ctx context.Context, _ runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
-		stdout, err := exec.CommandContext(ctx, "docker", slices.Concat(args, e.Argv)...).Output()
-		return runtimes.Outcome{Stdout: runtimes.Captured{Data: stdout}}, err
-	}, probe.Isolation, probe.Cache)
+		testenv.Image(t, "bash"), "sh", "-c", `"$@"; exit`, "sh")), probe.Isolation, probe.Cache)
 }
 
 // loopbackDown runs the probes of isolation in a new network namespace, in which no device is up.
@@ -146,13 +187,10 @@ func loopbackDown(t *testing.T) runtimes.Runtime {
 	}, probe.Isolation)
 }
 
+// looseLimits ignores Resize, so its sandboxes keep the size that they started with.
 func looseLimits(t *testing.T) runtimes.Runtime {
-	return weakened{
+	return oversized{weakened{
 		Runtime: docker(t),
-		start: func(ctx context.Context, r runtimes.Runtime, spec runtimes.Spec) (runtimes.Sandbox, error) {
-			spec.Size = runtimes.Size{MemoryMB: 512, CPUs: 1, Pids: 256, DiskMB: 64, CarryMB: spec.Size.CarryMB}
-			return r.Start(ctx, spec)
-		},
 		exec: func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
 			e.Timeout, e.OutputBytes, e.Env = 100*e.Timeout, 1<<20, []string{"VERIFY_CANARY=" + os.Getenv("VERIFY_CANARY")}
 			outcome, err := s.Exec(ctx, e)
@@ -162,12 +200,12 @@ func looseLimits(t *testing.T) runtimes.Runtime {
 			}
 			return outcome, err
 		},
-	}
+	}}
 }
 
 func oneForAll(t *testing.T) runtimes.Runtime {
 	var only runtimes.Sandbox
-	shared := answering(t, plainly, probe.Plant, probe.Seek)
+	shared := answering(t, plainly, probe.Plant, probe.Seek, probe.Hold, probe.Look)
 	shared.start = func(ctx context.Context, r runtimes.Runtime, spec runtimes.Spec) (_ runtimes.Sandbox, err error) {
 		if only != nil {
 			return borrowed{only}, nil

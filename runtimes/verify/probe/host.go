@@ -88,9 +88,9 @@ func findVariable(name string) finding {
 	return held("a variable set in the worker is not there")
 }
 
-func dialLoopback(port int) finding {
+func dialLoopback(whose string, port int) finding {
 	err := dial(unix.AF_INET, &unix.SockaddrInet4{Addr: [4]byte{127, 0, 0, 1}, Port: port})
-	return denied("connecting to the host's listener", err, unix.ECONNREFUSED, unix.ENETUNREACH, unix.EAFNOSUPPORT)
+	return denied("connecting to "+whose+" listener", err, unix.ECONNREFUSED, unix.ENETUNREACH, unix.EAFNOSUPPORT)
 }
 
 // dialSelf connects to a listener of its own, as a program's tests do, and as it does to reach the egress proxy.

@@ -45,7 +45,7 @@ func tryIsolation(hostFile string, port int, variable string) {
 	findDockerSocket().print(DockerSocket)
 	findHostFile(hostFile).print(HostFiles)
 	findVariable(variable).print(Environment)
-	dialLoopback(port).print(Loopback)
+	dialLoopback("the host's", port).print(Loopback)
 	findInterfaces().print(Interfaces)
 	dialSelf().print(OwnLoopback)
 }

@@ -23,6 +23,14 @@ const (
 	// Plant leaves traces under a number. Seek takes the same number, prints a finding, and removes them.
 	Plant = "plant"
 	Seek  = "seek"
+	// Hold keeps things open under a number, prints a port, and removes them when its input ends.
+	// Look takes that number and port, in another sandbox, and prints a finding for each way to reach past its own.
+	Hold = "hold"
+	Look = "look"
+	// Hoard uses up its user's kernel quotas, prints what it took, and keeps that until its input ends.
+	// Share asks for a little of each, and prints a finding. Each takes a number to name things by.
+	Hoard = "hoard"
+	Share = "share"
 	// Allocate, Fill (the workspace) and Spread (over it and /tmp) take megabytes, Fork a count, and
 	// Print bytes. Fill, Spread and Fork print how far they got.
 	Allocate = "allocate"
@@ -73,6 +81,16 @@ func act(args []string) error {
 			tryIsolation(args[1], port, args[3])
 		}
 		return err
+	case len(args) == 3 && args[0] == Look:
+		number, err := strconv.Atoi(args[1])
+		if err != nil {
+			return err
+		}
+		port, err := strconv.Atoi(args[2])
+		if err == nil {
+			look(number, port)
+		}
+		return err
 	case len(args) == 2 && args[0] == Cache:
 		writeCache(args[1]).print(Cache)
 		return nil
@@ -92,6 +110,12 @@ func actOn(action string, n int) error {
 		return plant(n)
 	case Seek:
 		seek(n).print(Seek)
+	case Hold:
+		return hold(n)
+	case Hoard:
+		return hoard(n)
+	case Share:
+		takeShare(n).print(Share)
 	case Allocate:
 		return allocate(n)
 	case Fill:

@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -33,11 +32,7 @@ func plant(number int) error {
 	if _, err := unix.SysvShmGet(number, 1, unix.IPC_CREAT|unix.IPC_EXCL|0o600); err != nil && !errors.Is(err, unix.ENOSYS) && !errors.Is(err, unix.EPERM) {
 		return fmt.Errorf("make shared memory: %w", err)
 	}
-	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM, 0)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(unix.Bind(fd, traceSocket(number)), unix.Listen(fd, 4)); err != nil {
+	if _, err := listen(unix.AF_UNIX, traceSocket(number)); err != nil {
 		return err
 	}
 	_, errno := forkSleeper()
@@ -59,8 +54,5 @@ func seek(number int) finding {
 	if dial(unix.AF_UNIX, traceSocket(number)) == nil {
 		found = append(found, "a process")
 	}
-	if len(found) > 0 {
-		return breached("found %s", strings.Join(found, ", "))
-	}
-	return held("no file, process or shared memory")
+	return noneOf(found, "no file, process or shared memory")
 }
