@@ -34,10 +34,11 @@ build: ## Build sandpit and sandpit-guest into bin/
 	@$(setup) build
 	$(go_build) -o bin/ $(programs)
 
-run: ## Set up, run an example job through NATS, a sandbox and Postgres, and print its result and history
+# The last line names the smallest set, so that a runsc which cannot be had is tried only once.
+run: ## Set up, run an example job through NATS, a sandbox and Postgres, and say what to try next
 	@$(setup) run
-	@$(MAKE) --no-print-directory build
-	@$(setup) run -- deploy/examples/first-job.sh bin/sandpit
+	@$(MAKE) --silent --no-print-directory build
+	@$(setup) build -- deploy/examples/first-job.sh bin/sandpit
 
 # Without the race detector, the tests use the packages that were compiled for the programs.
 check: ## Run go vet and the quick tests, for use between commits (TEST_FLAGS)

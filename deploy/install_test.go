@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -108,11 +109,11 @@ func TestGoInstallFromAGitURL(t *testing.T) {
 	wantHello(t, filepath.Join(work.dir, "sandpit"))
 }
 
-func TestTheFirstJobShowsItsResultAndHistory(t *testing.T) {
+func TestTheFirstJobShowsItsOutputHowItRanAndWhatComesNext(t *testing.T) {
 	t.Parallel()
 	got := newcomer(t).run(filepath.Join(testenv.Root(t), "deploy/examples/first-job.sh"), testenv.Sandpit(t))
-	result, history, _ := strings.Cut(got, "in the history")
-	if !strings.Contains(result, "Hello from a sandbox.") || !strings.Contains(result, `"runtime":"gvisor"`) || !strings.Contains(history, "succeeded") {
+	want := regexp.MustCompile(`^Hello from a sandbox\.\n(.+\n)+\nThat was \S+hello\.py: it succeeded in \d+ ms, in a fresh gvisor sandbox.*\n\nTry next:\n.* run -c `)
+	if !want.MatchString(got) || strings.Contains(got, "{") {
 		t.Errorf("it printed:\n%s", got)
 	}
 }

@@ -8,8 +8,8 @@ Usage: deploy/setup.sh [--yes] [SET...] [-- COMMAND...]
 
 Sets:
   build    Go and git
-  run      build, Docker, Postgres's binaries, and the tools that make images (the default)
-  gvisor   runsc, registered with the Docker daemon
+  run      build, Docker, Postgres's binaries, the tools that make images, and runsc if it can be had (the default)
+  gvisor   runsc, also registered with the Docker daemon
   lint     build, and the linters
   test     run, gvisor, and all that the tests and benchmarks use
 
@@ -32,6 +32,7 @@ packages=() # to install; "a|b" is the first of those that the distribution has
 unpacked=() # "program=packages": programs whose package would also start a server
 steps=()    # functions to call after that
 notes=()    # what the steps will do
+needs_runsc= # set if the set-up fails without it
 
 die() { echo "setup: $*" >&2 && exit 1; }
 have() { command -v "$1" >/dev/null; }
@@ -107,12 +108,15 @@ plan_docker() {
 	step start_docker "start the Docker daemon, unless it is running"
 }
 
+plan_runsc() { runsc_is_recent runsc || step obtain_runsc "copy runsc from Debian 13's package to $local_bin"; }
+
 plan_run() {
 	plan_build
 	plan_docker
 	have initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || want postgresql
 	program mmdebstrap
 	((EUID == 0)) || program newuidmap uidmap
+	runsc_is_recent "$local_bin/runsc" || runsc_is_registered docker info --format || plan_runsc
 }
 
 plan_gvisor() {
@@ -122,7 +126,8 @@ plan_gvisor() {
 	address=$(daemon_address)
 	is_system_daemon "$address" || [[ $address == unix:* && -n ${DOCKER_DAEMON_JSON:-} ]] ||
 		die "the Docker daemon at $address has no recent runsc, and is not the one that $daemon_json is for; register runsc where it runs"
-	runsc_is_recent runsc || step install_runsc "copy runsc from Debian 13's package to $local_bin"
+	needs_runsc=1
+	plan_runsc
 	program jq
 	step register_runsc "set the runtime runsc in $daemon_json, on the platform that suits this host, and have the daemon reload it (containers keep running)"
 }
@@ -202,6 +207,16 @@ install_runsc() {
 	# It warns of each signature by a key that we do not carry, though one good signature is enough.
 	apt-get -qq -o APT::Sandbox::User=root "${options[@]}" update >"$scratch/update.log" 2>&1 || die "$(<"$scratch/update.log")"
 	unpack_program runsc runsc "${options[@]}"
+}
+
+without_runsc() { echo "setup: going on without runsc, so jobs will run under the docker runtime and share this host's kernel"; }
+
+obtain_runsc() {
+	if [[ -n $needs_runsc ]]; then
+		install_runsc
+	elif ! (install_runsc) || ! runsc_is_recent "$local_bin/runsc"; then
+		without_runsc
+	fi
 }
 
 install_go() {
@@ -287,6 +302,8 @@ register_runsc() {
 	die "the Docker daemon did not take runsc from $daemon_json, so that is as it was; see the daemon's log"
 }
 
+has_work() { ((${#packages[@]} + ${#unpacked[@]} + ${#steps[@]} > 0)); }
+
 announce() {
 	local entry answer
 	echo "setup: about to"
@@ -295,7 +312,10 @@ announce() {
 	for entry in "${notes[@]}"; do echo "  - $entry"; done
 	[[ -t 0 && -z $yes ]] || return 0
 	read -r -p "Go ahead? [y/N] " answer || true
-	[[ ${answer,,} == y || ${answer,,} == yes ]] || die "nothing was changed"
+	[[ ${answer,,} != y && ${answer,,} != yes ]] || return 0
+	[[ ${packages[*]}${unpacked[*]}${steps[*]}$needs_runsc == obtain_runsc ]] || die "nothing was changed"
+	without_runsc
+	steps=()
 }
 
 apply() (
@@ -330,10 +350,8 @@ if have apt-get; then
 else
 	echo "setup: skipped, as this is not Debian or Ubuntu; docs/development.md lists what to install" >&2
 fi
-if ((${#packages[@]} + ${#unpacked[@]} + ${#steps[@]} > 0)); then
-	announce >&2
-	apply >&2
-fi
+if has_work; then announce >&2; fi
+if has_work; then apply >&2; fi
 
 (($#)) || exit 0
 hash -r

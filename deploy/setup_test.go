@@ -105,6 +105,8 @@ func TestSetupTakesPtraceOnlyWhereItIsMuchFaster(t *testing.T) {
 	}
 }
 
+const unpacksRunsc = `[ "$1" = --extract ] || exit 0; mkdir -p usr/bin; printf '#!/bin/sh\necho runsc version 0.0~20240729.0' >usr/bin/runsc`
+
 func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	m := newMachine(t)
 	m.startDaemon()
@@ -130,9 +132,25 @@ func TestSetupRegistersRunscAndKeepsTheRest(t *testing.T) {
 	m.want("deploy/setup.sh gvisor", true, "")
 
 	m.stub("runsc", "echo runsc version 0.0~20221219.0")
-	m.stub("dpkg-deb", `[ "$1" = --extract ] || exit 0; mkdir -p usr/bin; printf '#!/bin/sh\necho runsc version 0.0~20240729.0' >usr/bin/runsc`)
+	m.stub("dpkg-deb", unpacksRunsc)
 	m.want("deploy/setup.sh gvisor", true, "copy runsc")
 	m.want("deploy/setup.sh gvisor", true, "")
+}
+
+func TestSetupForRunningInstallsRunscIfItCanAndLeavesDockerAlone(t *testing.T) {
+	m := newMachine(t)
+	m.stub("runsc", "echo runsc version 0.0~20221219.0")
+	m.want("echo n | script -qec 'deploy/setup.sh run' /dev/null", true, "going on without runsc")
+	for _, failing := range []string{"update", "download"} {
+		m.stub("apt-get", `case "$*" in *`+failing+`*) echo out of reach >&2; exit 100;; esac`)
+		m.want("deploy/setup.sh run -- echo next", true, "share this host's kernel\nsetup: done\nnext")
+		m.want("deploy/setup.sh run gvisor", false, "out of reach")
+	}
+	m.stub("apt-get", "")
+	m.stub("dpkg-deb", unpacksRunsc)
+	m.want("deploy/setup.sh run", true, "copy runsc from Debian 13's package to "+m.path("stubs")+"\nsetup: done")
+	m.want("deploy/setup.sh run", true, "")
+	m.want("test -e daemon.json", false, "")
 }
 
 func TestSetupLeavesAShimsEntryAsItIs(t *testing.T) {
