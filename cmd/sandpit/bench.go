@@ -15,12 +15,12 @@ import (
 )
 
 type benchCommand struct {
-	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, workloads, growth, printing, runtimes, builds, caches, network, http, fleet, history, memory, or all; by default the first two."`
+	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, timeouts, idle, workloads, growth, printing, runtimes, builds, caches, network, http, fleet, history, memory, all of those, or soak; by default the first four."`
 
 	JSON     bool                `help:"Print the figures as JSON."`
 	Quick    bool                `help:"Measure a tenth as much, and judge no target."`
-	Samples  int                 `min:"1" max:"1000000" placeholder:"N" help:"How many programs latency is taken over; 500."`
-	Interval time.Duration       `min:"1ms" placeholder:"TIME" help:"The time between arrivals for latency; 250ms on docker, and 500ms elsewhere."`
+	Samples  int                 `min:"1" max:"1000000" placeholder:"N" help:"How many programs latency is taken over, or soak runs; 500 and 100000."`
+	Interval time.Duration       `min:"1ms" placeholder:"TIME" help:"The time between arrivals for latency; 50ms on docker, and 500ms elsewhere."`
 	Loops    int                 `min:"1" max:"1000000" placeholder:"N" help:"How often the suite runtimes starts each one; 20."`
 	Jobs     string              `placeholder:"FILE" help:"JSON Lines of up to 10000 jobs that succeed, to take latency and rate on instead of Python's print."`
 	GoJudge  string              `placeholder:"URL" help:"A go-judge server to measure too."`
@@ -35,6 +35,7 @@ Examples:
 
 	sandpit bench --quick
 	sandpit bench latency --runtime gvisor --json
+	sandpit bench soak --samples 20000
 	sandpit bench runtimes --loops 5000
 	sandpit bench rate --jobs jobs.jsonl --go-judge http://127.0.0.1:5050`
 }

@@ -141,6 +141,10 @@ func Bench(ctx context.Context, p *Process, s BackendSettings, config bench.Conf
 		"SANDPIT_MICROVM_KERNEL=" + s.MicroVMKernel, "SANDPIT_MICROVM_KERNEL_MODULES=" + s.MicroVMKernelModules,
 		fmt.Sprint("SANDPIT_UNSAFE_NATIVE=", config.TrustJobs),
 	}
+	config.Docker, config.Images = b.docker, b.engine
+	config.Open = func(ctx context.Context, name string) (runtimes.Runtime, error) {
+		return RuntimeSettings{UnsafeNative: config.TrustJobs}.open(ctx, b, name)
+	}
 	if slices.Contains(config.Suites, "runtimes") {
 		config.Runtimes = workingRuntimes(ctx, p, b)
 	}

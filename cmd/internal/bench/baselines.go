@@ -31,13 +31,18 @@ func (s *stack) plan(program Program) (plan.Plan, error) {
 
 // withoutSandpit times the same steps without Sandpit. Writing the files is not timed, and no limit is set: both favour the baseline.
 func (s *stack) withoutSandpit(work workload, launch launcher) trial {
+	return s.inFolder(s.programsDir(), work, launch)
+}
+
+// inFolder gives each program a folder of its own under parent.
+func (s *stack) inFolder(parent string, work workload, launch launcher) trial {
 	return func(ctx context.Context, number int) (ms float64, err error) {
 		program := work(number)
 		made, err := s.plan(program)
 		if err != nil {
 			return 0, err
 		}
-		dir, err := s.writeFiles(made.Files)
+		dir, err := writeFiles(parent, made.Files)
 		if err != nil {
 			return 0, err
 		}
@@ -63,11 +68,11 @@ func (s *stack) withoutSandpit(work workload, launch launcher) trial {
 
 func (s *stack) programsDir() string { return filepath.Join(s.dir, "programs") }
 
-func (s *stack) writeFiles(files []runtimes.File) (dir string, err error) {
-	if err := os.MkdirAll(s.programsDir(), 0o755); err != nil {
+func writeFiles(parent string, files []runtimes.File) (dir string, err error) {
+	if err := os.MkdirAll(parent, 0o755); err != nil {
 		return "", err
 	}
-	if dir, err = os.MkdirTemp(s.programsDir(), ""); err != nil {
+	if dir, err = os.MkdirTemp(parent, ""); err != nil {
 		return "", err
 	}
 	for _, file := range files {
@@ -93,7 +98,15 @@ func noSandbox(ctx context.Context, _ plan.Plan, step plan.Step, dir string) (*e
 	return command, nil
 }
 
-func dockerStep(ctx context.Context, before []string, target string, step plan.Step) *exec.Cmd {
+// docker gives a command for the daemon that Sandpit uses.
+func (s *stack) docker(ctx context.Context, args ...string) *exec.Cmd {
+	if s.Docker.Host != "" {
+		args = append([]string{"--host", s.Docker.Host}, args...)
+	}
+	return exec.CommandContext(ctx, "docker", args...)
+}
+
+func (s *stack) dockerStep(ctx context.Context, before []string, target string, step plan.Step) *exec.Cmd {
 	if len(step.Stdin) > 0 {
 		before = append(before, "-i")
 	}
@@ -101,7 +114,7 @@ func dockerStep(ctx context.Context, before []string, target string, step plan.S
 		before = append(before, "-e", entry)
 	}
 	// The command is not cancelled with ctx, as a killed client would leave its container behind.
-	return exec.CommandContext(context.WithoutCancel(ctx), "docker", slices.Concat(before, []string{target}, step.Argv)...)
+	return s.docker(context.WithoutCancel(ctx), slices.Concat(before, []string{target}, step.Argv)...)
 }
 
 func (s *stack) dockerOptions() []string {
@@ -113,7 +126,7 @@ func (s *stack) dockerOptions() []string {
 }
 
 func (s *stack) dockerRun(ctx context.Context, made plan.Plan, step plan.Step, dir string) (*exec.Cmd, error) {
-	return dockerStep(ctx, append(s.dockerOptions(), "-v", dir+":/workspace", "-w", "/workspace"), made.Image, step), nil
+	return s.dockerStep(ctx, append(s.dockerOptions(), "-v", dir+":/workspace", "-w", "/workspace"), made.Image, step), nil
 }
 
 // dockerExec starts a container that ends when its input is closed, so it cannot outlive the benchmark.
@@ -126,7 +139,7 @@ func (s *stack) dockerExec(ctx context.Context, work workload) (launch launcher,
 		return nil, nil, err
 	}
 	name := filepath.Base(s.dir)
-	container := exec.Command("docker", append(s.dockerOptions(), "-i", "--name", name, "-v", s.programsDir()+":/programs", made.Image, "cat")...)
+	container := s.docker(context.WithoutCancel(ctx), append(s.dockerOptions(), "-i", "--name", name, "-v", s.programsDir()+":/programs", made.Image, "cat")...)
 	input, inputErr := container.StdinPipe()
 	echo, echoErr := container.StdoutPipe()
 	if err := errors.Join(inputErr, echoErr, container.Start()); err != nil {
@@ -144,7 +157,7 @@ func (s *stack) dockerExec(ctx context.Context, work workload) (launch launcher,
 		if other.Image != made.Image {
 			return nil, errors.New("the jobs need more than one image")
 		}
-		return dockerStep(ctx, []string{"exec", "-w", "/programs/" + filepath.Base(dir)}, name, step), nil
+		return s.dockerStep(ctx, []string{"exec", "-w", "/programs/" + filepath.Base(dir)}, name, step), nil
 	}, stop, nil
 }
 
@@ -203,6 +216,7 @@ const (
 	noSandboxName = "no sandbox"
 	dockerRun     = "docker run"
 	dockerExec    = "docker exec"
+	runscRun      = "runsc run"
 	goJudge       = "go-judge"
 )
 
@@ -219,11 +233,18 @@ func (s *stack) eachBaseline(ctx context.Context, work workload, label string, m
 		s.omit(label+noSandboxName, "that would run your jobs on this host; --unsafe-native allows it")
 	}
 	run(baseline{dockerRun, s.withoutSandpit(work, s.dockerRun), true})
-	if launch, stop, err := s.dockerExec(ctx, work); err != nil {
-		s.omit(label+dockerExec, err)
-	} else {
-		run(baseline{dockerExec, s.withoutSandpit(work, launch), true})
-		stop()
+	prepared := func(name string, prepare func(context.Context, workload) (launcher, func(), error)) {
+		launch, stop, err := prepare(ctx, work)
+		if err != nil {
+			s.omit(label+name, err)
+			return
+		}
+		defer stop()
+		run(baseline{name, s.withoutSandpit(work, launch), true})
+	}
+	prepared(dockerExec, s.dockerExec)
+	if s.Runtime == runtimes.GVisor {
+		prepared(runscRun, s.runscRun)
 	}
 	if s.GoJudge != "" {
 		run(baseline{goJudge, s.goJudge(work), false})

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
 )
 
 // Config says what to measure.
@@ -19,15 +20,20 @@ type Config struct {
 	// Program is the path of sandpit, and Env the settings that its processes get.
 	Program string
 	Env     []string
-	// Suites defaults to DefaultSuites; "all" means every one.
+	// Suites defaults to DefaultSuites; "all" means every one but soak.
 	Suites []string
 	// Runtime is the one that jobs run on.
 	Runtime string
+	// Docker is the configuration that the workers have too.
+	Docker docker.Config
+	Images Images
+	// Open gives a runtime to drive directly.
+	Open func(ctx context.Context, name string) (runtimes.Runtime, error)
 	// Runtimes are compared by the suite of that name.
 	Runtimes []Candidate
 	// Scale multiplies every count and duration. Targets are judged only at 1 and above.
 	Scale float64
-	// Samples, if set, is how many programs latency is taken over, and Loops how often each runtime is started.
+	// Samples, if set, is how many programs latency or a soak is taken over, and Loops how often each runtime is started.
 	Samples, Loops int
 	// Interval, if set, is the time between arrivals. The latency targets are then not judged.
 	Interval time.Duration
@@ -54,6 +60,10 @@ type suite struct {
 var suites = []suite{
 	{"latency", latency},
 	{"rate", rate},
+	{"timeouts", timeouts},
+	// This comes before those that drive a runtime directly, whose spawners would be counted as the worker's.
+	{"soak", soak},
+	{"idle", idleCells},
 	{"workloads", workloads},
 	{"growth", growth},
 	{"printing", printingCost},
@@ -68,7 +78,7 @@ var suites = []suite{
 }
 
 // DefaultSuites take about five minutes.
-var DefaultSuites = []string{"latency", "rate"}
+var DefaultSuites = []string{"latency", "rate", "timeouts", "idle"}
 
 // Choose resolves the names of suites.
 func Choose(names []string) ([]string, error) {
@@ -77,7 +87,7 @@ func Choose(names []string) ([]string, error) {
 		known = append(known, suite.name)
 	}
 	if slices.Contains(names, "all") {
-		return known, nil
+		return slices.DeleteFunc(known, func(name string) bool { return name == "soak" && !slices.Contains(names, name) }), nil
 	}
 	for _, name := range names {
 		if !slices.Contains(known, name) {

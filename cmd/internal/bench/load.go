@@ -23,6 +23,13 @@ func (s sample) quantile(q float64) float64 {
 
 func (s sample) median() float64 { return s.quantile(0.5) }
 
+func (s sample) sum() (total float64) {
+	for _, value := range s {
+		total += value
+	}
+	return total
+}
+
 func millisecondsSince(began time.Time) float64 {
 	return float64(time.Since(began)) / float64(time.Millisecond)
 }
@@ -68,14 +75,16 @@ func elapsed(ctx context.Context, count, width int, try trial) (float64, error) 
 	return time.Since(began).Seconds(), err
 }
 
-// sustained keeps width trials going, and gives their rate a second. The first third of the time,
-// in which a warm pool drains, is not counted.
+// uncounted is the first part of a sustained run, in which a warm pool drains.
+func uncounted(duration time.Duration) time.Duration { return duration / 3 }
+
+// sustained keeps width trials going, and gives their rate a second.
 func sustained(ctx context.Context, width int, duration time.Duration, try trial) (float64, error) {
 	var numbers atomic.Int64
-	from := time.Now().Add(duration / 3)
+	from := time.Now().Add(uncounted(duration))
 	until := time.Now().Add(duration)
 	// A trial that straddles an edge counts by its share, so slow ones are not rounded away.
-	shares := make([]float64, width)
+	shares := make(sample, width)
 	group, ctx := errgroup.WithContext(ctx)
 	for lane := range width {
 		group.Go(func() error {
@@ -93,9 +102,5 @@ func sustained(ctx context.Context, width int, duration time.Duration, try trial
 	if err := group.Wait(); err != nil {
 		return math.NaN(), err
 	}
-	total := 0.0
-	for _, share := range shares {
-		total += share
-	}
-	return total / until.Sub(from).Seconds(), nil
+	return shares.sum() / until.Sub(from).Seconds(), nil
 }

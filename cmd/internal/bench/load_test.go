@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"math"
+	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -57,6 +59,20 @@ func TestQuantilesAreByRank(t *testing.T) {
 	}
 	if times.median() != 250 || times.quantile(0.99) != 495 {
 		t.Fatalf("p50 %v, p99 %v", times.median(), times.quantile(0.99))
+	}
+}
+
+func TestTheHostsCPULeavesOutIdleAndStolenTime(t *testing.T) {
+	if got := busySeconds("cpu  100 20 30 9000 800 4 6 700 0 0\ncpu0 1 2 3 4 5 6 7 8 0 0\n"); got != 1.6 || !math.IsNaN(busySeconds("")) {
+		t.Fatalf("%v s", got)
+	}
+}
+
+func TestASoakRunsOnlyWhenNamed(t *testing.T) {
+	for names, want := range map[string]bool{"": false, "all": false, "soak": true, "all soak": true} {
+		if chosen, err := Choose(strings.Fields(names)); err != nil || slices.Contains(chosen, "soak") != want {
+			t.Errorf("%q gave %v, %v", names, chosen, err)
+		}
 	}
 }
 

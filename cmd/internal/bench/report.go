@@ -69,6 +69,10 @@ func atLeast(bound float64) target {
 	return target{fmt.Sprintf(">= %g", bound), func(value float64) bool { return value >= bound }}
 }
 
+func above(bound float64) target {
+	return target{fmt.Sprintf("> %g", bound), func(value float64) bool { return value > bound }}
+}
+
 // record adds a figure, rounded to three digits. A value that is no number stands for one that was not taken.
 func (s *stack) record(name string, value float64, unit string, targets ...target) {
 	if math.IsNaN(value) || math.IsInf(value, 0) {

@@ -139,11 +139,7 @@ func (b runtimeBench) idle(ctx context.Context) (err error) {
 		defer func() { err = errors.Join(err, destroy(ctx, sandboxes[i])) }()
 	}
 	b.awaitInterpreter(ctx, 2*startMS)
-	mostMB := published[name].memoryMB
-	if name == runtimes.Docker {
-		mostMB = 25
-	}
-	b.record(name+": idle sandbox", newProcessesMB(before)/float64(len(sandboxes)), "MB", atMost(mostMB))
+	b.record(name+": idle sandbox", newProcessesMB(before)/float64(len(sandboxes)), "MB", atMost(published[name].memoryMB))
 
 	times, err := together(ctx, len(sandboxes), 1, func(ctx context.Context, i int) (float64, error) {
 		began := time.Now()

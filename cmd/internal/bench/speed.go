@@ -58,7 +58,11 @@ func latency(ctx context.Context, s *stack) error {
 	}
 	s.record("idle worker", worker.residentMB(), "MB", atMost(60))
 	count := cmp.Or(s.Samples, s.count(500))
-	times, err := paced(ctx, count, s.interval(), s.sandpit(work, seen))
+	interval := s.interval()
+	if s.Runtime == runtimes.Docker {
+		interval = cmp.Or(s.Interval, time.Second/20)
+	}
+	times, err := paced(ctx, count, interval, s.sandpit(work, seen))
 	if err != nil {
 		return err
 	}
@@ -73,7 +77,7 @@ func latency(ctx context.Context, s *stack) error {
 
 	medians := figures{}
 	s.eachBaseline(ctx, work, "", func(b baseline) error {
-		measure := func() (sample, error) { return paced(ctx, max(count/5, 2), s.interval(), b.try) }
+		measure := func() (sample, error) { return paced(ctx, max(count/5, 2), interval, b.try) }
 		if b.slow {
 			// These run one at a time, as at this pace they would queue behind each other.
 			measure = func() (sample, error) { return together(ctx, max(count/16, 2), 1, b.try) }
@@ -84,47 +88,11 @@ func latency(ctx context.Context, s *stack) error {
 		s.record(b.name+" p99", times.quantile(0.99), "ms")
 		return err
 	})
-	s.record("p50 / no sandbox", times.median()/medians.of(noSandboxName), "x", s.on(runtimes.Docker, atMost(0.7))...)
+	s.record("p50 / no sandbox", times.median()/medians.of(noSandboxName), "x", s.on(runtimes.Docker, atMost(0.5))...)
 	s.record("docker run / p50", medians.of(dockerRun)/times.median(), "x",
 		append(s.on(runtimes.Docker, atLeast(20)), s.on(runtimes.GVisor, atLeast(15))...)...)
+	s.record("runsc run / p50", medians.of(runscRun)/times.median(), "x")
 	s.record("p99 / p50", times.quantile(0.99)/times.median(), "x", s.on(runtimes.Docker, atMost(3))...)
-	return nil
-}
-
-const (
-	// atOnce is the worker's slots, and how many of a baseline run together.
-	atOnce = 4
-	// inFlight keeps a job waiting for each slot that comes free.
-	inFlight = 4 * atOnce
-)
-
-var fourSlots = fmt.Sprint("SANDPIT_SLOTS=", atOnce)
-
-func rate(ctx context.Context, s *stack) error {
-	work, window := s.main(), s.window(21*time.Second)
-	rates := figures{}
-	for _, mode := range []struct {
-		name string
-		work workload
-	}{{"fresh sandboxes", work}, {"reuse", work.reusing()}} {
-		worker, err := s.warmWorker(ctx, mode.work, fourSlots)
-		if err != nil {
-			return err
-		}
-		if rates[mode.name], err = sustained(ctx, inFlight, window, s.sandpit(mode.work, nil)); err != nil {
-			return err
-		}
-		s.record("Sandpit, "+mode.name, rates[mode.name], "jobs/s")
-		worker.stop()
-	}
-	s.eachBaseline(ctx, work, "", func(b baseline) (err error) {
-		rates[b.name], err = sustained(ctx, atOnce, window/2, b.try)
-		s.record(b.name, rates[b.name], "jobs/s")
-		return err
-	})
-	s.record("fresh / docker run", rates.of("fresh sandboxes")/rates.of(dockerRun), "x", s.on(runtimes.Docker, atLeast(1.8))...)
-	s.record("reuse / no sandbox", rates.of("reuse")/rates.of(noSandboxName), "x", s.on(runtimes.Docker, atLeast(0.8))...)
-	s.record("reuse / go-judge", rates.of("reuse")/rates.of(goJudge), "x", s.on(runtimes.Docker, atLeast(1))...)
 	return nil
 }
 

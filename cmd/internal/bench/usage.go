@@ -60,17 +60,13 @@ func newProcessesMB(before map[int]bool) float64 {
 	if os.Geteuid() != 0 {
 		return math.NaN()
 	}
-	total := 0.0
+	var added []int
 	for pid := range processIDs() {
-		if before[pid] {
-			continue
-		}
-		// Kernel threads, and processes that have just ended, have none.
-		if mb := procMB(pid, "smaps_rollup", "Pss:"); !math.IsNaN(mb) {
-			total += mb
+		if !before[pid] {
+			added = append(added, pid)
 		}
 	}
-	return total
+	return totalMB(added, "Pss:")
 }
 
 func pause(ctx context.Context, duration time.Duration) {
