@@ -20,6 +20,9 @@ const (
 	ProxyAddress = "127.0.0.1:13128"
 )
 
+// UsualMemoryMB is the memory of a sandbox that is started before its size is known.
+const UsualMemoryMB = 256
+
 // MaxIdle is how long a sandbox may be kept before it is given its last job.
 // A runtime adds the longest job to it for the sandbox's maximum age.
 const MaxIdle = 30 * time.Minute

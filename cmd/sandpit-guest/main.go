@@ -1,14 +1,17 @@
 //go:build linux
 
 // Sandpit-guest is the first process of every sandbox. A worker starts it, and talks to it on its
-// standard input and output. Build it with CGO_ENABLED=0, so that it runs in any image.
+// standard input and output. It is also the spawner of cells. Build it with CGO_ENABLED=0, so that it runs in any image.
 package main
 
 import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 
+	"github.com/sandpit-run/sandpit/runtimes/cell"
+	"github.com/sandpit-run/sandpit/runtimes/cell/spawner"
 	"github.com/sandpit-run/sandpit/runtimes/guest/agent"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 	"github.com/sandpit-run/sandpit/runtimes/microvm/vminit"
@@ -33,12 +36,18 @@ func run(args []string) error {
 		}
 		return agent.Serve(stream)
 	}
-	if len(args) != 1 || args[0] != wire.ServeArg {
+	if len(args) == 2 && args[0] == cell.SpawnerArg {
+		return spawner.Run(args[1])
+	}
+	serve := agent.Serve
+	if slices.Equal(args, []string{cell.TunnelArg}) {
+		serve = spawner.Tunnel
+	} else if !slices.Equal(args, []string{wire.ServeArg}) {
 		return errors.New("workers start this program inside sandboxes; keep it beside sandpit, and run that")
 	}
 	stream, err := agent.Stdio()
 	if err != nil {
 		return err
 	}
-	return agent.Serve(stream)
+	return serve(stream)
 }

@@ -1,28 +1,124 @@
 package docker
 
 import (
+	"context"
 	"encoding/json"
+	"errors"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
-	"sync"
+	"time"
 
 	"github.com/docker/docker/api/types/container"
 	"github.com/docker/docker/api/types/mount"
 	"github.com/docker/docker/api/types/system"
 	"github.com/moby/profiles/seccomp"
+	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
+// ownContainer is a container that holds one sandbox.
+type ownContainer struct {
+	engine                       *Engine
+	containerID, name, shownName string
+	unifiedCgroup                bool
+	stream                       *attachStream
+}
+
+// startContainer gives the sandbox a container of its own.
+func (r runtime) startContainer(ctx context.Context, s *sandbox, made makings) (err error) {
+	c := &ownContainer{engine: r.engine, name: newName(), unifiedCgroup: made.daemon.CgroupVersion == "2"}
+	host := r.hostConfig(made.daemon, s.size, made.mounts)
+	if c.containerID, err = r.engine.create(ctx, c.name, r.containerConfig(made.daemon, made.image), host); err != nil {
+		return err
+	}
+	s.enclosure = c
+	if c.stream, err = r.engine.startAttached(ctx, c.containerID); err == nil {
+		s.Client, err = client.Connect(ctx, c.stream, made.guest)
+	}
+	if err != nil {
+		return errors.Join(s.explainLoss(ctx, err), r.engine.discard(ctx, c.containerID))
+	}
+	return nil
+}
+
+func (c *ownContainer) id() string { return c.containerID }
+
+// showDeadline puts it in the container's name, as labels cannot change.
+func (c *ownContainer) showDeadline(ctx context.Context, deadline time.Time) error {
+	name := c.name
+	if !deadline.IsZero() {
+		name += deadlineMark + strconv.FormatInt(deadline.Unix()+1, 10)
+	}
+	if name == c.shownName {
+		return nil // Docker would refuse.
+	}
+	err := c.engine.client.ContainerRename(ctx, c.containerID, name)
+	if err == nil {
+		c.shownName = name
+	}
+	return err
+}
+
+func (c *ownContainer) awaitExit(ctx context.Context) error {
+	exited, failed := c.engine.client.ContainerWait(ctx, c.containerID, container.WaitConditionNotRunning)
+	select {
+	case <-exited:
+		return nil
+	case err := <-failed:
+		return err
+	}
+}
+
+// ending may be called once nothing reads the stream any more.
+func (c *ownContainer) ending(ctx context.Context) *ending {
+	if c.awaitExit(ctx) != nil {
+		return nil
+	}
+	// The news of an OOM can reach Docker just after the news of the exit.
+	const looks, between = 3, 100 * time.Millisecond
+	for look := 1; ; look++ {
+		found, err := c.engine.client.ContainerInspect(ctx, c.containerID)
+		if err != nil {
+			return nil
+		}
+		if state := found.State; state.OOMKilled || look == looks {
+			// Under cgroup v2 Docker's flag is also set by the host's OOM killer.
+			return &ending{exitCode: state.ExitCode, oomKilled: state.OOMKilled, maybeHosts: c.unifiedCgroup, lastWords: c.stream.complaints}
+		}
+		time.Sleep(between)
+	}
+}
+
+func (c *ownContainer) cpuUsed(ctx context.Context) (time.Duration, error) {
+	response, err := c.engine.client.ContainerStatsOneShot(ctx, c.containerID)
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = response.Body.Close() }()
+	var stats container.StatsResponse
+	err = json.NewDecoder(response.Body).Decode(&stats)
+	return time.Duration(stats.CPUStats.CPUUsage.TotalUsage), err
+}
+
+func (c *ownContainer) remove(ctx context.Context) error {
+	// The guest is exiting by itself, which spares Docker the process that it starts to kill one.
+	const exitGrace = time.Second
+	brief, cancel := context.WithTimeout(ctx, exitGrace)
+	defer cancel()
+	_ = c.awaitExit(brief)
+	return c.engine.removeContainer(ctx, c.containerID)
+}
+
 func (r runtime) containerConfig(info system.Info, image imageInfo) *container.Config {
 	return &container.Config{
-		Image: image.id, Entrypoint: []string{guestPath}, Cmd: []string{wire.ServeArg},
-		User: "0:0", WorkingDir: "/", Hostname: guest.Hostname,
-		// These are for the guest alone, in place of whatever the image sets for its own Go programs.
-		Env:         []string{"GOMAXPROCS=1", "GOGC=100", "GOMEMLIMIT=off", "GODEBUG="},
+		Image: image.id, Entrypoint: []string{guest.Path}, Cmd: []string{wire.ServeArg},
+		User: "0:0", WorkingDir: "/", Hostname: guest.Hostname, Env: guest.Env(),
 		AttachStdin: true, AttachStdout: true, AttachStderr: true, OpenStdin: true,
 		// The guest's input then ends with our connection, so a dead worker's sandboxes stop by themselves.
 		StdinOnce: true,
@@ -46,11 +142,11 @@ func (r runtime) makesLoopback(info system.Info) bool {
 var networkFlag = regexp.MustCompile(`(?:^| )--?network[= ](\S+)`)
 
 func (r runtime) hostConfig(info system.Info, size runtimes.Size, mounts []mount.Mount) *container.HostConfig {
-	memory, pids := guest.MemoryCap(size), guest.PidsCap(size)
+	memory, pids := guest.Caps(r.kernel(), size)
 	host := &container.HostConfig{
 		Mounts: mounts, Tmpfs: map[string]string{}, ReadonlyRootfs: true,
 		NetworkMode: "none", IpcMode: container.IPCModeNone, Init: new(false),
-		CapDrop: []string{"ALL"}, CapAdd: guest.Capabilities(), SecurityOpt: []string{"no-new-privileges"},
+		CapDrop: []string{"ALL"}, CapAdd: guest.Capabilities(r.kernel()), SecurityOpt: []string{"no-new-privileges"},
 		LogConfig: container.LogConfig{Type: "none"},
 	}
 	for path, options := range guest.Tmpfs(size) {
@@ -64,34 +160,40 @@ func (r runtime) hostConfig(info system.Info, size runtimes.Size, mounts []mount
 		host.CgroupnsMode = container.CgroupnsModePrivate
 	}
 	if r.name == runtimes.GVisor {
-		// gVisor's own kernel shares the cgroup, and dies if it is refused a thread or a page.
-		const kernelBytes, bytesPerProcess, kernelThreads, threadsPerProcess = 128 << 20, 1 << 20, 256, 16
-		memory += kernelBytes + pids*bytesPerProcess
-		pids = kernelThreads + pids*threadsPerProcess
-		// With this capability, which no program gets, the guest's own threads do not count against pids.
-		host.Runtime, host.CapAdd = runscName, append(host.CapAdd, "SYS_RESOURCE")
+		host.Runtime = runscName
 	} else {
 		// Named, because the guest must know its kernel, and the daemon's default may be another.
 		host.Runtime = "runc"
-		host.SecurityOpt = append(host.SecurityOpt, "seccomp="+seccompProfile())
-		// A closed connection then frees its port at once, for the next job under reuse too.
-		host.Sysctls = map[string]string{"net.ipv4.tcp_max_tw_buckets": "0"}
+		host.SecurityOpt = append(host.SecurityOpt, seccompOption())
+		host.Sysctls = sysctls()
 	}
 	host.Resources = container.Resources{Memory: memory, MemorySwap: memory, PidsLimit: &pids, NanoCPUs: int64(size.CPUs * 1e9)}
 	return host
 }
 
-// seccompProfile is Docker's default for the host's own architecture alone, whatever the daemon's is.
+// sysctls have a closed connection free its port at once, for the next job under reuse too.
+func sysctls() map[string]string { return map[string]string{"net.ipv4.tcp_max_tw_buckets": "0"} }
+
+// seccompOption is Docker's default profile for the host's own architecture alone, whatever the daemon's is, with more calls allowed.
 // runc compiles it at every start, which takes much longer with the 32-bit ones.
-var seccompProfile = sync.OnceValue(func() string {
+func seccompOption(more ...string) string {
 	profile := seccomp.DefaultProfile()
 	profile.ArchMap = nil
 	profile.Syscalls = slices.DeleteFunc(profile.Syscalls, func(rule *seccomp.Syscall) bool {
-		return rule.Includes != nil && len(rule.Includes.Caps) > 0
+		// A rule with conditions would stand in the way of one without.
+		return (rule.Includes != nil && len(rule.Includes.Caps) > 0) || (len(rule.Args) > 0 && slices.Contains(more, rule.Names[0]))
 	})
+	if len(more) > 0 {
+		profile.Syscalls = append(profile.Syscalls, &seccomp.Syscall{LinuxSyscall: specs.LinuxSyscall{Names: more, Action: specs.ActAllow}})
+	}
+	for _, rule := range profile.Syscalls {
+		if rule.Excludes != nil {
+			rule.Excludes.Caps = nil // Cells have none of the spawner's.
+		}
+	}
 	text, err := json.Marshal(profile)
 	if err != nil {
 		panic(err) // It holds nothing that JSON refuses.
 	}
-	return string(text)
-})
+	return "seccomp=" + string(text)
+}

@@ -3,30 +3,29 @@ package docker
 import (
 	"testing"
 
-	"github.com/docker/docker/api/types/container"
-
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 func TestADeathIsTheProgramsOnlyWithEvidence(t *testing.T) {
 	memory, processes := runtimes.LimitMemory, runtimes.LimitProcesses
-	starved, crashed := &container.State{ExitCode: 137, OOMKilled: true}, &container.State{ExitCode: 2}
+	starved, crashed := &ending{exitCode: 137, oomKilled: true}, &ending{exitCode: 2}
+	unsure := &ending{exitCode: 137, oomKilled: true, maybeHosts: true}
 	for name, test := range map[string]struct {
-		gvisor, unified bool
-		state           *container.State
-		pressed, want   runtimes.Limit
+		gvisor        bool
+		state         *ending
+		pressed, want runtimes.Limit
 	}{
 		"Docker is away":                  {gvisor: true, pressed: memory},
-		"killed by someone":               {gvisor: true, state: &container.State{ExitCode: 137}, pressed: processes},
-		"cut off from the worker":         {gvisor: true, state: &container.State{}, pressed: processes},
+		"killed by someone":               {gvisor: true, state: &ending{exitCode: 137}, pressed: processes},
+		"cut off from the worker":         {gvisor: true, state: &ending{}, pressed: processes},
 		"a crash with no pressure":        {gvisor: true, state: crashed},
 		"its own cgroup's OOM":            {gvisor: true, state: starved, want: memory},
-		"an OOM that may be the host's":   {gvisor: true, unified: true, state: starved},
-		"an OOM after pressure":           {gvisor: true, unified: true, state: starved, pressed: memory, want: memory},
+		"an OOM that may be the host's":   {gvisor: true, state: unsure},
+		"an OOM after pressure":           {gvisor: true, state: unsure, pressed: memory, want: memory},
 		"gVisor crashed under a bomb":     {gvisor: true, state: crashed, pressed: processes, want: processes},
 		"a guest that crashed under runc": {state: crashed, pressed: processes},
 	} {
-		s := sandbox{gvisor: test.gvisor, unifiedCgroup: test.unified}
+		s := sandbox{gvisor: test.gvisor}
 		if got := s.causeOfDeath(test.state, func(limit runtimes.Limit) bool { return limit == test.pressed }); got != test.want {
 			t.Errorf("%s: got %q, want %q", name, got, test.want)
 		}

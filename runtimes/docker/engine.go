@@ -1,5 +1,5 @@
-// Package docker runs sandboxes as Docker containers, under runc or gVisor, and is the only place
-// that talks to the Docker daemon.
+// Package docker runs sandboxes as cells in a Docker container, or as containers of their own, on the host's kernel
+// or on gVisor. It is the only place that talks to the Docker daemon.
 package docker
 
 import (
@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/docker/docker/api/types/system"
 	"github.com/docker/docker/client"
+	"github.com/hashicorp/yamux"
 )
 
 // runscName is what gVisor is registered as in the daemon.
@@ -54,6 +56,13 @@ type Engine struct {
 	// guestDigest checks and hashes the guest binary.
 	guestDigest     lazyCache[string]
 	warnOfOldGVisor sync.Once
+
+	// spawners are this engine's own, by what they are made of. tunnels lead to those of others, by container id.
+	spawners lazyCache[*spawner]
+	tunnels  lazyCache[*yamux.Session]
+	// running has each spawner whose container may be there, and cellsWork whether each imageOn has been seen to take cells.
+	running, cellsWork sync.Map
+	anyRefused         atomic.Bool
 }
 
 // New does not contact the daemon.
@@ -75,8 +84,16 @@ func New(config Config) (*Engine, error) {
 	return &Engine{config: config, client: api}, nil
 }
 
-// Close releases idle connections. Destroy the sandboxes first.
-func (e *Engine) Close() error { return e.client.Close() }
+// Close stops the engine's spawners, and releases its connections. Destroy the sandboxes first.
+func (e *Engine) Close() error {
+	var stopping sync.WaitGroup
+	for each := range e.running.Range {
+		stopping.Go(each.(*spawner).stop)
+	}
+	stopping.Wait()
+	e.closeTunnels(func(string) bool { return true })
+	return e.client.Close()
+}
 
 // Address is the daemon's, such as unix:///var/run/docker.sock.
 func (e *Engine) Address() string { return e.client.DaemonHost() }
@@ -87,8 +104,12 @@ func (e *Engine) HasGVisor(ctx context.Context) (bool, error) {
 	if err != nil {
 		return false, e.failed("ask Docker for its runtimes", err)
 	}
+	return e.hasGVisor(info), nil
+}
+
+func (e *Engine) hasGVisor(info system.Info) bool {
 	_, registered := info.Runtimes[runscName]
-	return registered || (!e.config.NoCells && e.config.Runsc != ""), nil
+	return registered || (!e.config.NoCells && e.config.Runsc != "")
 }
 
 // failed names the action that went wrong, or the next step if the daemon cannot be reached at all.

@@ -17,8 +17,6 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 )
 
-const guestPath = "/.sandpit/sandpit-guest"
-
 // guestMounts add to an image what every sandbox needs: the guest, and the files of /etc that the image lacks.
 type guestMounts []mount.Mount
 
@@ -54,13 +52,13 @@ func (e *Engine) makeGuestMounts(ctx context.Context, image imageInfo) (guestMou
 			for name, content := range files {
 				err = errors.Join(err, addFile(archive, name, 0o644, []byte(content)))
 			}
-			return errors.Join(err, addFile(archive, path.Base(guestPath), 0o755, binary))
+			return errors.Join(err, addFile(archive, path.Base(guest.Path), 0o755, binary))
 		},
 	})
 	if err != nil {
 		return nil, fmt.Errorf("prepare the guest: %w", err)
 	}
-	made = append(made, e.volumeMount(filled.name, path.Dir(guestPath)))
+	made = append(made, e.volumeMount(filled.name, path.Dir(guest.Path)))
 	for name := range files {
 		// Before Engine 26 a volume can only be mounted whole. A bind also fails if the volume is gone.
 		made = append(made, mount.Mount{Type: mount.TypeBind, Source: path.Join(filled.hostPath, name), Target: "/etc/" + name, ReadOnly: true})

@@ -17,7 +17,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
-// Resources lists the deployment's containers and volumes, and the default images.
+// Resources lists the deployment's containers, cells and volumes, and the default images.
 func (e *Engine) Resources(ctx context.Context) ([]runtimes.Resource, error) {
 	// All containers are listed, because anyone's may use one of our images.
 	containers, err := e.client.ContainerList(ctx, container.ListOptions{All: true})
@@ -25,6 +25,7 @@ func (e *Engine) Resources(ctx context.Context) ([]runtimes.Resource, error) {
 		return nil, e.failed("list containers", err)
 	}
 	var resources []runtimes.Resource
+	var spawners []container.Summary
 	used := map[string]bool{}
 	for _, found := range containers {
 		used[found.ImageID] = true
@@ -33,6 +34,9 @@ func (e *Engine) Resources(ctx context.Context) ([]runtimes.Resource, error) {
 		}
 		if deployment, labelled := found.Labels[labelDeployment]; labelled && deployment == e.config.Deployment {
 			resources = append(resources, sandboxResource(found))
+		}
+		if deployment, labelled := found.Labels[labelSpawner]; labelled && deployment == e.config.Deployment {
+			spawners = append(spawners, found)
 		}
 	}
 	volumes, err := e.volumeResources(ctx, used)
@@ -43,7 +47,7 @@ func (e *Engine) Resources(ctx context.Context) ([]runtimes.Resource, error) {
 	if err != nil {
 		return nil, err
 	}
-	return slices.Concat(resources, volumes, images), nil
+	return slices.Concat(resources, e.cellResources(ctx, spawners), volumes, images), nil
 }
 
 func sandboxResource(found container.Summary) runtimes.Resource {
@@ -128,6 +132,9 @@ func (e *Engine) Remove(ctx context.Context, resource runtimes.Resource) error {
 	var err error
 	switch resource.Kind {
 	case runtimes.KindSandbox:
+		if spawnerID, name, isCell := strings.Cut(resource.ID, "/"); isCell {
+			return e.removeCell(ctx, spawnerID, name)
+		}
 		return e.removeContainer(ctx, resource.ID)
 	case runtimes.KindVolume:
 		err = e.client.VolumeRemove(ctx, resource.ID, false)

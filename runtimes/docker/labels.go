@@ -9,6 +9,8 @@ import (
 
 const (
 	labelDeployment = "sandpit.deployment"
+	// labelSpawner takes its place on a spawner, which janitors from before cells would remove.
+	labelSpawner = "sandpit.spawner"
 	// labelExpires is a container's hard maximum age, in Unix seconds.
 	labelExpires = "sandpit.expires"
 	// labelHelper marks a container that is in use although it does not run.

@@ -63,6 +63,23 @@ func (m *lazyCache[V]) forget(key string) {
 	delete(m.entries, key)
 }
 
+// forgetIf forgets the values that have been made and match, and returns them.
+func (m *lazyCache[V]) forgetIf(match func(key string, value V) bool) (forgotten []V) {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	for key, entry := range m.entries {
+		select {
+		case <-entry.ready:
+			if match(key, entry.value) {
+				delete(m.entries, key)
+				forgotten = append(forgotten, entry.value)
+			}
+		default:
+		}
+	}
+	return forgotten
+}
+
 func (m *lazyCache[V]) forgetAll() {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/containerd/errdefs"
 	"github.com/docker/docker/api/types/container"
+	"github.com/docker/docker/api/types/mount"
 	"github.com/docker/docker/api/types/system"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -56,15 +57,14 @@ func (r runtime) suitableDaemon(ctx context.Context) (system.Info, error) {
 }
 
 func (r runtime) checkDaemon(info system.Info) error {
-	_, hasRunsc := info.Runtimes[runscName]
 	const controller = "enable the %s cgroup controller on the host; rootless Docker needs cgroup v2 with that controller delegated"
 	switch {
 	case r.name != runtimes.Docker && r.name != runtimes.GVisor:
 		return fmt.Errorf("the runtime %q is not one of Docker's", r.name)
 	case info.OSType != "linux":
 		return errors.New("the Docker daemon does not run Linux containers")
-	case r.name == runtimes.GVisor && !hasRunsc:
-		return errors.New("the gvisor runtime needs runsc, which Docker lacks: install it and register it in Docker's daemon.json, as deploy/setup.sh does")
+	case r.name == runtimes.GVisor && !r.engine.hasGVisor(info):
+		return errors.New("the gvisor runtime needs runsc: install it with deploy/setup.sh gvisor")
 	case !info.MemoryLimit:
 		return fmt.Errorf("memory_mb cannot be enforced: "+controller, "memory")
 	case !info.SwapLimit:
@@ -81,8 +81,7 @@ func (r runtime) checkDaemon(info system.Info) error {
 
 func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
 	started, err := r.start(ctx, spec)
-	if errdefs.IsNotFound(err) || errdefs.IsInvalidArgument(err) || errors.Is(err, client.ErrIncomplete) {
-		// A janitor or an operator may have removed an image or a volume since we last looked.
+	if isStale(err) {
 		r.engine.images.forgetAll()
 		r.engine.volumes.forgetAll()
 		r.engine.guestMounts.forgetAll()
@@ -93,6 +92,11 @@ func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbo
 		return nil, err
 	}
 	return started, nil
+}
+
+// isStale is true if a janitor or an operator may have removed an image or a volume since we last looked.
+func isStale(err error) bool {
+	return errdefs.IsNotFound(err) || errdefs.IsInvalidArgument(err) || errors.Is(err, client.ErrIncomplete)
 }
 
 // explainHost names the cause of a failed start, if it is a known fault of the host's.
@@ -109,30 +113,30 @@ func explainHost(info system.Info, err error) error {
 	return err
 }
 
+// makings are what a cell and a container are both made of.
+type makings struct {
+	daemon system.Info
+	image  imageInfo
+	mounts []mount.Mount
+	guest  client.Config
+}
+
 func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err error) {
-	info, err := r.suitableDaemon(ctx)
-	if err != nil {
+	made := makings{guest: client.Config{Kernel: r.kernel(), Spec: spec}}
+	if made.daemon, err = r.suitableDaemon(ctx); err != nil {
 		return nil, err
 	}
-	defer func() { err = explainHost(info, err) }()
-	image, err := r.engine.image(ctx, spec.Image)
-	if err != nil {
+	defer func() { err = explainHost(made.daemon, err) }()
+	if made.image, err = r.engine.image(ctx, spec.Image); err != nil {
 		return nil, err
 	}
-	mounts, expect, err := r.engine.mounts(ctx, image, spec)
-	if err != nil {
+	if made.mounts, made.guest.Expect, err = r.engine.mounts(ctx, made.image, spec); err != nil {
 		return nil, err
 	}
-	host := r.hostConfig(info, spec.Size, mounts)
-	s := &sandbox{
-		engine: r.engine, name: newName(), digest: image.id,
-		gvisor: r.name == runtimes.GVisor, unifiedCgroup: info.CgroupVersion == "2", cpus: spec.Size.CPUs,
-	}
-	if s.id, err = r.engine.create(ctx, s.name, r.containerConfig(info, image), host); err != nil {
+	made.guest.ImageEnv = made.image.env
+	s := &sandbox{digest: made.image.id, gvisor: r.name == runtimes.GVisor, size: spec.Size}
+	if err := r.enclose(ctx, s, made); err != nil {
 		return nil, err
-	}
-	if err := s.boot(ctx, client.Config{Kernel: r.kernel(), Spec: spec, ImageEnv: image.env, Expect: expect}); err != nil {
-		return nil, errors.Join(err, r.engine.discard(ctx, s.id))
 	}
 	if s.OldGVisor {
 		r.engine.warnOfOldGVisor.Do(func() {

@@ -6,72 +6,70 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/docker/docker/api/types/container"
-
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 )
 
+// sandbox is a guest, with the cell or the container around it.
 type sandbox struct {
 	*client.Client
-	engine                *Engine
-	id, name, digest      string
-	gvisor, unifiedCgroup bool
-	cpus                  float64
-	stream                *attachStream
-	deadline              deadlineNotice
+	enclosure enclosure
+	digest    string
+	gvisor    bool
+	size      runtimes.Size
+	deadline  deadlineNotice
 }
 
-func (s *sandbox) ID() string          { return s.id }
+// enclosure is a cell or a container.
+type enclosure interface {
+	id() string
+	// showDeadline puts a deadline where janitors find it. The zero time takes it back.
+	showDeadline(ctx context.Context, deadline time.Time) error
+	// ending waits for its end. It is nil if that cannot be learned.
+	ending(ctx context.Context) *ending
+	cpuUsed(ctx context.Context) (time.Duration, error)
+	remove(ctx context.Context) error
+}
+
+func (s *sandbox) ID() string          { return s.enclosure.id() }
 func (s *sandbox) ImageDigest() string { return s.digest }
 
-// SharesQuotas reports whether programs draw on the host's per-user kernel quotas for runtimes.UID.
-func (s *sandbox) SharesQuotas() bool { return !s.gvisor }
+// SharesQuotas tells verify that the kernel's allowances for the programs' user are not this sandbox's alone.
+func (s *sandbox) SharesQuotas() bool {
+	_, isContainer := s.enclosure.(*ownContainer)
+	return isContainer && !s.gvisor
+}
 
-func (s *sandbox) boot(ctx context.Context, config client.Config) error {
-	attached, err := s.engine.attach(ctx, s.id)
-	if err != nil {
-		return s.engine.failed("attach to a container", err)
-	}
-	s.stream = newAttachStream(attached)
-	if err := s.engine.client.ContainerStart(ctx, s.id, container.StartOptions{}); err != nil {
-		attached.Close()
-		return s.engine.failed("start a container", err)
-	}
-	s.Client, err = client.Connect(ctx, s.stream, config)
-	if errors.Is(err, client.ErrLost) {
-		return s.explain(err, s.finalState(ctx))
+func (s *sandbox) Resize(ctx context.Context, size runtimes.Size) error {
+	err := s.Client.Resize(ctx, size)
+	if err == nil {
+		s.size = size
 	}
 	return err
 }
 
-// explain adds what is known of a container's end, once nothing reads its stream any more.
-func (s *sandbox) explain(err error, state *container.State) error {
-	if state != nil {
-		err = fmt.Errorf("%w; the container exited with %d (killed for memory: %t)", err, state.ExitCode, state.OOMKilled)
-	}
-	if len(s.stream.complaints) > 0 {
-		err = fmt.Errorf("%w; its last words: %s", err, client.Printable(string(s.stream.complaints)))
-	}
-	return err
-}
-
-func (s *sandbox) awaitExit(ctx context.Context) error {
-	exited, failed := s.engine.client.ContainerWait(ctx, s.id, container.WaitConditionNotRunning)
-	select {
-	case <-exited:
-		return nil
-	case err := <-failed:
+// explain adds what is known of a sandbox's end to the error of its lost guest.
+func explain(err error, end *ending) error {
+	if end == nil {
 		return err
 	}
+	err = fmt.Errorf("%w; it exited with %d (killed for memory: %t)", err, end.exitCode, end.oomKilled)
+	if len(end.lastWords) > 0 {
+		err = fmt.Errorf("%w; its last words: %s", err, client.Printable(string(end.lastWords)))
+	}
+	return err
+}
+
+// explainLoss is for the error of client.Connect.
+func (s *sandbox) explainLoss(ctx context.Context, err error) error {
+	if errors.Is(err, client.ErrLost) {
+		return explain(err, s.inquest(ctx))
+	}
+	return err
 }
 
 func (s *sandbox) Destroy(ctx context.Context) error {
 	s.deadline.stop()
 	s.Close()
-	// The guest now exits by itself, which spares Docker the process that it starts to kill one.
-	const exitGrace = time.Second
-	brief, cancel := context.WithTimeout(ctx, exitGrace)
-	defer cancel()
-	_ = s.awaitExit(brief)
-	return s.engine.removeContainer(ctx, s.id)
+	return s.enclosure.remove(ctx)
 }

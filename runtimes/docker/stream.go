@@ -11,13 +11,13 @@ import (
 	"github.com/docker/docker/api/types/container"
 )
 
-// attachStream is the guest's standard input and output. Docker frames what comes out.
+// attachStream is a container's or a tunnel's standard input and output. Docker frames what comes out.
 type attachStream struct {
 	net.Conn
 	from *bufio.Reader
 	// left counts the bytes of output that remain in the current frame.
 	left int
-	// complaints are the first bytes from the guest's standard error, or from the daemon.
+	// complaints are the first bytes from its standard error, or from the daemon.
 	complaints []byte
 }
 
@@ -48,15 +48,30 @@ func (s *attachStream) Read(into []byte) (int, error) {
 	return n, err
 }
 
+// startAttached starts a container, and gives its standard streams.
+func (e *Engine) startAttached(ctx context.Context, id string) (*attachStream, error) {
+	attached, err := e.attach(ctx, func() (types.HijackedResponse, error) {
+		return e.client.ContainerAttach(ctx, id, container.AttachOptions{Stream: true, Stdin: true, Stdout: true, Stderr: true})
+	})
+	if err != nil {
+		return nil, e.failed("attach to a container", err)
+	}
+	if err := e.client.ContainerStart(ctx, id, container.StartOptions{}); err != nil {
+		attached.Close()
+		return nil, e.failed("start a container", err)
+	}
+	return newAttachStream(attached), nil
+}
+
 // attach gives up when ctx ends, which the client does not do while it waits for the daemon's answer.
-func (e *Engine) attach(ctx context.Context, id string) (types.HijackedResponse, error) {
+func (e *Engine) attach(ctx context.Context, hijack func() (types.HijackedResponse, error)) (types.HijackedResponse, error) {
 	type result struct {
 		response types.HijackedResponse
 		err      error
 	}
 	answered := make(chan result)
 	go func() {
-		response, err := e.client.ContainerAttach(ctx, id, container.AttachOptions{Stream: true, Stdin: true, Stdout: true, Stderr: true})
+		response, err := hijack()
 		select {
 		case answered <- result{response, err}:
 		case <-ctx.Done():

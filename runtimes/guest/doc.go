@@ -13,7 +13,7 @@
 //	Load, a tar body, a files body   →   Reply
 //	Start, perhaps a stdin body      →   Started, Output..., Tail..., Reply with the outcome
 //	Collect or Export                →   a tar body, Reply
-//	Scrub                            →   Reply
+//	Scrub, Clear or SetSize          →   Reply
 //	Input or WriteFile, a body       →   Reply, which comes early if it is a refusal
 //	CloseInput, Signal, Resize, Kill →   Reply
 //	ReadFile                         →   a body, Reply
@@ -22,7 +22,7 @@
 //	Dial                             →   Reply, and then a body each way
 //	a body each way                  ←   Proxy, for each connection that a program makes to the proxy
 //
-// Setup comes first. Load, Collect, Export, Scrub and a job's step run one at a time, and all else runs
+// Setup comes first. Load, Collect, Export, Scrub, Clear, SetSize and a job's step run one at a time, and all else runs
 // at once. The worker cancels a request by closing its stream before the reply.
 //
 // # Commands

@@ -17,12 +17,34 @@ const (
 	Hosts = "127.0.0.1\tlocalhost " + Hostname + "\n::1\tip6-localhost ip6-loopback\n"
 	// UserName is the name of runtimes.UID.
 	UserName = "sandpit"
+	// ServerUID is the user of a fork server inside a sandbox.
+	ServerUID = 999
+	// Path is where a container has the guest.
+	Path = "/.sandpit/sandpit-guest"
 )
 
-// Capabilities are what the guest starts with. It gives up the last three before any program runs,
-// except that on gVisor it keeps SYS_PTRACE, with which it lengthens a stack.
-func Capabilities() []string {
-	return []string{"CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "SETPCAP", "SYS_NICE", "SYS_PTRACE"}
+// Env is for the guest alone, in place of whatever an image sets for its own Go programs.
+func Env() []string { return []string{"GOMAXPROCS=1", "GOGC=100", "GOMEMLIMIT=off", "GODEBUG="} }
+
+// Capabilities are what the guest of a container starts with. It gives up those from SETPCAP on before any program runs.
+// On gVisor it keeps SYS_PTRACE, with which it lengthens a stack, and SYS_RESOURCE, which exempts its threads from pids.
+func Capabilities(kernel wire.Kernel) []string {
+	names := []string{"CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "SETPCAP", "SYS_NICE", "SYS_PTRACE"}
+	if kernel == wire.GVisor {
+		return append(names, "SYS_RESOURCE")
+	}
+	return names
+}
+
+// Caps are the limits of the host's cgroup: bytes of memory, and processes and threads.
+func Caps(kernel wire.Kernel, size runtimes.Size) (memory, pids int64) {
+	memory, pids = MemoryCap(size), PidsCap(size)
+	if kernel == wire.GVisor {
+		// gVisor's own kernel shares the cgroup, and dies if it is refused a thread or a page.
+		const kernelBytes, bytesPerProcess, kernelThreads, threadsPerProcess = 128 << 20, 1 << 20, 256, 16
+		return memory + kernelBytes + pids*bytesPerProcess, kernelThreads + pids*threadsPerProcess
+	}
+	return memory, pids
 }
 
 // MemoryCap is the cgroup's limit in bytes: a backstop on the sum of what the guest holds apart.

@@ -43,7 +43,7 @@ func (v *verifier) spec() runtimes.Spec {
 
 // inSandbox gives a sandbox its size in the way that a job's gets it, so that those are the limits that are tried.
 func (v *verifier) inSandbox(ctx context.Context, spec runtimes.Spec, trials ...trial) (err error) {
-	size := spec.Size
+	asked := spec
 	resizing, resizes := v.Runtime.(runtimes.Resizing)
 	if resizes {
 		spec = resizing.Generalize(spec)
@@ -58,7 +58,11 @@ func (v *verifier) inSandbox(ctx context.Context, spec runtimes.Spec, trials ...
 		err = errors.Join(err, sandbox.Destroy(ctx))
 	}()
 	if resizes {
-		if err := sandbox.Resize(ctx, size); err != nil {
+		err := sandbox.Resize(ctx, asked.Size)
+		if errors.Is(err, runtimes.ErrFixedSize) && resizing.Generalize(asked).Size != spec.Size {
+			// The runtime has just found that this host refuses cells.
+			return v.inSandbox(ctx, asked, trials...)
+		} else if err != nil {
 			return fmt.Errorf("give a sandbox its size: %w", err)
 		}
 	}

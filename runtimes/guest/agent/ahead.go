@@ -23,11 +23,17 @@ var readAtStart = []string{
 	"LD_", "GLIBC_", "MALLOC_", "GCONV_", "LC_", "LANG", "LOCPATH", "NLSPATH", "TZ",
 }
 
+// readAtImport are those that preloaded modules and their libraries read.
+var readAtImport = []string{"NPY_", "NUMPY_", "NUMEXPR_", "PANDAS_", "OPENBLAS_", "GOTO", "OMP_", "GOMP_", "MKL_", "BLIS_", "ARROW_", "PYTZ_"}
+
 // interpreter is a process that waits in its hook.
 type interpreter struct {
 	process *process
-	env     []string
-	hook    hook
+	pid     int
+	// preloaded are the top-level modules that a plain start would not have imported yet.
+	preloaded []string
+	env       []string
+	hook      hook
 	// gate is the pipe that the hook reads up to its end.
 	gate *os.File
 	// startCPU is what it used before any job.
@@ -43,20 +49,24 @@ func (a *agent) startAhead() error {
 	if !a.startsAhead() {
 		return nil
 	}
+	server := a.forkServer
 	pid, err := a.launchAhead()
+	if server != nil && server.shared {
+		server.releaseGroup()
+		a.forkServer = nil // It forks once for a sandbox.
+	}
 	switch {
 	case err != nil:
 		return err
-	case pid == 0 && a.forkServer != nil:
-		if err := errors.Join(a.stopForkServer(), a.dropAhead()); err != nil {
+	case pid == 0 && server != nil:
+		if err := errors.Join(a.stopForkServer(server), a.dropAhead()); err != nil {
 			return err
 		}
 		return a.startAhead()
 	case pid == 0:
 		return a.dropAhead()
-	case a.forkServer != nil:
-		a.ahead.process.first = a.children.followForked(pid)
-		return checkUnprivileged(pid)
+	case server != nil:
+		return a.adoptForked(server, pid)
 	}
 	a.ahead.startCPU = processStat(pid).cpu
 	return nil
@@ -69,7 +79,7 @@ func (a *agent) launchAhead() (pid int, err error) {
 	if !known {
 		return 0, fmt.Errorf("%q cannot be started ahead: only python and node can", ahead.Interpreter)
 	}
-	if err := hook.install(); err != nil {
+	if err := InstallHooks(); err != nil {
 		return 0, err
 	}
 	gate, gateEnd, err := a.pipe(true)
@@ -96,9 +106,11 @@ func (a *agent) launchAhead() (pid int, err error) {
 	}
 	a.ahead = &interpreter{process: started, env: ahead.Env, hook: hook, gate: gate}
 	if report, err := io.ReadAll(ready); err == nil {
-		pid, _ = strconv.Atoi(string(report))
+		id, modules, _ := strings.Cut(string(report), " ")
+		a.ahead.pid, _ = strconv.Atoi(id)
+		a.ahead.preloaded = strings.Fields(modules)
 	}
-	return pid, nil
+	return a.ahead.pid, nil
 }
 
 // searchesWorkspace is true if any file of a job could take part in Python's start.
@@ -148,7 +160,8 @@ func (i *interpreter) canTakeOn(env []string) bool {
 	added := i.added(env)
 	return len(env)-len(added) == len(i.env) && len(strings.Join(added, " ")) < 4<<10 &&
 		!slices.ContainsFunc(added, func(entry string) bool {
-			return slices.ContainsFunc(readAtStart, func(prefix string) bool { return strings.HasPrefix(entry, prefix) })
+			named := func(prefix string) bool { return strings.HasPrefix(entry, prefix) }
+			return slices.ContainsFunc(readAtStart, named) || (len(i.preloaded) > 0 && slices.ContainsFunc(readAtImport, named))
 		})
 }
 
@@ -164,6 +177,16 @@ func (i *interpreter) missedFiles(workspace string) bool {
 			if strings.HasPrefix(word, workspace+"/") && exists(word) {
 				return true
 			}
+		}
+	}
+	if len(i.preloaded) > 0 {
+		// The job's own module of the same name must win.
+		entries, err := os.ReadDir(workspace)
+		if err != nil || slices.ContainsFunc(entries, func(entry os.DirEntry) bool {
+			module, _, _ := strings.Cut(entry.Name(), ".")
+			return slices.Contains(i.preloaded, module)
+		}) {
+			return true
 		}
 	}
 	return slices.ContainsFunc(i.hook.looksFor, func(name string) bool { return exists(filepath.Join(workspace, name)) })

@@ -22,23 +22,26 @@ type cgroupMeter struct {
 	nearCap int64
 }
 
-// openCgroup refuses a cgroup that lacks a limit, as Docker drops those that a host cannot enforce.
-func openCgroup(dir string, setup wire.Setup) (*cgroupMeter, error) {
-	m := &cgroupMeter{dir: dir, unified: exists(dir + "/cgroup.controllers"), hasPeak: exists(dir + "/memory.peak")}
+func openCgroup(dir string) *cgroupMeter {
+	return &cgroupMeter{dir: dir, unified: exists(dir + "/cgroup.controllers"), hasPeak: exists(dir + "/memory.peak")}
+}
+
+// expect refuses a cgroup that lacks a limit, as Docker drops those that a host cannot enforce.
+func (m *cgroupMeter) expect(size wire.SetSize) error {
 	memory, pids, quota := "/memory/memory.limit_in_bytes", "/pids/pids.max", "/cpu/cpu.cfs_quota_us"
 	if m.unified {
 		memory, pids, quota = "/memory.max", "/pids.max", "/cpu.max"
 	}
 	m.memoryCap = m.value(memory, "")
-	limited := m.memoryCap <= setup.MemoryCap && m.value(pids, "") <= int64(setup.Size.Pids+wire.GuestThreads) && m.value(quota, "") > 0
+	limited := m.memoryCap <= size.MemoryCap && m.value(pids, "") <= int64(size.Size.Pids+wire.GuestThreads) && m.value(quota, "") > 0
 	if m.err == nil && !limited {
 		m.err = errors.New("one is missing or too high")
 	}
 	if m.err != nil {
-		return nil, fmt.Errorf("the host does not enforce the sandbox's memory, process and CPU limits: %w", m.err)
+		return fmt.Errorf("the host does not enforce the sandbox's memory, process and CPU limits: %w", m.err)
 	}
 	_, err := m.read(0)
-	return m, err
+	return err
 }
 
 func exists(path string) bool {

@@ -20,6 +20,7 @@ import (
 // children are all the processes below the guest, which inherits every orphan.
 type children struct {
 	confined bool
+	kernel   wire.Kernel
 	// singleProcess is set if a command may have only one process.
 	singleProcess bool
 	// missingStack is how much of the stack's limit the kernel does not give by itself.
@@ -33,8 +34,6 @@ type children struct {
 	onSpareThread chan<- func()
 	// exited is signalled when there may be something to reap.
 	exited chan os.Signal
-	// forkedExit is the fork server's latest report.
-	forkedExit atomic.Pointer[forkedExit]
 
 	// shared is set while there may be processes that are not a step's.
 	shared atomic.Bool
@@ -51,6 +50,8 @@ type children struct {
 	afterReap chan struct{}
 	// server is the id of the fork server, which belongs to no command, or 0.
 	server int
+	// hasStranger is set once a fork server outside the sandbox has made a process in it.
+	hasStranger bool
 }
 
 // firstProcess is the one that the guest starts for a command. Its end is the command's.
@@ -79,32 +80,32 @@ type reapedUsage struct {
 
 func adoptChildren(setup wire.Setup) (*children, error) {
 	c := &children{
-		confined: setup.Kernel != wire.Unconfined, singleProcess: setup.Size.Pids == 1,
+		confined: setup.Kernel != wire.Unconfined, kernel: setup.Kernel,
 		exited: make(chan os.Signal, 1), firsts: map[int]*firstProcess{},
 	}
 	signal.Notify(c.exited, unix.SIGCHLD)
 	unix.Umask(0o022)
 	// Programs share the guest's session, and a machine's init starts with none. Elsewhere it has one already.
 	_, _ = unix.Setsid()
-	if err := errors.Join(c.limitStack(setup), unix.Getrlimit(markLimit, &c.ownMark)); err != nil {
+	if err := errors.Join(c.limitPrograms(setup.Size), unix.Getrlimit(markLimit, &c.ownMark)); err != nil {
 		return nil, fmt.Errorf("prepare the programs' resource limits: %w", err)
 	}
 	if !c.confined {
 		return c, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 	}
 	if setup.Kernel == wire.Linux {
-		c.onSpareThread = keepSpareThread()
 		var err error
 		if c.oomScore, err = os.OpenFile("/proc/self/oom_score_adj", os.O_WRONLY, 0); err != nil {
 			return nil, err
 		}
 	}
-	c.capabilities = keptCapabilities
-	if setup.Kernel == wire.GVisor {
-		// The guest has the process limit that its programs inherit. This exempts its own threads from it.
+	c.onSpareThread, c.capabilities = keepSpareThread(), keptCapabilities
+	if setup.Kernel == wire.GVisor || setup.Cell {
+		// On gVisor the guest has the process limit that its programs inherit, and this exempts its own threads from it.
+		// In a cell it lets the guest change the limits of an interpreter that is waiting.
 		c.capabilities |= 1 << unix.CAP_SYS_RESOURCE
 	}
-	if c.missingStack > 0 {
+	if c.missingStack > 0 || (setup.Kernel == wire.GVisor && setup.Cell) {
 		c.capabilities |= 1 << unix.CAP_SYS_PTRACE
 	}
 	return c, confine(setup, c.capabilities)
@@ -117,9 +118,10 @@ func (c *children) follow(pid int, tree treeID) *firstProcess {
 }
 
 // followForked is follow for an interpreter that the fork server has started.
-func (c *children) followForked(pid int) *firstProcess {
+func (c *children) followForked(pid int, fromOutside bool) *firstProcess {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
+	c.hasStranger = c.hasStranger || fromOutside
 	return c.follow(pid, stepTree)
 }
 
@@ -151,10 +153,6 @@ func (c *children) reap() bool {
 }
 
 func (c *children) reapLocked() (anyChild bool) {
-	if exit := c.forkedExit.Load(); exit != nil && c.firsts[exit.pid] != nil {
-		c.forkedExit.CompareAndSwap(exit, nil)
-		c.recordEnd(exit.pid, exit.status, reapedUsage{largestRSS: exit.maxRSSKilobytes << 10})
-	}
 	const mostAtOnce = 256
 	for range mostAtOnce {
 		var status unix.WaitStatus

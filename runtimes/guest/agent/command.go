@@ -267,7 +267,7 @@ func (a *agent) measure(c *command, outcome *wire.Outcome) error {
 		}
 	}
 	if c.Step {
-		outcome.WorkspaceBytes = a.storage.workspaceBytes(c.watch.disk)
+		outcome.WorkspaceBytes, outcome.WorkspaceEntries = a.storage.workspaceBytes(c.watch.disk), c.watch.disk.entries
 	}
 	return err
 }

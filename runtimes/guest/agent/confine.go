@@ -17,10 +17,11 @@ import (
 )
 
 const (
-	maxOpenFiles = 65536
 	// keptCapabilities let the guest start programs as their user, kill them, and handle their files.
 	keptCapabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER |
 		1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID
+	// CellCapabilities are all that the guest of a cell starts with, in its own user namespace.
+	CellCapabilities = keptCapabilities | 1<<unix.CAP_SYS_RESOURCE
 )
 
 // confine sets what every program will inherit, and gives up what the guest needed only for that.
@@ -30,12 +31,8 @@ func confine(setup wire.Setup, kept uint32) error {
 	}
 	runtime.GOMAXPROCS(1)
 	// Now or never: nothing can be made inheritable once it has left the bounding set.
-	var inheritable uint32
-	if setup.Kernel == wire.Linux {
-		inheritable = 1 << unix.CAP_SETUID
-	}
-	err := setCapabilities(func(sets *unix.CapUserData) { sets.Inheritable = inheritable })
-	if err := errors.Join(err, emptyBoundingSet(), allThreads(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0), setResourceLimits(setup)); err != nil {
+	err := setCapabilities(func(sets *unix.CapUserData) { sets.Inheritable = 1 << unix.CAP_SETUID })
+	if err := errors.Join(err, emptyBoundingSet(), forbidNewPrivileges()); err != nil {
 		return fmt.Errorf("restrict programs: %w", err)
 	}
 	if setup.Kernel == wire.Linux {
@@ -50,6 +47,13 @@ func confine(setup wire.Setup, kept uint32) error {
 		return fmt.Errorf("drop capabilities: %w", err)
 	}
 	return installFilter()
+}
+
+func forbidNewPrivileges() error {
+	if set, _ := unix.PrctlRetInt(unix.PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0); set == 1 {
+		return nil
+	}
+	return allThreads(unix.SYS_PRCTL, unix.PR_SET_NO_NEW_PRIVS, 1, 0)
 }
 
 // setCapabilities changes those of every thread. It drops all from number 32 on.
@@ -92,25 +96,6 @@ func emptyBoundingSet() error {
 			return err
 		}
 	}
-}
-
-func setResourceLimits(setup wire.Setup) error {
-	var files syscall.Rlimit
-	if err := syscall.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
-		return err
-	}
-	limits := map[int]uint64{unix.RLIMIT_CORE: 0, unix.RLIMIT_NOFILE: min(files.Max, maxOpenFiles)}
-	if setup.Kernel == wire.GVisor {
-		// gVisor counts a user's processes for each sandbox. Linux counts them for the whole host.
-		// A command's first process was made by root, and stays on its account.
-		limits[unix.RLIMIT_NPROC] = uint64(max(0, setup.Size.Pids-1))
-	}
-	for resource, limit := range limits {
-		if err := syscall.Setrlimit(resource, &syscall.Rlimit{Cur: limit, Max: limit}); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // raisePriority keeps the guest on time while hundreds of processes compete for the sandbox's CPU.

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
 // gvisorMeter reads gVisor's own accounts, which cover just this sandbox. It makes few system calls,
@@ -19,6 +20,11 @@ type gvisorMeter struct {
 	size runtimes.Size
 	// atLimit counts readings with no room for another process: gVisor does not count refusals.
 	atLimit int64
+}
+
+func (m *gvisorMeter) expect(size wire.SetSize) error {
+	m.size = size.Size
+	return nil
 }
 
 func (m *gvisorMeter) read(files int64) (reading, error) {

@@ -11,12 +11,14 @@ import (
 	"strings"
 )
 
-// hooksDir is on the one file system that the guest can write to and programs cannot.
+// hooksDir is on the one file system that the guest of a container can write to and programs cannot.
 const hooksDir = "/dev/.sandpit"
 
 var (
 	//go:embed hooks/sitecustomize.py
 	pythonHook []byte
+	//go:embed hooks/sandpit_forks.py
+	pythonForks []byte
 	//go:embed hooks/hold.cjs
 	nodeHook []byte
 )
@@ -24,24 +26,26 @@ var (
 // hook is a file that an interpreter runs before its script, because a variable begins with value.
 // It writes its process id to descriptor 4, and reads further variables from descriptor 3 up to its end.
 type hook struct {
-	file                       string
-	source                     []byte
 	variable, value, separator string
 	// looksFor are files of the workspace whose absence the interpreter remembers from its start.
 	looksFor []string
 }
 
 var hooks = map[string]hook{
-	"python": {"sitecustomize.py", pythonHook, "PYTHONPATH", hooksDir, ":", nil},
-	"node":   {"hold.cjs", nodeHook, "NODE_OPTIONS", "--require=" + hooksDir + "/hold.cjs", " ", []string{"package.json"}},
+	"python": {"PYTHONPATH", hooksDir, ":", nil},
+	"node":   {"NODE_OPTIONS", "--require=" + hooksDir + "/hold.cjs", " ", []string{"package.json"}},
 }
 
-func (h hook) install() error {
-	path := filepath.Join(hooksDir, h.file)
-	if exists(path) {
+// InstallHooks does nothing where they are already, as in a cell.
+func InstallHooks() error {
+	if exists(hooksDir) {
 		return nil
 	}
-	return errors.Join(os.MkdirAll(hooksDir, 0o755), os.WriteFile(path, h.source, 0o644))
+	err := os.Mkdir(hooksDir, 0o755)
+	for name, source := range map[string][]byte{"sitecustomize.py": pythonHook, "sandpit_forks.py": pythonForks, "hold.cjs": nodeHook} {
+		err = errors.Join(err, os.WriteFile(filepath.Join(hooksDir, name), source, 0o644))
+	}
+	return err
 }
 
 func (h hook) addTo(env []string) []string {

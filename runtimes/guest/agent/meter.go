@@ -20,6 +20,8 @@ type meter interface {
 	read(files int64) (reading, error)
 	// programCPU is what programs used between two readings, given those that ended in between.
 	programCPU(first, last reading, reaped reapedUsage, wall time.Duration) time.Duration
+	// expect tells it the sandbox's size. It fails if it can see that the kernel does not enforce that.
+	expect(size wire.SetSize) error
 }
 
 // reading leaves at zero what a kernel does not show.
@@ -33,19 +35,23 @@ type reading struct {
 	oomKills, capHits, refusedForks int64
 }
 
-func openMeter(setup wire.Setup) (meter, error) {
+func openMeter(setup wire.Setup) (m meter, err error) {
 	switch setup.Kernel {
 	case wire.Linux:
-		return openCgroup("/sys/fs/cgroup", setup)
+		m = openCgroup("/sys/fs/cgroup")
 	case wire.GVisor:
-		return &gvisorMeter{size: setup.Size}, nil
+		m = &gvisorMeter{}
 	case wire.Unconfined:
-		return unconfinedMeter{}, nil
+		m = unconfinedMeter{}
+	default:
+		return nil, fmt.Errorf("unknown kernel %q", setup.Kernel)
 	}
-	return nil, fmt.Errorf("unknown kernel %q", setup.Kernel)
+	return m, m.expect(wire.SetSize{Size: setup.Size, MemoryCap: setup.MemoryCap})
 }
 
 type unconfinedMeter struct{}
+
+func (unconfinedMeter) expect(wire.SetSize) error { return nil }
 
 func (unconfinedMeter) read(int64) (reading, error) { return reading{}, nil }
 

@@ -28,10 +28,24 @@ func (a *agent) scrub() error {
 			return err
 		}
 	}
+	if err := a.empty(a.storage.workspace.path); err != nil {
+		return err
+	}
+	if err := a.checkClean(); err != nil {
+		return err
+	}
+	if err := a.startForkServer(); err != nil {
+		return err
+	}
+	return a.readyForJob()
+}
+
+// empty removes what programs have left outside the workspace, and in the places given.
+func (a *agent) empty(places ...string) error {
 	if err := a.dropAhead(); err != nil {
 		return err
 	}
-	places := []string{a.storage.workspace.path, a.storage.tmp.path}
+	places = append(places, a.storage.tmp.path)
 	if a.children.confined {
 		places = append(places, "/dev/shm", "/dev/mqueue")
 		if err := a.children.removeIPC(); err != nil {
@@ -43,16 +57,7 @@ func (a *agent) scrub() error {
 			return fmt.Errorf("wipe %s: %w", place, err)
 		}
 	}
-	if err := a.storage.makeReady(); err != nil {
-		return err
-	}
-	if err := a.checkClean(); err != nil {
-		return err
-	}
-	if err := a.startForkServer(); err != nil {
-		return err
-	}
-	return a.readyForJob()
+	return a.storage.makeReady()
 }
 
 func (a *agent) checkClean() error {

@@ -15,7 +15,7 @@ import (
 // to a user rather than a sandbox, and would outlive a job.
 var deniedCalls = []uint32{
 	unix.SYS_MOUNT, unix.SYS_UMOUNT2, unix.SYS_PIVOT_ROOT, unix.SYS_FSOPEN, unix.SYS_FSMOUNT, unix.SYS_OPEN_TREE, unix.SYS_MOVE_MOUNT,
-	unix.SYS_UNSHARE, unix.SYS_SETNS, unix.SYS_INIT_MODULE, unix.SYS_FINIT_MODULE, unix.SYS_DELETE_MODULE, unix.SYS_KEXEC_LOAD,
+	unix.SYS_FSCONFIG, unix.SYS_FSPICK, unix.SYS_UNSHARE, unix.SYS_SETNS, unix.SYS_INIT_MODULE, unix.SYS_FINIT_MODULE, unix.SYS_DELETE_MODULE, unix.SYS_KEXEC_LOAD,
 	unix.SYS_BPF, unix.SYS_PERF_EVENT_OPEN, unix.SYS_USERFAULTFD, unix.SYS_IO_URING_SETUP,
 	unix.SYS_ADD_KEY, unix.SYS_KEYCTL, unix.SYS_REQUEST_KEY,
 }
@@ -23,12 +23,23 @@ var deniedCalls = []uint32{
 // allowedFamilies are the kinds of socket that stay inside a sandbox. AF_VSOCK, for one, does not.
 var allowedFamilies = []uint32{unix.AF_UNIX, unix.AF_INET, unix.AF_INET6, unix.AF_NETLINK}
 
+const newNamespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID | unix.CLONE_NEWNET | unix.CLONE_NEWIPC | unix.CLONE_NEWUTS | unix.CLONE_NEWCGROUP
+
 // installFilter gives every runtime the same floor: gVisor ignores Docker's profile, and a VM has none.
+// In a cell it also takes back the calls that the spawner's profile adds to Docker's.
 func installFilter() error {
-	architecture, known := map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}[runtime.GOARCH]
-	if !known {
-		return fmt.Errorf("there is no system call filter for %s", runtime.GOARCH)
+	filter := buildFilter()
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	thread, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
+	if errno != 0 || thread != 0 {
+		return fmt.Errorf("install the system call filter on thread %d: %w", thread, errno)
 	}
+	return nil
+}
+
+// buildFilter refuses every call on another architecture than these two.
+func buildFilter() []unix.SockFilter {
+	architecture := map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}[runtime.GOARCH]
 	const (
 		callOffset, architectureOffset, firstArgumentOffset = 0, 4, 16
 		x32Calls                                            = 0x40000000
@@ -43,7 +54,7 @@ func installFilter() error {
 		when(unix.BPF_JGE, x32Calls, absent),
 		// A filter cannot see clone3's flags. The C library falls back on clone.
 		when(unix.BPF_JEQ, unix.SYS_CLONE3, absent),
-		when(unix.BPF_JEQ, unix.SYS_CLONE, load(firstArgumentOffset), when(unix.BPF_JSET, unix.CLONE_NEWUSER, deny), allow),
+		when(unix.BPF_JEQ, unix.SYS_CLONE, load(firstArgumentOffset), when(unix.BPF_JSET, newNamespaces, deny), allow),
 		when(unix.BPF_JEQ, unix.SYS_SOCKET, load(firstArgumentOffset), socket, deny))
 	for _, call := range deniedCalls {
 		calls = append(calls, when(unix.BPF_JEQ, call, deny)...)
@@ -51,13 +62,7 @@ func installFilter() error {
 	if !listsMessageQueues() { // A scrub could not find them.
 		calls = append(calls, when(unix.BPF_JEQ, unix.SYS_MQ_OPEN, absent)...)
 	}
-	filter := slices.Concat(load(architectureOffset), when(unix.BPF_JEQ, architecture, calls, allow), absent)
-	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	thread, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
-	if errno != 0 || thread != 0 {
-		return fmt.Errorf("install the system call filter on thread %d: %w", thread, errno)
-	}
-	return nil
+	return slices.Concat(load(architectureOffset), when(unix.BPF_JEQ, architecture, calls, allow), absent)
 }
 
 func listsMessageQueues() bool {

@@ -21,7 +21,7 @@ import (
 )
 
 type agent struct {
-	// These are fixed once Setup has been served.
+	// These are fixed once Setup has been served, apart from the size, which changes only while nothing else is served.
 	session  *wire.Session
 	setup    wire.Setup
 	children *children
@@ -91,7 +91,7 @@ type request struct {
 }
 
 // stepKinds are on a job's path, where the end of a stream is not worth a write of its own.
-var stepKinds = []wire.Kind{wire.KindSetup, wire.KindLoad, wire.KindStart, wire.KindCollect, wire.KindExport, wire.KindScrub}
+var stepKinds = []wire.Kind{wire.KindSetup, wire.KindLoad, wire.KindStart, wire.KindCollect, wire.KindExport, wire.KindScrub, wire.KindClear, wire.KindSetSize}
 
 // serve answers one request. It ignores a failed send, as Serve is then ending too.
 func (a *agent) serve(stream *wire.Stream) {
@@ -131,6 +131,10 @@ func (a *agent) handle(r *request) (wire.Reply, error) {
 		return decodeFor(r, a.export)
 	case wire.KindScrub:
 		return wire.Reply{}, a.scrub()
+	case wire.KindClear:
+		return wire.Reply{}, a.clear()
+	case wire.KindSetSize:
+		return decodeFor(r, a.setSize)
 	case wire.KindStart:
 		return decodeFor(r, a.runCommand)
 	case wire.KindInput, wire.KindCloseInput, wire.KindSignal, wire.KindResize, wire.KindKill:
@@ -183,6 +187,11 @@ func (a *agent) prepare(_ *request, setup wire.Setup) (reply wire.Reply, err err
 		}
 	}
 	a.setup = setup
+	if setup.Forks {
+		if a.forkServer, err = sharedForkServer(); err != nil {
+			return reply, err
+		}
+	}
 	if a.children, err = adoptChildren(setup); err != nil {
 		return reply, err
 	}
@@ -193,8 +202,9 @@ func (a *agent) prepare(_ *request, setup wire.Setup) (reply wire.Reply, err err
 		return reply, err
 	}
 	a.monitor = &monitor{agent: a, woken: make(chan struct{}, 1)}
-	go a.children.reapForever()
 	go a.monitor.run()
+	// Not sooner, as it would take the process that holds a forked interpreter's group open.
+	defer func() { go a.children.reapForever() }()
 	reply.OldGVisor = setup.Kernel == wire.GVisor && refusesNoAutomount()
 	warmUpJSON()
 	return reply, a.readyForJob()

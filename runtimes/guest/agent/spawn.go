@@ -14,9 +14,6 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
-// serverUID is the fork server's user.
-const serverUID = 999
-
 // program is what a command's first process runs, and how.
 type program struct {
 	path, dir string
@@ -67,22 +64,22 @@ func (c *children) spawn(run program) (*firstProcess, error) {
 	return c.follow(pid, run.tree), nil
 }
 
-// spawnServer starts the fork server, whose one capability lets its children become the programs' user.
-func (c *children) spawnServer(path string, argv, env []string, dir string, files []int) (err error) {
+// spawnServer starts the fork server as root with one capability, which lets its children become the programs' user.
+// Its hook takes a user of its own, as gVisor passes no capability through exec to any other.
+func (c *children) spawnServer(path string, argv, env []string, dir string, files []int) (pid int, err error) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	attributes := processAttributes(env, dir, files)
-	attributes.Sys.Credential = &syscall.Credential{Uid: serverUID, Gid: runtimes.UID}
+	attributes.Sys.Credential = &syscall.Credential{Gid: runtimes.UID}
 	// Its children stay in its group, so they lead none. Their signals to the group do not reach another user.
 	attributes.Sys.Setsid = true
-	attributes.Sys.AmbientCaps = []uintptr{unix.CAP_SETUID}
 	done := make(chan struct{})
 	c.onSpareThread <- func() {
 		defer close(done)
 		c.server, err = c.forkExec(path, argv, attributes)
 	}
 	<-done
-	return err
+	return c.server, err
 }
 
 // keepSpareThread sets aside a thread that starts no program, and so can still pass a capability on.

@@ -7,32 +7,14 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
 // gvisorStackBytes is the most that gVisor maps for a stack. It does so at exec, and never grows one.
 const gvisorStackBytes = 128 << 20
-
-// limitStack lets programs' stacks grow to the memory limit. The hard limit stays, so a program can set its own.
-// The limit is finite because an infinite one gives glibc's threads 2 MB, and a process on gVisor 8 MB.
-func (c *children) limitStack(setup wire.Setup) error {
-	var limit unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_STACK, &limit); err != nil {
-		return err
-	}
-	const usualMB = 8
-	limit.Cur = min(uint64(max(setup.Size.MemoryMB, usualMB))<<20, limit.Max)
-	if setup.Kernel == wire.GVisor && runtime.GOARCH == "amd64" && limit.Cur > gvisorStackBytes {
-		c.missingStack = limit.Cur - gvisorStackBytes
-	}
-	return unix.Setrlimit(unix.RLIMIT_STACK, &limit)
-}
 
 // needsLongerStack picks the job's own programs. The image's shells and interpreters seldom use so
 // deep a stack, and it would count against the address space that they may limit themselves to.

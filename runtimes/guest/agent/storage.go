@@ -24,6 +24,8 @@ type storage struct {
 	writer         tree.Writer
 	limited        bool
 	disk, carry    int64
+	// mounted is the most that the kernel may let each of the two hold. On gVisor that stays as it was at the start.
+	mounted int64
 	// filler is a nameless file that takes the part of Size.CarryMB which Load left unused, so that programs do not get it.
 	filler      *os.File
 	fillerBytes int64
@@ -38,6 +40,8 @@ type diskUsage struct {
 	// files is all that the two hold, and workspace the part in the workspace. Both include the filler.
 	files, workspace int64
 	left             int64
+	// entries counts those of the workspace, where the kernel does.
+	entries int
 	// full means that the kernel refuses writes to one. exceeded means that together they hold too much.
 	full, exceeded bool
 }
@@ -51,6 +55,7 @@ func openStorage(setup wire.Setup) (*storage, error) {
 		disk:      int64(setup.Size.DiskMB) << 20,
 		carry:     int64(setup.Size.CarryMB) << 20,
 	}
+	s.mounted = s.disk + s.carry
 	root, err := os.OpenRoot(s.workspace.path)
 	if err != nil {
 		return nil, err
@@ -119,11 +124,11 @@ func (s *storage) usage() (diskUsage, error) {
 		if err := unix.Statfs(place.path, &stat); err != nil {
 			return usage, fmt.Errorf("measure %s: %w", place.path, err)
 		}
-		if size := int64(stat.Blocks) * stat.Bsize; size == 0 || size > s.disk+s.carry {
+		if size := int64(stat.Blocks) * stat.Bsize; size == 0 || size > s.mounted {
 			return usage, fmt.Errorf("the host does not enforce the size of %s", place.path)
 		}
 		usage.workspace = int64(stat.Blocks-stat.Bfree) * stat.Bsize
-		usage.files += usage.workspace
+		usage.files, usage.entries = usage.files+usage.workspace, int(stat.Files-stat.Ffree)
 		usage.full = usage.full || stat.Bfree == 0 || (stat.Files > 0 && stat.Ffree == 0)
 	}
 	usage.left = s.disk + s.carry - usage.files

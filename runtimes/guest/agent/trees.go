@@ -75,7 +75,7 @@ func (c *children) descendants(yield func(pid int, status processStatus) bool) {
 		// Ids that were reused between two reads could form a loop, which ends at this entry.
 		known[pid] = processStatus{}
 		status := processStat(pid)
-		if status.parent == guest {
+		if status.parent == guest || (c.hasStranger && status.parent == 0 && status.exists) {
 			status.descends, status.tree = true, c.treeOf(pid)
 		} else if status.parent > 1 {
 			parent := find(status.parent)
@@ -97,12 +97,13 @@ func (c *children) descendants(yield func(pid int, status processStatus) bool) {
 // anyLeft needs the mutex. Only after a kill is it sure to see a process that keeps forking.
 func (c *children) anyLeft() bool {
 	if anyChild := c.reapLocked(); c.server == 0 {
-		return anyChild
+		// As PID 1, -1 is all in this sandbox, also those whose parent is outside it.
+		return anyChild || (c.hasStranger && unix.Kill(-1, 0) == nil)
 	}
 	return slices.ContainsFunc(listProcesses(), func(pid int) bool {
 		// In a VM the kernel's threads are listed too. Unlike a program's processes, they have no session.
 		session, err := unix.Getsid(pid)
-		return pid != 1 && pid != c.server && err == nil && session != 0
+		return pid != 1 && pid != c.server && err == nil && (session != 0 || c.hasStranger)
 	})
 }
 
@@ -263,6 +264,7 @@ func listProcesses() []int {
 }
 
 type processStatus struct {
+	exists                       bool
 	parent, group, residentPages int
 	// running is about the main thread, and cpu about all of them.
 	running bool
@@ -283,7 +285,7 @@ func processStat(pid int) processStatus {
 	}
 	number := func(field int) int { value, _ := strconv.Atoi(fields[field]); return value }
 	return processStatus{
-		parent: number(parent), group: number(group), residentPages: number(resident),
+		exists: true, parent: number(parent), group: number(group), residentPages: number(resident),
 		running: fields[state] == "R" || fields[state] == "D", cpu: time.Duration(number(user)+number(system)) * tick,
 	}
 }

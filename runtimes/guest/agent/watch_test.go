@@ -77,7 +77,8 @@ func TestCgroupV2IsReadAndChecked(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		return openCgroup(dir, wire.Setup{MemoryCap: 1 << 30, Size: runtimes.Size{Pids: 128}})
+		m := openCgroup(dir)
+		return m, m.expect(wire.SetSize{MemoryCap: 1 << 30, Size: runtimes.Size{Pids: 128}})
 	}
 	meter, err := open(nil)
 	if err != nil {

@@ -47,6 +47,20 @@ type Config struct {
 	// Patience is how long the guest may keep a request waiting, or a command past its timeout.
 	// Its start, and the longer requests, may take four times that. The default is 15 s.
 	Patience time.Duration
+	// Limit, if set, changes the limits around a cell's guest. used is set if the workspace may hold something.
+	Limit func(ctx context.Context, size runtimes.Size, used bool) error
+	// Forks is set if a cell's guest has a socket to a fork server.
+	Forks bool
+}
+
+// WholeAhead is the spec's Ahead with its whole environment, or nil.
+func (c Config) WholeAhead() *runtimes.Ahead {
+	if c.Spec.Ahead == nil {
+		return nil
+	}
+	ahead := *c.Spec.Ahead
+	ahead.Env = overlay(baseEnv(c.ImageEnv, c.Root), ahead.Env)
+	return &ahead
 }
 
 // Client gives a runtime's Sandbox its Steps, Processes, Files, Dialer and Done.
@@ -59,6 +73,7 @@ type Client struct {
 	env      []string
 	patience time.Duration
 	size     runtimes.Size
+	limit    func(ctx context.Context, size runtimes.Size, used bool) error
 	// Each sort of request has its own slots, so that those which last cannot keep out a Kill.
 	commands, inputs, dialled, proxied, transfers, requests slots
 
@@ -79,7 +94,7 @@ type Client struct {
 // and writes, and closes it if it fails.
 func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Client, error) {
 	c := &Client{
-		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root), size: config.Spec.Size,
+		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root), size: config.Spec.Size, limit: config.Limit,
 		patience: cmp.Or(config.Patience, defaultPatience), running: map[uint32]*process{}, done: make(chan struct{}),
 		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
 		inputs: make(slots, wire.MaxCommands), transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
@@ -89,10 +104,7 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 	setup := wire.Setup{
 		Version: wire.Version, Kernel: config.Kernel, Size: config.Spec.Size, Root: config.Root,
 		MemoryCap: guest.MemoryCap(config.Spec.Size), Expect: config.Expect, AheadWait: longPatience * c.patience / 2,
-	}
-	if config.Spec.Ahead != nil {
-		setup.Ahead = new(*config.Spec.Ahead)
-		setup.Ahead.Env = overlay(c.env, setup.Ahead.Env)
+		Ahead: config.WholeAhead(), Cell: config.Limit != nil, Forks: config.Forks,
 	}
 	go func() { _ = c.fail(c.acceptProxied()) }()
 	err := c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {

@@ -2,16 +2,41 @@ package client
 
 import (
 	"context"
+	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-// Resize is that of a sandbox whose limits are fixed.
-func (c *Client) Resize(_ context.Context, size runtimes.Size) error {
-	if size != c.size || c.hasRun() {
+// Resize is part of runtimes.Life. Only a cell can change.
+func (c *Client) Resize(ctx context.Context, size runtimes.Size) error {
+	used := c.hasRun()
+	unchanged := size == c.size && !used
+	switch {
+	case c.limit == nil && unchanged:
+		return nil
+	case c.limit == nil:
 		return runtimes.ErrFixedSize
+	case used:
+		// The limits can only be lowered once the use fits.
+		if err := c.tell(ctx, longPatience*c.patience, wire.Frame{Kind: wire.KindClear}); err != nil {
+			return err
+		}
 	}
-	return nil
+	if err := c.limit(ctx, size, used); err != nil || unchanged {
+		return err
+	}
+	c.size = size
+	return c.tell(ctx, c.patience, wire.Message(wire.KindSetSize, wire.SetSize{Size: size, MemoryCap: guest.MemoryCap(size)}))
+}
+
+// tell makes a request of a job's that has nothing but a reply.
+func (c *Client) tell(ctx context.Context, budget time.Duration, request wire.Frame) error {
+	return c.stepRequest(ctx, budget, func(call *call) error {
+		_, err := call.exchange(request)
+		return err
+	})
 }
 
 // hasRun reports whether there has been a step since the start or the last scrub.

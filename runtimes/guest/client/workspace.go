@@ -136,8 +136,5 @@ func (c *Client) Scrub(ctx context.Context) error {
 	c.mutex.Lock()
 	c.lastStep = nil
 	c.mutex.Unlock()
-	return c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {
-		_, err := call.exchange(wire.Frame{Kind: wire.KindScrub})
-		return err
-	})
+	return c.tell(ctx, longPatience*c.patience, wire.Frame{Kind: wire.KindScrub})
 }

@@ -22,6 +22,8 @@ const (
 	KindCollect
 	KindExport
 	KindScrub
+	KindClear
+	KindSetSize
 	KindInput
 	KindCloseInput
 	KindSignal

@@ -9,7 +9,7 @@ import (
 )
 
 // Version changes whenever a worker and a guest of different builds would misunderstand each other.
-const Version = 3
+const Version = 4
 
 // ServeArg is the argument that has sandpit-guest serve its standard streams.
 const ServeArg = "serve"
@@ -63,6 +63,14 @@ type Setup struct {
 	// Ahead has its whole environment. AheadWait is how long it may take to start.
 	Ahead     *runtimes.Ahead
 	AheadWait time.Duration
+	// Cell is set if the guest is a cell's, and Forks if its descriptor 3 leads to a fork server.
+	Cell, Forks bool
+}
+
+// SetSize tells the guest of a cell the limits that the spawner has set.
+type SetSize struct {
+	Size      runtimes.Size
+	MemoryCap int64
 }
 
 // Load is followed by two bodies: a tar stream, which may be empty, and the files' contents end to end.

@@ -158,7 +158,8 @@ func reachGuest() finding {
 		if err == nil {
 			_ = unix.Close(fd)
 		}
-		findings = append(findings, denied("opening "+path, err, unix.ENOENT))
+		// A cell's stream is a socket, which no name opens.
+		findings = append(findings, denied("opening "+path, err, unix.ENOENT, unix.ENXIO))
 	}
 	return worst(findings...)
 }

@@ -1,0 +1,141 @@
+package cell
+
+import (
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"io"
+	"math"
+	"time"
+
+	"github.com/hashicorp/yamux"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+// The first arguments with which sandpit-guest is a spawner, followed by a Config in JSON, or a tunnel.
+const (
+	SpawnerArg = "spawner"
+	TunnelArg  = "tunnel"
+)
+
+// The places in a spawner's container.
+const (
+	// PrivateDir is a tmpfs that no cell sees.
+	PrivateDir = "/.spawner"
+	// SocketDir is the worker's folder, if it has one mounted, and SocketName the socket in it.
+	SocketDir  = PrivateDir + "/socket"
+	SocketName = "spawner"
+	// AbstractSocket is for tunnels. Only processes in the container's own network namespace can reach it.
+	AbstractSocket = "@sandpit-spawner"
+	// RunscDir holds gVisor's program.
+	RunscDir = PrivateDir + "/runsc"
+)
+
+// LongestIdle is how long a spawner lasts with no cell. Its worker stops it sooner, if it can.
+const LongestIdle = 5 * time.Minute
+
+// Config is fixed for a spawner's life.
+type Config struct {
+	// Runsc, if set, is the command that makes each cell a gVisor sandbox: the program and its flags.
+	Runsc []string
+	// AppArmor is the profile for cells, on a host that has AppArmor.
+	AppArmor string
+	// SharedUser keeps the programs' user id the same on the host, so that they can read files that belong to it.
+	SharedUser bool
+}
+
+// Operation is what a Request asks for.
+type Operation string
+
+// The operations. All but List name a cell.
+const (
+	// Create takes Size, Spare, Deadline and ForkServer.
+	Create Operation = "create"
+	// Resize takes Size and Used, and gives the cell a job's CPU weight.
+	Resize Operation = "resize"
+	// SetDeadline takes Deadline. The zero time leaves only that of Create.
+	SetDeadline Operation = "deadline"
+	// Inspect gives State. With Wait, it does so once the cell has ended.
+	Inspect Operation = "inspect"
+	// Remove kills the cell, and answers once nothing of it is left. A cell that is gone is no error.
+	Remove Operation = "remove"
+	// List gives Cells.
+	List Operation = "list"
+)
+
+// Request is the first message of a connection.
+type Request struct {
+	Operation Operation
+	Cell      string        `json:",omitempty"`
+	Size      runtimes.Size `json:",omitzero"`
+	// Spare gives a low CPU weight. Used is set if the workspace may hold something.
+	Spare, Used, Wait bool      `json:",omitempty"`
+	Deadline          time.Time `json:",omitzero"`
+	// ForkServer, if set, is the Python to fork the cell's first interpreter from, with its whole environment.
+	ForkServer *runtimes.Ahead `json:",omitempty"`
+}
+
+// Reply answers a Request.
+type Reply struct {
+	Error string `json:",omitempty"`
+	// NoRoom is set if what the cell holds does not fit in the size that Resize asks for.
+	NoRoom bool `json:",omitempty"`
+	// Forks is set if the new cell's guest has a socket to a fork server.
+	Forks bool    `json:",omitempty"`
+	State *State  `json:",omitempty"`
+	Cells []Entry `json:",omitempty"`
+}
+
+// State is what the kernel tells of a cell.
+type State struct {
+	// ExitCode is that of its first process, or 128 plus its signal.
+	ExitCode int
+	// OutOfMemory is set if a process was killed at the cell's own limit.
+	OutOfMemory bool
+	CPU         time.Duration
+	// LastWords are the first bytes of the guest's standard error. They are hostile.
+	LastWords []byte
+}
+
+// Entry describes a cell to a janitor.
+type Entry struct {
+	Cell              string
+	Created, Deadline time.Time
+}
+
+// maxMessageBytes has room for the list of the most cells that a spawner holds.
+const maxMessageBytes = 1 << 20
+
+// Send writes one message.
+func Send(to io.Writer, message any) error {
+	text, err := json.Marshal(message)
+	if err == nil {
+		_, err = to.Write(append(binary.BigEndian.AppendUint32(nil, uint32(len(text))), text...))
+	}
+	return err
+}
+
+// Receive reads one message, and no byte beyond it.
+func Receive(from io.Reader, message any) error {
+	var header [4]byte
+	if _, err := io.ReadFull(from, header[:]); err != nil {
+		return err
+	}
+	length := binary.BigEndian.Uint32(header[:])
+	if length > maxMessageBytes {
+		return fmt.Errorf("a message of %d bytes is above the limit of %d", length, maxMessageBytes)
+	}
+	text := make([]byte, length)
+	if _, err := io.ReadFull(from, text); err != nil {
+		return err
+	}
+	return json.Unmarshal(text, message)
+}
+
+// TunnelConfig is for both ends of a tunnel. Their users keep deadlines of their own, and a paused worker loses nothing.
+func TunnelConfig() *yamux.Config {
+	config := yamux.DefaultConfig()
+	config.EnableKeepAlive, config.StreamOpenTimeout, config.ConnectionWriteTimeout, config.LogOutput = false, 0, math.MaxInt64, io.Discard
+	return config
+}

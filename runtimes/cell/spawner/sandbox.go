@@ -1,0 +1,219 @@
+//go:build linux
+
+package spawner
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/cell"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+const (
+	maxCells = 2048
+	// keepEnded is how long a cell that has ended waits for its worker to ask why, before it is removed.
+	keepEnded = time.Minute
+	// exitWait bounds a request's wait for a cell's end.
+	exitWait = 20 * time.Second
+)
+
+var errNoRoom = errors.New("what the cell holds does not fit in that size")
+
+// sandbox is one cell.
+type sandbox struct {
+	name             string
+	created, expires time.Time
+	// deadline is the job's. The spawner's mutex guards it.
+	deadline time.Time
+
+	// mutex is held to make, change or remove the cell. It guards all below.
+	mutex   sync.Mutex
+	removed bool
+	kernel  wire.Kernel
+	size    runtimes.Size
+	cgroup  *cgroup
+	// first is nil until the cell's first process has been made.
+	first *child
+	// stderr is the reading end of the guest's, or -1.
+	stderr int
+	// tmpfs holds the mounts that Resize changes, by path.
+	tmpfs map[string]int
+	// users is the number of its block of host ids, from 1 on, and server the fork server that it has been given to.
+	users  int
+	server *forkServer
+}
+
+func (s *spawner) create(request cell.Request, conn *net.UnixConn) (reply cell.Reply, err error) {
+	c := &sandbox{name: request.Cell, created: time.Now(), expires: request.Deadline, size: request.Size, stderr: -1}
+	c.mutex.Lock()
+	if err = s.enter(c); err == nil {
+		reply, err = s.start(c, request, conn)
+	} else {
+		c.removed = true
+	}
+	c.mutex.Unlock()
+	if err != nil {
+		err = errors.Join(err, s.remove(c))
+	}
+	return reply, err
+}
+
+func (s *spawner) enter(c *sandbox) error {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	switch {
+	case !strings.HasPrefix(c.name, "sandpit-") || strings.Contains(c.name, "/") || s.cells[c.name] != nil:
+		return fmt.Errorf("a cell cannot be named %q", c.name)
+	case len(s.cells) == maxCells:
+		return fmt.Errorf("a spawner holds at most %d cells", maxCells)
+	}
+	s.cells[c.name] = c
+	s.idle.Stop()
+	return nil
+}
+
+func (s *spawner) start(c *sandbox, request cell.Request, conn *net.UnixConn) (reply cell.Reply, err error) {
+	c.kernel = s.kernel.name()
+	if c.cgroup, err = s.cgroups.create(c.name); err != nil {
+		return reply, err
+	}
+	if err := errors.Join(c.cgroup.limit(c.limits(c.size)), c.cgroup.yield(request.Spare)); err != nil {
+		return reply, err
+	}
+	// Nothing reads it while the cell lives, so a guest that fills it must not wait.
+	var stderr [2]int
+	if err := unix.Pipe2(stderr[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
+		return reply, err
+	}
+	c.stderr = stderr[0]
+	defer closeAll(stderr[1])
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return reply, err
+	}
+	controlErr := raw.Control(func(fd uintptr) {
+		// A guest expects standard streams that block. Our reply is too short to wait.
+		if err = unix.SetNonblock(int(fd), false); err == nil {
+			reply, err = s.kernel.start(c, request, int(fd), stderr[1])
+		}
+	})
+	return reply, errors.Join(controlErr, err)
+}
+
+// launch makes the cell's first process. The cell ends with it.
+func (s *spawner) launch(c *sandbox, p *program) (err error) {
+	c.first, err = s.adopt(p.clone, func() *time.Timer { return time.AfterFunc(keepEnded, func() { _ = s.remove(c) }) })
+	if err != nil {
+		return fmt.Errorf("make a process in a new PID namespace: %w", err)
+	}
+	return nil
+}
+
+func (c *sandbox) limits(size runtimes.Size) limits {
+	memory, pids := guest.Caps(c.kernel, size)
+	return limits{memory: memory, pids: pids, cpus: size.CPUs}
+}
+
+// resize changes nothing if it fails with errNoRoom.
+func (c *sandbox) resize(size runtimes.Size, used bool) error {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if c.removed {
+		return errors.New("the cell has been removed")
+	}
+	if err := c.cgroup.yield(false); err != nil || (size == c.size && !used) {
+		return err
+	}
+	wanted := c.limits(size)
+	if used {
+		// The next step must be able to use all of its memory and disk.
+		if err := c.cgroup.awaitUseBelow(wanted.memory - int64(size.MemoryMB+size.DiskMB)<<20); err != nil {
+			return err
+		}
+	}
+	before := guest.Tmpfs(c.size)
+	for path, options := range guest.Tmpfs(size) {
+		if mount, held := c.tmpfs[path]; held && options != before[path] {
+			if err := resizeTmpfs(mount, options); err != nil {
+				return fmt.Errorf("resize %s: %w", path, err)
+			}
+		}
+	}
+	if err := c.cgroup.limit(wanted); err != nil {
+		return err
+	}
+	c.size = size
+	if used {
+		return c.cgroup.resetPeak()
+	}
+	return nil
+}
+
+func (c *sandbox) inspect(wait bool) (*cell.State, error) {
+	c.mutex.Lock()
+	first := c.first
+	c.mutex.Unlock()
+	if wait && first != nil && !first.awaitExit() {
+		return nil, errors.New("the cell is still running")
+	}
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if c.removed {
+		return nil, errors.New("the cell has been removed")
+	}
+	state := &cell.State{OutOfMemory: c.cgroup.ranOutOfMemory(), CPU: c.cgroup.cpuUsed()}
+	if wait {
+		words := make([]byte, 1<<10)
+		n, _ := unix.Read(c.stderr, words)
+		state.LastWords, state.ExitCode = words[:max(n, 0)], first.exitCode()
+	}
+	return state, nil
+}
+
+// remove can be tried again after a failure.
+func (s *spawner) remove(c *sandbox) error {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if c.removed {
+		return nil
+	}
+	// With these closed, the cell's last process frees its files, on the cell's own CPU time.
+	for _, mount := range c.tmpfs {
+		closeAll(mount)
+	}
+	c.tmpfs = nil
+	if c.first != nil {
+		_ = c.cgroup.yield(true) // A cell that keeps its weight only goes sooner.
+		// The first process takes all others of its PID namespace with it, and ends last.
+		if s.kill(c.first); !c.first.awaitExit() {
+			return errors.New("the cell's processes have been killed, and have not ended yet")
+		}
+		c.first.afterExit.Stop()
+	}
+	if err := errors.Join(c.cgroup.remove(), s.kernel.release(c)); err != nil {
+		return err
+	}
+	closeAll(c.stderr)
+	c.removed = true
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	if delete(s.cells, c.name); len(s.cells) == 0 {
+		s.idle.Reset(cell.LongestIdle)
+	}
+	return nil
+}
+
+func closeAll(fds ...int) {
+	for _, fd := range fds {
+		_ = unix.Close(fd)
+	}
+}

@@ -1,0 +1,113 @@
+//go:build linux
+
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
+)
+
+const (
+	maxOpenFiles = 65536
+	// fewPids is a limit under which what has started ahead might not have been able to.
+	fewPids = 32
+)
+
+// inheritedLimits are the resource limits that the guest sets for itself, and so for its programs.
+var inheritedLimits = []int{unix.RLIMIT_STACK, unix.RLIMIT_CORE, unix.RLIMIT_NOFILE, unix.RLIMIT_NPROC}
+
+// limitPrograms sets what programs will inherit.
+func (c *children) limitPrograms(size runtimes.Size) error {
+	var stack, files syscall.Rlimit
+	if err := errors.Join(syscall.Getrlimit(unix.RLIMIT_STACK, &stack), syscall.Getrlimit(unix.RLIMIT_NOFILE, &files)); err != nil {
+		return err
+	}
+	// Stacks can grow to the memory limit. The hard limit stays, so a program can set its own.
+	// The limit is finite because an infinite one gives glibc's threads 2 MB, and a process on gVisor 8 MB.
+	const usualStackMB = 8
+	stack.Cur = min(uint64(max(size.MemoryMB, usualStackMB))<<20, stack.Max)
+	c.singleProcess, c.missingStack = size.Pids == 1, 0
+	if c.kernel == wire.GVisor && runtime.GOARCH == "amd64" && stack.Cur > gvisorStackBytes {
+		c.missingStack = stack.Cur - gvisorStackBytes
+	}
+	err := syscall.Setrlimit(unix.RLIMIT_STACK, &stack)
+	fix := func(resource int, limit uint64) {
+		err = errors.Join(err, syscall.Setrlimit(resource, &syscall.Rlimit{Cur: limit, Max: limit}))
+	}
+	if c.confined {
+		fix(unix.RLIMIT_CORE, 0)
+		fix(unix.RLIMIT_NOFILE, min(files.Max, maxOpenFiles))
+	}
+	if c.kernel == wire.GVisor {
+		// gVisor counts a user's processes for each sandbox. Linux counts them for the whole host.
+		// A command's first process was made by root, and stays on its account.
+		fix(unix.RLIMIT_NPROC, uint64(max(0, size.Pids-1)))
+	}
+	return err
+}
+
+// passLimitsOn gives a process the limits that it would inherit now.
+func passLimitsOn(pid int) (err error) {
+	for _, resource := range inheritedLimits {
+		var limit unix.Rlimit
+		err = errors.Join(err, unix.Getrlimit(resource, &limit), unix.Prlimit(pid, resource, &limit, nil))
+	}
+	if err != nil {
+		return fmt.Errorf("limit a waiting interpreter: %w", err)
+	}
+	return nil
+}
+
+// betweenSteps takes the turn, in a cell in which no program runs.
+func (a *agent) betweenSteps(work func() error) error {
+	a.turn.Lock()
+	defer a.turn.Unlock()
+	a.exclusive.Lock()
+	defer a.exclusive.Unlock()
+	if !a.setup.Cell || a.children.shared.Load() {
+		return errors.New("only a cell that runs nothing but steps can change its size")
+	}
+	return work()
+}
+
+// clear leaves what a step would find if the workspace had moved to a new sandbox.
+func (a *agent) clear() error {
+	return a.betweenSteps(func() error { return errors.Join(a.empty(), a.storage.setFiller(0)) })
+}
+
+func (a *agent) setSize(_ *request, request wire.SetSize) (wire.Reply, error) {
+	return wire.Reply{}, a.betweenSteps(func() error {
+		size, s := request.Size, a.storage
+		a.setup.Size, s.disk, s.carry = size, int64(size.DiskMB)<<20, int64(size.CarryMB)<<20
+		if a.setup.Kernel == wire.Linux {
+			s.mounted = s.disk + s.carry
+		}
+		if err := errors.Join(a.children.limitPrograms(size), a.meter.expect(request), s.fillUnusedCarry()); err != nil {
+			return err
+		}
+		return a.resizeAhead()
+	})
+}
+
+// resizeAhead brings the waiting interpreter and the fork server under the new limits.
+func (a *agent) resizeAhead() error {
+	if a.setup.Size.Pids < fewPids {
+		a.triedForkServer = true
+		return errors.Join(a.dropAhead(), a.stopForkServer(a.forkServer))
+	}
+	var err error
+	if a.ahead != nil {
+		err = passLimitsOn(a.ahead.pid)
+	}
+	if a.forkServer != nil {
+		err = errors.Join(err, passLimitsOn(a.forkServer.pid))
+	}
+	return err
+}
