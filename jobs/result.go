@@ -30,6 +30,8 @@ const (
 	ReasonDiskFull     = "disk_full"
 	ReasonProcessLimit = "process_limit"
 	ReasonTimeLimit    = "time_limit"
+	ReasonCPULimit     = "cpu_limit"
+	ReasonWrongAnswer  = "wrong_answer"
 	ReasonMemoryLimit  = "memory_limit"
 	ReasonInvalidJob   = "invalid_job"
 	ReasonIDConflict   = "id_conflict"
@@ -112,6 +114,10 @@ type StepResult struct {
 	CPUMS        float64 `json:"cpu_ms"`
 	ThrottledMS  float64 `json:"throttled_ms"`
 	PeakMemoryMB float64 `json:"peak_memory_mb"`
+	// StarvedMS is how long the host kept the step from CPU that it was owed.
+	StarvedMS float64 `json:"starved_ms"`
+	// Cached is set if the build's output came from an identical earlier build of this queue.
+	Cached bool `json:"cached,omitempty"`
 }
 
 // Artifact is a returned file. A large one has Object instead of Base64.
