@@ -13,6 +13,7 @@ var (
 	// A job's row outlasts its kept workspace, which is found through it.
 	AgingHistory   = Aging{"sandpit_jobs", "finished_at", "workspace_object IS NULL"}
 	AgingOutput    = Aging{"sandpit_job_bodies", "finished_at", "true"}
+	AgingBuilds    = Aging{"sandpit_builds", "used_at", "true"}
 	AgingWorkers   = Aging{"sandpit_workers", "seen_at", "true"}
 	AgingDeadlines = Aging{"sandpit_deadlines", "start_by", "true"}
 	AgingActions   = Aging{"sandpit_janitor_actions", "at", "true"}

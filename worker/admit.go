@@ -114,6 +114,9 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	*request = runner.Request{
 		Plan: steps, Remove: job.Remove, Artifacts: job.Artifacts, KeepWorkspace: job.KeepWorkspace, OperatorAllow: a.offer.Egress[job.Queue],
 	}
+	// A job's own commands may be tests, or anything else whose outcome is meant to be new each time.
+	ownSteps := !job.Command.IsZero() || len(job.Steps) > 0
+	request.Compiles = !ownSteps && steps.Steps[0].Kind == jobs.KindBuild && !a.offer.Profiles[steps.Language].Build.IsZero()
 	if job.Reuse != "" {
 		// No queue's name holds a dot, so two queues never share a key.
 		request.ReuseKey = job.Queue + "." + job.Reuse

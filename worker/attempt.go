@@ -12,6 +12,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/internal/builds"
 	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 	"github.com/sandpit-run/sandpit/worker/internal/frames"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
@@ -52,6 +53,7 @@ type services struct {
 	admitter *admitter
 	budget   *capacity.Budget
 	runner   *runner.Runner
+	builds   *builds.Shared
 	health   *health.State
 	active   *registry
 }
@@ -190,6 +192,7 @@ func (a *attempt) takeClaim(ctx context.Context) (claim store.Claim, err error) 
 func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	objects := objects{store: a.broker, retrier: a.retrier, claim: claim}
 	request := a.job.request
+	request.Builds = a.builds.For(claim)
 	request.OnStart, request.OnOutput, request.OnStage = a.live.Start, a.live.Write, a.stages.lap
 	if a.job.origin != "" {
 		origin, err := objects.fetchOrigin(ctx, a.job, a.runner.WorkspaceMB)

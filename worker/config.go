@@ -16,6 +16,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/egress"
+	"github.com/sandpit-run/sandpit/worker/internal/builds"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
@@ -81,6 +82,7 @@ type Store interface {
 	recordReader
 	workerLister
 	ledger.Store
+	builds.Store
 	Migrate(ctx context.Context) (version int64, err error)
 	CheckIn(ctx context.Context, worker store.Worker) (store.Neighbours, error)
 	Borrow(ctx context.Context, worker, host string, memoryMB int) (bool, error)

@@ -2,7 +2,7 @@ package worker
 
 import "time"
 
-// Stage is a part of a job's path: queue, admit, claim, sandbox, load, exec, collect, commit or publish.
+// Stage is a part of a job's path: queue, admit, claim, sandbox, load, share, exec, collect, commit or publish.
 type Stage struct {
 	Name       string
 	Start, End time.Time

@@ -17,6 +17,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/pool"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/internal/builds"
 	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
@@ -186,6 +187,7 @@ func (w *Worker) newServices() *services {
 			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches,
 			fleet: &fleet{store: config.Store, self: config.ID, began: time.Now(), recovering: func() bool { return w.health.Recovering(lease) }},
 		},
+		builds: &builds.Shared{Store: config.Store, Log: config.Log},
 		runner: &runner.Runner{
 			Pool: w.pool, Proxy: config.Proxy, Health: w.checker,
 			Slots: config.Slots, CapacityMB: config.Offer.CapacityMB, WorkspaceMB: config.WorkspaceMB, ArtifactsMB: config.ArtifactsMB,

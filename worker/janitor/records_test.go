@@ -143,6 +143,22 @@ func TestOutputGoesBeforeHistory(t *testing.T) {
 	}
 }
 
+func TestAnUnusedBuildGoesWithinTheOutputRetention(t *testing.T) {
+	t.Parallel()
+	s := newDeployment(t)
+	s.sql(`INSERT INTO sandpit_builds (queue, key, workspace, used_at)
+		SELECT 'default', int4send(hours), '', now() - hours * interval '1 hour' FROM unnest(ARRAY[0, 23, 25]) hours`)
+	var left int
+	s.sweepTwice("build  retention")
+	if s.sql(`SELECT count(*) FROM sandpit_builds`, &left); left != 2 {
+		t.Errorf("%d builds are left by default, want 2", left)
+	}
+	expectActions(t, s.sweep(Config{OutputRetention: time.Hour}), "build  retention")
+	if s.sql(`SELECT count(*) FROM sandpit_builds`, &left); left != 1 {
+		t.Errorf("%d builds are left under a short retention, want 1", left)
+	}
+}
+
 func TestAnUnfinishedJobKeepsItsObjects(t *testing.T) {
 	t.Parallel()
 	s := newDeployment(t)

@@ -1,4 +1,4 @@
-// Package runner runs a plan's steps in sandboxes, and collects what they leave. It knows no queue and no database.
+// Package runner runs a plan's steps in sandboxes, and collects what they leave. It knows no queue and no SQL.
 package runner
 
 import (
@@ -7,12 +7,14 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/pool"
 	"github.com/sandpit-run/sandpit/worker/egress"
+	"github.com/sandpit-run/sandpit/worker/internal/builds"
 	"github.com/sandpit-run/sandpit/worker/internal/spool"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
@@ -44,6 +46,9 @@ type Runner struct {
 	Slots, CapacityMB int
 	// WorkspaceMB and ArtifactsMB limit what one job may take out of its sandbox.
 	WorkspaceMB, ArtifactsMB int
+
+	// digests holds the digest that each runtime last showed for each image that compiles.
+	digests sync.Map
 }
 
 // Request is a plan, with what goes into its sandbox and what comes out.
@@ -63,8 +68,11 @@ type Request struct {
 	ReuseKey      string
 	Artifacts     []string
 	KeepWorkspace bool
+	// Compiles is set if the first step is the profile's own compile step, which may be shared through Builds.
+	Compiles bool
+	Builds   builds.Job
 
-	// OnStart is called once the input is in the sandbox, and OnStage at the end of each stage: sandbox, load or exec.
+	// OnStart is called once the input is in the sandbox, and OnStage at the end of each stage: sandbox, load, share or exec.
 	OnStart  func()
 	OnStage  func(name string)
 	OnOutput func(step int, stderr bool, data []byte)
@@ -89,6 +97,8 @@ type Run struct {
 	workspaceBytes int64
 	// waited is set once the job has waited for a start that was of no use.
 	waited bool
+	// turn is set while the job makes a build that others may use.
+	turn *builds.Turn
 }
 
 // Run writes the steps' output, measurements and verdict into result. A *jobs.InvalidError blames the
@@ -96,6 +106,7 @@ type Run struct {
 func (r *Runner) Run(ctx context.Context, request Request, result *jobs.Result) (*Run, error) {
 	run := &Run{runner: r, request: request, result: result, workspaceBytes: request.InputBytes}
 	err := run.runSteps(ctx)
+	run.turn.Abandon(ctx)
 	if err == nil {
 		err = run.collect(ctx)
 	}
@@ -122,12 +133,12 @@ func (r *Run) Close() {
 
 func (r *Run) runSteps(ctx context.Context) error {
 	steps := r.request.Steps
-	if err := r.loadInput(ctx); err != nil {
+	done, err := r.start(ctx)
+	if err != nil {
 		return err
 	}
-	r.request.OnStart()
-	for i, step := range steps {
-		before := r.workspaceBytes
+	for i := done; i < len(steps); i++ {
+		step, before := steps[i], r.workspaceBytes
 		if err := r.runStep(ctx, i, step); err != nil {
 			return err
 		}
@@ -147,14 +158,14 @@ func (r *Run) runSteps(ctx context.Context) error {
 	return nil
 }
 
-// loadInput takes the first step's sandbox, and fills its workspace.
-func (r *Run) loadInput(ctx context.Context) (err error) {
+// loadInput takes the sandbox of the first step to run, and fills its workspace.
+func (r *Run) loadInput(ctx context.Context, step plan.Step) (err error) {
 	if r.request.Origin != nil {
 		if err := r.countOrigin(); err != nil {
 			return err
 		}
 	}
-	r.sandbox, err = r.openSandbox(ctx, r.request.Steps[0], func(ctx context.Context, sandbox *pool.Lease) error {
+	r.sandbox, err = r.openSandbox(ctx, step, func(ctx context.Context, sandbox *pool.Lease) error {
 		r.result.Warm, r.result.Reused, r.result.Image = sandbox.Warm && !r.waited, sandbox.Reused, sandbox.ImageDigest()
 		load := runtimes.Load{Remove: r.request.Remove, Files: r.request.Files}
 		if r.request.Origin != nil {
@@ -274,7 +285,7 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	if outcome.SandboxEnded {
 		r.releaseSandbox(false)
 	}
-	return nil
+	return r.shareBuild(ctx, outcome)
 }
 
 func (r *Run) conclude(v verdict) {

@@ -92,7 +92,7 @@ func (r *Run) readWorkspace(ctx context.Context) error {
 		kept.Reason = tooLarge
 		return nil
 	}
-	compressor, err := zstd.NewWriter(&r.spool, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(archiveWindow))
+	compressor, err := compress(&r.spool)
 	if err != nil {
 		return err
 	}
@@ -109,6 +109,10 @@ func (r *Run) readWorkspace(ctx context.Context) error {
 		r.Workspace = r.spool.Section(start)
 	}
 	return err
+}
+
+func compress(archive io.Writer) (*zstd.Encoder, error) {
+	return zstd.NewWriter(archive, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(archiveWindow))
 }
 
 // decompress reads a kept workspace from its start. It bounds its memory, as a queue's publishers can write to its bucket.
