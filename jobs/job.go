@@ -85,6 +85,8 @@ type Limits struct {
 	DiskMB   int     `json:"disk_mb,omitempty"`
 	// OutputBytes applies to stdout and to stderr, each.
 	OutputBytes int `json:"output_bytes,omitempty"`
+	// CPUS is the CPU time, in seconds, of all the step's processes together. By default it has no limit.
+	CPUS float64 `json:"cpu_s,omitempty"`
 }
 
 // Network lists the hosts that a job may reach.

@@ -10,6 +10,7 @@ func (l Limits) check(field string) error {
 	)
 	return firstError(
 		checkRange(field+".timeout_s", l.TimeoutS, 0.001, week),
+		checkRange(field+".cpu_s", l.CPUS, 0.001, 1024*week),
 		checkRange(field+".memory_mb", float64(l.MemoryMB), 8, 4*tebibyte),
 		checkRange(field+".cpus", l.CPUs, 0.01, 1024),
 		checkRange(field+".pids", float64(l.Pids), 1, 1<<20),

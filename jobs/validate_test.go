@@ -73,6 +73,7 @@ func TestInvalidJobsAreRefused(t *testing.T) {
 func TestValidateRefusesWhatJSONCannotCarry(t *testing.T) {
 	for field, job := range map[string]jobs.Job{
 		"limits.cpus":      {Limits: jobs.Limits{CPUs: math.NaN()}},
+		"limits.cpu_s":     {Limits: jobs.Limits{CPUS: 0.0001}},
 		"limits.timeout_s": {Limits: jobs.Limits{TimeoutS: -1}},
 		"stdin":            {Stdin: "\xff"},
 		"files[0].content": {Files: []jobs.File{{Path: "a", Content: "\xff"}}},

@@ -163,8 +163,10 @@ type Exec struct {
 	// Env holds KEY=value entries, laid over the image's environment and the guest's PATH, HOME, USER and LANG.
 	Env []string
 	// Stdin is given as a read-only file. Past SmallStdinMB, the sandbox needs Size.StdinMB for it.
-	Stdin       []byte
-	Timeout     time.Duration
+	Stdin   []byte
+	Timeout time.Duration
+	// CPULimit, unless 0, bounds the CPU time of all its processes. Only a step can have it.
+	CPULimit    time.Duration
 	OutputBytes int
 	// OnOutput, if set, gets the first OutputBytes of each stream as they are written.
 	// It must not block, nor keep data.
@@ -197,6 +199,7 @@ type Limit string
 // The limits.
 const (
 	LimitTime      Limit = "time"
+	LimitCPU       Limit = "cpu"
 	LimitMemory    Limit = "memory"
 	LimitDisk      Limit = "disk"
 	LimitProcesses Limit = "processes"
@@ -209,7 +212,7 @@ type Outcome struct {
 	ExitCode int
 	// Signal is a name such as SIGSEGV.
 	Signal string
-	// Limit is the limit that there is evidence of, if any. Time and memory decide the verdict.
+	// Limit is the limit that there is evidence of, if any. Time, CPU and memory decide the verdict.
 	// A program may cope with a full disk or a refused fork, so those only explain a failure.
 	Limit Limit
 	// SandboxEnded is set when the limit took the whole sandbox, and the workspace, with it.
@@ -217,7 +220,9 @@ type Outcome struct {
 	Stdout, Stderr Captured
 
 	Wall, CPU, Throttled time.Duration
-	PeakMemoryBytes      int64
+	// Starved is the part of Wall for which the host kept a step from CPU that it was owed.
+	Starved         time.Duration
+	PeakMemoryBytes int64
 	// WorkspaceBytes is the room that the workspace now takes, and would need elsewhere. Only Exec sets it.
 	WorkspaceBytes int64
 	// WorkspaceEntries counts its files, folders and links, where the kernel does. Only Exec sets it.

@@ -79,6 +79,7 @@ type jobFlags struct {
 
 type limitFlags struct {
 	Timeout     seconds `placeholder:"TIME" help:"Wall time, as seconds or as 1m30s."`
+	CPUS        seconds `name:"cpu-s" placeholder:"TIME" help:"CPU time of all processes together."`
 	MemoryMB    int     `name:"memory-mb" min:"1" placeholder:"MB" help:"Memory."`
 	CPUs        cores   `name:"cpus" placeholder:"N" help:"CPUs; fractions are allowed."`
 	Pids        int     `min:"1" placeholder:"N" help:"Processes and threads."`
@@ -88,8 +89,9 @@ type limitFlags struct {
 
 func (f limitFlags) amend(limits *jobs.Limits) {
 	*limits = jobs.Limits{
-		TimeoutS: cmp.Or(float64(f.Timeout), limits.TimeoutS), MemoryMB: cmp.Or(f.MemoryMB, limits.MemoryMB),
-		CPUs: cmp.Or(float64(f.CPUs), limits.CPUs), Pids: cmp.Or(f.Pids, limits.Pids),
+		TimeoutS: cmp.Or(float64(f.Timeout), limits.TimeoutS), CPUS: cmp.Or(float64(f.CPUS), limits.CPUS),
+		MemoryMB: cmp.Or(f.MemoryMB, limits.MemoryMB),
+		CPUs:     cmp.Or(float64(f.CPUs), limits.CPUs), Pids: cmp.Or(f.Pids, limits.Pids),
 		DiskMB: cmp.Or(f.DiskMB, limits.DiskMB), OutputBytes: cmp.Or(f.OutputBytes, limits.OutputBytes),
 	}
 }

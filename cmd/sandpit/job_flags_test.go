@@ -38,8 +38,8 @@ func TestTheJobThatACommandLineMakes(t *testing.T) {
 		"-n -p py lib/b.py":           `{"language":"python","command":["python3","./lib/b.py"],` + files + `}`,
 		"-n -p c solve.c":             `{"language":"c","code":"3","files":[{"path":"a.h","content":"4"}]}`,
 		"own.json":                    `{"language":"py","code":"1","stdin":"own"}`,
-		"job.json -l node --pids 5 --build-timeout 1m --label b=2,3 --allow a.example,b.example": `{"language":"node","code":"1","stdin":"piped",` +
-			`"limits":{"cpus":2,"pids":5},"build_limits":{"timeout_s":60},"network":{"allow":["a.example","b.example"]},"labels":{"a":"1","b":"2,3"}}`,
+		"job.json -l node --pids 5 --cpu-s 1.5 --build-timeout 1m --label b=2,3 --allow a.example,b.example": `{"language":"node","code":"1","stdin":"piped",` +
+			`"limits":{"cpus":2,"pids":5,"cpu_s":1.5},"build_limits":{"timeout_s":60},"network":{"allow":["a.example","b.example"]},"labels":{"a":"1","b":"2,3"}}`,
 	} {
 		var parsed commandLine
 		if _, err := newParser(&parsed).Parse(strings.Fields("run " + line)); err != nil {

@@ -33,10 +33,14 @@ func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcom
 	}
 	s.Close()
 	var end *ending
+	reached := outcome.Limit
+	outcome.Limit = ""
 	switch {
 	case errors.Is(err, client.ErrLost):
 		end = s.inquest(ctx)
 		outcome.Limit = s.causeOfDeath(end, s.NearLimit)
+	case errors.Is(err, client.ErrSilent) && s.gvisor && reached == runtimes.LimitCPU:
+		outcome.Limit = reached
 	case errors.Is(err, client.ErrSilent) && s.gvisor && s.keptBusy(ctx, outcome.Wall):
 		outcome.Limit = runtimes.LimitTime
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/docker/docker/api/types/container"
@@ -135,6 +136,9 @@ func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err
 	}
 	made.guest.ImageEnv = made.image.env
 	s := &sandbox{digest: made.image.id, gvisor: r.name == runtimes.GVisor, size: spec.Size}
+	if s.gvisor {
+		made.guest.CPUUsed = func(ctx context.Context) (time.Duration, error) { return s.enclosure.cpuUsed(ctx) }
+	}
 	if err := r.enclose(ctx, s, made); err != nil {
 		return nil, err
 	}

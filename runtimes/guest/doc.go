@@ -16,6 +16,7 @@
 //	Scrub, Clear or SetSize          →   Reply
 //	Input or WriteFile, a body       →   Reply, which comes early if it is a refusal
 //	CloseInput, Signal, Resize, Kill →   Reply
+//	Stop                             →   Reply; the step's own reply names the limit
 //	ReadFile                         →   a body, Reply
 //	List                             →   Entries..., Reply
 //	Stat, MakeFolder, Move, Remove   →   Reply

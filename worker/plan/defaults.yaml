@@ -1,5 +1,6 @@
 # The settings of a worker with no config file, as they would be written in one.
 
+# cpu_s has no default and no ceiling. A ceiling for it also holds for the steps that set none.
 limits: {timeout_s: 15, memory_mb: 256, cpus: 0.5, pids: 128, disk_mb: 128, output_bytes: 1048576}
 build_limits: {timeout_s: 300, memory_mb: 2048, cpus: 2, pids: 512, disk_mb: 1024, output_bytes: 1048576}
 max_limits: &ceilings {timeout_s: 3600, memory_mb: 16384, cpus: 16, pids: 4096, disk_mb: 16384, output_bytes: 16777216}

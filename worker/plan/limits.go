@@ -2,6 +2,7 @@ package plan
 
 import (
 	"cmp"
+	"math"
 	"strconv"
 
 	"github.com/sandpit-run/sandpit/jobs"
@@ -99,6 +100,7 @@ func CheckCeilings(field string, limits, ceilings jobs.Limits) error {
 		value, ceiling float64
 	}{
 		{"timeout_s", limits.TimeoutS, ceilings.TimeoutS},
+		{"cpu_s", limits.CPUS, cmp.Or(ceilings.CPUS, math.Inf(1))},
 		{"memory_mb", float64(limits.MemoryMB), float64(ceilings.MemoryMB)},
 		{"cpus", limits.CPUs, ceilings.CPUs},
 		{"pids", float64(limits.Pids), float64(ceilings.Pids)},
@@ -116,6 +118,7 @@ func CheckCeilings(field string, limits, ceilings jobs.Limits) error {
 func Overlay(base, top jobs.Limits) jobs.Limits {
 	return jobs.Limits{
 		TimeoutS:    cmp.Or(top.TimeoutS, base.TimeoutS),
+		CPUS:        cmp.Or(top.CPUS, base.CPUS),
 		MemoryMB:    cmp.Or(top.MemoryMB, base.MemoryMB),
 		CPUs:        cmp.Or(top.CPUs, base.CPUs),
 		Pids:        cmp.Or(top.Pids, base.Pids),
@@ -124,10 +127,11 @@ func Overlay(base, top jobs.Limits) jobs.Limits {
 	}
 }
 
-// lower takes the lower of each limit.
+// lower takes the lower of each limit. Only cpu_s can be unset, which means that there is none.
 func lower(a, b jobs.Limits) jobs.Limits {
 	return jobs.Limits{
 		TimeoutS:    min(a.TimeoutS, b.TimeoutS),
+		CPUS:        cmp.Or(min(a.CPUS, b.CPUS), a.CPUS, b.CPUS),
 		MemoryMB:    min(a.MemoryMB, b.MemoryMB),
 		CPUs:        min(a.CPUs, b.CPUs),
 		Pids:        min(a.Pids, b.Pids),

@@ -30,6 +30,21 @@ func TestLimitsRiseForTheBuildAlone(t *testing.T) {
 	}
 }
 
+func TestACeilingOnCPUTimeHoldsForStepsThatSetNone(t *testing.T) {
+	strict := offer()
+	strict.MaxLimits.CPUS = 5
+	for asked, want := range map[float64]float64{0: 5, 2: 2} {
+		steps := mustMake(t, jobs.Job{Language: "c", Code: "1", Limits: jobs.Limits{CPUS: asked}}, strict).Steps
+		if steps[0].Limits.CPUS != 0 || steps[1].Limits.CPUS != want {
+			t.Errorf("cpu_s %v gave the build %v and the run %v", asked, steps[0].Limits.CPUS, steps[1].Limits.CPUS)
+		}
+	}
+	_, err := plan.Make(jobs.Job{Language: "c", Code: "1", Limits: jobs.Limits{CPUS: 6}}, strict)
+	if err == nil || err.Error() != "limits.cpu_s: 6 is above the operator's ceiling of 5" {
+		t.Errorf("got %v", err)
+	}
+}
+
 func TestDefaultBuildLimitsShrinkToASmallWorker(t *testing.T) {
 	small := offer()
 	small.CapacityMB, small.CPUs, small.MaxBuildLimits.TimeoutS = 1728, 1, 100
@@ -43,6 +58,7 @@ func someLimits(t *rapid.T, label string) jobs.Limits {
 	size := rapid.SampledFrom([]int{0, 0, 0, 64, 300, 1500, 5000})
 	return jobs.Limits{
 		TimeoutS: rapid.SampledFrom([]float64{0, 0.5, 400}).Draw(t, label+" timeout"),
+		CPUS:     rapid.SampledFrom([]float64{0, 0, 0.5, 9000}).Draw(t, label+" CPU time"),
 		CPUs:     rapid.SampledFrom([]float64{0, 0, 0.25, 1, 3}).Draw(t, label+" cpus"),
 		MemoryMB: size.Draw(t, label+" memory"), DiskMB: size.Draw(t, label+" disk"),
 		Pids: rapid.SampledFrom([]int{0, 10, 1000}).Draw(t, label+" pids"), OutputBytes: size.Draw(t, label+" output"),

@@ -34,7 +34,8 @@ type Metrics struct {
 
 // limitOf names the limit behind a step's reason.
 var limitOf = map[string]string{
-	jobs.ReasonTimeLimit: "timeout_s", jobs.ReasonMemoryLimit: "memory_mb", jobs.ReasonDiskFull: "disk_mb", jobs.ReasonProcessLimit: "pids",
+	jobs.ReasonTimeLimit: "timeout_s", jobs.ReasonCPULimit: "cpu_s",
+	jobs.ReasonMemoryLimit: "memory_mb", jobs.ReasonDiskFull: "disk_mb", jobs.ReasonProcessLimit: "pids",
 }
 
 // New registers the counters and histograms. It starts nothing.

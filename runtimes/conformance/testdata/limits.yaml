@@ -162,3 +162,12 @@
       - {kind: build, status: succeeded, peak_memory_mb_above: 119}
       - {kind: run, status: succeeded, stdout: "120\n", peak_memory_mb_below: 64}
       - {kind: run, status: out_of_memory}
+
+- name: CPU time is counted over processes that have ended
+  job:
+    language: bash
+    limits: {cpu_s: 0.5}
+    code: |
+      trap '' CHLD
+      while :; do (for ((i = 0; i < 2000; i++)); do :; done); done
+  expect: {status: timeout, reason: cpu_limit, message_has: "cpu_s, of 0.5 s", signal: SIGKILL, cpu_ms_above: 499, cpu_ms_below: 5000}

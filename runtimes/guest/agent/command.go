@@ -30,13 +30,15 @@ type command struct {
 	stopProxy func()
 	// cancelled is closed when the worker gives the command up.
 	cancelled <-chan struct{}
+	// stopped takes the worker's word that the step has reached a limit.
+	stopped chan wire.Stop
 	// seen is what the monitor of a shared sandbox has found. The table's mutex guards it.
 	seen findings
 }
 
 // runCommand starts a command, waits for it, and kills what must not be left.
 func (a *agent) runCommand(r *request, start wire.Start) (wire.Reply, error) {
-	c := &command{Start: start, tree: treeID(start.ID), stopProxy: func() {}}
+	c := &command{Start: start, tree: treeID(start.ID), stopProxy: func() {}, stopped: make(chan wire.Stop, 1)}
 	if c.Step {
 		c.tree = stepTree
 		a.turn.Lock()
@@ -66,7 +68,7 @@ func (a *agent) runCommand(r *request, start wire.Start) (wire.Reply, error) {
 	if c.Step && exited {
 		err = a.awaitLeftovers(c)
 	}
-	if c.Step && outcome.Limit == runtimes.LimitTime {
+	if c.Step && (outcome.Limit == runtimes.LimitTime || outcome.Limit == runtimes.LimitCPU) {
 		a.askToFlush(c)
 	}
 	if c.Step || !exited {
@@ -158,17 +160,23 @@ func (a *agent) awaitEnd(c *command) (outcome wire.Outcome, exited bool, err err
 	tick := time.NewTimer(time.Hour)
 	defer tick.Stop()
 	for {
+		cpuLeft := a.cpuLeft(c)
 		switch {
+		case cpuLeft == 0:
+			killed.Limit = runtimes.LimitCPU
+			return killed, false, nil
 		case !a.children.shared.Load():
-			tick.Reset(min(c.watch.interval(), time.Until(deadline)))
+			tick.Reset(min(c.watch.interval(), cpuLeft, time.Until(deadline)))
 		case c.HasTimeout():
-			tick.Reset(time.Until(deadline))
+			tick.Reset(min(cpuLeft, time.Until(deadline)))
 		default:
 			tick.Stop()
 		}
 		select {
 		case <-c.cancelled:
 			return killed, false, nil
+		case stop := <-c.stopped:
+			killed.Limit = stop.Limit
 		case <-first.ended:
 		case <-tick.C:
 			a.children.reap() // The signal of its end may be late.
@@ -178,6 +186,8 @@ func (a *agent) awaitEnd(c *command) (outcome wire.Outcome, exited bool, err err
 			return wire.Outcome{Signal: int(first.status.Signal())}, true, nil
 		case first.hasEnded():
 			return wire.Outcome{ExitCode: first.status.ExitStatus()}, true, nil
+		case killed.Limit != "":
+			return killed, false, nil
 		case c.HasTimeout() && !time.Now().Before(deadline):
 			killed.Limit = runtimes.LimitTime
 			return killed, false, nil
@@ -216,6 +226,8 @@ func (a *agent) awaitLeftovers(c *command) error {
 		select {
 		case <-c.cancelled:
 			return nil
+		case <-c.stopped:
+			return nil
 		case <-a.children.nextReap():
 			if !a.children.stepHasAny() {
 				return nil
@@ -224,7 +236,7 @@ func (a *agent) awaitLeftovers(c *command) error {
 		case <-tick.C:
 		}
 		// What the leftovers hold is evidence, and goes with them.
-		if exceeded, err := a.checkLimits(c); exceeded || err != nil || !time.Now().Before(deadline) {
+		if exceeded, err := a.checkLimits(c); exceeded || err != nil || a.cpuLeft(c) == 0 || !time.Now().Before(deadline) {
 			return err
 		}
 		now, running := a.children.surveyStep()

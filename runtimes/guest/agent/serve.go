@@ -139,6 +139,8 @@ func (a *agent) handle(r *request) (wire.Reply, error) {
 		return decodeFor(r, a.runCommand)
 	case wire.KindInput, wire.KindCloseInput, wire.KindSignal, wire.KindResize, wire.KindKill:
 		return decodeFor(r, a.control)
+	case wire.KindStop:
+		return decodeFor(r, a.stop)
 	case wire.KindReadFile, wire.KindWriteFile, wire.KindStat, wire.KindList, wire.KindMakeFolder, wire.KindMove, wire.KindRemove:
 		return decodeFor(r, a.fileOperation)
 	case wire.KindDial:

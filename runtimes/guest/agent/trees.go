@@ -269,6 +269,8 @@ type processStatus struct {
 	// running is about the main thread, and cpu about all of them.
 	running bool
 	cpu     time.Duration
+	// childrenCPU is that of the children that it has waited for.
+	childrenCPU time.Duration
 	// These are set by descendants.
 	descends bool
 	tree     treeID
@@ -277,7 +279,7 @@ type processStatus struct {
 // processStat gives zeros for a process that is gone.
 func processStat(pid int) processStatus {
 	// The fields are counted from the one after the name, which may hold anything.
-	const state, parent, group, user, system, resident, tick = 0, 1, 2, 11, 12, 21, 10 * time.Millisecond
+	const state, parent, group, user, system, childrenUser, childrenSystem, resident, tick = 0, 1, 2, 11, 12, 13, 14, 21, 10 * time.Millisecond
 	text, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
 	fields := strings.Fields(string(text[strings.LastIndexByte(string(text), ')')+1:]))
 	if len(fields) <= resident {
@@ -287,5 +289,6 @@ func processStat(pid int) processStatus {
 	return processStatus{
 		exists: true, parent: number(parent), group: number(group), residentPages: number(resident),
 		running: fields[state] == "R" || fields[state] == "D", cpu: time.Duration(number(user)+number(system)) * tick,
+		childrenCPU: time.Duration(number(childrenUser)+number(childrenSystem)) * tick,
 	}
 }

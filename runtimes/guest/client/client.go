@@ -51,6 +51,8 @@ type Config struct {
 	Limit func(ctx context.Context, size runtimes.Size, used bool) error
 	// Forks is set if a cell's guest has a socket to a fork server.
 	Forks bool
+	// CPUUsed, if set, reads the sandbox's CPU time from outside. gVisor needs it for runtimes.Exec.CPULimit.
+	CPUUsed func(ctx context.Context) (time.Duration, error)
 }
 
 // WholeAhead is the spec's Ahead with its whole environment, or nil.
@@ -74,6 +76,7 @@ type Client struct {
 	patience time.Duration
 	size     runtimes.Size
 	limit    func(ctx context.Context, size runtimes.Size, used bool) error
+	cpuUsed  func(ctx context.Context) (time.Duration, error)
 	// Each sort of request has its own slots, so that those which last cannot keep out a Kill.
 	commands, inputs, dialled, proxied, transfers, requests slots
 
@@ -96,6 +99,7 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 	c := &Client{
 		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root), size: config.Spec.Size, limit: config.Limit,
 		patience: cmp.Or(config.Patience, defaultPatience), running: map[uint32]*process{}, done: make(chan struct{}),
+		cpuUsed:  config.CPUUsed,
 		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
 		inputs: make(slots, wire.MaxCommands), transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
 		// The guest may finish with a connection, and open the next, before we have.

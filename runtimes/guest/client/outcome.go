@@ -9,7 +9,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-var limits = []runtimes.Limit{"", runtimes.LimitTime, runtimes.LimitMemory, runtimes.LimitDisk, runtimes.LimitProcesses}
+var limits = []runtimes.Limit{"", runtimes.LimitTime, runtimes.LimitCPU, runtimes.LimitMemory, runtimes.LimitDisk, runtimes.LimitProcesses}
 
 // output gathers a command's stdout and stderr, and holds the guest to their cap.
 type output struct {

@@ -36,17 +36,21 @@ type process struct {
 
 // Exec runs a job's step. With an error, the outcome still has the output and the time so far.
 func (c *Client) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
+	r, err := c.newReferee(ctx, exec)
+	if err != nil {
+		return runtimes.Outcome{}, err
+	}
 	began := time.Now()
 	p, err := c.launch(ctx, runtimes.Command{Exec: exec}, true)
 	if err != nil {
 		return runtimes.Outcome{}, err
 	}
-	outcome, err := p.Wait(ctx)
+	outcome, err := r.follow(ctx, p)
 	if err == nil {
 		return outcome, nil
 	}
 	outcome = p.output.soFar()
-	outcome.Wall = time.Since(began)
+	outcome.Wall, outcome.Limit = time.Since(began), r.reached
 	p.cancel()
 	select {
 	case <-p.ended:
@@ -69,6 +73,8 @@ func (c *Client) Start(ctx context.Context, command runtimes.Command) (runtimes.
 		return nil, refuse("the command is empty")
 	case command.Timeout < 0 || command.OutputBytes < 0:
 		return nil, refuse("a command's timeout and output cap cannot be negative")
+	case command.CPULimit != 0:
+		return nil, refuse("only a step's CPU time can be limited")
 	case len(command.Stdin) > 0 && (command.OpenStdin || command.Terminal != nil):
 		return nil, refuse("a command with an open stdin or a terminal takes its input from Input, not from Stdin")
 	case command.Terminal != nil:
@@ -130,6 +136,9 @@ func (c *Client) launch(ctx context.Context, command runtimes.Command, step bool
 			Timeout: command.Timeout, OutputBytes: command.OutputBytes, Uncapped: command.Uncapped,
 			HasStdin: len(command.Stdin) > 0, OpenStdin: command.OpenStdin, Terminal: command.Terminal, Proxy: command.Proxy != nil,
 		},
+	}
+	if c.cpuUsed == nil {
+		p.request.CPULimit = command.CPULimit
 	}
 	c.mutex.Lock()
 	c.lastID++

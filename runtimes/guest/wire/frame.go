@@ -29,6 +29,7 @@ const (
 	KindSignal
 	KindResize
 	KindKill
+	KindStop
 	KindReadFile
 	KindWriteFile
 	KindStat

@@ -9,7 +9,7 @@ import (
 )
 
 // Version changes whenever a worker and a guest of different builds would misunderstand each other.
-const Version = 4
+const Version = 5
 
 // ServeArg is the argument that has sandpit-guest serve its standard streams.
 const ServeArg = "serve"
@@ -97,6 +97,9 @@ type Start struct {
 	OutputBytes     int
 	HasStdin, Proxy bool
 
+	// CPULimit is left to the worker on gVisor, whose own count of CPU time includes waiting.
+	CPULimit time.Duration `json:",omitempty"`
+
 	Dir                 string                 `json:",omitempty"`
 	OpenStdin, Uncapped bool                   `json:",omitempty"`
 	Terminal            *runtimes.TerminalSize `json:",omitempty"`
@@ -110,6 +113,12 @@ type Control struct {
 	ID     uint32
 	Signal int
 	Size   runtimes.TerminalSize
+}
+
+// Stop ends a step at a limit that the worker has found it to have reached.
+type Stop struct {
+	ID    uint32
+	Limit runtimes.Limit
 }
 
 // FileRequest is a file operation. Paths are bytes, as JSON would change those that are not UTF-8.

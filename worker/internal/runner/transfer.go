@@ -129,7 +129,7 @@ var (
 // needsMove reports whether next needs its sandbox resized, or else one of its own. What a build has added must not count against a run step's disk.
 func needsMove(step, next plan.Step, grew bool) bool {
 	a, b := step.Limits, next.Limits
-	a.TimeoutS, a.OutputBytes = b.TimeoutS, b.OutputBytes
+	a.TimeoutS, a.CPUS, a.OutputBytes = b.TimeoutS, b.CPUS, b.OutputBytes
 	return a != b || (grew && step.Kind == jobs.KindBuild && next.Kind != jobs.KindBuild)
 }
 

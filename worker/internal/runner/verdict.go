@@ -46,6 +46,8 @@ func judge(step plan.Step, outcome runtimes.Outcome, oneOfSeveral bool) verdict 
 	switch {
 	case outcome.Limit == runtimes.LimitTime:
 		return atLimit(jobs.StatusTimeout, jobs.ReasonTimeLimit, "ran past its time limit, timeout_s, of %g s", limits.TimeoutS)
+	case outcome.Limit == runtimes.LimitCPU:
+		return atLimit(jobs.StatusTimeout, jobs.ReasonCPULimit, "used more than its CPU time, cpu_s, of %g s", limits.CPUS)
 	case outcome.Limit == runtimes.LimitMemory:
 		return atLimit(jobs.StatusOutOfMemory, jobs.ReasonMemoryLimit, "needed more than its memory limit, memory_mb, of %d MB", limits.MemoryMB)
 	case outcome.Signal == "" && outcome.ExitCode == 0:
@@ -75,7 +77,7 @@ func addStep(result *jobs.Result, step plan.Step, outcome runtimes.Outcome, verd
 	entry := jobs.StepResult{
 		Name: step.Name, Kind: step.Kind, Rule: step.Rule, Status: verdict.status, Reason: verdict.reason, Limits: step.Limits,
 		WallMS: milliseconds(outcome.Wall), CPUMS: milliseconds(outcome.CPU), ThrottledMS: milliseconds(outcome.Throttled),
-		PeakMemoryMB: math.Round(float64(outcome.PeakMemoryBytes)/(1<<20)*10) / 10,
+		StarvedMS: milliseconds(outcome.Starved), PeakMemoryMB: math.Round(float64(outcome.PeakMemoryBytes)/(1<<20)*10) / 10,
 	}
 	if outcome.Signal != "" {
 		entry.Signal = &outcome.Signal

@@ -14,7 +14,7 @@ import (
 
 func TestOnlyAStepThatOnlyBuildsIsCalledTheBuild(t *testing.T) {
 	for _, outcome := range []runtimes.Outcome{
-		{ExitCode: 1}, {Signal: "SIGSEGV"}, {Limit: runtimes.LimitTime}, {Limit: runtimes.LimitMemory},
+		{ExitCode: 1}, {Signal: "SIGSEGV"}, {Limit: runtimes.LimitTime}, {Limit: runtimes.LimitCPU}, {Limit: runtimes.LimitMemory},
 		{ExitCode: 1, Limit: runtimes.LimitDisk}, {ExitCode: 1, Limit: runtimes.LimitProcesses},
 	} {
 		for alsoRuns, subject := range map[bool]string{false: "The build ", true: "The program "} {

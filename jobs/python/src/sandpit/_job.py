@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 
 class Limits(TypedDict, total=False):
     timeout_s: float
+    cpu_s: float
     memory_mb: int
     cpus: float
     pids: int
