@@ -70,7 +70,7 @@ func newHostKernel(s *spawner, config cell.Config) (k *hostKernel, err error) {
 
 // readKernel takes over the container's own network settings, those that Docker adds too.
 func (k *hostKernel) readKernel() error {
-	for _, name := range []string{"tcp_max_tw_buckets", "ip_unprivileged_port_start"} {
+	for _, name := range []string{"tcp_max_tw_buckets", "ip_unprivileged_port_start", "ping_group_range"} {
 		value, err := os.ReadFile("/proc/sys/net/ipv4/" + name)
 		if err != nil {
 			return err
@@ -181,7 +181,8 @@ func (k *hostKernel) confine(p *program, root int) {
 		p.writeFile("/proc/self/attr/apparmor/exec", "exec "+k.config.AppArmor)
 	}
 	// In there the guest could not raise its priority itself.
-	p.add("raise the guest's priority", unix.SYS_SETPRIORITY, unix.PRIO_PROCESS, 0, -20)
+	p.add("raise the guest's priority", unix.SYS_SETPRIORITY, unix.PRIO_PROCESS, 0, agent.Niceness)
+	p.add("slacken the guest's timers", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, int(agent.TimerSlack))
 	// The kernel's quotas are also counted against a namespace's maker, so that is the cell's own user.
 	// It keeps its capabilities, as a host may forbid others to make one.
 	const noSetuidFixup = 1 << 2

@@ -5,6 +5,7 @@ package spawner
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path"
 	"runtime"
@@ -41,7 +42,7 @@ func readMounts() (points []mountPoint, err error) {
 
 // makeRoot fills rootDir. It leaves out the spawner's own mounts, those that each cell gets anew, and those named.
 func makeRoot(without ...string) error {
-	if err := errors.Join(os.Mkdir(rootDir, 0o755), unix.Mount("/", rootDir, "", unix.MS_BIND|unix.MS_REC, "")); err != nil {
+	if err := errors.Join(os.Mkdir(rootDir, 0o755), copyMounts()); err != nil {
 		return fmt.Errorf("copy the container's mounts: %w", err)
 	}
 	root, err := unix.Open(rootDir, unix.O_PATH|unix.O_CLOEXEC, 0)
@@ -56,11 +57,43 @@ func makeRoot(without ...string) error {
 			err = unix.Unmount(fmt.Sprint("/proc/self/fd/", fd), unix.MNT_DETACH)
 			closeAll(fd)
 		}
-		if err != nil {
+		// What is no mount point has nothing to hide.
+		if err != nil && !errors.Is(err, unix.EINVAL) {
 			return fmt.Errorf("hide %s from cells: %w", place, err)
 		}
 	}
 	return nil
+}
+
+// copyMounts binds the container's root to rootDir. If that is on fuse-overlayfs, which would be asked about the
+// top folder's permissions in every lookup of a path, the top folder becomes a tmpfs with the same entries.
+func copyMounts() error {
+	var stat unix.Statfs_t
+	if unix.Statfs("/", &stat) != nil || stat.Type != unix.FUSE_SUPER_MAGIC {
+		return unix.Mount("/", rootDir, "", unix.MS_BIND|unix.MS_REC, "")
+	}
+	entries, err := os.ReadDir("/")
+	if err := errors.Join(err, unix.Mount("tmpfs", rootDir, "tmpfs", unix.MS_NODEV, "mode=755")); err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		from, to := "/"+entry.Name(), path.Join(rootDir, entry.Name())
+		if target, notLink := os.Readlink(from); notLink == nil {
+			err = errors.Join(err, os.Symlink(target, to))
+			continue
+		}
+		if entry.IsDir() {
+			err = errors.Join(err, os.Mkdir(to, 0o755))
+		} else {
+			err = errors.Join(err, os.WriteFile(to, nil, 0o644))
+		}
+		// Each mount is copied for every cell, and an ordinary empty folder needs none.
+		inside, notFolder := os.ReadDir(from)
+		if info, _ := entry.Info(); notFolder != nil || len(inside) > 0 || info.Mode() != fs.ModeDir|0o755 {
+			err = errors.Join(err, unix.Mount(from, to, "", unix.MS_BIND|unix.MS_REC, ""))
+		}
+	}
+	return errors.Join(err, remount(rootDir, unix.MS_RDONLY|unix.MS_NODEV))
 }
 
 // remount sets a mount's flags, and not those of its file system.

@@ -5,6 +5,7 @@ package agent
 import (
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"runtime"
 	"syscall"
@@ -22,6 +23,10 @@ const (
 		1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID
 	// CellCapabilities are all that the guest of a cell starts with, in its own user namespace.
 	CellCapabilities = keptCapabilities | 1<<unix.CAP_SYS_RESOURCE
+	// Niceness keeps the guest on time while hundreds of processes compete for the sandbox's CPU.
+	Niceness = -20
+	// Without TimerSlack, Go's monitor thread wakes every 20 µs whenever the guest works, on the program's CPU quota.
+	TimerSlack = time.Millisecond
 )
 
 // confine sets what every program will inherit, and gives up what the guest needed only for that.
@@ -30,6 +35,10 @@ func confine(setup wire.Setup, kept uint32) error {
 		return errors.New("the guest is not the sandbox's first process")
 	}
 	runtime.GOMAXPROCS(1)
+	if setup.Cell && setup.Kernel == wire.Linux {
+		// The spawner has done the rest before there were threads, each of which would now need a signal.
+		return errors.Join(holdThreads(), installFilter())
+	}
 	// Now or never: nothing can be made inheritable once it has left the bounding set.
 	err := setCapabilities(func(sets *unix.CapUserData) { sets.Inheritable = 1 << unix.CAP_SETUID })
 	if err := errors.Join(err, emptyBoundingSet(), forbidNewPrivileges()); err != nil {
@@ -39,9 +48,9 @@ func confine(setup wire.Setup, kept uint32) error {
 		if err := holdThreads(); err != nil {
 			return err
 		}
-		raisePriority()
-		// Or Go's monitor thread wakes every 20 µs whenever the guest works, on the program's CPU quota.
-		_ = allThreads(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(time.Millisecond), 0)
+		// Where the priority is refused, limits hold all the same, only later.
+		_ = allThreads(unix.SYS_SETPRIORITY, unix.PRIO_PROCESS, 0, Niceness&math.MaxUint32)
+		_ = allThreads(unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, uintptr(TimerSlack), 0)
 	}
 	if err := setCapabilities(func(sets *unix.CapUserData) { sets.Effective, sets.Permitted = kept, kept }); err != nil {
 		return fmt.Errorf("drop capabilities: %w", err)
@@ -70,9 +79,9 @@ func setCapabilities(change func(*unix.CapUserData)) error {
 	return nil
 }
 
-// passOnNothing empties this thread's inheritable set, for good.
-func passOnNothing(kept uint32) error {
-	sets := [2]unix.CapUserData{{Effective: kept, Permitted: kept}}
+// passOnOnly narrows this thread's inheritable set, for good.
+func passOnOnly(inheritable, kept uint32) error {
+	sets := [2]unix.CapUserData{{Effective: kept, Permitted: kept, Inheritable: inheritable}}
 	return unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
 }
 
@@ -98,9 +107,12 @@ func emptyBoundingSet() error {
 	}
 }
 
-// raisePriority keeps the guest on time while hundreds of processes compete for the sandbox's CPU.
-// Children do not inherit the priority. Where it is refused, limits hold all the same, only later.
-func raisePriority() {
-	attributes := &unix.SchedAttr{Size: unix.SizeofSchedAttr, Flags: unix.SCHED_FLAG_RESET_ON_FORK, Nice: -20}
-	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_SCHED_SETATTR, 0, uintptr(unsafe.Pointer(attributes)), 0)
+// keepPriority keeps the children of this thread from inheriting its priority. gVisor has none.
+func keepPriority() error {
+	attributes, err := unix.SchedGetAttr(0, 0)
+	if err == nil {
+		attributes.Flags = unix.SCHED_FLAG_RESET_ON_FORK
+		err = unix.SchedSetAttr(0, attributes, 0)
+	}
+	return err
 }

@@ -19,6 +19,8 @@ var (
 	pythonHook []byte
 	//go:embed hooks/sandpit_forks.py
 	pythonForks []byte
+	//go:embed hooks/sandpit_exit.py
+	pythonExit []byte
 	//go:embed hooks/hold.cjs
 	nodeHook []byte
 )
@@ -42,7 +44,7 @@ func InstallHooks() error {
 		return nil
 	}
 	err := os.Mkdir(hooksDir, 0o755)
-	for name, source := range map[string][]byte{"sitecustomize.py": pythonHook, "sandpit_forks.py": pythonForks, "hold.cjs": nodeHook} {
+	for name, source := range map[string][]byte{"sitecustomize.py": pythonHook, "sandpit_forks.py": pythonForks, "sandpit_exit.py": pythonExit, "hold.cjs": nodeHook} {
 		err = errors.Join(err, os.WriteFile(filepath.Join(hooksDir, name), source, 0o644))
 	}
 	return err

@@ -41,8 +41,8 @@ func installFilter() error {
 func buildFilter() []unix.SockFilter {
 	architecture := map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}[runtime.GOARCH]
 	const (
-		callOffset, architectureOffset, firstArgumentOffset = 0, 4, 16
-		x32Calls                                            = 0x40000000
+		callOffset, architectureOffset, firstArgumentOffset, secondArgumentOffset = 0, 4, 16, 24
+		x32Calls                                                                  = 0x40000000
 	)
 	allow, deny, absent := verdict(unix.SECCOMP_RET_ALLOW), refusal(unix.EPERM), refusal(unix.ENOSYS)
 	var socket []unix.SockFilter
@@ -55,6 +55,8 @@ func buildFilter() []unix.SockFilter {
 		// A filter cannot see clone3's flags. The C library falls back on clone.
 		when(unix.BPF_JEQ, unix.SYS_CLONE3, absent),
 		when(unix.BPF_JEQ, unix.SYS_CLONE, load(firstArgumentOffset), when(unix.BPF_JSET, newNamespaces, deny), allow),
+		// A lease on a file that sandboxes share would hold up the others. Some file systems refuse one so, too.
+		when(unix.BPF_JEQ, unix.SYS_FCNTL, load(secondArgumentOffset), when(unix.BPF_JEQ, unix.F_SETLEASE, refusal(unix.EINVAL)), allow),
 		when(unix.BPF_JEQ, unix.SYS_SOCKET, load(firstArgumentOffset), socket, deny))
 	for _, call := range deniedCalls {
 		calls = append(calls, when(unix.BPF_JEQ, call, deny)...)

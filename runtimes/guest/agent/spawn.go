@@ -46,7 +46,7 @@ func (c *children) spawn(run program) (*firstProcess, error) {
 		attributes.Sys.Credential = &syscall.Credential{Uid: runtimes.UID, Gid: runtimes.UID}
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		if err := passOnNothing(c.capabilities); err != nil {
+		if err := passOnOnly(0, c.capabilities); err != nil {
 			return nil, fmt.Errorf("withhold capabilities: %s", err.Error())
 		}
 	}
@@ -76,7 +76,9 @@ func (c *children) spawnServer(path string, argv, env []string, dir string, file
 	done := make(chan struct{})
 	c.onSpareThread <- func() {
 		defer close(done)
-		c.server, err = c.forkExec(path, argv, attributes)
+		if err = passOnOnly(1<<unix.CAP_SETUID, c.capabilities); err == nil {
+			c.server, err = c.forkExec(path, argv, attributes)
+		}
 	}
 	<-done
 	return c.server, err
@@ -106,6 +108,9 @@ func processAttributes(env []string, dir string, files []int) *syscall.ProcAttr 
 // forkExec returns a unix.Errno only if the kernel refused the command itself.
 func (c *children) forkExec(path string, argv []string, attributes *syscall.ProcAttr) (int, error) {
 	if c.oomScore != nil {
+		if err := keepPriority(); err != nil {
+			return 0, fmt.Errorf("withhold the guest's priority: %s", err.Error())
+		}
 		// The child inherits this thread's timer slack, and gets the usual one.
 		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(50*time.Microsecond), 0, 0, 0)
 		// The child inherits this from its first instruction on, so the OOM killer picks it before the guest.

@@ -7,22 +7,23 @@ cells, and each cell's guest sends descriptors once, before it has a job. Nothin
 import os
 import sys
 
-CONTROL, STREAMS = 3, 5
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+CONTROL, STREAMS, MOST_EXITS = 3, 5, 32
 SERVER_UID, PROGRAM_UID = 999, 1000
-SIGCHLD, CAP_SETUID, PTRACE_DETACH, POPULATE_WRITE = 17, 7, 17, 23
+SIGCHLD, CAP_SETUID, PTRACE_DETACH, POPULATE_WRITE, ALL_CHILDREN = 17, 7, 17, 23, 0x40000000
 SET_DUMPABLE, SET_KEEPCAPS, SET_SECCOMP, CAPBSET_DROP = 4, 8, 22, 24
 # User, mount, network, IPC, UTS and cgroup.
 NAMESPACES, PID_NAMESPACE = 0x10000000 | 0x20000 | 0x40000000 | 0x8000000 | 0x4000000 | 0x2000000, 0x20000000
 
-# A program must find none of these imported.
-known = set(sys.modules)
-native, sockets, select, signals, gc = map(__import__, ("_ctypes", "_socket", "select", "_signal", "gc"))
-for module in set(sys.modules) - known:
-    del sys.modules[module]
+native, sockets, select, signals = map(__import__, ("_ctypes", "_socket", "select", "_signal"))
 Word = type("Word", (native._SimpleCData,), {"_type_": "P"})
+Pointer = type("Pointer", (native._SimpleCData,), {"_type_": "z"})
 libc = {
     name: native.dlsym(native.dlopen(None), name)
-    for name in ("prctl", "capset", "madvise", "setns", "signalfd", "ptrace")
+    for name in ("prctl", "capset", "madvise", "setns", "signalfd", "ptrace", "exit")
 }
 
 
@@ -80,24 +81,23 @@ def close(descriptors: "list[int]") -> None:
         os.close(descriptor)
 
 
-def reap(links: "dict[int, int]", flags: int) -> "list[int]":
-    """Tells each guest how its child ended. A job can give the server further children, with CLONE_PARENT."""
-    told = []
-    while True:
+def reap(flags: int, links: "dict[int, int]") -> int:
+    """Deals with one child that has ended or stopped. It gives its id, 0 if none has, and -1 if there is no child."""
+    try:
+        pid, status, usage = os.wait4(-1, flags | ALL_CHILDREN)
+    except ChildProcessError:
+        return -1
+    if pid and os.WIFSTOPPED(status):  # It asked its parent to trace it.
+        native.call_function(libc["ptrace"], (PTRACE_DETACH, pid, Word(0), Word(os.WSTOPSIG(status))))
+    elif pid in links:
+        link = links.pop(pid)
         try:
-            pid, status, usage = os.wait4(-1, flags)
-        except ChildProcessError:
-            pid = 0
-        if pid == 0:
-            return told
-        if os.WIFSTOPPED(status):  # It asked its parent to trace it.
-            native.call_function(libc["ptrace"], (PTRACE_DETACH, pid, Word(0), Word(os.WSTOPSIG(status))))
-        elif pid in links:
-            told.append(links.pop(pid))
-            try:
-                os.write(told[-1], b"%d %d\n" % (status, usage.ru_maxrss))
-            except OSError:
-                pass  # The cell has ended.
+            os.write(link, b"%d %d\n" % (status, usage.ru_maxrss))
+        except OSError:
+            pass  # The cell has ended.
+        if link != CONTROL:
+            os.close(link)
+    return pid
 
 
 def serve_sandbox() -> None:
@@ -113,7 +113,10 @@ def serve_sandbox() -> None:
         if child == 0:
             break
         close(streams)
-        reap({child: CONTROL}, 0)
+        # A job can give the server further children, with CLONE_PARENT.
+        links = {child: CONTROL}
+        while reap(0, links) > 0:
+            pass
     for number, descriptor in enumerate(streams):
         os.dup2(descriptor, number)
     close(streams)
@@ -122,9 +125,7 @@ def serve_sandbox() -> None:
 def serve_cells(system_calls: bytes, apparmor: str) -> None:
     with open("/proc/sys/kernel/cap_last_cap", "rb") as last:
         capabilities = range(int(last.read()) + 1)
-    filters = (Word * (len(system_calls) // 8)).from_buffer_copy(system_calls)
-    program = words(8, len(filters), native.addressof(filters))
-    signals.pthread_sigmask(signals.SIG_BLOCK, [SIGCHLD])
+    program = words(8, len(system_calls) // 8) + bytes(Pointer(system_calls))
     exits = call("signalfd", -1, words(8, 1 << SIGCHLD - 1) + bytes(120), 0)
     watched = select.poll()
     for descriptor in CONTROL, exits:
@@ -132,18 +133,21 @@ def serve_cells(system_calls: bytes, apparmor: str) -> None:
     # For each cell's link, its first process and the ways into its cgroups; and each child's link.
     offered: "dict[int, list[int]]" = {}
     links: "dict[int, int]" = {}
+    more_to_reap = False
     while True:
-        # Exits come before forks, as jobs wait for them.
-        ready = [descriptor for descriptor, _ in watched.poll()]
+        ready = [descriptor for descriptor, _ in watched.poll(0 if more_to_reap else None)]
         if exits in ready:
             os.read(exits, 128)
-            close(reap(links, os.WNOHANG))
-        elif CONTROL in ready:
+        # Exits come before forks, as jobs wait for them. They are counted, as a job can cause any number.
+        if more_to_reap or exits in ready:
+            more_to_reap = all(reap(os.WNOHANG, links) > 0 for _ in range(MOST_EXITS))
+        if CONTROL in ready:
             link, *cell = receive(CONTROL)[1]
             offered[link] = cell
             watched.register(link, select.POLLIN)
-        else:
-            link = ready[0]
+        asking = [descriptor for descriptor in ready if descriptor in offered]
+        if asking:
+            link = asking[0]
             watched.unregister(link)
             (group, streams), cell = receive(link), offered.pop(link)
             try:
@@ -180,14 +184,19 @@ def serve_cells(system_calls: bytes, apparmor: str) -> None:
     call("prctl", SET_SECCOMP, 2, program, 0, 0)
 
 
-def serve(settings: str) -> bytes:
+def serve(settings: str, arm_exit: "Callable[[Callable[[], object], Callable[[], object]], None]") -> bytes:
     """Gives the top-level modules that were imported ahead."""
     preload, system_calls, apparmor = settings.split(":")
-    # Python's exit writes to nearly all of this, and copying it in one go is cheaper than fault by fault.
-    copy_early = [(Word(start), Word(end - start), POPULATE_WRITE) for start, end in written_memory()]
+    if system_calls:  # Before a module starts a thread, which would swallow the signal.
+        signals.pthread_sigmask(signals.SIG_BLOCK, [SIGCHLD])
+    known = set(sys.modules)
     for name in preload.split():
         __import__(name)
     preloaded = " ".join({name.partition(".")[0] for name in set(sys.modules) - known}).encode()
+    # A whole exit writes to nearly all of this, and copying it in one go is cheaper than fault by fault.
+    written = [(Word(start), Word(end - start), POPULATE_WRITE) for start, end in written_memory()]
+    compile("0", "", "eval")  # Its first use makes many types.
+    arm_exit(lambda: call("exit", 0), lambda: [native.call_function(libc["madvise"], run) for run in written])
     if system_calls:
         serve_cells(bytes.fromhex(system_calls), apparmor)
     else:
@@ -196,8 +205,6 @@ def serve(settings: str) -> bytes:
     os.setresuid(PROGRAM_UID, PROGRAM_UID, PROGRAM_UID)
     call("capset", VERSION_3, bytes(24))
     call("prctl", SET_DUMPABLE, 1, 0, 0, 0)
-    for arguments in copy_early:
-        native.call_function(libc["madvise"], arguments)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     return preloaded
