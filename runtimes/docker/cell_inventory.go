@@ -38,6 +38,15 @@ func (e *Engine) cellsOf(ctx context.Context, found container.Summary) (cells []
 	}
 	asked := time.Now()
 	reply, err := e.askSpawner(ctx, found.ID, cell.Request{Operation: cell.List})
+	if errors.Is(err, context.DeadlineExceeded) {
+		// Docker may have stalled, or this process may have been frozen. So it is asked once more, when Docker answers.
+		if _, away := e.client.ContainerInspect(ctx, found.ID); away != nil {
+			return nil
+		}
+		again, cancel := context.WithTimeout(ctx, answerTimeout/3)
+		defer cancel()
+		reply, err = e.askSpawner(again, found.ID, cell.Request{Operation: cell.List})
+	}
 	if err != nil {
 		// One that is just ending does not answer either. Nor does any while Docker is away.
 		if state, inspectErr := e.client.ContainerInspect(ctx, found.ID); inspectErr != nil || !state.State.Running || !silent(found, err) {

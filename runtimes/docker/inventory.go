@@ -3,6 +3,7 @@ package docker
 import (
 	"context"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -30,7 +31,7 @@ func (e *Engine) Resources(ctx context.Context) ([]runtimes.Resource, error) {
 	for _, found := range containers {
 		used[found.ImageID] = true
 		for _, mounted := range found.Mounts {
-			used[mounted.Name] = true
+			used[mounted.Name], used[mounted.Source] = true, true
 		}
 		if deployment, labelled := found.Labels[labelDeployment]; labelled && deployment == e.config.Deployment {
 			resources = append(resources, sandboxResource(found))
@@ -47,7 +48,7 @@ func (e *Engine) Resources(ctx context.Context) ([]runtimes.Resource, error) {
 	if err != nil {
 		return nil, err
 	}
-	return slices.Concat(resources, e.cellResources(ctx, spawners), volumes, images), nil
+	return slices.Concat(resources, e.cellResources(ctx, spawners), volumes, e.socketDirResources(used), images), nil
 }
 
 func sandboxResource(found container.Summary) runtimes.Resource {
@@ -137,6 +138,9 @@ func (e *Engine) Remove(ctx context.Context, resource runtimes.Resource) error {
 		}
 		return e.removeContainer(ctx, resource.ID)
 	case runtimes.KindVolume:
+		if e.isSocketDir(resource.ID) {
+			return os.RemoveAll(resource.ID)
+		}
 		err = e.client.VolumeRemove(ctx, resource.ID, false)
 	case runtimes.KindImage:
 		_, err = e.client.ImageRemove(ctx, resource.ID, image.RemoveOptions{PruneChildren: true})

@@ -134,7 +134,7 @@ func (r runtime) startSpawner(ctx context.Context, made makings) (_ *spawner, er
 	// The daemon may not see our folders even so, as when we are in a container.
 	var socketDir string
 	if local, err := runtimes.LocalHost(); err == nil && e.sharesMachine(made.daemon, local) {
-		socketDir, _ = os.MkdirTemp(os.Getenv("RUNTIME_DIRECTORY"), "sandpit-spawner-")
+		socketDir, _ = os.MkdirTemp(e.socketDirs())
 	}
 	if socketDir != "" {
 		defer func() { _ = os.RemoveAll(socketDir) }()

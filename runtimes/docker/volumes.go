@@ -84,6 +84,16 @@ func (e *Engine) findVolume(ctx context.Context, content volumeContent) (name st
 	return "", nil
 }
 
+// RemoveUnusedVolumes removes those of the deployment that no container mounts. An engine that needs one makes it again.
+func (e *Engine) RemoveUnusedVolumes(ctx context.Context) error {
+	list, err := e.client.VolumeList(ctx, volume.ListOptions{Filters: filters.NewArgs(
+		filters.Arg("label", labelDeployment+"="+e.config.Deployment), filters.Arg("dangling", "true"))})
+	for _, unused := range list.Volumes {
+		err = errors.Join(err, e.client.VolumeRemove(ctx, unused.Name, false))
+	}
+	return err
+}
+
 // fillVolume has Docker make the volume along with its helper, so that no janitor sees it unused.
 func (e *Engine) fillVolume(ctx context.Context, content volumeContent) (name string, err error) {
 	target := e.volumeMount(newName(), fillDir)

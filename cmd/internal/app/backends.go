@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/config"
 	"github.com/sandpit-run/sandpit/jobs"
@@ -22,7 +21,6 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
 	"github.com/sandpit-run/sandpit/runtimes/native"
 	"github.com/sandpit-run/sandpit/worker/egress"
-	"github.com/sandpit-run/sandpit/worker/janitor"
 )
 
 // Load reads the config file, or returns the defaults if none is named.
@@ -115,24 +113,6 @@ func (s DeploymentSettings) openDeployment(ctx context.Context, p *Process, serv
 // openTemporary makes up a deployment for one command, which may then remove all that is left in it.
 func (s BackendSettings) openTemporary(p *Process, command string) (*backends, error) {
 	return s.open(p, command+"-"+strings.ToLower(rand.Text()[:12]))
-}
-
-// withoutImages hides images from a janitor, as deployments share them.
-type withoutImages struct{ runtimes.Inventory }
-
-func (i withoutImages) Resources(ctx context.Context) ([]runtimes.Resource, error) {
-	all, err := i.Inventory.Resources(ctx)
-	return slices.DeleteFunc(all, func(r runtimes.Resource) bool { return r.Kind == runtimes.KindImage }), err
-}
-
-// removeLeftovers removes the sandboxes and volumes of a temporary deployment.
-func (b *backends) removeLeftovers(ctx context.Context, p *Process) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
-	defer cancel()
-	sweeper := janitor.New(janitor.Config{Inventories: []runtimes.Inventory{withoutImages{b.engine}}, Grace: time.Nanosecond})
-	if _, err := sweeper.Sweep(ctx); err != nil {
-		p.Note("%v; to clean up, run: sandpit janitor --deployment %s", err, b.deployment)
-	}
 }
 
 // offered lists the runtimes to offer, the default first.

@@ -104,6 +104,7 @@ func FillCache(ctx context.Context, p *Process, s FillSettings, fill caches.Fill
 	if err != nil {
 		return cache, err
 	}
+	defer b.leave(ctx)
 	if language, err = findLanguage(b.profiles, cmp.Or(language, fill.Manifest.Language())); err != nil {
 		return cache, err
 	}

@@ -73,6 +73,7 @@ func (s ReplicaSettings) newReplica(ctx context.Context, p *Process, servers *Se
 	if err != nil {
 		return r, err
 	}
+	p.onClose(func() { b.leave(ctx) })
 	config, err := s.workerConfig(ctx, p, b, servers)
 	if err != nil {
 		return r, err
