@@ -19,6 +19,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
+	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 // Lease is short, so that a takeover does not take long.
@@ -39,6 +40,8 @@ type Fleet struct {
 	// Postgres is nil unless Config.OwnPostgres is set.
 	Postgres   *Postgres
 	Deployment string
+	// Sandboxes lists the deployment's cells, and its containers that are in use.
+	Sandboxes func() []runtimes.Resource
 	// JS and DB reach the servers directly, whatever becomes of the workers' links.
 	JS jetstream.JetStream
 	DB *pgxpool.Pool
@@ -57,6 +60,7 @@ func New(t testing.TB, config Config) *Fleet {
 	testenv.Image(t, "bash")
 	password := rand.Text()
 	f := &Fleet{t: t, Deployment: testenv.Deployment(t), natsLogin: "nats://sandpit:" + password + "@"}
+	f.Sandboxes = testenv.Sandboxes(t, f.Deployment)
 	f.NATS = StartNATS(t, cmp.Or(config.NATSNodes, 1), func(net.IP) string {
 		return fmt.Sprintf("authorization {user: sandpit, password: %q, timeout: 30}", password)
 	})
@@ -120,33 +124,41 @@ func (f *Fleet) linkToDatabase(target func() string) (link *Link, url string) {
 	return link, through.String()
 }
 
-// Sandboxes lists the deployment's running containers.
-func (f *Fleet) Sandboxes() []string {
+// Spawners lists the deployment's running spawners.
+func (f *Fleet) Spawners() []string {
 	f.t.Helper()
-	ids, err := testenv.Running(f.Deployment)
+	ids, err := testenv.Spawners(f.Deployment)
 	must.Succeed(f.t, err)
 	return ids
 }
 
-// Sweep starts a janitor, and gives the containers and volumes that it has not removed in good time. That can be a
+// Remains lists the deployment's containers, spawners, volumes, cgroups and folders.
+func (f *Fleet) Remains() []string {
+	f.t.Helper()
+	left, err := testenv.Remains(f.Deployment)
+	must.Succeed(f.t, err)
+	return left
+}
+
+// Sweep starts a janitor, and gives the Remains that it has not removed in good time. That can be a
 // minute, for which a container that a dead worker never started looks like one that is slow to start.
 func (f *Fleet) Sweep() (left []string) {
 	f.t.Helper()
 	f.Start(nil, "janitor", "--schedule", "@every 1s")
 	for deadline := time.Now().Add(testenv.Patience); ; time.Sleep(500 * time.Millisecond) {
-		containers, volumes, err := testenv.Leftovers(f.Deployment)
-		must.Succeed(f.t, err)
-		if left = append(containers, volumes...); len(left) == 0 || time.Now().After(deadline) {
+		if left = f.Remains(); len(left) == 0 || time.Now().After(deadline) {
 			return left
 		}
 	}
 }
 
 // RestartDocker does to the workers what a restart of the daemon would, while the real one serves everyone else:
-// the sandboxes are killed, and the daemon is away until the returned function is called.
+// the containers are killed, and the daemon is away until the returned function is called.
 func (f *Fleet) RestartDocker(workers ...*Worker) (back func()) {
+	running, err := testenv.Running(f.Deployment)
+	must.Succeed(f.t, err)
 	// Some may have gone since they were listed.
-	_ = exec.Command("docker", append([]string{"kill"}, f.Sandboxes()...)...).Run()
+	_ = exec.Command("docker", append([]string{"kill"}, running...)...).Run()
 	for _, w := range workers {
 		w.Docker.Cut()
 	}

@@ -12,6 +12,10 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 )
 
+// Tunnelled is a setting that leaves a worker no place for a spawner's socket. It then reaches its cells through Docker,
+// as it does from a container.
+const Tunnelled = "RUNTIME_DIRECTORY=" + os.DevNull
+
 // Worker is one `sandpit worker` process.
 type Worker struct {
 	*Process
