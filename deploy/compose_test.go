@@ -15,6 +15,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes/cell"
 )
 
 // project is docker-compose.yml under a name of its own.
@@ -75,6 +76,31 @@ func (p project) post(token, job string) (result jobs.Result) {
 	return result
 }
 
+// wantCell checks that a job runs in a cell, which its worker can reach only through a tunnel.
+func (p project) wantCell(token, runtime string) {
+	p.t.Helper()
+	// A sandbox that is kept for reuse stays to be looked at.
+	result := p.post(token, fmt.Sprintf(`{"language": "bash", "runtime": %q, "reuse": "cell", "code": "echo ran"}`, runtime))
+	if result.Stdout != "ran\n" || result.Runtime != runtime {
+		p.t.Errorf("got %+v", result)
+	}
+	if own := p.run("docker", "ps", "--quiet", "--filter=label=sandpit.deployment="+p.name); own != "" {
+		p.t.Errorf("sandboxes have containers of their own: %s", own)
+	}
+	var found bool
+	for _, sandbox := range testenv.Sandboxes(p.t, p.name)() {
+		spawner, _, isCell := strings.Cut(sandbox.ID, "/")
+		mounts := p.run("docker", "inspect", "--format={{range .Mounts}}{{.Destination}} {{end}}", spawner)
+		if strings.Contains(mounts, cell.SocketDir) {
+			p.t.Errorf("a spawner shares a folder with its worker, and so needs no tunnel: %s", mounts)
+		}
+		found = found || (isCell && strings.Contains(mounts, cell.RunscDir) == (runtime == "gvisor"))
+	}
+	if !found {
+		p.t.Errorf("there is no %s cell", runtime)
+	}
+}
+
 func TestCompose(t *testing.T) {
 	t.Parallel()
 	testenv.Image(t, "bash")
@@ -123,13 +149,17 @@ func TestCompose(t *testing.T) {
 	const job = `{"id": "kept", "language": "bash", "code": "echo $SRANDOM"}`
 	first := p.post(token, job)
 
+	p.wantCell(token, "docker")
+
 	p.do("down")
-	if containers, _, err := testenv.Leftovers(deployment); err != nil || len(containers) > 0 {
-		t.Errorf("down left the sandboxes %s: %v", containers, err)
+	if left, err := testenv.Remains(deployment); err != nil || len(left) > 0 {
+		t.Errorf("down left %s: %v", left, err)
 	}
 	// Making the passwords again must not lock the data away.
 	p.run("deploy/compose/make-env.sh", p.envFile)
+	p.env = []string{"SANDPIT_RUNTIMES=docker,gvisor"}
 	p.up(1)
+	p.wantCell(token, "gvisor")
 	if again := p.post(token, job); again.Stdout != first.Stdout {
 		t.Errorf("the job ran again, so the history did not last: %q, then %q", first.Stdout, again.Stdout)
 	}

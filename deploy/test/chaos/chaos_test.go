@@ -35,13 +35,16 @@ func TestChaos(t *testing.T) {
 		for n := round * total / len(planned); n < (round+1)*total/len(planned); n++ {
 			tasks = append(tasks, randomTask(random, fmt.Sprint("job-", n), len(tasks) < slots*len(s.workers)))
 		}
-		s.submit(tasks[:len(tasks)/2]...)
+		early := max(len(tasks)/2, min(len(tasks), slots*len(s.workers)))
+		s.submit(tasks[:early]...)
 		time.Sleep(300 * time.Millisecond)
 		t.Logf("%4.0f s, %4d sent: %s, for %s", time.Since(began).Seconds(), len(s.tasks), f.name, f.lasts)
 		repair, until := faults[f.name](s, f), time.After(f.lasts)
-		s.submit(tasks[len(tasks)/2:]...)
-		<-until
-		repair()
+		s.submit(tasks[early:]...)
+		if repair != nil {
+			<-until
+			repair()
+		}
 		s.awaitReady()
 		s.settle(slots * len(s.workers))
 	}

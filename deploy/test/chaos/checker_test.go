@@ -14,7 +14,7 @@ const (
 	twoResults = "with two different results"
 	wrong      = "with wrong output"
 	blamed     = "blamed for a fault of ours"
-	leftBehind = "containers or volumes left"
+	leftBehind = "spawners, containers, volumes, cgroups or folders left"
 )
 
 var breaches = []string{lost, twoResults, wrong, blamed, leftBehind}

@@ -3,6 +3,8 @@ package chaos
 import (
 	"fmt"
 	"math/rand/v2"
+	"os/exec"
+	"strings"
 	"testing"
 	"time"
 
@@ -20,11 +22,19 @@ type chaosRun struct {
 
 func newChaosRun(t *testing.T, config fleet.Config, workers int) *chaosRun {
 	s := &chaosRun{Fleet: fleet.New(t, config), t: t}
-	for range workers {
-		s.workers = append(s.workers, s.StartWorker())
+	for place := range workers {
+		s.workers = append(s.workers, s.startAt(place))
 	}
 	s.awaitReady()
 	return s
+}
+
+// startAt starts a worker. The one in the second place reaches its cells through Docker, and the others directly.
+func (s *chaosRun) startAt(place int, env ...string) *fleet.Worker {
+	if place == 1 {
+		env = append(env, fleet.Tunnelled)
+	}
+	return s.StartWorker(env...)
 }
 
 func (s *chaosRun) awaitReady() {
@@ -53,16 +63,25 @@ type plannedFault struct {
 	lasts        time.Duration
 }
 
-// faults each break something, and return what repairs it.
+// faults each break something, and return what repairs it, or nil if it needs no repair and so does not last.
 var faults = map[string]func(*chaosRun, plannedFault) (repair func()){
 	"kill a worker": func(s *chaosRun, f plannedFault) func() {
 		s.workers[f.worker].Kill()
-		return func() { s.workers[f.worker] = s.StartWorker() }
+		return func() { s.workers[f.worker] = s.startAt(f.worker) }
 	},
 	"drain a worker": func(s *chaosRun, f plannedFault) func() {
 		s.workers[f.worker].Drain()
-		s.workers[f.worker] = s.StartWorker()
-		return func() {}
+		s.workers[f.worker] = s.startAt(f.worker)
+		return nil
+	},
+	"kill a spawner": func(s *chaosRun, f plannedFault) func() {
+		s.onSpawner(f, "kill")
+		return nil
+	},
+	"freeze a spawner": func(s *chaosRun, f plannedFault) func() {
+		frozen := s.onSpawner(f, "pause")
+		// A janitor may have removed it by then. One that stays frozen is found among the remains.
+		return func() { _ = exec.Command("docker", "unpause", frozen).Run() }
 	},
 	"freeze a worker": func(s *chaosRun, f plannedFault) func() {
 		s.workers[f.worker].Freeze()
@@ -92,6 +111,17 @@ var faults = map[string]func(*chaosRun, plannedFault) (repair func()){
 	},
 }
 
+// onSpawner applies a docker command to the spawner of one of the cells, and gives its id.
+func (s *chaosRun) onSpawner(f plannedFault, command string) (id string) {
+	testenv.Eventually(s.t, "docker "+command+" reaches a spawner", func() (isCell bool) {
+		if sandboxes := s.Sandboxes(); len(sandboxes) > 0 {
+			id, _, isCell = strings.Cut(sandboxes[f.worker%len(sandboxes)].ID, "/")
+		}
+		return isCell && exec.Command("docker", command, id).Run() == nil
+	})
+	return id
+}
+
 func onLink(link func(*fleet.Worker) fleet.Breakable, fail func(fleet.Breakable)) func(*chaosRun, plannedFault) func() {
 	return func(s *chaosRun, f plannedFault) func() {
 		fail(link(s.workers[f.worker]))
@@ -103,7 +133,7 @@ func onLink(link func(*fleet.Worker) fleet.Breakable, fail func(fleet.Breakable)
 func dieWhen(window string) func(*chaosRun, plannedFault) func() {
 	return func(s *chaosRun, f plannedFault) func() {
 		s.workers[f.worker].Kill()
-		doomed := s.StartWorker("SANDPIT_FAULT=die:" + window)
+		doomed := s.startAt(f.worker, "SANDPIT_FAULT=die:"+window)
 		return func() {
 			// The others may have taken every job so far.
 			testenv.Eventually(s.t, "the worker dies when "+window, func() bool {
@@ -112,7 +142,7 @@ func dieWhen(window string) func(*chaosRun, plannedFault) func() {
 				}
 				return doomed.Exited()
 			})
-			s.workers[f.worker] = s.StartWorker()
+			s.workers[f.worker] = s.startAt(f.worker)
 		}
 	}
 }

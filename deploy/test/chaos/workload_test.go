@@ -34,7 +34,7 @@ func newTask(id string, a, b int, rest string) task {
 	}
 }
 
-// randomTask mostly reuses a sandbox, which is quick. A long task is there to be running when a fault strikes.
+// randomTask mostly takes a fresh sandbox. A long task is there to be running when a fault strikes.
 func randomTask(random *rand.Rand, id string, long bool) task {
 	a, b := random.IntN(1e6), random.IntN(1e6)
 	var t task
@@ -55,7 +55,7 @@ func randomTask(random *rand.Rand, id string, long bool) task {
 	default:
 		t = newTask(id, a, b, "")
 	}
-	if random.IntN(10) > 0 {
+	if random.IntN(5) == 0 {
 		t.job.Reuse = "chaos"
 	}
 	t.repeated, t.cancel = random.IntN(100) < 5, random.IntN(100) < 3

@@ -117,10 +117,9 @@ func TestCallsShareAnEmbeddedStackThatEndsWithTheLast(t *testing.T) {
 	last.Signal(syscall.SIGINT)
 	last.Wait().Want(130)
 
-	containers, _, err := testenv.Leftovers(deployment)
-	must.Succeed(t, err)
-	if _, err := os.Stat(filepath.Join(dir, "env")); len(containers) > 0 || !errors.Is(err, fs.ErrNotExist) {
-		t.Errorf("after the last call there are the containers %v, and the file env gives %v", containers, err)
+	left := remains(t, deployment)
+	if _, err := os.Stat(filepath.Join(dir, "env")); len(left) > 0 || !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("after the last call %v are left, and the file env gives %v", left, err)
 	}
 	// The history needs no Docker; a job does, and says so in one line.
 	shell = shell.With("DOCKER_HOST=unix://" + filepath.Join(shell.Dir, "no-docker"))

@@ -1,22 +1,23 @@
 package e2e
 
 import (
+	"os"
+	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/worker/janitor"
 )
 
-func holdings(t *testing.T, deployment string) (containers, volumes int) {
+func remains(t *testing.T, deployment string) []string {
 	t.Helper()
-	containerIDs, volumeNames, err := testenv.Leftovers(deployment)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return len(containerIDs), len(volumeNames)
+	left, err := testenv.Remains(deployment)
+	must.Succeed(t, err)
+	return left
 }
 
 func TestTheJanitorCleansUpAfterAWorkerWithNoServerUp(t *testing.T) {
@@ -27,8 +28,11 @@ func TestTheJanitorCleansUpAfterAWorkerWithNoServerUp(t *testing.T) {
 		"SANDPIT_DEPLOYMENT="+deployment, "SANDPIT_NATS_URL="+testenv.NATS(t), "SANDPIT_DATABASE_URL="+testenv.Postgres(t))
 	cutOff := shell.With("SANDPIT_NATS_URL=nats://"+away, "SANDPIT_DATABASE_URL=postgres://sandpit@"+away+"/sandpit")
 
-	// A worker with no warm sandbox loses its guest's volume, and makes it again.
+	// A worker with no container loses its guest's volume, and makes it again. Its spawner would stay for a minute.
 	worker := shell.With("SANDPIT_WARM=none", "SANDPIT_POOL_MEMORY_MB=1", "SANDPIT_JANITOR_SCHEDULE=1s").Start(nil, "worker")
+	worker.Await("worker started")
+	spawners, err := testenv.Spawners(deployment)
+	must.Succeed(t, err, exec.Command("docker", append([]string{"kill"}, spawners...)...).Run())
 	worker.Await("no sandbox mounts it")
 	if result := JSON[jobs.Result](shell.Run("run", "--json", shell.Write("job.sh", "echo hello"))); result.Stdout != "hello\n" || result.Attempts != 1 {
 		t.Errorf("got %+v", result)
@@ -37,16 +41,18 @@ func TestTheJanitorCleansUpAfterAWorkerWithNoServerUp(t *testing.T) {
 	shell.Start(nil, "run", "-l", "bash", "-c", "echo began; sleep 280", "--timeout", "290").Await("began")
 	worker.Signal(syscall.SIGKILL)
 	worker.Wait()
+	// It would have left this, had it been starting a spawner.
+	must.Succeed(t, os.Mkdir(testenv.SocketDirPrefix(deployment)+"1", 0o700))
 
 	cutOff.With("SANDPIT_DEPLOYMENT=").Run("janitor").Want(1, "SANDPIT_DEPLOYMENT")
 	testenv.Eventually(t, "a dry run finds something", func() bool {
 		return len(JSON[[]janitor.Action](shell.Run("janitor", "--dry-run", "--json").Want(0))) > 0
 	})
-	if _, volumes := holdings(t, deployment); volumes == 0 {
-		t.Error("a dry run removed the volumes")
+	if _, volumes, err := testenv.Leftovers(deployment); len(volumes) == 0 {
+		t.Error("a dry run removed the volumes", err)
 	}
 	scheduled := cutOff.Start(nil, "janitor", "--schedule", "@every 1s")
-	testenv.Eventually(t, "nothing is left", func() bool { containers, volumes := holdings(t, deployment); return containers+volumes == 0 })
+	testenv.Eventually(t, "nothing is left", func() bool { return len(remains(t, deployment)) == 0 })
 	scheduled.Signal(syscall.SIGTERM)
 	scheduled.Wait().Want(0, "cannot reach Postgres")
 	cutOff.Run("janitor").Want(1, "cannot reach Postgres")

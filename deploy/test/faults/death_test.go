@@ -1,7 +1,6 @@
 package faults
 
 import (
-	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -84,9 +83,8 @@ func TestALostSandboxIsOurFault(t *testing.T) {
 	s.StartWorker()
 	s.Submit(withAttempts(2, gated("lost")))
 	// The first is what the host's OOM killer does, the second what a daemon that shuts down does.
-	for _, end := range [][]string{{"kill"}, {"stop", "-t", "1"}} {
-		must.Succeed(t, exec.Command("docker", append(end, s.awaitStart())...).Run())
-	}
+	must.Succeed(t, beside(s.awaitStart(), "kill -9 $first").Run())
+	s.docker("stop", "-t", "1", s.spawnerOf(s.awaitStart()))
 	if result := s.want("lost", outcome{jobs.StatusError, "", 2}); result.Reason != jobs.ReasonSandboxLost {
 		t.Errorf("the cause is %s: %s", result.Reason, result.Message)
 	}
@@ -158,7 +156,7 @@ func TestTimeThatTheWorkerLostIsNoTimeout(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScenario(t, fleet.Config{})
-			worker := s.StartWorker()
+			worker := s.StartWorker(fleet.Tunnelled)
 			job := echo("job")
 			job.Code, job.Limits.TimeoutS = "echo at the gate >&2; sleep 2; echo job", limit.Seconds()
 			s.Submit(job)

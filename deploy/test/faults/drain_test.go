@@ -22,7 +22,7 @@ func TestDrainLetsJobsFinishAndTakesNoMore(t *testing.T) {
 		t.Errorf("it exited with %d", code)
 	}
 	s.want("running", printed("finished", 1))
-	s.wantNoContainers()
+	s.wantNothingLeft()
 	if unacked, row := s.Unacked(), s.Row("late"); unacked != 1 || row.Attempts != 0 {
 		t.Errorf("%d jobs are queued, and the late one has the row %+v", unacked, row)
 	}
@@ -37,7 +37,7 @@ func TestDrainHandsBackWhatOutlastsTheGrace(t *testing.T) {
 	s.awaitStart()
 	s.awaitStart()
 	worker.Drain()
-	s.wantNoContainers()
+	s.wantNothingLeft()
 	s.want("once", outcome{jobs.StatusError, "", 1})
 	if row := s.Row("handed-back"); row.Status != jobs.StatusQueued || row.Attempts != 0 {
 		t.Errorf("the row is %+v", row)
@@ -74,7 +74,7 @@ func TestDrainEndsThoughEveryServerIsAway(t *testing.T) {
 	s.finish(sandbox, "unrecorded")
 	worker.Signal(syscall.SIGTERM)
 	worker.Wait()
-	s.wantNoContainers()
+	s.wantNothingLeft()
 	s.StartWorker()
 	s.finish(s.awaitStart(), "second")
 	s.want("job", printed("second", 2))

@@ -33,24 +33,28 @@ func restartDocker(s *scenario, w *fleet.Worker) func() { return s.RestartDocker
 // One job finishes during the outage, and another waits through it with a single attempt to spend.
 func TestOutage(t *testing.T) {
 	for name, c := range map[string]struct {
-		begin                                  outage
-		ownPostgres, refusesJobs, losesSandbox bool
+		begin                                             outage
+		ownPostgres, refusesJobs, losesSandbox, tunnelled bool
 	}{
-		"NATS cut":           {begin: cut(natsOf)},
-		"NATS stalled":       {begin: stall(natsOf)},
-		"NATS restarted":     {begin: restartNATS, refusesJobs: true},
-		"Postgres cut":       {begin: cut(postgresOf)},
-		"Postgres stalled":   {begin: stall(postgresOf)},
-		"Postgres restarted": {begin: restartPostgres, ownPostgres: true},
-		"Docker cut":         {begin: cut(dockerOf), losesSandbox: true},
-		"Docker stalled":     {begin: stall(dockerOf)},
-		"Docker restarted":   {begin: restartDocker, losesSandbox: true},
+		"NATS cut":                      {begin: cut(natsOf)},
+		"NATS stalled":                  {begin: stall(natsOf)},
+		"NATS restarted":                {begin: restartNATS, refusesJobs: true},
+		"Postgres cut":                  {begin: cut(postgresOf)},
+		"Postgres stalled":              {begin: stall(postgresOf)},
+		"Postgres restarted":            {begin: restartPostgres, ownPostgres: true},
+		"Docker cut":                    {begin: cut(dockerOf), losesSandbox: true},
+		"Docker stalled":                {begin: stall(dockerOf)},
+		"Docker and its tunnel stalled": {begin: stall(dockerOf), tunnelled: true},
+		"Docker restarted":              {begin: restartDocker, losesSandbox: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			config := fleet.Config{OwnPostgres: c.ownPostgres}
 			ofDocker := strings.HasPrefix(name, "Docker")
 			if ofDocker {
 				config.Env = []string{pooled}
+			}
+			if c.tunnelled {
+				config.Env = append(config.Env, fleet.Tunnelled)
 			}
 			s := newScenario(t, config)
 			worker := s.StartWorker().AwaitReady()

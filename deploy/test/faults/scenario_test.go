@@ -5,6 +5,7 @@ import (
 	"os/exec"
 	"reflect"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -15,6 +16,7 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/fleet"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -74,8 +76,8 @@ func (s *scenario) awaitStart() (sandbox string) {
 			return false
 		}
 		looked = time.Now()
-		for _, sandbox = range s.Sandboxes() {
-			if !slices.Contains(s.starts, sandbox) && inside(sandbox, "test -p /workspace/gate").Run() == nil {
+		for _, found := range s.Sandboxes() {
+			if sandbox = found.ID; !slices.Contains(s.starts, sandbox) && beside(sandbox, "test -p $root/workspace/gate").Run() == nil {
 				return true
 			}
 		}
@@ -85,20 +87,49 @@ func (s *scenario) awaitStart() (sandbox string) {
 	return sandbox
 }
 
-func inside(sandbox, script string) *exec.Cmd {
-	return exec.Command("docker", "exec", "--user=1000", sandbox, "sh", "-c", script)
+// beside runs a script in a sandbox's container, with the path of the sandbox's files in $root.
+// For a cell, that container is its spawner, and $first is the cell's first process.
+func beside(sandbox, script string) *exec.Cmd {
+	container, cell, isCell := strings.Cut(sandbox, "/")
+	if !isCell {
+		return exec.Command("docker", "exec", "--user=1000", container, "sh", "-c", "root=; "+script)
+	}
+	const find = `first=$(cat /sys/fs/cgroup/$0/cgroup.procs /sys/fs/cgroup/pids/$0/cgroup.procs | sort -n | head -n 1); root=/proc/$first/root; `
+	return exec.Command("docker", "exec", "--user=0", container, "sh", "-c", find+script, cell)
+}
+
+// spawnerOf ends the test unless the sandbox is a cell.
+func (s *scenario) spawnerOf(sandbox string) string {
+	s.t.Helper()
+	spawner, _, isCell := strings.Cut(sandbox, "/")
+	if !isCell {
+		s.t.Fatalf("the sandbox %s is not a cell", sandbox)
+	}
+	return spawner
+}
+
+func (s *scenario) docker(args ...string) string {
+	s.t.Helper()
+	said, err := exec.Command("docker", args...).CombinedOutput()
+	if err != nil {
+		s.t.Fatalf("docker %s: %v: %s", args, err, said)
+	}
+	return string(said)
 }
 
 // finish lets a gated program print word and exit.
 func (s *scenario) finish(sandbox, word string) {
 	s.t.Helper()
 	// The sandbox may be gone before the command has been seen to exit. The job's result shows whether it worked.
-	_ = inside(sandbox, "echo "+word+" >/workspace/gate").Run()
+	// A plain redirection would try to create the file, which the kernel may refuse for another user's pipe.
+	_ = beside(sandbox, "echo "+word+" | dd conv=nocreat of=$root/workspace/gate").Run()
 }
 
 func (s *scenario) awaitGone(sandbox string) {
 	s.t.Helper()
-	testenv.Eventually(s.t, "the sandbox stops", func() bool { return !slices.Contains(s.Sandboxes(), sandbox) })
+	testenv.Eventually(s.t, "the sandbox stops", func() bool {
+		return len(testenv.Cgroups(sandbox)) == 0 && !slices.ContainsFunc(s.Sandboxes(), func(r runtimes.Resource) bool { return r.ID == sandbox })
+	})
 }
 
 // outlastLeases is long enough for whatever a lapsed lease would bring about.
@@ -134,12 +165,10 @@ func (s *scenario) want(id string, want outcome) jobs.Result {
 	return result
 }
 
-func (s *scenario) wantNoContainers() {
+func (s *scenario) wantNothingLeft() {
 	s.t.Helper()
-	containers, _, err := testenv.Leftovers(s.Deployment)
-	must.Succeed(s.t, err)
-	if len(containers) > 0 {
-		s.t.Errorf("containers are left: %s", containers)
+	if left := s.Remains(); len(left) > 0 {
+		s.t.Errorf("these are left: %s", left)
 	}
 }
 
