@@ -51,11 +51,11 @@ func bootFiles(t *testing.T) (dir string) {
 	return dir
 }
 
-// payload packs what the host finds in /opt: this tree's programs and set-up script, and the default image of bash.
+// payload packs what the host finds in /opt: this tree's programs and set-up script, and a small image.
 func payload(t *testing.T) (archive string) {
 	dir := t.TempDir()
 	runHere(t, "cp", testenv.Sandpit(t), testenv.Guest(t), "../../setup.sh", "testdata/serve.sh", dir)
-	runHere(t, "docker", "save", "--output", filepath.Join(dir, "image.tar"), testenv.Image(t, "bash"))
+	runHere(t, "sh", "-c", `docker run --rm --interactive --network=none "$0" bash <testdata/pack-image.sh >"$1"/image.tar`, testenv.Image(t, "python"), dir)
 	archive = filepath.Join(t.TempDir(), "payload.tar")
 	runHere(t, "tar", "--create", "--file", archive, "--mode=a+rX", "--directory", dir, ".")
 	return archive
@@ -106,6 +106,7 @@ func (h host) answer(t *testing.T) string {
 }
 
 // try runs a bash script as that user. The script stops at the first command that fails.
+// Sandpit's warning that it has fallen back to containers fails the test.
 func (h host) try(t *testing.T, user, script string) (status int, stdout, stderr string) {
 	t.Helper()
 	t.Logf("%s, as %s: %.60q", time.Now().Format(time.TimeOnly), user, script)
@@ -116,6 +117,9 @@ func (h host) try(t *testing.T, user, script string) (status int, stdout, stderr
 	out, outErr := base64.StdEncoding.DecodeString(fields[1])
 	complaints, complaintsErr := base64.StdEncoding.DecodeString(fields[2])
 	must.Succeed(t, statusErr, outErr, complaintsErr)
+	if strings.Contains(string(complaints), "this host refuses cells") {
+		t.Errorf("%s\nfell back to containers:\n%s", script, complaints)
+	}
 	return status, strings.TrimSpace(string(out)), string(complaints)
 }
 
