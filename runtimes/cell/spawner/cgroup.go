@@ -195,7 +195,8 @@ func (c *cgroup) awaitUseBelow(bytes int64) error {
 	return errNoRoom
 }
 
-// resetPeak keeps a build's peak from hiding that of the next step. Version 2 cannot do that for another reader.
+// resetPeak keeps a peak under earlier limits from counting for or against the next step.
+// Version 2 cannot do that for another reader, so there the guest allows for it.
 func (c *cgroup) resetPeak() error {
 	if c.unified {
 		return nil

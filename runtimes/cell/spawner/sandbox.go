@@ -152,10 +152,7 @@ func (c *sandbox) resize(size runtimes.Size, used bool) error {
 		return err
 	}
 	c.size = size
-	if used {
-		return c.cgroup.resetPeak()
-	}
-	return nil
+	return c.cgroup.resetPeak()
 }
 
 func (c *sandbox) inspect(wait bool) (*cell.State, error) {

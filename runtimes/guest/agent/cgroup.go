@@ -20,6 +20,8 @@ type cgroupMeter struct {
 	memoryCap int64
 	// nearCap counts readings at which a v1 cgroup had been at its cap.
 	nearCap int64
+	// stalePeak is a v2 cgroup's peak, if that was above the limit when it was set. A read-only mount cannot reset it.
+	stalePeak int64
 }
 
 func openCgroup(dir string) *cgroupMeter {
@@ -40,7 +42,10 @@ func (m *cgroupMeter) expect(size wire.SetSize) error {
 	if m.err != nil {
 		return fmt.Errorf("the host does not enforce the sandbox's memory, process and CPU limits: %w", m.err)
 	}
-	_, err := m.read(0)
+	now, err := m.read(0)
+	if m.stalePeak = 0; m.unified && now.highWater > int64(size.Size.MemoryMB)<<20 {
+		m.stalePeak = now.highWater
+	}
 	return err
 }
 
@@ -89,6 +94,9 @@ func (m *cgroupMeter) readV2() reading {
 	if m.hasPeak { // From Linux 5.19 on.
 		r.highWater = m.value("/memory.peak", "")
 	}
+	if r.peakIsStale = m.stalePeak > 0 && r.highWater == m.stalePeak; r.peakIsStale {
+		r.mapped, r.guestPeak = mostMapped(), m.number(m.text("/proc/self/status"), "VmHWM:")<<10
+	}
 	events := m.text(m.dir + "/memory.events")
 	r.oomKills, r.capHits = m.number(events, "oom_kill "), m.number(events, "oom ")
 	r.refusedForks = m.value("/pids.events", "max ")
@@ -96,6 +104,17 @@ func (m *cgroupMeter) readV2() reading {
 	r.cpu = time.Duration(m.number(cpu, "usage_usec ")) * time.Microsecond
 	r.throttled = time.Duration(m.number(cpu, "throttled_usec ")) * time.Microsecond
 	return r
+}
+
+// mostMapped gives the most that one program has resident of files and shared memory.
+func mostMapped() (most int64) {
+	for _, pid := range listProcesses() {
+		var size, resident, shared int64
+		if _, err := fmt.Sscan(string(readProc(pid, "statm")), &size, &resident, &shared); err == nil && pid != os.Getpid() {
+			most = max(most, shared*int64(os.Getpagesize()))
+		}
+	}
+	return most
 }
 
 // programCPU comes from the cgroup, which also knows of processes that nobody waited for.

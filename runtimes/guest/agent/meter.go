@@ -31,6 +31,10 @@ type reading struct {
 	// charged is all that counts against the kernel's cap, and highWater the most that it has ever been.
 	charged, highWater int64
 	cpu, throttled     time.Duration
+	// peakIsStale is set while highWater is one from before the limit was lowered. Only then are the next two read:
+	// the most that one program has resident of files, and the guest's own peak, with which each program's record begins.
+	peakIsStale       bool
+	mapped, guestPeak int64
 	// These only rise. oomKills includes the host's, and capHits shows whether our own cap was the cause.
 	oomKills, capHits, refusedForks int64
 }

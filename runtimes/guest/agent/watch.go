@@ -26,6 +26,8 @@ type watch struct {
 	disk        diskUsage
 	// peak is the most that programs were seen to hold, and peakOthers the most for all else in the cgroup.
 	peak, peakOthers int64
+	// peakMapped is the most that one program was seen to have resident of files.
+	peakMapped int64
 	// exceeded is a limit that ends the command. reached is one that it may cope with.
 	exceeded, reached runtimes.Limit
 }
@@ -55,7 +57,7 @@ func (w *watch) read() (err error) {
 		}
 		w.last.programs -= max(0, w.disk.files-before)
 	}
-	w.peakOthers = max(w.peakOthers, w.last.charged-w.last.programs)
+	w.peakOthers, w.peakMapped = max(w.peakOthers, w.last.charged-w.last.programs), max(w.peakMapped, w.last.mapped)
 	return nil
 }
 
@@ -129,19 +131,32 @@ func (w *watch) eachNearLimit(report func(runtimes.Limit)) {
 	}
 }
 
+// unseenPeak estimates a peak between two samples, and gives how much of that is evidence against the step. It shows in
+// two records. Each overstates it: a process's own includes mapped files, and the cgroup's includes earlier commands.
+func (w *watch) unseenPeak(largestRSS int64) (estimate, certain int64) {
+	estimate = largestRSS
+	if w.last.highWater > 0 {
+		estimate = min(estimate, w.last.highWater-w.peakOthers)
+	}
+	switch {
+	case w.last.highWater > w.first.highWater:
+		return estimate, estimate
+	case w.last.peakIsStale && w.peakMapped > 0 && largestRSS > w.last.guestPeak:
+		// Since the last sample, it may also have mapped the job's files.
+		estimate = min(estimate, largestRSS-w.peakMapped)
+		return estimate, estimate - w.disk.files - w.agent.stdinBytes.Load()
+	}
+	return estimate, 0
+}
+
 // conclude completes a step's outcome once every process has been reaped.
 func (w *watch) conclude(outcome *wire.Outcome, reaped reapedUsage) error {
 	if err := w.sample(); err != nil {
 		return err
 	}
-	// A peak between two samples shows in two records. Each overstates it: a process's own includes
-	// mapped files, and the cgroup's includes earlier commands.
-	unseen := reaped.largestRSS
-	if w.last.highWater > 0 {
-		unseen = min(unseen, w.last.highWater-w.peakOthers)
-	}
+	unseen, certain := w.unseenPeak(reaped.largestRSS)
 	pageTables := w.limit/128 + 1<<20
-	if w.exceeded == "" && w.last.highWater > w.first.highWater && unseen > w.limit+pageTables {
+	if w.exceeded == "" && certain > w.limit+pageTables {
 		w.exceeded = runtimes.LimitMemory
 	}
 	if w.exceeded != runtimes.LimitMemory && w.agent.storage.limited && unseen > w.limit {

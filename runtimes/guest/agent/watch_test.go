@@ -33,6 +33,10 @@ func (m *scriptedMeter) read(int64) (reading, error) {
 }
 
 func TestOutOfMemoryNeedsEvidence(t *testing.T) {
+	afterBuild := func(r reading) []reading {
+		r.highWater, r.peakIsStale = 500*megabyte, true
+		return []reading{r}
+	}
 	for name, test := range map[string]struct {
 		readings   []reading
 		largestRSS int64
@@ -47,6 +51,10 @@ func TestOutOfMemoryNeedsEvidence(t *testing.T) {
 		"a large mapped file":         {readings: []reading{{}, {highWater: 120 * megabyte, charged: 90 * megabyte}}, largestRSS: 120 * megabyte},
 		"a large deleted file":        {readings: []reading{{}, {highWater: 120 * megabyte}}, largestRSS: 9 * megabyte},
 		"an earlier command's peak":   {readings: []reading{{highWater: 120 * megabyte}}, largestRSS: 120 * megabyte},
+		"a peak below a build's":      {readings: afterBuild(reading{mapped: 5 * megabyte}), largestRSS: 120 * megabyte, want: runtimes.LimitMemory},
+		"mapped files after a build":  {readings: afterBuild(reading{mapped: 30 * megabyte}), largestRSS: 120 * megabyte},
+		"never seen after a build":    {readings: afterBuild(reading{}), largestRSS: 120 * megabyte},
+		"the guest's peak, inherited": {readings: afterBuild(reading{mapped: megabyte, guestPeak: 120 * megabyte}), largestRSS: 120 * megabyte},
 	} {
 		a := &agent{meter: &scriptedMeter{readings: test.readings}, storage: &storage{}, children: &children{}}
 		a.setup.Size.MemoryMB = 100
@@ -88,6 +96,15 @@ func TestCgroupV2IsReadAndChecked(t *testing.T) {
 	if err != nil || got.programs >= 900_000_000 || got.programs < 500_000_000 || got.oomKills != 1 || got.capHits != 2 ||
 		got.refusedForks != 5 || got.throttled != 2*time.Millisecond || got.highWater != 0 {
 		t.Errorf("%+v, %v", got, err)
+	}
+	if meter, err = open(map[string]string{"memory.peak": "990000000\n"}); err != nil {
+		t.Fatal(err)
+	}
+	for limit, stale := range map[int]bool{900: true, 1000: false} {
+		expectErr := meter.expect(wire.SetSize{MemoryCap: 1 << 30, Size: runtimes.Size{Pids: 128, MemoryMB: limit}})
+		if got, err := meter.read(0); expectErr != nil || err != nil || got.peakIsStale != stale || (got.guestPeak > 0) != stale {
+			t.Errorf("under %d MB: %+v, %v, %v", limit, got, expectErr, err)
+		}
 	}
 	for _, change := range []map[string]string{{"memory.max": "max\n"}, {"pids.max": "141\n"}, {"cpu.max": "max 100000\n"}} {
 		if _, err := open(change); err == nil || !strings.Contains(err.Error(), "does not enforce") {
