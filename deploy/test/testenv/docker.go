@@ -1,6 +1,7 @@
 package testenv
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"os/exec"
@@ -17,15 +18,30 @@ import (
 // It builds a default image that is missing.
 func Engine(t testing.TB) *docker.Engine {
 	t.Helper()
-	builder := imageBuilder(t)
-	engine, err := docker.New(docker.Config{
-		Deployment: Deployment(t), GuestPath: Guest(t), LongestJob: time.Hour,
-		CurrentImages: images.Refs(), BuildImage: builder.Build,
-	})
+	return EngineWith(t, docker.Config{})
+}
+
+// EngineWith is Engine with further settings, such as NoCells. Engines that are given the same Deployment act as replicas.
+func EngineWith(t testing.TB, config docker.Config) *docker.Engine {
+	t.Helper()
+	if config.Deployment == "" {
+		config.Deployment = Deployment(t)
+	}
+	if config.GuestPath == "" {
+		config.GuestPath = Guest(t)
+	}
+	if config.CurrentImages == nil {
+		config.CurrentImages = images.Refs()
+	}
+	if config.BuildImage == nil {
+		config.BuildImage = imageBuilder(t).Build
+	}
+	config.LongestJob = cmp.Or(config.LongestJob, time.Hour)
+	engine, err := docker.New(config)
 	if err != nil {
 		t.Fatal(err)
 	}
-	t.Cleanup(func() { _ = engine.Close() }) // it only drops idle connections
+	t.Cleanup(func() { _ = engine.Close() }) // It stops the spawners, and can fail only to drop idle connections.
 	return engine
 }
 
