@@ -29,6 +29,25 @@ func TestOneSubpoolOfCellsServesEverySize(t *testing.T) {
 	})
 }
 
+func TestTheFirstJobOfASizeBorrowsACellWhoseInterpreterHasOtherVariables(t *testing.T) {
+	spec := func(queue, cpus string) runtimes.Spec {
+		return runtimes.Spec{Image: "python", Ahead: &runtimes.Ahead{Interpreter: "python", Queue: queue, Env: []string{cpus}}}
+	}
+	withCells(t, func(r fixture) {
+		r.warm(spec("a", "1"))
+		lease, err := r.Acquire(r.t.Context(), Request{Runtime: runtimes.Docker, Spec: spec("a", "2")})
+		r.expect("error", err, nil)
+		r.expect("warm", lease.Warm, true)
+		r.expect("its variable", fakeOf(lease).spec.Ahead.Env[0], "1")
+		lease.Release(true)
+		time.Sleep(time.Second)
+		// These fail on a sandbox of another spec.
+		r.expect("the second is warm", r.job(spec("a", "2"), "").Warm, true)
+		r.expect("one with reuse is warm", r.job(spec("a", "3"), "key").Warm, false)
+		r.expect("one of another queue is warm", r.job(spec("b", "2"), "").Warm, false)
+	})
+}
+
 func TestKeptSpecsFollowARuntimeThatLosesItsCells(t *testing.T) {
 	withCells(t, func(r fixture) {
 		r.warm(bigger)

@@ -139,6 +139,10 @@ func (p *Pool) enqueue(request Request) (*waiter, error) {
 func (p *Pool) takeFresh(w *waiter) {
 	s := w.subpool
 	s.idle = p.retireIf(s.idle, (*member).dead)
+	// A reused sandbox would keep the wrong interpreter for all its jobs.
+	if len(s.idle)+s.target == 0 && w.reuseGroup == nil {
+		s = p.lenderFor(s)
+	}
 	if len(s.idle) == 0 {
 		s.waiters = append(s.waiters, w)
 		return

@@ -43,6 +43,27 @@ func (p *Pool) subpoolFor(place placement) *subpool {
 	return s
 }
 
+// lenderFor gives a subpool with an idle sandbox that differs from those of s only in its interpreter's variables, or else s.
+// Those tell of the size, and are read at the start. So the first job of a size is warm too, and starts its program plainly.
+func (p *Pool) lenderFor(s *subpool) *subpool {
+	if s.spec.Ahead == nil {
+		return s
+	}
+	wanted := keyWithoutEnv(s.spec)
+	for _, other := range p.subpools {
+		if other.backend == s.backend && other.spec.Ahead != nil && len(other.idle) > 0 && !other.idle[0].dead() && keyWithoutEnv(other.spec) == wanted {
+			return other
+		}
+	}
+	return s
+}
+
+func keyWithoutEnv(spec runtimes.Spec) string {
+	ahead := *spec.Ahead
+	ahead.Env, spec.Ahead = nil, &ahead
+	return spec.Key()
+}
+
 // followBackends asks the runtimes again, as one changes its answers when a host turns out to refuse cells.
 // Making keys is dear beside the rest of a pass, so that part is left out of most.
 func (p *Pool) followBackends(now time.Time) {
