@@ -3,16 +3,24 @@ package docker
 import (
 	"context"
 	"errors"
-	"net"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/containerd/errdefs"
 	"github.com/docker/docker/api/types/container"
 	"github.com/hashicorp/yamux"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/cell"
+)
+
+// tunnelTimeout keeps one spawner from taking all of a sweep's time.
+const tunnelTimeout = 20 * time.Second
+
+var (
+	errHung  = errors.New("the spawner is paused, or has been silent twice")
+	errEnded = errors.New("the spawner has ended")
 )
 
 // cellResources asks all of the deployment's spawners at once, so that one which hangs holds up no other.
@@ -38,22 +46,15 @@ func (e *Engine) cellsOf(ctx context.Context, found container.Summary) (cells []
 	}
 	asked := time.Now()
 	reply, err := e.askSpawner(ctx, found.ID, cell.Request{Operation: cell.List})
-	if errors.Is(err, context.DeadlineExceeded) {
-		// Docker may have stalled, or this process may have been frozen. So it is asked once more, when Docker answers.
-		if _, away := e.client.ContainerInspect(ctx, found.ID); away != nil {
-			return nil
-		}
-		again, cancel := context.WithTimeout(ctx, answerTimeout/3)
-		defer cancel()
-		reply, err = e.askSpawner(again, found.ID, cell.Request{Operation: cell.List})
-	}
 	if err != nil {
-		// One that is just ending does not answer either. Nor does any while Docker is away.
-		if state, inspectErr := e.client.ContainerInspect(ctx, found.ID); inspectErr != nil || !state.State.Running || !silent(found, err) {
-			return nil
-		}
+		reply, err = e.listAfter(ctx, found.ID, err)
+	}
+	if errors.Is(err, errHung) {
 		whole.Deadline = asked
 		return []runtimes.Resource{whole}
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		e.config.Log.Warn("Docker is too slow to reach a spawner, so its cells are left for the next sweep", "spawner", whole.Name, "error", err)
 	}
 	for _, entry := range reply.Cells {
 		cells = append(cells, runtimes.Resource{
@@ -63,46 +64,64 @@ func (e *Engine) cellsOf(ctx context.Context, found container.Summary) (cells []
 	return cells
 }
 
-// silent tells a spawner that has had its time to answer from a tunnel that broke.
-func silent(found container.Summary, failure error) bool {
-	return errors.Is(failure, context.DeadlineExceeded) || found.State == container.StatePaused
-}
-
-// removeCell removes the whole container if the spawner does not answer.
+// removeCell removes the whole container if the spawner answers nothing.
 func (e *Engine) removeCell(ctx context.Context, spawnerID, name string) error {
-	_, err := e.askSpawner(ctx, spawnerID, cell.Request{Operation: cell.Remove, Cell: name})
+	removal := cell.Request{Operation: cell.Remove, Cell: name}
+	_, err := e.askSpawner(ctx, spawnerID, removal)
 	if err == nil || errors.Is(err, errAnswered) || ctx.Err() != nil {
 		return err
 	}
-	return e.removeContainer(ctx, spawnerID)
+	switch _, err = e.listAfter(ctx, spawnerID, err); {
+	case errors.Is(err, errHung), errors.Is(err, errEnded):
+		return e.removeContainer(ctx, spawnerID)
+	case err == nil:
+		_, err = e.askThroughTunnel(ctx, spawnerID, removal)
+	}
+	return err
 }
 
-// askSpawner keeps a tunnel to another worker's spawner for the next sweep, as Docker starts two programs to make one.
-func (e *Engine) askSpawner(ctx context.Context, id string, request cell.Request) (reply cell.Reply, err error) {
-	patience := answerTimeout
-	if request.Operation == cell.Remove {
-		patience *= 2 // It waits for the cell's processes.
+// listAfter finds out what a request's failure means. One silence proves little: Docker may have held the bytes up,
+// or this process may have been paused. So it asks again, through a tunnel that has just answered.
+func (e *Engine) listAfter(ctx context.Context, id string, failure error) (none cell.Reply, err error) {
+	switch found, err := e.client.ContainerInspect(ctx, id); {
+	case errdefs.IsNotFound(err):
+		return none, errEnded
+	case err != nil:
+		return none, e.failed("inspect a spawner", err)
+	case !found.State.Running:
+		return none, errEnded
+	case found.State.Paused:
+		return none, errHung
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
+	reply, err := e.askThroughTunnel(ctx, id, cell.Request{Operation: cell.List})
+	if errors.Is(failure, errSilent) && errors.Is(err, errSilent) {
+		return none, errHung
+	}
+	return reply, err
+}
+
+func (e *Engine) askSpawner(ctx context.Context, id string, request cell.Request) (cell.Reply, error) {
 	for each := range e.running.Range {
 		if own := each.(*spawner); own.id == id {
-			return ask(ctx, own.dial, request)
+			return e.askPatiently(ctx, own.dial, request)
 		}
 	}
-	// A tunnel that was kept may have broken since.
-	for range 2 {
-		reply, err = ask(ctx, func(ctx context.Context) (net.Conn, error) {
-			session, err := e.tunnels.get(ctx, id, func() (*yamux.Session, error) { return e.openTunnel(ctx, id) })
-			if err != nil {
-				return nil, err
-			}
-			return tunnelRoute{session}.dial(ctx)
-		}, request)
-		if err == nil || errors.Is(err, errAnswered) {
-			break
-		}
-		e.closeTunnels(func(other string) bool { return other == id })
+	return e.askThroughTunnel(ctx, id, request)
+}
+
+// askThroughTunnel keeps a tunnel that works for the next sweep, as Docker starts two programs to make one.
+// The time that this takes is not the spawner's.
+func (e *Engine) askThroughTunnel(ctx context.Context, id string, request cell.Request) (cell.Reply, error) {
+	opening, cancel := context.WithTimeout(ctx, tunnelTimeout)
+	defer cancel()
+	session, err := e.tunnels.get(opening, id, func() (*yamux.Session, error) { return e.openTunnel(opening, id) })
+	if err != nil {
+		return cell.Reply{}, err
+	}
+	reply, err := e.askPatiently(ctx, tunnelRoute{session}.dial, request)
+	if err != nil && !errors.Is(err, errAnswered) {
+		e.tunnels.forgetIf(func(_ string, kept *yamux.Session) bool { return kept == session })
+		_ = session.Close()
 	}
 	return reply, err
 }

@@ -60,7 +60,8 @@ func (r runtime) enclose(ctx context.Context, s *sandbox, made makings) error {
 	mayBeRefusal := func() bool {
 		return err != nil && !tried && ctx.Err() == nil && !dockerclient.IsErrConnectionFailed(err) && !errors.Is(err, client.ErrIncomplete)
 	}
-	if mayBeRefusal() {
+	// The news of a spawner's death comes later than that of its cells'. The second try gets another.
+	if mayBeRefusal() || errors.Is(err, errGivenUp) {
 		err = r.startCell(ctx, s, made)
 	}
 	if err == nil {
@@ -125,11 +126,11 @@ func (r runtime) startCell(ctx context.Context, s *sandbox, made makings) error 
 	return err
 }
 
-// mayForkFromOutside is false if Python's start could read a cache or a mount. That server has the spawner's privileges,
-// so it may run only what is in the image, which the operator has chosen.
+// mayForkFromOutside is false unless Python's start reads only a default image: no other image, no cache and no mount.
+// That server has the spawner's privileges.
 func mayForkFromOutside(ahead *runtimes.Ahead, made makings) bool {
 	spec := made.guest.Spec
-	if ahead == nil || ahead.Interpreter != "python" {
+	if ahead == nil || ahead.Interpreter != "python" || !made.image.isDefault {
 		return false
 	}
 	var targets []string
@@ -142,7 +143,7 @@ func mayForkFromOutside(ahead *runtimes.Ahead, made makings) bool {
 	named := strings.Join(slices.Concat(ahead.Argv, ahead.Env), " ")
 	return !slices.ContainsFunc(targets, func(target string) bool {
 		top, _, _ := strings.Cut(strings.TrimPrefix(target, "/"), "/")
-		return !made.image.isDefault || strings.Contains(named, "/"+top) || slices.Contains([]string{"usr", "lib", "lib64", "etc", "bin", "tmp"}, top)
+		return strings.Contains(named, "/"+top) || slices.Contains([]string{"usr", "lib", "lib64", "etc", "bin", "tmp"}, top)
 	})
 }
 
@@ -157,7 +158,7 @@ func (c *cellEnclosure) limit(ctx context.Context, size runtimes.Size, used bool
 	if m := c.mounted; m.DiskMB > 0 && (size.DiskMB > m.DiskMB || size.DiskMB+size.CarryMB > m.DiskMB+m.CarryMB) {
 		return runtimes.ErrFixedSize
 	}
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	ctx, cancel := context.WithTimeout(ctx, c.spawner.engine.patience)
 	defer cancel()
 	reply, err := c.ask(ctx, cell.Request{Operation: cell.Resize, Size: size, Used: used})
 	if reply.NoRoom {

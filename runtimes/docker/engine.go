@@ -63,6 +63,8 @@ type Engine struct {
 	// running has each spawner whose container may be there, and cellsWork whether each imageOn has been seen to take cells.
 	running, cellsWork sync.Map
 	anyRefused         atomic.Bool
+	// patience is how long a spawner may take over a request that waits for nothing.
+	patience time.Duration
 }
 
 // New does not contact the daemon.
@@ -81,7 +83,7 @@ func New(config Config) (*Engine, error) {
 	if config.Log == nil {
 		config.Log = slog.New(slog.DiscardHandler)
 	}
-	return &Engine{config: config, client: api}, nil
+	return &Engine{config: config, client: api, patience: 15 * time.Second}, nil
 }
 
 // Close stops the engine's spawners, and releases its connections. Destroy the sandboxes first.

@@ -1,6 +1,7 @@
 package docker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,11 +19,12 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 )
 
-// answerTimeout is how long a spawner may take over a request that waits for nothing.
-const answerTimeout = 15 * time.Second
-
-// errAnswered marks a failure that a working spawner has reported.
-var errAnswered = errors.New("the spawner says")
+var (
+	// errAnswered marks a failure that a working spawner has reported.
+	errAnswered = errors.New("the spawner says")
+	// errSilent marks a request for which a spawner has had all its time.
+	errSilent = errors.New("the spawner is silent")
+)
 
 // route leads to a spawner.
 type route interface {
@@ -77,6 +79,7 @@ func (s tunnelStream) Close() error {
 	return nil
 }
 
+// openTunnel returns once the far end answers. Docker says that it has started a program before it has.
 func (e *Engine) openTunnel(ctx context.Context, id string) (*yamux.Session, error) {
 	const nobody = "65534:65534"
 	created, err := e.client.ContainerExecCreate(ctx, id, container.ExecOptions{
@@ -91,7 +94,17 @@ func (e *Engine) openTunnel(ctx context.Context, id string) (*yamux.Session, err
 	if err != nil {
 		return nil, e.failed("start a tunnel to a spawner", err)
 	}
-	return yamux.Client(newAttachStream(attached), cell.TunnelConfig())
+	session, err := yamux.Client(newAttachStream(attached), cell.TunnelConfig())
+	if err != nil {
+		attached.Close()
+		return nil, err
+	}
+	unwatch := context.AfterFunc(ctx, func() { _ = session.Close() })
+	if _, err := session.Ping(); !unwatch() || err != nil {
+		_ = session.Close()
+		return nil, fmt.Errorf("start a tunnel to a spawner: %w", cmp.Or(ctx.Err(), err))
+	}
+	return session, nil
 }
 
 // exchange sends a request and reads the reply. Unless it fails, the connection stays open.
@@ -122,6 +135,21 @@ func ask(ctx context.Context, dial func(context.Context) (net.Conn, error), requ
 	conn, reply, err := exchange(ctx, dial, request)
 	if err == nil {
 		_ = conn.Close()
+	}
+	return reply, err
+}
+
+// askPatiently fails with errSilent if the spawner's own time runs out, and not if ctx ends.
+func (e *Engine) askPatiently(ctx context.Context, dial func(context.Context) (net.Conn, error), request cell.Request) (cell.Reply, error) {
+	patience := e.patience
+	if request.Operation == cell.Remove {
+		patience *= 2 // It waits for the cell's processes.
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, patience, errSilent)
+	defer cancel()
+	reply, err := ask(ctx, dial, request)
+	if err != nil && ctx.Err() != nil {
+		err = context.Cause(ctx)
 	}
 	return reply, err
 }

@@ -32,6 +32,8 @@ var spawnerCalls = []string{
 	"clone", "unshare", "setns", "mount", "umount2", "pivot_root", "open_tree", "move_mount", "fsopen", "fsconfig", "fsmount", "fspick",
 }
 
+var errGivenUp = errors.New("the spawner was given up")
+
 // spawner is a running container that makes cells.
 type spawner struct {
 	engine *Engine
@@ -112,16 +114,24 @@ func (s *spawner) awaitEnd(ctx context.Context, failure error) bool {
 
 func (s *spawner) dial(ctx context.Context) (net.Conn, error) { return s.route.dial(ctx) }
 
-// open makes a request whose connection goes on. A spawner that cannot be reached is given up, so that the next start gets another.
+// open makes a request whose connection goes on. A spawner that cannot be reached takes no more cells, so that the next start gets another.
 func (s *spawner) open(ctx context.Context, request cell.Request) (net.Conn, cell.Reply, error) {
-	patient, cancel := context.WithTimeout(ctx, 2*answerTimeout)
+	patient, cancel := context.WithTimeout(ctx, 2*s.engine.patience)
 	defer cancel()
 	conn, reply, err := exchange(patient, s.dial, request)
 	if err != nil && !errors.Is(err, errAnswered) && ctx.Err() == nil {
 		s.retire()
-		go s.stop()
+		go s.stopUnlessItAnswers()
+		err = fmt.Errorf("%w: %w", errGivenUp, err)
 	}
 	return conn, reply, err
+}
+
+// stopUnlessItAnswers spares the running cells if the failure was a passing one, such as a lack of descriptors.
+func (s *spawner) stopUnlessItAnswers() {
+	if _, err := s.engine.askPatiently(context.Background(), s.dial, cell.Request{Operation: cell.List}); err != nil {
+		s.stop()
+	}
 }
 
 func (r runtime) startSpawner(ctx context.Context, made makings) (_ *spawner, err error) {
