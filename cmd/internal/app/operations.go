@@ -142,7 +142,11 @@ func Bench(ctx context.Context, p *Process, s BackendSettings, config bench.Conf
 		"SANDPIT_MICROVM_KERNEL=" + s.MicroVMKernel, "SANDPIT_MICROVM_KERNEL_MODULES=" + s.MicroVMKernelModules,
 		fmt.Sprint("SANDPIT_UNSAFE_NATIVE=", config.TrustJobs),
 	}
-	config.Docker, config.Images = b.docker, b.engine
+	config.Images = b.engine
+	config.Docker = bench.Docker{
+		Host: s.DockerHost, Deployment: b.deployment,
+		Runsc: b.docker.Runsc, RunscPlatform: b.docker.RunscPlatform, RunscOnlyFound: b.docker.RunscOnlyFound,
+	}
 	config.Open = func(ctx context.Context, name string) (runtimes.Runtime, error) {
 		return RuntimeSettings{UnsafeNative: config.TrustJobs}.open(ctx, b, name)
 	}

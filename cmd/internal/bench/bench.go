@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/docker"
 )
 
 // Config says what to measure.
@@ -24,9 +23,8 @@ type Config struct {
 	Suites []string
 	// Runtime is the one that jobs run on.
 	Runtime string
-	// Docker is the configuration that the workers have too.
-	Docker docker.Config
-	Images Images
+	Docker  Docker
+	Images  Images
 	// Open gives a runtime to drive directly.
 	Open func(ctx context.Context, name string) (runtimes.Runtime, error)
 	// Runtimes are compared by the suite of that name.
@@ -46,10 +44,18 @@ type Config struct {
 	Progress func(line string)
 }
 
+// Docker holds those of the workers' settings that the baselines and gauges need too.
+type Docker struct {
+	Host, Deployment     string
+	Runsc, RunscPlatform string
+	// RunscOnlyFound lets a runsc that is registered with the daemon take the place of Runsc.
+	RunscOnlyFound bool
+}
+
 // Candidate is a runtime to compare. Caveat marks its figures, as for an emulated one.
 type Candidate struct {
-	runtimes.Runtime
-	Caveat string
+	Runtime runtimes.Runtime
+	Caveat  string
 }
 
 type suite struct {

@@ -24,12 +24,8 @@ func idleCells(ctx context.Context, s *stack) (err error) {
 	if err != nil {
 		return err
 	}
-	b := runtimeBench{stack: s, runtime: Candidate{Runtime: runtime}, step: made.Steps[0], spec: made.Spec(made.Steps[0], 0)}
-	size := b.spec.Size
+	b := runtimeBench{stack: s, runtime: runtime, step: made.Steps[0], spec: made.Spec(made.Steps[0], 0)}
 	b.spec.Queue, b.spec.Spare = "default", true
-	if resizing, ok := runtime.(runtimes.Resizing); ok {
-		b.spec = resizing.Generalize(b.spec)
-	}
 	var sandboxes []runtimes.Sandbox
 	defer func() {
 		for _, sandbox := range sandboxes {
@@ -38,7 +34,7 @@ func idleCells(ctx context.Context, s *stack) (err error) {
 	}()
 	start := func(count int) error {
 		for range count {
-			sandbox, err := runtime.Start(ctx, b.spec)
+			sandbox, err := b.start(ctx)
 			if err != nil {
 				return err
 			}
@@ -79,9 +75,6 @@ func idleCells(ctx context.Context, s *stack) (err error) {
 
 	// A sandbox that cannot run its job would look small.
 	for number, sandbox := range sandboxes {
-		if err := sandbox.Resize(ctx, size); err != nil {
-			return err
-		}
 		program := pythonPrint(number)
 		stdout, err := b.python(ctx, sandbox, program.Job.Code)
 		if err := cmp.Or(err, program.check(stdout)); err != nil {

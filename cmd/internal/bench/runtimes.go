@@ -33,12 +33,12 @@ var published = map[string]struct{ startMS, memoryMB float64 }{
 func compareRuntimes(ctx context.Context, s *stack) error {
 	fileTimes := figures{}
 	for _, candidate := range s.Runtimes {
-		name, first := candidate.Name(), len(s.report.Figures)
+		name, first := candidate.Runtime.Name(), len(s.report.Figures)
 		made, err := s.plan(pythonPrint(0))
 		if err != nil {
 			return err
 		}
-		bench := runtimeBench{stack: s, runtime: candidate, step: made.Steps[0], spec: made.Spec(made.Steps[0], 0)}
+		bench := runtimeBench{stack: s, runtime: candidate.Runtime, brief: candidate.Caveat != "", step: made.Steps[0], spec: made.Spec(made.Steps[0], 0)}
 		if err := bench.startAndStop(ctx); err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
@@ -59,12 +59,25 @@ func compareRuntimes(ctx context.Context, s *stack) error {
 
 type runtimeBench struct {
 	*stack
-	runtime Candidate
-	step    plan.Step
-	spec    runtimes.Spec
+	runtime runtimes.Runtime
+	// brief is set for a runtime that is too slow for many loops.
+	brief bool
+	step  plan.Step
+	spec  runtimes.Spec
+}
+
+// start starts a sandbox as the pool does. Whoever uses it gives it its size first.
+func (b runtimeBench) start(ctx context.Context) (runtimes.Sandbox, error) {
+	if resizing, resizes := b.runtime.(runtimes.Resizing); resizes {
+		b.spec = resizing.Generalize(b.spec)
+	}
+	return b.runtime.Start(ctx, b.spec)
 }
 
 func (b runtimeBench) python(ctx context.Context, sandbox runtimes.Sandbox, code string) (string, error) {
+	if err := sandbox.Resize(ctx, b.spec.Size); err != nil {
+		return "", err
+	}
 	if err := sandbox.Load(ctx, runtimes.Load{Files: []runtimes.File{{Path: "main.py", Content: []byte(code)}}}); err != nil {
 		return "", err
 	}
@@ -94,14 +107,14 @@ func (b runtimeBench) awaitInterpreter(ctx context.Context, startMS float64) {
 
 func (b runtimeBench) startAndStop(ctx context.Context) error {
 	loops := b.count(20)
-	if b.runtime.Caveat != "" {
+	if b.brief {
 		loops = b.count(4)
 	}
 	var cold, warm, teardown sample
 	// The first loop prepares volumes and disks, and is not counted.
 	for loop := range cmp.Or(b.Loops, loops) + 1 {
 		began := time.Now()
-		sandbox, err := b.runtime.Start(ctx, b.spec)
+		sandbox, err := b.start(ctx)
 		if err != nil {
 			return err
 		}
@@ -132,7 +145,7 @@ func (b runtimeBench) idle(ctx context.Context) (err error) {
 	var startMS float64
 	for i := range sandboxes {
 		began := time.Now()
-		if sandboxes[i], err = b.runtime.Start(ctx, b.spec); err != nil {
+		if sandboxes[i], err = b.start(ctx); err != nil {
 			return err
 		}
 		startMS = millisecondsSince(began)
@@ -143,6 +156,9 @@ func (b runtimeBench) idle(ctx context.Context) (err error) {
 
 	times, err := together(ctx, len(sandboxes), 1, func(ctx context.Context, i int) (float64, error) {
 		began := time.Now()
+		if err := sandboxes[i].Resize(ctx, b.spec.Size); err != nil {
+			return 0, err
+		}
 		_, err := execute(ctx, sandboxes[i], runtimes.Exec{Argv: []string{"true"}})
 		return millisecondsSince(began), err
 	})
@@ -154,7 +170,7 @@ func (b runtimeBench) files(ctx context.Context) (float64, error) {
 	// With half a CPU, throttling would pass for the cost of files.
 	b.spec.Size.CPUs = 1
 	times, err := together(ctx, b.count(3), 1, func(ctx context.Context, _ int) (float64, error) {
-		sandbox, err := b.runtime.Start(ctx, b.spec)
+		sandbox, err := b.start(ctx)
 		if err != nil {
 			return 0, err
 		}

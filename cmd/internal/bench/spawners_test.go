@@ -1,7 +1,7 @@
 package bench
 
 import (
-	"bufio"
+	"io"
 	"os"
 	"os/exec"
 	"slices"
@@ -19,9 +19,8 @@ func TestAForkServerIsToldFromACellsPython(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer func() { _, _ = input.Close(), spawner.Wait() }()
-	lines := bufio.NewScanner(output)
-	if !lines.Scan() || !lines.Scan() {
-		t.Fatal("a Python did not start")
+	if said, err := io.ReadAll(output); string(said) != "\n\n" {
+		t.Fatalf("a Python did not start: %q, %v", said, err)
 	}
 	var found spawnerProcesses
 	found.add(spawner.Process.Pid, childrenByParent())
