@@ -13,7 +13,6 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"sync"
 	"testing"
 	"testing/iotest"
 	"time"
@@ -25,8 +24,6 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/native"
 )
 
-const patient = 3 * time.Minute
-
 // TestAbilities has one sandbox for each runtime. Each case leaves no process in it.
 func TestAbilities(t *testing.T) {
 	all := setups()
@@ -34,12 +31,8 @@ func TestAbilities(t *testing.T) {
 	for name, setUp := range all {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			spec := runtimes.Spec{Image: testenv.Image(t, "python"), Size: runtimes.Size{MemoryMB: 128, CPUs: 1, Pids: 24, DiskMB: 16, CarryMB: 1}}
-			sandbox, err := setUp(t).Start(t.Context(), spec)
-			must.Succeed(t, err)
-			t.Cleanup(func() { must.Succeed(t, sandbox.Destroy(context.WithoutCancel(t.Context()))) })
-			must.Succeed(t, sandbox.Load(t.Context(), runtimes.Load{}))
-			b := box{sandbox}
+			b := newBox(t, setUp(t), runtimes.Size{MemoryMB: 128, CPUs: 1, Pids: 24, DiskMB: 16, CarryMB: 1}, nil)
+			must.Succeed(t, b.Load(t.Context(), runtimes.Load{}))
 			t.Run("cancelled step", b.cancelledStep)
 			t.Run("side by side", b.sideBySide)
 			t.Run("cancelled step in a shared sandbox", b.cancelledStep)
@@ -61,96 +54,6 @@ func TestAbilities(t *testing.T) {
 			t.Run("dial", b.dial) // On gVisor, no scrub passes after TCP has been used.
 		})
 	}
-}
-
-type box struct{ runtimes.Sandbox }
-
-func shell(script string) runtimes.Exec {
-	return runtimes.Exec{Argv: []string{"sh", "-c", script}, Timeout: patient, OutputBytes: 1 << 20}
-}
-
-// step runs a script as a job's step, and checks its output.
-func (b box) step(t *testing.T, script, want string) {
-	t.Helper()
-	got, err := b.Exec(t.Context(), shell(script))
-	if err != nil || string(got.Stdout.Data) != want {
-		t.Fatalf("%s\ngave %q, stderr %q, limit %q, %v\nwant %q", script, got.Stdout.Data, got.Stderr.Data, got.Limit, err, want)
-	}
-}
-
-// started is a command whose output can be awaited.
-type started struct {
-	runtimes.Process
-	mutex  sync.Mutex
-	output []byte
-}
-
-func (b box) start(t *testing.T, command runtimes.Command) *started {
-	t.Helper()
-	s := &started{}
-	command.OnOutput = func(_ bool, data []byte) {
-		s.mutex.Lock()
-		defer s.mutex.Unlock()
-		s.output = append(s.output, data...)
-	}
-	// The command must outlive this context.
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
-	var err error
-	s.Process, err = b.Start(ctx, command)
-	must.Succeed(t, err)
-	t.Cleanup(func() {
-		must.Succeed(t, s.Kill(context.WithoutCancel(t.Context())))
-		_, _ = s.Wait(context.WithoutCancel(t.Context()))
-	})
-	return s
-}
-
-func (b box) startShell(t *testing.T, script string) *started {
-	t.Helper()
-	return b.start(t, runtimes.Command{Exec: shell(script), OpenStdin: true})
-}
-
-// await takes the output up to a text, and returns what came before it.
-func (s *started) await(t *testing.T, text string) string {
-	t.Helper()
-	for deadline := time.Now().Add(patient); ; {
-		brief, cancel := context.WithTimeout(t.Context(), 5*time.Millisecond)
-		_, err := s.Wait(brief)
-		cancel()
-		s.mutex.Lock()
-		before, after, found := bytes.Cut(s.output, []byte(text))
-		if found {
-			s.output = after
-		}
-		s.mutex.Unlock()
-		if found {
-			return string(before)
-		}
-		if !errors.Is(err, context.DeadlineExceeded) || time.Now().After(deadline) {
-			t.Fatalf("no %q in %q (%v)", text, before, err)
-		}
-	}
-}
-
-func (s *started) send(t *testing.T, text string) {
-	t.Helper()
-	must.Succeed(t, s.Input(t.Context(), strings.NewReader(text)))
-}
-
-func (s *started) wait(t *testing.T) runtimes.Outcome {
-	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patient)
-	defer cancel()
-	outcome, err := s.Wait(ctx)
-	must.Succeed(t, err)
-	return outcome
-}
-
-// wantAlive checks how many of the processes exist.
-func (b box) wantAlive(t *testing.T, pids string, want int) {
-	t.Helper()
-	b.step(t, `n=0; for pid in `+pids+`; do kill -0 $pid && n=$((n+1)); done; echo $n`, fmt.Sprintln(want))
 }
 
 // scattered prints the ids of a child, and of an orphan with a session and an environment of its own.

@@ -19,19 +19,34 @@ func TestConformance(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			s := newSubject(t, setUp(t), name == emulated)
-			t.Run("verify", s.verify)
+			t.Run("verify", func(t *testing.T) { verifyFully(t, s.runtime) })
 			t.Run("ordinary", func(t *testing.T) { s.each(t, "ordinary.jsonl", s.ordinary) })
 			t.Run("surprises", func(t *testing.T) { s.each(t, "surprises.jsonl", s.ordinary) })
 			if !s.emulated || *allEmulated {
 				t.Run("processes", func(t *testing.T) { s.each(t, "processes.yaml", s.everyStart) })
+				t.Run("exits", func(t *testing.T) { s.each(t, "exits.yaml", s.forkedExit) })
+				t.Run("forks", s.forks)
 			}
-			t.Run("limits", func(t *testing.T) {
-				s.each(t, "limits.yaml", func(t *testing.T, c testCase) { s.run(t, c.Job, c.Expect) })
-			})
+			t.Run("limits", s.limits)
 			t.Run("hostile", func(t *testing.T) { s.each(t, "hostile.yaml", s.hostile) })
 			t.Run("reuse", s.reuse)
 		})
 	}
+}
+
+// TestContainers covers what differs where cells are off or refused, and each sandbox is a container.
+func TestContainers(t *testing.T) {
+	t.Run("docker", func(t *testing.T) {
+		t.Parallel()
+		s := newSubject(t, newContainers(t, runtimes.Docker), false)
+		t.Run("verify", func(t *testing.T) { verifyFully(t, s.runtime) })
+		t.Run("limits", s.limits)
+		t.Run("reuse", s.reuse)
+	})
+	t.Run("gvisor", func(t *testing.T) {
+		t.Parallel()
+		verifyFully(t, newContainers(t, runtimes.GVisor))
+	})
 }
 
 func (s subject) each(t *testing.T, file string, check func(*testing.T, testCase)) {
@@ -40,14 +55,33 @@ func (s subject) each(t *testing.T, file string, check func(*testing.T, testCase
 	}
 }
 
-func (s subject) verify(t *testing.T) {
-	report, err := verify.Full(t.Context(), verify.Config{Runtime: s.runtime, Image: testenv.Image(t, "bash"), GuestPath: testenv.Guest(t)})
+func verifyFully(t *testing.T, runtime runtimes.Runtime) {
+	report, err := verify.Full(t.Context(), verify.Config{Runtime: runtime, Image: testenv.Image(t, "bash"), GuestPath: testenv.Guest(t)})
 	must.Succeed(t, err)
 	for _, result := range report.Results {
 		if !result.Passed {
 			t.Errorf("%s: %s", result.Probe, result.Seen)
 		}
 	}
+}
+
+func (s subject) limits(t *testing.T) {
+	s.each(t, "limits.yaml", func(t *testing.T, c testCase) { s.run(t, c.Job, c.Expect) })
+	if !s.emulated {
+		t.Run("only a cell is resized in place", s.resized)
+	}
+}
+
+// resized goes by the time of a file's last change, which no copy can keep.
+func (s subject) resized(t *testing.T) {
+	want := "moved\n"
+	if hasCells(s.runtime) {
+		want = "stayed\n"
+	}
+	s.run(t, object{"language": "bash", "steps": []any{
+		object{"kind": "build", "command": "echo >file; stat -c %z file >changed; sleep 0.02"},
+		object{"command": `case $(stat -c %z file) in "") ;; "$(cat changed)") echo stayed;; *) echo moved;; esac`},
+	}}, object{"status": "succeeded", "stdout": want})
 }
 
 func (s subject) ordinary(t *testing.T, c testCase) {
@@ -80,16 +114,37 @@ func (s subject) reused(t *testing.T, c testCase) {
 	s.run(t, job, expect)
 }
 
-// everyStart runs an interpreter's case in each way that it can start: ahead, forked or ahead after a scrub, and plainly.
+// An interpreter's parent tells how it has started. These are tests of that process id, in Python.
+const (
+	byGuest = "== 1"
+	// The server that cells share is outside their PID namespaces.
+	bySharedServer = "== 0"
+	byOwnServer    = "> 1"
+)
+
+// everyStart runs an interpreter's case in each way that it can start: in a fresh sandbox, after a scrub, and plainly.
 func (s subject) everyStart(t *testing.T, c testCase) {
 	if language := c.Job["language"]; (language != "python" && language != "node") || c.Job["code"] == nil {
 		s.ordinary(t, c)
 		return
 	}
-	t.Run("fresh", func(t *testing.T) { s.run(t, c.Job, stretched(c.Expect)) })
-	t.Run("reused", func(t *testing.T) { s.reused(t, c) })
+	fresh := byGuest
+	if s.runtime.Name() == runtimes.Docker {
+		fresh = bySharedServer
+	}
+	t.Run("fresh", func(t *testing.T) { s.run(t, c.started(fresh).Job, stretched(c.Expect)) })
+	t.Run("reused", func(t *testing.T) { s.reused(t, c.started(byOwnServer)) })
 	c.Job["env"] = object{"TZ": "UTC"} // An interpreter that has already started cannot take this on.
-	t.Run("plain", func(t *testing.T) { s.reused(t, c) })
+	t.Run("plain", func(t *testing.T) { s.reused(t, c.started(byGuest)) })
+}
+
+// started makes a Python case fail if it starts another way, which the guest falls back to without a word.
+func (c testCase) started(parent string) testCase {
+	if c.Job["language"] == "python" {
+		c.Job = maps.Clone(c.Job)
+		c.Job["code"] = "assert __import__('os').getppid() " + parent + ", 'started another way'\n" + as[string](c.Job["code"])
+	}
+	return c
 }
 
 // hostile offers the next job the very sandbox, if the worker still thinks it fit.

@@ -6,5 +6,7 @@
 // _below or _above. Under artifacts, paths map to their text. Under steps, each entry is an expect of its own.
 // A case may list jobs to run before it, and say with idle_before_s how long its sandbox waits first.
 //
+// On docker and gvisor the sandboxes are cells. TestContainers repeats a part with a container for each.
 // TestAbilities calls a sandbox directly, for what jobs do not use: processes, terminals, files and dialling in.
+// So do TestResize and TestPreloading.
 package conformance

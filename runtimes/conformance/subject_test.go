@@ -14,6 +14,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
 	"github.com/sandpit-run/sandpit/runtimes/microvm"
 	"github.com/sandpit-run/sandpit/worker"
 )
@@ -44,14 +45,37 @@ const emulated = "qemu"
 // setups has no way to skip: a runtime that cannot run here fails. Only Firecracker is optional.
 func setups() map[string]func(*testing.T) runtimes.Runtime {
 	all := map[string]func(*testing.T) runtimes.Runtime{
-		"docker": func(t *testing.T) runtimes.Runtime { return testenv.Engine(t).Runtime(runtimes.Docker) },
-		"gvisor": func(t *testing.T) runtimes.Runtime { return testenv.Engine(t).Runtime(runtimes.GVisor) },
+		"docker": func(t *testing.T) runtimes.Runtime { return newCells(t, runtimes.Docker) },
+		"gvisor": func(t *testing.T) runtimes.Runtime { return newCells(t, runtimes.GVisor) },
 		emulated: func(t *testing.T) runtimes.Runtime { return newMachines(t, microvm.Emulation) },
 	}
 	if microvm.HasFirecracker() {
 		all["firecracker"] = func(t *testing.T) runtimes.Runtime { return newMachines(t, microvm.Firecracker) }
 	}
 	return all
+}
+
+// newCells fails the test if the runtime falls back to containers, on which most cases would pass too.
+func newCells(t *testing.T, name string) runtimes.Runtime {
+	runtime := testenv.Engine(t).Runtime(name)
+	t.Cleanup(func() {
+		if !hasCells(runtime) {
+			t.Error("this host has refused cells")
+		}
+	})
+	return runtime
+}
+
+func hasCells(runtime runtimes.Runtime) bool {
+	resizing, resizes := runtime.(runtimes.Resizing)
+	return resizes && resizing.Yields()
+}
+
+func newContainers(t *testing.T, name string) runtimes.Runtime {
+	engine, err := docker.New(docker.Config{Deployment: testenv.Deployment(t), GuestPath: testenv.Guest(t), LongestJob: time.Hour, NoCells: true})
+	must.Succeed(t, err)
+	t.Cleanup(func() { must.Succeed(t, engine.Close()) })
+	return engine.Runtime(name)
 }
 
 func newMachines(t *testing.T, monitor string) runtimes.Runtime {

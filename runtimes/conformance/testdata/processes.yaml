@@ -198,6 +198,13 @@
       print(logged <= time.monotonic() - began + 0.1)
   expect: {status: succeeded, stdout: "True\n"}
 
+- name: a job's own numpy.py wins
+  job:
+    language: python
+    files: [{path: numpy.py, content: print("mine")}]
+    code: import numpy
+  expect: {status: succeeded, stdout: "mine\n"}
+
 - name: a brief peak is seen
   job:
     language: python
