@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -149,7 +150,13 @@ func socketState(kernel wire.Kernel) string {
 			}
 		}
 		text, _ = os.ReadFile("/proc/net/unix")
-		state = append(state, string(text))
+		for line := range strings.Lines(string(text)) {
+			// The second column counts references, and a call that waits on the fork server's socket holds one.
+			if columns := strings.Fields(line); len(columns) > 2 {
+				state = append(state, strings.Join(columns[2:], " "))
+			}
+		}
+		slices.Sort(state) // It lists them in no fixed order.
 	case wire.Unconfined:
 	}
 	return strings.Join(state, " ")

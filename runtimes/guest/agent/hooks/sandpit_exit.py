@@ -76,7 +76,17 @@ class Exit:
 exits: "list[Exit]" = []
 
 
-def at_exit() -> None:
+class Thaw:
+    """Goes with the exit functions, whether they have been run or cleared.
+
+    The script's globals are among the frozen objects. Left so, they would never be collected, nor their files flushed.
+    """
+
+    def __del__(self) -> None:
+        gc.unfreeze()
+
+
+def at_exit(_: Thaw) -> None:
     # A program can also run the exit functions itself, and go on.
     if exits and sys._getframe().f_back is None:
         exits[0].run()
@@ -88,4 +98,4 @@ def arm(exit_now: "Callable[[], object]", exit_slowly: "Callable[[], object]") -
 
 
 # The first to be registered runs last.
-atexit.register(at_exit)
+atexit.register(at_exit, Thaw())

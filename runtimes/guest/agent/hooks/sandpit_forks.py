@@ -197,6 +197,7 @@ def serve(settings: str, arm_exit: "Callable[[Callable[[], object], Callable[[],
     written = [(Word(start), Word(end - start), POPULATE_WRITE) for start, end in written_memory()]
     compile("0", "", "eval")  # Its first use makes many types.
     arm_exit(lambda: call("exit", 0), lambda: [native.call_function(libc["madvise"], run) for run in written])
+    had_resource = "resource" in sys.modules
     if system_calls:
         serve_cells(bytes.fromhex(system_calls), apparmor)
     else:
@@ -205,6 +206,8 @@ def serve(settings: str, arm_exit: "Callable[[Callable[[], object], Callable[[],
     os.setresuid(PROGRAM_UID, PROGRAM_UID, PROGRAM_UID)
     call("capset", VERSION_3, bytes(24))
     call("prctl", SET_DUMPABLE, 1, 0, 0, 0)
+    if not had_resource:  # os.wait4 imports it.
+        sys.modules.pop("resource", None)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     return preloaded
