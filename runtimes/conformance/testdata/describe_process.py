@@ -10,13 +10,16 @@ import os  # noqa: E402
 import resource  # noqa: E402
 import signal  # noqa: E402
 import stat  # noqa: E402
+import subprocess  # noqa: E402
 import threading  # noqa: E402
 import traceback  # noqa: E402
 
+lines: "list[str]" = []
+
 
 def show(kind: str, *facts: object) -> None:
-    for fact in facts:
-        print(kind, fact)
+    """Only collects them, as a burst of printing would start a thread and set signal handlers."""
+    lines.extend(f"{kind} {fact}" for fact in facts)
 
 
 def read(path: str) -> "list[str]":
@@ -28,6 +31,7 @@ def read(path: str) -> "list[str]":
         return []
 
 
+show("threads", (threading.active_count(), len(os.listdir("/proc/self/task")), threading.get_native_id() - os.getpid()))
 show("module", *modules)
 show("global", *sorted(globals()))
 for name in "argv", "orig_argv", "path", "flags", "executable", "warnoptions", "_xoptions":
@@ -36,9 +40,8 @@ show("importer", *sorted(sys.path_importer_cache))
 show("hooks", (len(sys.meta_path), len(sys.path_hooks), sys.gettrace(), sys.getprofile(), sys.getrecursionlimit()))
 show("collector", (gc.isenabled(), gc.get_threshold(), gc.callbacks))
 show("depth", len(traceback.extract_stack()))
-show("threads", (threading.active_count(), len(os.listdir("/proc/self/task")), threading.get_native_id() == os.getpid()))
 show("variable", *sorted(os.environ.items()))
-show("child's variable", *sorted(os.popen("env")))
+show("child's variable", *sorted(subprocess.check_output("env").splitlines()))
 for stream in sys.stdin, sys.stdout, sys.stderr:
     show("stream", (stream, stream.errors, stream.line_buffering, stream.seekable(), type(stream.buffer)))
 for number in sorted(map(int, os.listdir("/proc/self/fd")))[:-1]:
@@ -58,3 +61,4 @@ for name in "cgroup", "oom_score_adj", "attr/apparmor/current", "mounts", "perso
 show("namespace", *sorted(os.readlink("/proc/self/ns/" + name) for name in os.listdir("/proc/self/ns")))
 for name, option in ("dumpable", 3), ("keeps capabilities", 7), ("secure bits", 27):
     show(name, ctypes.CDLL(None).prctl(option, 0, 0, 0, 0))
+print("\n".join(lines))

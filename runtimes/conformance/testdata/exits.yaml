@@ -29,6 +29,17 @@
       main()
   expect: {status: failed, exit_code: 3, artifacts: {out: kept}}
 
+- name: an open file is flushed though the exit functions are cleared
+  job:
+    language: python
+    artifacts: [out]
+    code: |
+      import atexit
+      file = open("out", "w")
+      def main(): file.write("kept"), atexit._clear()
+      main()
+  expect: *kept
+
 - name: a second file on stdout is flushed
   job: {language: python, code: "out = open(1, 'w', closefd=False); out.write('last')"}
   expect: &last {status: succeeded, stdout: last, stderr: ""}
