@@ -244,10 +244,24 @@ func warmUpJSON() {
 
 // Stdio is the process's standard input and output as one connection that blocks no thread.
 func Stdio() (io.ReadWriteCloser, error) {
-	if err := errors.Join(syscall.SetNonblock(0, true), syscall.SetNonblock(1, true)); err != nil {
+	in, inErr := polled(os.Stdin, 0)
+	out, outErr := polled(os.Stdout, 1)
+	if err := errors.Join(inErr, outErr); err != nil {
 		return nil, fmt.Errorf("prepare the standard streams: %w", err)
 	}
-	return stdio{os.NewFile(0, "stdin"), os.NewFile(1, "stdout")}, nil
+	return stdio{in, out}, nil
+}
+
+// polled gives a file for fd that waits in Go's poller. If it came non-blocking, the standard one does, and no second one could.
+// gVisor makes one of the two so, at random, when they are the same socket.
+func polled(standard *os.File, fd int) (*os.File, error) {
+	if standard.SetDeadline(time.Time{}) == nil {
+		return standard, nil
+	}
+	if err := syscall.SetNonblock(fd, true); err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), standard.Name()), nil
 }
 
 type stdio struct{ in, out *os.File }

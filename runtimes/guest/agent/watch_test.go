@@ -4,6 +4,7 @@ package agent
 
 import (
 	"bytes"
+	"errors"
 	"maps"
 	"os"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -110,6 +112,27 @@ func TestCgroupV2IsReadAndChecked(t *testing.T) {
 		if _, err := open(change); err == nil || !strings.Contains(err.Error(), "does not enforce") {
 			t.Errorf("%v: %v", change, err)
 		}
+	}
+}
+
+func TestAStandardStreamWaitsWhetherOrNotItCameBlocking(t *testing.T) {
+	for _, flags := range []int{0, unix.O_NONBLOCK} {
+		var ends [2]int
+		if err := unix.Pipe2(ends[:], flags|unix.O_CLOEXEC); err != nil {
+			t.Fatal(err)
+		}
+		standard := os.NewFile(uintptr(ends[0]), "stdin")
+		file, err := polled(standard, ends[0])
+		if err == nil {
+			err = file.SetDeadline(time.Now().Add(time.Millisecond))
+		}
+		if err == nil {
+			_, err = file.Read(make([]byte, 1))
+		}
+		if !os.IsTimeout(err) || errors.Is(err, unix.EAGAIN) {
+			t.Errorf("with the flags %#o, a read gave %v", flags, err)
+		}
+		_, _, _ = file.Close(), standard.Close(), unix.Close(ends[1])
 	}
 }
 
