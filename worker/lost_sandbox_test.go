@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -15,10 +16,11 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
-func docker(t *testing.T, args ...string) string {
+func dockerCLI(t *testing.T, args ...string) string {
 	t.Helper()
 	output, err := exec.Command("docker", args...).CombinedOutput()
 	if err != nil {
@@ -32,12 +34,13 @@ func TestARemovedImageStopsOnlyItsOwnJobs(t *testing.T) {
 	registry := httptest.NewServer(http.NotFoundHandler())
 	defer registry.Close()
 	image := strings.TrimPrefix(registry.URL, "http://") + "/custom:1"
-	source := docker(t, "create", testenv.Image(t, "bash"), "true")
-	docker(t, "commit", source, image)
-	docker(t, "rm", source)
+	source := dockerCLI(t, "create", testenv.Image(t, "bash"), "true")
+	dockerCLI(t, "commit", source, image)
+	dockerCLI(t, "rm", source)
 	t.Cleanup(func() { _ = exec.Command("docker", "rmi", image).Run() })
 
-	r, config := rig.New(t), onDocker(t)
+	// A spawner would hold the image for a minute after its last cell.
+	r, config := rig.New(t), onEngine(t, docker.Config{NoCells: true})
 	config.Offer.Policy = plan.DefaultPolicy()
 	custom := config.Offer.Profiles["bash"]
 	custom.Image, custom.Aliases, custom.Extensions = image, nil, nil
@@ -89,9 +92,21 @@ func (u *unwatched) ids() (ids []string) {
 	return ids
 }
 
+// containers gives those of the live sandboxes: their own, or their spawners.
+func (u *unwatched) containers() (ids []string) {
+	for _, id := range u.ids() {
+		container, _, _ := strings.Cut(id, "/")
+		ids = append(ids, container)
+	}
+	return slices.Compact(slices.Sorted(slices.Values(ids)))
+}
+
 func TestWarmSandboxesThatHaveDiedCostNoAttempt(t *testing.T) {
-	t.Parallel()
-	r, config := rig.New(t), onDocker(t)
+	inCellsAndContainers(t, loseWarmSandboxes)
+}
+
+func loseWarmSandboxes(t *testing.T, engine docker.Config) {
+	r, config := rig.New(t), onEngine(t, engine)
 	runtime := &unwatched{Runtime: config.Runtimes[0]}
 	config.Runtimes[0], config.Warm, config.PoolMemoryMB = runtime, []string{"bash"}, 200
 	w, _ := r.Worker(t, config)
@@ -104,8 +119,8 @@ func TestWarmSandboxesThatHaveDiedCostNoAttempt(t *testing.T) {
 
 	// A frozen sandbox takes what it is sent, so the worker learns of its death only after it has handed the job over.
 	awaitPool(2)
-	frozen := runtime.ids()
-	docker(t, append([]string{"pause"}, frozen...)...)
+	frozen := runtime.containers()
+	dockerCLI(t, append([]string{"pause"}, frozen...)...)
 	wait := r.Start(t, oneTry("frozen"))
 	testenv.Eventually(t, "the job is claimed", func() bool {
 		state, err := r.Ledger.State(t.Context(), queue, "frozen")
@@ -123,6 +138,6 @@ func TestWarmSandboxesThatHaveDiedCostNoAttempt(t *testing.T) {
 		wantRanOnce(t, wait())
 	}
 	awaitPool(3)
-	docker(t, append([]string{"kill"}, runtime.ids()...)...)
+	dockerCLI(t, append([]string{"kill"}, runtime.containers()...)...)
 	wantRanOnce(t, r.Run(t, oneTry("killed")))
 }

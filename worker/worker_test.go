@@ -3,6 +3,7 @@ package worker_test
 import (
 	"bytes"
 	"io"
+	"slices"
 	"strings"
 	"testing"
 
@@ -12,6 +13,8 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
+	"github.com/sandpit-run/sandpit/runtimes/pool"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker"
 )
@@ -23,8 +26,24 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 // onDocker keeps no idle sandboxes, as starting those would double the cost of a test.
 func onDocker(t *testing.T) worker.Config {
 	t.Helper()
+	return onEngine(t, docker.Config{})
+}
+
+func onEngine(t *testing.T, config docker.Config) worker.Config {
+	t.Helper()
 	testenv.Image(t, "bash")
-	return worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, PoolMemoryMB: 1}
+	return worker.Config{Runtimes: []runtimes.Runtime{testenv.EngineWith(t, config).Runtime(runtimes.Docker)}, PoolMemoryMB: 1}
+}
+
+// inCellsAndContainers runs a test on an engine of each kind.
+func inCellsAndContainers(t *testing.T, test func(t *testing.T, config docker.Config)) {
+	t.Parallel()
+	for name, noCells := range map[string]bool{"cells": false, "containers": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, docker.Config{NoCells: noCells})
+		})
+	}
 }
 
 func working(t *testing.T) *rig.Rig {
@@ -175,24 +194,56 @@ func TestARunningJobIsCancelledWithItsOutput(t *testing.T) {
 	}
 }
 
-func TestAWarmSandboxServesOnlyAJobWithItsLimits(t *testing.T) {
-	t.Parallel()
-	r, config := rig.New(t), onDocker(t)
-	config.Warm, config.PoolMemoryMB = []string{"bash"}, 100
-	w, _ := r.Worker(t, config)
-	testenv.Eventually(t, "the pool has a sandbox", func() bool {
+func awaitWarm(t *testing.T, w *worker.Worker) {
+	t.Helper()
+	testenv.Eventually(t, "the pool is full", func() bool {
 		stats := w.State().Pools
-		return len(stats) > 0 && stats[0].Idle > 0
+		return len(stats) > 0 && !slices.ContainsFunc(stats, func(stat pool.Stat) bool { return stat.Starting > 0 || stat.Idle < max(stat.Target, 1) })
 	})
-	usual := bash("usual", "cat /dev/zero >/tmp/full; wc -c </tmp/full")
-	usual.Limits.TimeoutS = testenv.Patience.Seconds() / 2
-	small := usual
-	small.ID, small.Limits.DiskMB = "small", 2
-	if got := r.Run(t, usual); !got.Warm || got.Stdout != "134217728\n" {
-		t.Errorf("got %+v", got)
-	}
-	if got := r.Run(t, small); got.Warm || got.Stdout != "2097152\n" {
-		t.Errorf("got %+v", got)
+}
+
+func TestAWarmCellTakesAJobsLimitsAndAWarmContainerServesOnlyItsOwn(t *testing.T) {
+	inCellsAndContainers(t, func(t *testing.T, engine docker.Config) {
+		r, config := rig.New(t), onEngine(t, engine)
+		config.Warm, config.PoolMemoryMB = []string{"bash"}, 100
+		w, _ := r.Worker(t, config)
+		awaitWarm(t, w)
+		usual := bash("usual", "cat /dev/zero >/tmp/full; wc -c </tmp/full")
+		usual.Limits.TimeoutS = testenv.Patience.Seconds() / 2
+		small := usual
+		small.ID, small.Limits.DiskMB = "small", 2
+		if got := r.Run(t, usual); !got.Warm || got.Stdout != "134217728\n" {
+			t.Errorf("got %+v", got)
+		}
+		if got := r.Run(t, small); got.Warm == engine.NoCells || got.Stdout != "2097152\n" {
+			t.Errorf("got %+v", got)
+		}
+	})
+}
+
+func TestPythonJobsOfEverySizeAreWarm(t *testing.T) {
+	t.Parallel()
+	testenv.Image(t, "python")
+	r, config := rig.New(t), onDocker(t)
+	config.Warm, config.PoolMemoryMB, config.Slots = []string{"python"}, 100, 1
+	w, _ := r.Worker(t, config)
+	// The kernel's copy of the environment shows whether the interpreter was started ahead.
+	const code = "import os; print(os.cpu_count(), '.sandpit' in open('/proc/self/environ').read())"
+	for _, test := range []struct {
+		limits jobs.Limits
+		stdout string
+	}{
+		{jobs.Limits{}, "1 True\n"},
+		{jobs.Limits{MemoryMB: 100, CPUs: 1, Pids: 40, DiskMB: 2}, "1 True\n"},
+		// Python reads the number of CPUs as it starts, so later jobs get interpreters of their own.
+		{jobs.Limits{CPUs: 2}, "2 False\n"},
+		{jobs.Limits{CPUs: 1.5, DiskMB: 300}, "2 True\n"},
+	} {
+		awaitWarm(t, w)
+		test.limits.TimeoutS = testenv.Patience.Seconds() / 2
+		if got := r.Run(t, jobs.Job{Language: "python", Code: code, Limits: test.limits}); !got.Warm || got.Stdout != test.stdout {
+			t.Errorf("%+v: got %+v", test.limits, got)
+		}
 	}
 }
 

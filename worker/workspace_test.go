@@ -9,6 +9,7 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
 	"github.com/sandpit-run/sandpit/worker"
 )
 
@@ -73,16 +74,23 @@ func TestABadOriginIsNamed(t *testing.T) {
 	want(t, waitSlow(), jobs.StatusCancelled, jobs.ReasonCancelled, "")
 }
 
-func TestAWorkspaceThatCannotMoveIsTheProgramsFailure(t *testing.T) {
-	r := working(t)
-	for _, line := range []string{"truncate -s 10T sparse", "mkdir -p " + strings.Repeat(strings.Repeat("d", 200)+"/", 25)} {
-		result := r.Run(t, jobs.Job{Language: "bash", Steps: []jobs.Step{
-			{Command: shell(line), Limits: jobs.Limits{DiskMB: 1, TimeoutS: 120}}, {Command: shell("echo unreached")},
-		}})
-		if want(t, result, jobs.StatusFailed, jobs.ReasonDiskFull, "cannot move"); result.Attempts != 1 || len(result.Steps) != 1 {
-			t.Fatalf("got %+v", result)
+func TestAWorkspaceThatCannotMoveFailsTheProgramUnlessItNeedNot(t *testing.T) {
+	inCellsAndContainers(t, func(t *testing.T, engine docker.Config) {
+		r := rig.New(t)
+		r.Worker(t, onEngine(t, engine))
+		for _, line := range []string{"truncate -s 10T sparse", "mkdir -p " + strings.Repeat(strings.Repeat("d", 200)+"/", 25)} {
+			result := r.Run(t, jobs.Job{Language: "bash", Steps: []jobs.Step{
+				{Command: shell(line), Limits: jobs.Limits{DiskMB: 1, TimeoutS: 120}}, {Command: shell("ls | wc -l")},
+			}})
+			if !engine.NoCells {
+				if want(t, result, jobs.StatusSucceeded, "", ""); result.Stdout != "1\n" {
+					t.Fatalf("got %+v", result)
+				}
+			} else if want(t, result, jobs.StatusFailed, jobs.ReasonDiskFull, "cannot move"); result.Attempts != 1 || len(result.Steps) != 1 {
+				t.Fatalf("got %+v", result)
+			}
 		}
-	}
+	})
 }
 
 func TestWhatIsKeptCanBeStartedFromAndEdited(t *testing.T) {

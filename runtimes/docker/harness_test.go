@@ -19,6 +19,7 @@ const patient = 3 * time.Minute
 
 var small = runtimes.Size{MemoryMB: 128, CPUs: 1, Pids: 32, DiskMB: 16, CarryMB: 1}
 
+// newEngine makes no deployment and builds no image, so it also suits a daemon that is not the machine's.
 func newEngine(t *testing.T, config docker.Config) *docker.Engine {
 	config.GuestPath, config.LongestJob = testenv.Guest(t), time.Hour
 	engine, err := docker.New(config)
@@ -49,6 +50,23 @@ func onBoth(t *testing.T, test func(t *testing.T, runtime runtimes.Runtime)) {
 			test(t, engine.Runtime(name))
 		})
 	}
+}
+
+// inCellsAndContainers runs a test with the settings of an engine of each kind.
+func inCellsAndContainers(t *testing.T, test func(t *testing.T, config docker.Config)) {
+	t.Parallel()
+	for name, noCells := range map[string]bool{"cells": false, "containers": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, docker.Config{Deployment: testenv.Deployment(t), NoCells: noCells})
+		})
+	}
+}
+
+// containerOf gives a sandbox's own container, or its spawner's.
+func containerOf(sandbox runtimes.Sandbox) string {
+	container, _, _ := strings.Cut(sandbox.ID(), "/")
+	return container
 }
 
 func command(argv ...string) runtimes.Exec {

@@ -31,9 +31,12 @@ func resourcesOf(t *testing.T, engine *docker.Engine, kind runtimes.ResourceKind
 }
 
 func TestAJanitorSeesDeadlinesAndItsKillIsAFaultOfOurs(t *testing.T) {
-	t.Parallel()
-	config := docker.Config{Deployment: testenv.Deployment(t)}
-	sandbox, janitor := start(t, newEngine(t, config).Runtime(runtimes.Docker), specFor(t, "bash")), newEngine(t, config)
+	inCellsAndContainers(t, watchAndKill)
+}
+
+// watchAndKill has a second engine for the janitor, which reaches cells through a tunnel.
+func watchAndKill(t *testing.T, config docker.Config) {
+	sandbox, janitor := start(t, testenv.EngineWith(t, config).Runtime(runtimes.Docker), specFor(t, "bash")), testenv.EngineWith(t, config)
 	if others := resourcesOf(t, testenv.Engine(t), runtimes.KindSandbox); len(others) > 0 {
 		t.Fatalf("another deployment sees %v", others)
 	}
@@ -47,7 +50,10 @@ func TestAJanitorSeesDeadlinesAndItsKillIsAFaultOfOurs(t *testing.T) {
 	}
 	deadline := time.Now().Add(time.Minute)
 	sandbox.SetDeadline(deadline)
-	testenv.Eventually(t, "the job's deadline shows", func() bool { return listed().Deadline.Unix() == deadline.Unix()+1 })
+	testenv.Eventually(t, "the job's deadline shows", func() bool {
+		late := listed().Deadline.Sub(deadline)
+		return late >= 0 && late <= time.Second
+	})
 	sandbox.SetDeadline(time.Time{})
 	testenv.Eventually(t, "it is taken back", func() bool { return listed().Deadline.Equal(idle.Deadline) })
 
@@ -152,9 +158,13 @@ func relay(t *testing.T, socket string) (cut func()) {
 }
 
 func TestAnOutageStopsSandboxesAndPasses(t *testing.T) {
-	t.Parallel()
-	socket, deployment := filepath.Join(t.TempDir(), "s"), testenv.Deployment(t)
-	runtime := newEngine(t, docker.Config{Host: "unix://" + socket, Deployment: deployment}).Runtime(runtimes.Docker)
+	inCellsAndContainers(t, sufferAnOutage)
+}
+
+func sufferAnOutage(t *testing.T, config docker.Config) {
+	socket := filepath.Join(t.TempDir(), "s")
+	config.Host = "unix://" + socket
+	runtime := testenv.EngineWith(t, config).Runtime(runtimes.Docker)
 	cut := relay(t, socket)
 	sandbox, err := runtime.Start(t.Context(), specFor(t, "bash"))
 	must.Succeed(t, err)
@@ -163,16 +173,26 @@ func TestAnOutageStopsSandboxesAndPasses(t *testing.T) {
 	if _, err := sandbox.Exec(t.Context(), exec); !errors.Is(err, guestclient.ErrLost) {
 		t.Fatalf("got %v", err)
 	}
-	testenv.Eventually(t, "the container stops by itself", func() bool { return dockerCLI(t, "inspect", "-f", "{{.State.Running}}", sandbox.ID()) == "false" })
-	if _, err := runtime.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "cannot reach Docker") || sandbox.Destroy(t.Context()) == nil {
+	testenv.Eventually(t, "the container stops by itself", func() bool {
+		running, err := testenv.Running(config.Deployment)
+		return err == nil && len(running) == 0
+	})
+	// Docker removes a spawner by itself.
+	if _, err := runtime.Check(t.Context()); err == nil || !strings.Contains(err.Error(), "cannot reach Docker") || (sandbox.Destroy(t.Context()) != nil) != config.NoCells {
 		t.Fatalf("with Docker away: %v", err)
 	}
 
 	t.Cleanup(relay(t, socket))
 	_, err = runtime.Check(t.Context())
 	must.Succeed(t, err, sandbox.Destroy(t.Context()))
-	if containers, _, err := testenv.Leftovers(deployment); err != nil || len(containers) > 0 {
-		t.Fatalf("left %v, %v", containers, err)
-	}
+	awaitNoContainer(t, config.Deployment)
 	wantOutput(t, start(t, runtime, specFor(t, "bash")), "echo back", "back\n")
+}
+
+func awaitNoContainer(t *testing.T, deployment string) {
+	t.Helper()
+	testenv.Eventually(t, "no container is left", func() bool {
+		containers, _, err := testenv.Leftovers(deployment)
+		return err == nil && len(containers) == 0
+	})
 }

@@ -61,8 +61,11 @@ func TestAnImageBuiltOnADefaultOneIsInspected(t *testing.T) {
 }
 
 func TestReplicasShareACacheAndRestoreItWhenItIsRemoved(t *testing.T) {
-	t.Parallel()
-	config, spec, shared := docker.Config{Deployment: testenv.Deployment(t)}, specFor(t, "bash"), t.TempDir()
+	inCellsAndContainers(t, shareACache)
+}
+
+func shareACache(t *testing.T, config docker.Config) {
+	spec, shared := specFor(t, "bash"), t.TempDir()
 	must.Succeed(t, os.Chmod(shared, 0o777), os.WriteFile(shared+"/model", []byte("model\n"), 0o644))
 	opened, broken := 0, errors.New("the store went away")
 	spec.Mounts = []runtimes.Mount{{Source: shared, Target: "/shared"}}
@@ -73,31 +76,47 @@ func TestReplicasShareACacheAndRestoreItWhenItIsRemoved(t *testing.T) {
 		}
 		return io.NopCloser(content), nil
 	}}}
-	use := func(runtime runtimes.Runtime, wantOpened int) {
+	use := func(engine *docker.Engine, runtime string, wantOpened int) {
 		t.Helper()
-		sandbox := start(t, runtime, spec)
+		sandbox := start(t, engine.Runtime(runtime), spec)
 		wantOutput(t, sandbox, "cat /caches/wheels/a/b.whl /shared/model; for f in /caches/wheels/a/b.whl /shared/new /usr/new; do touch $f 2>&1 | grep -cE 'Read-only|denied'; done", "wheel\nmodel\n1\n1\n1\n")
 		must.Succeed(t, sandbox.Destroy(t.Context()))
+		engine.StopIdleSpawners()
+		awaitNoContainer(t, config.Deployment)
 		if opened != wantOpened {
 			t.Fatalf("the cache was fetched %d times, want %d", opened, wantOpened)
 		}
 	}
-	first, second := newEngine(t, config), newEngine(t, config)
+	first, second := testenv.EngineWith(t, config), testenv.EngineWith(t, config)
 	if _, err := first.Runtime(runtimes.Docker).Start(t.Context(), spec); !errors.Is(err, broken) {
 		t.Fatalf("with a download that fails: %v", err)
 	}
-	use(first.Runtime(runtimes.Docker), 2)
-	use(second.Runtime(runtimes.GVisor), 2)
+	use(first, runtimes.Docker, 2)
+	use(second, runtimes.GVisor, 2)
 
 	dockerCLI(t, "volume", "rm", dockerCLI(t, "volume", "ls", "-q", "-f", "label=sandpit.deployment="+config.Deployment, "-f", "label=sandpit.content=cache:wheels@1"))
-	use(first.Runtime(runtimes.Docker), 3)
+	use(first, runtimes.Docker, 3)
 	for _, volume := range resourcesOf(t, first, runtimes.KindVolume) {
 		must.Succeed(t, first.Remove(t.Context(), volume))
 	}
-	use(second.Runtime(runtimes.Docker), 4)
+	use(second, runtimes.Docker, 4)
 
 	spec.Mounts[0].Source += "/absent"
 	if _, err := first.Runtime(runtimes.Docker).Start(t.Context(), spec); err == nil || !strings.Contains(err.Error(), "/absent") {
 		t.Fatalf("with a missing folder: %v", err)
 	}
+}
+
+// Cells otherwise have host ids of their own, to which such a file would be closed.
+func TestAMountThatOnlyTheSandboxUserMayReadIsReadable(t *testing.T) {
+	onBoth(t, func(t *testing.T, runtime runtimes.Runtime) {
+		spec, shared := specFor(t, "bash"), t.TempDir()
+		must.Succeed(t, os.Chmod(shared, 0o755))
+		// A test that is not root can give a file away only through Docker.
+		dockerCLI(t, "run", "--rm", "--network=none", "--user=0", "--volume="+shared+":/shared", spec.Image,
+			"sh", "-c", "umask 077; cd /shared; echo model >own; echo secret >roots; chown 1000:1000 own")
+		spec.Mounts = []runtimes.Mount{{Source: shared, Target: "/shared"}}
+		wantOutput(t, start(t, runtime, spec), "cd /shared; cat own; stat -c %u:%g own; cat roots || echo refused; echo >>own || echo refused",
+			"model\n1000:1000\nrefused\nrefused\n")
+	})
 }

@@ -41,7 +41,7 @@ func (s deployment) admit(allowed bool) {
 	must.Succeed(s.t, err)
 }
 
-func TestAnOverdueContainerIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {
+func TestAnOverdueSandboxIsKilledWhilePostgresAndNATSAreDown(t *testing.T) {
 	t.Parallel()
 	s, engine := newDeployment(t), testenv.Engine(t)
 	ours, theirs := engine.Runtime(runtimes.Docker), testenv.Engine(t).Runtime(runtimes.Docker)

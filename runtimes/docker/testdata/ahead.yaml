@@ -5,7 +5,7 @@ python:
     print(sorted(sys.modules), sys.path, sorted(sys.path_importer_cache), sys.meta_path[:2], sep="\n")
     print(list(os.environ.items()), os.popen("env").read(), sys.argv, sys.orig_argv, sys.flags, sep="\n")
     print(__name__, __file__, __spec__, __package__, __cached__, type(__loader__), list(globals()), dir(builtins), dir(sys))
-    print(len(inspect.stack(0)), inspect.getsource(__main__)[:15], sys.getrecursionlimit(), site.ENABLE_USER_SITE, gc.get_freeze_count())
+    print(len(inspect.stack(0)), inspect.getsource(__main__)[:15], sys.getrecursionlimit(), site.ENABLE_USER_SITE, gc.isenabled(), gc.get_threshold())
     print(os.getcwd(), os.getresuid(), os.getresgid(), os.getgroups(), os.getsid(0) == os.getpid(), os.umask(0), sorted(os.listdir("/proc/self/fd")))
     print([line for line in open("/proc/self/status") if line.startswith(("Cap", "Sig", "NoNew", "Threads")) and "SigQ" not in line])
     print(signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGCHLD), threading.main_thread().native_id == os.getpid(), warnings.filters)
