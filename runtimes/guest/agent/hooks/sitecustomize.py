@@ -21,16 +21,57 @@ def _load(path: str) -> "Any":
 
 
 def _wait(serve: "Callable[[], bytes]") -> None:
-    preloaded = serve()
-    # The compiler's pages are then mapped before the job's clock starts.
-    exec(compile("def f(a): return [f'{b}' for b in a if b > 0.5]\nf([1])", "", "exec"), {})
-    os.write(TO_GUEST, b"%d %s" % (os.getpid(), preloaded))
-    os.close(TO_GUEST)
-    chunks = list(iter(lambda: os.read(FROM_GUEST, 4096), b""))
-    os.close(FROM_GUEST)
-    for entry in b"".join(chunks).split(b"\0")[:-1]:
-        name, _, value = entry.partition(b"=")
-        os.environb[name] = value
+    try:
+        preloaded = serve()
+        # The compiler's pages are then mapped before the job's clock starts.
+        exec(compile("def f(a): return [f'{b}' for b in a if b > 0.5]\nf([1])", "", "exec"), {})
+        os.write(TO_GUEST, b"%d %s" % (os.getpid(), preloaded))
+        os.close(TO_GUEST)
+        added = b""
+        while chunk := os.read(FROM_GUEST, 256):
+            added += chunk
+        os.close(FROM_GUEST)
+        for entry in added.split(b"\0")[:-1]:
+            name, _, value = entry.partition(b"=")
+            os.environb[name] = value
+    except BaseException:
+        # Python would carry on to the script. The guest starts another way instead.
+        os._exit(1)
+
+
+def _is_plain_file(path: str) -> bool:
+    """Is false of a folder, and of what ends as a zip file might."""
+    tail = 1 << 17
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            size = os.lseek(file, 0, os.SEEK_END)
+            return b"PK\5\6" not in os.pread(file, min(size + 1, tail), max(0, size - tail))
+        finally:
+            os.close(file)
+    except OSError:
+        return False
+
+
+def _wait_late(serve: "Callable[[], bytes]") -> None:
+    """Waits at the very end of Python's start, where it asks the path hooks whether its script is a package."""
+    if sys.argv[0] in ("", "-", "-c", "-m") or os.path.lexists(sys.argv[0]):
+        return _wait(serve)
+    script = os.path.abspath(sys.argv[0])
+
+    def last_hook(path: str) -> "Any":
+        if os.path.abspath(path) == script:
+            sys.path_hooks.remove(last_hook)
+            _wait(serve)
+            # The others were asked before the script was there.
+            for hook in [] if _is_plain_file(path) else sys.path_hooks:
+                try:
+                    return hook(path)
+                except ImportError:
+                    pass
+        raise ImportError
+
+    sys.path_hooks.append(last_hook)
 
 
 def _hold() -> None:
@@ -56,11 +97,7 @@ def _hold() -> None:
     try:
         __import__("sitecustomize")
     finally:
-        try:
-            _wait(lambda: _load(here + "/sandpit_forks.py").serve(settings, quick_exit.arm) if settings else b"")
-        except BaseException:
-            # Site would carry on to the script. The guest starts another way instead.
-            os._exit(1)
+        _wait_late(lambda: _load(here + "/sandpit_forks.py").serve(settings, quick_exit.arm) if settings else b"")
 
 
 _hold()
