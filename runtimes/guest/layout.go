@@ -24,7 +24,10 @@ const (
 )
 
 // Env is for the guest alone, in place of whatever an image sets for its own Go programs.
-func Env() []string { return []string{"GOMAXPROCS=1", "GOGC=100", "GOMEMLIMIT=off", "GODEBUG="} }
+// It turns off what the guest never uses, as each sandbox pays for Go's start.
+func Env() []string {
+	return []string{"GOMAXPROCS=1", "GOGC=100", "GOMEMLIMIT=off", "GODEBUG=memprofilerate=0,profstackdepth=0,containermaxprocs=0,updatemaxprocs=0"}
+}
 
 // Capabilities are what the guest of a container starts with. It gives up those from SETPCAP on before any program runs.
 // On gVisor it keeps SYS_PTRACE, with which it lengthens a stack, and SYS_RESOURCE, which exempts its threads from pids.
