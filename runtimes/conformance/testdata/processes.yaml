@@ -249,3 +249,12 @@
       - command: touch new
       - {command: ls -U | wc -l, limits: {memory_mb: 64}}
   expect: {status: succeeded, stdout: "8002\n"}
+
+# An interpreter that waits has already asked whether its script is a package.
+- name: a script that is a zip file
+  job: {language: python, command: [python3, main.py], files: [{path: main.py, base64: UEsDBBQAAAAAAAAAIQCbXshrDwAAAA8AAAALAAAAX19tYWluX18ucHlwcmludCgicGFja2VkIilQSwECFAMUAAAAAAAAACEAm17Iaw8AAAAPAAAACwAAAAAAAAAAAAAAgAEAAAAAX19tYWluX18ucHlQSwUGAAAAAAEAAQA5AAAAOAAAAAAA}]}
+  expect: {status: succeeded, stdout: "packed\n"}
+
+- name: a script that is a folder
+  job: {language: python, command: [python3, main.py], files: [{path: main.py/__main__.py, content: "print('packed')"}]}
+  expect: {status: succeeded, stdout: "packed\n"}
