@@ -4,6 +4,7 @@ package agent
 
 import (
 	"bytes"
+	"errors"
 	"maps"
 	"os"
 	"path/filepath"
@@ -12,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -33,6 +35,10 @@ func (m *scriptedMeter) read(int64) (reading, error) {
 }
 
 func TestOutOfMemoryNeedsEvidence(t *testing.T) {
+	afterBuild := func(r reading) []reading {
+		r.highWater, r.peakIsStale = 500*megabyte, true
+		return []reading{r}
+	}
 	for name, test := range map[string]struct {
 		readings   []reading
 		largestRSS int64
@@ -47,6 +53,10 @@ func TestOutOfMemoryNeedsEvidence(t *testing.T) {
 		"a large mapped file":         {readings: []reading{{}, {highWater: 120 * megabyte, charged: 90 * megabyte}}, largestRSS: 120 * megabyte},
 		"a large deleted file":        {readings: []reading{{}, {highWater: 120 * megabyte}}, largestRSS: 9 * megabyte},
 		"an earlier command's peak":   {readings: []reading{{highWater: 120 * megabyte}}, largestRSS: 120 * megabyte},
+		"a peak below a build's":      {readings: afterBuild(reading{mapped: 5 * megabyte}), largestRSS: 120 * megabyte, want: runtimes.LimitMemory},
+		"mapped files after a build":  {readings: afterBuild(reading{mapped: 30 * megabyte}), largestRSS: 120 * megabyte},
+		"never seen after a build":    {readings: afterBuild(reading{}), largestRSS: 120 * megabyte},
+		"the guest's peak, inherited": {readings: afterBuild(reading{mapped: megabyte, guestPeak: 120 * megabyte}), largestRSS: 120 * megabyte},
 	} {
 		a := &agent{meter: &scriptedMeter{readings: test.readings}, storage: &storage{}, children: &children{}}
 		a.setup.Size.MemoryMB = 100
@@ -89,10 +99,40 @@ func TestCgroupV2IsReadAndChecked(t *testing.T) {
 		got.refusedForks != 5 || got.throttled != 2*time.Millisecond || got.highWater != 0 {
 		t.Errorf("%+v, %v", got, err)
 	}
+	if meter, err = open(map[string]string{"memory.peak": "990000000\n"}); err != nil {
+		t.Fatal(err)
+	}
+	for limit, stale := range map[int]bool{900: true, 1000: false} {
+		expectErr := meter.expect(wire.SetSize{MemoryCap: 1 << 30, Size: runtimes.Size{Pids: 128, MemoryMB: limit}})
+		if got, err := meter.read(0); expectErr != nil || err != nil || got.peakIsStale != stale || (got.guestPeak > 0) != stale {
+			t.Errorf("under %d MB: %+v, %v, %v", limit, got, expectErr, err)
+		}
+	}
 	for _, change := range []map[string]string{{"memory.max": "max\n"}, {"pids.max": "141\n"}, {"cpu.max": "max 100000\n"}} {
 		if _, err := open(change); err == nil || !strings.Contains(err.Error(), "does not enforce") {
 			t.Errorf("%v: %v", change, err)
 		}
+	}
+}
+
+func TestAStandardStreamWaitsWhetherOrNotItCameBlocking(t *testing.T) {
+	for _, flags := range []int{0, unix.O_NONBLOCK} {
+		var ends [2]int
+		if err := unix.Pipe2(ends[:], flags|unix.O_CLOEXEC); err != nil {
+			t.Fatal(err)
+		}
+		standard := os.NewFile(uintptr(ends[0]), "stdin")
+		file, err := polled(standard, ends[0])
+		if err == nil {
+			err = file.SetDeadline(time.Now().Add(time.Millisecond))
+		}
+		if err == nil {
+			_, err = file.Read(make([]byte, 1))
+		}
+		if !os.IsTimeout(err) || errors.Is(err, unix.EAGAIN) {
+			t.Errorf("with the flags %#o, a read gave %v", flags, err)
+		}
+		_, _, _ = file.Close(), standard.Close(), unix.Close(ends[1])
 	}
 }
 
