@@ -22,5 +22,5 @@ func LocalHost() (Host, error) {
 	if err != nil {
 		return Host{}, fmt.Errorf("read this machine's memory size: %w", err)
 	}
-	return Host{ID: strings.TrimSpace(string(id)), MemoryMB: kilobytes >> 10, CPUs: runtime.NumCPU()}, nil
+	return Host{ID: strings.TrimSpace(string(id)), MemoryMB: kilobytes >> 10, CPUs: runtime.NumCPU(), Local: true}, nil
 }

@@ -42,6 +42,8 @@ type Host struct {
 	ID       string
 	MemoryMB int
 	CPUs     int
+	// Local is set if this process runs on that machine too.
+	Local bool
 }
 
 // Inventory shows the janitor what a deployment holds in one back end, with no help from any worker.

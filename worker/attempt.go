@@ -62,6 +62,7 @@ type services struct {
 type attempt struct {
 	*services
 	delivery *broker.Delivery
+	slot     *capacity.Slot
 	log      *slog.Logger
 	retrier  retrier
 	stages   timeline
@@ -87,10 +88,10 @@ type shutdown struct {
 	writing context.Context
 }
 
-func newAttempt(shared *services, log *slog.Logger, delivery *broker.Delivery) *attempt {
+func newAttempt(shared *services, log *slog.Logger, delivery *broker.Delivery, slot *capacity.Slot) *attempt {
 	log = log.With("queue", delivery.Queue, "job", delivery.ID)
 	return &attempt{
-		services: shared, delivery: delivery, log: log, stages: newTimeline(delivery.Submitted),
+		services: shared, delivery: delivery, slot: slot, log: log, stages: newTimeline(delivery.Submitted),
 		retrier: retrier{health: shared.health, log: log, queue: delivery.Queue}, releaseMemory: func() {},
 	}
 }
@@ -193,7 +194,7 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	objects := objects{store: a.broker, retrier: a.retrier, claim: claim}
 	request := a.job.request
 	request.Builds = a.builds.For(claim)
-	request.OnStart, request.OnOutput, request.OnStage = a.live.Start, a.live.Write, a.stages.lap
+	request.OnStart, request.OnOutput, request.OnStage = a.begin, a.live.Write, a.stages.lap
 	if a.job.origin != "" {
 		origin, err := objects.fetchOrigin(ctx, a.job, a.runner.WorkspaceMB)
 		a.stages.lap("load")
@@ -201,7 +202,7 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 			return err
 		}
 		defer origin.Close()
-		request.Origin, request.OnStart = origin.Section(0), func() { origin.Close(); a.live.Start() }
+		request.Origin, request.OnStart = origin.Section(0), func() { origin.Close(); a.begin() }
 	}
 	if a.run, err = a.runner.Run(ctx, request, &a.outcome.Result); err != nil {
 		return err
@@ -215,6 +216,11 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	}
 	a.outcome.WorkspaceObject, err = objects.storeWorkspace(ctx, a.run.Workspace, a.outcome.Result.Workspace, a.workspaceLifetime)
 	return err
+}
+
+func (a *attempt) begin() {
+	a.slot.Begin()
+	a.live.Start()
 }
 
 // record writes a fate to Postgres, and publishes the result if it has one.

@@ -17,6 +17,7 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/egress"
 	"github.com/sandpit-run/sandpit/worker/internal/builds"
+	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
@@ -48,7 +49,8 @@ type Config struct {
 	// Queues defaults to the one named "default".
 	Queues   []Queue
 	Topology broker.Topology
-	// Slots defaults to twice the host's CPUs, as a job's default is half of one.
+	// Slots, if set, is how many jobs run at once. By default there are two for each of the host's CPUs, as a job's
+	// default is half of one, and a job that leaves the CPUs idle gives its slot back.
 	Slots int
 	// MemoryMB is what running jobs may reserve. By default the replicas on a host share 80% of it.
 	MemoryMB int
@@ -63,6 +65,8 @@ type Config struct {
 	ArtifactsMB       int
 
 	Hooks Hooks
+
+	readCPU func() (capacity.CPUTime, error)
 }
 
 // Broker is the sum of what the worker's parts need of NATS. Each part declares, and is given, only its own share.
@@ -73,6 +77,7 @@ type Broker interface {
 	health.Broker
 	ledger.Broker
 	OnCancel(queue string, cancelled func(id string)) (stop func(), err error)
+	PublishResting(queue, id string) error
 	Flush(ctx context.Context) error
 }
 
@@ -137,6 +142,7 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	}
 	c.Offer.CPUs, c.Offer.CapacityMB = host.CPUs, cmp.Or(c.MemoryMB, host.MemoryMB*8/10)
 	c.Slots = cmp.Or(c.Slots, 2*host.CPUs)
+	c.Offer.Slots = c.Slots
 	c.ID = cmp.Or(c.ID, NewID())
 	if len(c.Queues) == 0 {
 		c.Queues = []Queue{{Name: jobs.DefaultQueue, Weight: 1}}
@@ -146,6 +152,9 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	c.WorkspaceLifetime = cmp.Or(c.WorkspaceLifetime, DefaultWorkspaceLifetime)
 	c.WorkspaceMB = cmp.Or(c.WorkspaceMB, DefaultWorkspaceMB)
 	c.ArtifactsMB = cmp.Or(c.ArtifactsMB, DefaultArtifactsMB)
+	if c.readCPU == nil {
+		c.readCPU = capacity.ReadCPU
+	}
 	if c.Hooks.Started == nil {
 		c.Hooks.Started = func() {}
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 )
 
 // longPoll is short, as a pull cannot be taken back and a drain waits for it.
@@ -28,9 +29,11 @@ type dispatcher struct {
 	paused func(queue string) bool
 	// failed is told of each pull that fails.
 	failed func(error)
+	// rested is told of each job that gives its slot back while it runs.
+	rested func(queue, id string)
 
 	queues []*queueState
-	free   int
+	slots  *capacity.Slots
 	// clock is the pass of the latest turn. A queue that was idle starts from it, with no credit saved up.
 	clock    float64
 	woken    chan struct{}
@@ -56,19 +59,24 @@ type pollResult struct {
 	delivery *broker.Delivery
 }
 
-// startFunc starts work on a job. It must call done once, when the job's slot is free again.
-type startFunc func(delivery *broker.Delivery, done func())
+// startFunc starts work on a job. It must call done once, when the job has ended.
+type startFunc func(delivery *broker.Delivery, slot *capacity.Slot, done func())
 
-func newDispatcher(source jobSource, queues []Queue, slots int) *dispatcher {
+func newDispatcher(source jobSource, queues []Queue, slots *capacity.Slots) *dispatcher {
 	d := &dispatcher{
-		source: source, free: slots,
-		woken: make(chan struct{}, 1), finished: make(chan *queueState, slots), polled: make(chan pollResult, len(queues)),
+		source: source, slots: slots,
+		woken: make(chan struct{}, 1), finished: make(chan *queueState, slots.Most()), polled: make(chan pollResult, len(queues)),
 	}
 	for _, queue := range queues {
 		queue.Weight = max(queue.Weight, 1)
 		d.queues = append(d.queues, &queueState{Queue: queue})
 	}
 	return d
+}
+
+func (d *dispatcher) hasSlot() bool {
+	free, _ := d.slots.Load()
+	return free > 0
 }
 
 func (d *dispatcher) wake() {
@@ -81,7 +89,7 @@ func (d *dispatcher) wake() {
 // run returns when ctx has ended and no pull is open. Started jobs may still be running.
 func (d *dispatcher) run(ctx context.Context, start startFunc) {
 	for ctx.Err() == nil {
-		if d.free > 0 && len(d.polled) == 0 && len(d.finished) == 0 {
+		if d.hasSlot() && len(d.polled) == 0 && len(d.finished) == 0 {
 			if queue := d.next(); queue != nil {
 				d.pull(queue, start)
 				continue
@@ -91,7 +99,6 @@ func (d *dispatcher) run(ctx context.Context, start startFunc) {
 		case <-ctx.Done():
 		case <-d.woken:
 		case queue := <-d.finished:
-			d.free++
 			queue.running--
 		case result := <-d.polled:
 			d.endPoll(result, start)
@@ -151,7 +158,7 @@ func (d *dispatcher) endPoll(result pollResult, start startFunc) {
 	result.queue.polling = false
 	switch {
 	case result.delivery == nil:
-	case d.free == 0 || d.paused(result.queue.Name):
+	case !d.hasSlot() || d.paused(result.queue.Name):
 		// Another replica may have room; if not, this queue is now in line for the next slot.
 		result.delivery.HandBack(0)
 	default:
@@ -161,11 +168,14 @@ func (d *dispatcher) endPoll(result pollResult, start startFunc) {
 
 // assign gives a job a slot.
 func (d *dispatcher) assign(queue *queueState, delivery *broker.Delivery, start startFunc) {
-	d.free--
+	slot := d.slots.Take(func() { d.rested(delivery.Queue, delivery.ID) })
 	queue.running++
 	queue.pass = max(queue.pass, d.clock) + 1/float64(queue.Weight)
-	start(delivery, func() { d.finished <- queue })
-	if !delivery.More && d.free > 0 && queue.hasRoom() {
+	start(delivery, slot, func() {
+		slot.Release()
+		d.finished <- queue
+	})
+	if !delivery.More && d.hasSlot() && queue.hasRoom() {
 		d.startPoll(queue)
 	}
 }
@@ -175,7 +185,7 @@ type Queue struct {
 	Name string
 	// Weight is the queue's share of turns while others have jobs waiting too.
 	Weight int
-	// Cap is the most slots that its jobs may hold on this worker; 0 is all.
+	// Cap is the most of its jobs that may run at once on this worker, resting ones too; 0 sets none.
 	Cap int
 }
 

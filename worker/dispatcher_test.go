@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 )
 
 // backlogs stands for queues, with the number of jobs that wait in each.
@@ -29,7 +30,7 @@ func turns(t *testing.T, slots int, queues []Queue, scenario func(waiting backlo
 		for _, queue := range queues {
 			waiting[queue.Name] = &atomic.Int64{}
 		}
-		d := newDispatcher(waiting, queues, slots)
+		d := newDispatcher(waiting, queues, capacity.NewSlots(capacity.SlotsConfig{Count: slots}))
 		d.paused = func(string) bool { return false }
 		ctx, stop := context.WithCancel(t.Context())
 		go func() {
@@ -38,7 +39,7 @@ func turns(t *testing.T, slots int, queues []Queue, scenario func(waiting backlo
 		}()
 		synctest.Wait()
 		var running atomic.Int64
-		d.run(ctx, func(delivery *broker.Delivery, done func()) {
+		d.run(ctx, func(delivery *broker.Delivery, _ *capacity.Slot, done func()) {
 			if order += delivery.Queue; running.Add(1) > int64(slots) {
 				t.Error("more jobs than slots")
 			}

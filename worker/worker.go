@@ -30,6 +30,7 @@ type Worker struct {
 	host       runtimes.Host
 	ledger     *ledger.Ledger
 	pool       *pool.Pool
+	slots      *capacity.Slots
 	budget     *capacity.Budget
 	health     *health.State
 	checker    *health.Checker
@@ -39,11 +40,14 @@ type Worker struct {
 
 // New checks that every runtime can enforce its limits on this host. It starts nothing.
 func New(ctx context.Context, config Config) (*Worker, error) {
+	fixedSlots := config.Slots > 0
 	config, host, err := config.complete(ctx)
 	if err != nil {
 		return nil, err
 	}
-	w := &Worker{config: config, host: host, active: newRegistry(), dispatcher: newDispatcher(config.Broker, config.Queues, config.Slots)}
+	w := &Worker{config: config, host: host, active: newRegistry()}
+	w.slots = w.newSlots(fixedSlots)
+	w.dispatcher = newDispatcher(config.Broker, config.Queues, w.slots)
 	w.ledger = &ledger.Ledger{
 		Broker: config.Broker, Store: config.Store, Name: config.ID, Lease: config.Topology.Lease, Log: config.Log,
 		OnSettled: func(result jobs.Result) { config.Hooks.Finished(Report{Result: result}) },
@@ -61,12 +65,38 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 		w.checker.Canary.Fallback = &spec
 	}
 	w.budget = capacity.NewBudget(config.Offer.CapacityMB, capacity.Hooks{Borrow: w.borrow, Repaid: w.health.RequestCheck, WaitEnded: w.dispatcher.wake})
-	w.dispatcher.paused = func(queue string) bool { return !w.health.Accepts(queue) || w.budget.Usage().Waiting }
+	w.dispatcher.paused = func(queue string) bool { return !w.health.Accepts(queue) || !w.hasMemory() }
+	w.dispatcher.rested = func(queue, id string) {
+		if err := config.Broker.PublishResting(queue, id); err != nil {
+			config.Log.Debug("cannot tell of a resting job", "error", err)
+		}
+	}
 	w.dispatcher.failed = func(err error) {
 		config.Log.Debug("a pull failed", "error", err)
 		w.health.RequestCheck()
 	}
 	return w, nil
+}
+
+func (w *Worker) newSlots(fixed bool) *capacity.Slots {
+	config := capacity.SlotsConfig{Count: w.config.Slots, CPUs: w.host.CPUs, Freed: func() { w.dispatcher.wake() }}
+	if fixed {
+		return capacity.NewSlots(config)
+	}
+	if _, err := w.config.readCPU(); err == nil && w.host.Local {
+		config.ReadCPU = w.config.readCPU
+	} else {
+		w.config.Log.Info("the sandboxes' host does not show its use of CPU here, so jobs that only wait keep their slots", "slots", config.Count)
+	}
+	return capacity.NewSlots(config)
+}
+
+// hasMemory reports whether a job may be pulled. One that must wait for memory is out of other replicas' reach,
+// so beyond a job for each slot there must be room for another of the average size.
+func (w *Worker) hasMemory() bool {
+	usage := w.budget.Usage()
+	_, inHand := w.slots.Load()
+	return !usage.Waiting && (inHand < w.config.Slots || usage.UsedMB+usage.UsedMB/inHand <= usage.LimitMB)
 }
 
 // Run migrates the database, creates the queues, and works until ctx ends. Then it drains: it stops
@@ -91,6 +121,7 @@ func (w *Worker) Run(ctx context.Context) error {
 	signalReady := sync.OnceFunc(func() { close(ledgerReady) })
 	group.Go(func() { poolErr = w.pool.Run(background) })
 	group.Go(func() { w.checker.Run(background) })
+	group.Go(func() { w.slots.Run(ctx) })
 	group.Go(func() {
 		defer signalReady()
 		ledgerErr = w.ledger.Run(ctx, w.config.queueNames(), signalReady)
@@ -164,10 +195,10 @@ func (w *Worker) work(ctx context.Context) {
 
 	shared := w.newServices()
 	var attempts sync.WaitGroup
-	w.dispatcher.run(ctx, func(delivery *broker.Delivery, done func()) {
+	w.dispatcher.run(ctx, func(delivery *broker.Delivery, slot *capacity.Slot, done func()) {
 		attempts.Go(func() {
 			defer done()
-			newAttempt(shared, w.config.Log, delivery).handle(shutdown{admitting: ctx, running: running, writing: writing})
+			newAttempt(shared, w.config.Log, delivery, slot).handle(shutdown{admitting: ctx, running: running, writing: writing})
 		})
 	})
 	drain()
@@ -202,6 +233,7 @@ func (w *Worker) Ready() error {
 
 // State is a worker's load at one moment.
 type State struct {
+	// Busy counts the jobs in hand, and Slots adds the slots that are free.
 	Slots, Busy          int
 	BudgetMB, ReservedMB int
 	Pools                []pool.Stat
@@ -210,7 +242,8 @@ type State struct {
 // State reports the worker's load.
 func (w *Worker) State() State {
 	usage := w.budget.Usage()
-	return State{Slots: w.config.Slots, Busy: w.active.count(), BudgetMB: usage.LimitMB, ReservedMB: usage.UsedMB, Pools: w.pool.Stats()}
+	free, inHand := w.slots.Load()
+	return State{Slots: inHand + free, Busy: inHand, BudgetMB: usage.LimitMB, ReservedMB: usage.UsedMB, Pools: w.pool.Stats()}
 }
 
 // checkIn shows operators the worker's state, given the outage that a check has found, if any.

@@ -43,7 +43,9 @@ func (r runtime) Check(ctx context.Context) (runtimes.Host, error) {
 	if err == nil {
 		_, err = r.engine.checkGuest(ctx)
 	}
-	return runtimes.Host{ID: info.ID, MemoryMB: int(info.MemTotal >> 20), CPUs: info.NCPU}, err
+	here, hereErr := runtimes.LocalHost()
+	local := hereErr == nil && r.engine.sharesMachine(info, here)
+	return runtimes.Host{ID: info.ID, MemoryMB: int(info.MemTotal >> 20), CPUs: info.NCPU, Local: local}, err
 }
 
 func (r runtime) suitableDaemon(ctx context.Context) (system.Info, error) {

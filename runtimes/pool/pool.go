@@ -27,7 +27,7 @@ var ErrClosed = errors.New("the sandbox pool has stopped")
 // Config sets a pool up. Only Runtimes is required.
 type Config struct {
 	Runtimes []runtimes.Runtime
-	// Slots is how many jobs run at once. It bounds how far one subpool grows.
+	// Slots is how many jobs start at once. It bounds how far one subpool grows.
 	Slots int
 	// MemoryMB is what idle sandboxes may hold together: their real use, not their limits.
 	MemoryMB int

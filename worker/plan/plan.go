@@ -100,6 +100,8 @@ type Offer struct {
 	CapacityMB int `json:"capacity_mb"`
 	// CPUs is how many the host has. Zero sets no bound.
 	CPUs int `json:"cpus"`
+	// Slots is how many busy jobs it runs at once. Plans do not depend on it.
+	Slots int `json:"slots,omitempty"`
 	// Egress is the operator's allow list, by queue.
 	Egress map[string][]string `json:"egress"`
 	Policy

@@ -100,7 +100,7 @@ type ReplicaSettings struct {
 
 // QueueSettings name and size the queues. A size that is not set leaves an existing queue as it is.
 type QueueSettings struct {
-	Queues          queueList     `env:"SANDPIT_QUEUES" default:"default" help:"The queues to create and serve, as name[:weight[:cap]],... The cap is the most slots that a queue may hold."`
+	Queues          queueList     `env:"SANDPIT_QUEUES" default:"default" help:"The queues to create and serve, as name[:weight[:cap]],... The cap is the most of a queue's jobs that run at once."`
 	QueueMaxJobs    int64         `env:"SANDPIT_QUEUE_MAX_JOBS" min:"1" placeholder:"N" help:"The most unfinished jobs in a queue; 1000000 for a new one."`
 	QueueMaxMB      int64         `name:"queue-max-mb" env:"SANDPIT_QUEUE_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's unfinished jobs may take; 512 for a new one."`
 	ObjectsMaxMB    int64         `name:"objects-max-mb" env:"SANDPIT_OBJECTS_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's large jobs, artifacts and workspaces may take; a new one has only the server's limit."`
@@ -111,7 +111,7 @@ type QueueSettings struct {
 
 type workSettings struct {
 	WorkerID          string        `name:"worker-id" env:"SANDPIT_WORKER_ID" placeholder:"NAME" help:"This replica's name, which no other may have; by default the host's and a random suffix."`
-	Slots             int           `env:"SANDPIT_SLOTS" min:"1" max:"10000" placeholder:"N" help:"How many jobs run at once; by default twice the host's CPUs."`
+	Slots             int           `env:"SANDPIT_SLOTS" min:"1" max:"10000" placeholder:"N" help:"How many jobs run at once. By default twice the host's CPUs, and more while those are idle."`
 	MemoryMB          int           `name:"memory-budget-mb" env:"SANDPIT_MEMORY_BUDGET_MB" min:"64" placeholder:"MB" help:"The memory and disk that running jobs may reserve; by default the replicas on a host share 80% of its memory."`
 	PoolMemoryMB      int           `name:"pool-memory-mb" env:"SANDPIT_POOL_MEMORY_MB" min:"1" default:"512" help:"The memory that idle sandboxes may hold."`
 	Warm              List          `env:"SANDPIT_WARM" placeholder:"LANGUAGES" help:"The languages that are kept warm even while no job uses them, or none; by default python."`

@@ -201,7 +201,7 @@ func (m *Metrics) WatchWorker(w Worker, queues []string) {
 			ready = 1
 		}
 		s.gauge("worker_ready", "1 while the worker takes jobs.", ready)
-		s.gauge("worker_slots", "Jobs that the worker can run at once.", float64(state.Slots))
+		s.gauge("worker_slots", "Jobs in hand, and the slots that are free for more.", float64(state.Slots))
 		s.gauge("worker_busy_slots", "Jobs in hand.", float64(state.Busy))
 		s.gauge("worker_budget_bytes", "Memory that running jobs may reserve.", float64(state.BudgetMB)*megabyte)
 		s.gauge("worker_reserved_bytes", "Memory that running jobs have reserved.", float64(state.ReservedMB)*megabyte)

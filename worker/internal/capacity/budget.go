@@ -1,4 +1,4 @@
-// Package capacity admits jobs by the memory that they may use.
+// Package capacity admits jobs by the memory that they may use, and by the CPU that they do use.
 package capacity
 
 import (
