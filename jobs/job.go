@@ -26,6 +26,12 @@ type Job struct {
 	// Artifacts are globs of the workspace files and folders to return.
 	Artifacts []string `json:"artifacts,omitempty"`
 
+	// Tests has the last step run once for each, from the files that the steps before it leave.
+	Tests []Test `json:"tests,omitempty"`
+	Check Check  `json:"check,omitzero"`
+	// StopOnFailure skips the tests after the first that does not pass.
+	StopOnFailure bool `json:"stop_on_failure,omitempty"`
+
 	Limits      Limits   `json:"limits,omitzero"`
 	BuildLimits Limits   `json:"build_limits,omitzero"`
 	Network     *Network `json:"network,omitempty"`

@@ -32,6 +32,7 @@ const (
 	ReasonTimeLimit    = "time_limit"
 	ReasonCPULimit     = "cpu_limit"
 	ReasonWrongAnswer  = "wrong_answer"
+	ReasonSkipped      = "skipped"
 	ReasonMemoryLimit  = "memory_limit"
 	ReasonInvalidJob   = "invalid_job"
 	ReasonIDConflict   = "id_conflict"
@@ -56,8 +57,11 @@ type Result struct {
 	Signal   *string `json:"signal"`
 	Output
 
-	Steps     []StepResult `json:"steps"`
-	Artifacts []Artifact   `json:"artifacts"`
+	Steps []StepResult `json:"steps"`
+	// Tests has an entry for each of the job's, in order. The last step is then the first test that did not pass, or else the last test.
+	Tests       []TestResult `json:"tests,omitempty"`
+	TestsPassed *int         `json:"tests_passed,omitempty"`
+	Artifacts   []Artifact   `json:"artifacts"`
 	// ArtifactsOmitted says why files that matched were left out, if any were.
 	ArtifactsOmitted string     `json:"artifacts_omitted,omitempty"`
 	Egress           []Egress   `json:"egress"`

@@ -50,6 +50,7 @@ func (j Job) Validate() error {
 		j.Command.check("command"),
 		checkEach("steps", j.Steps, maxSteps, checkStep),
 		j.checkInput(),
+		j.checkTests(),
 		checkFiles(j.Files),
 		checkEach("remove", j.Remove, maxEntries, checkPath),
 		checkEach("artifacts", j.Artifacts, maxGlobs, checkGlob),
@@ -96,8 +97,11 @@ func (j Job) checkInput() error {
 	for _, step := range j.Steps {
 		total += len(step.Stdin)
 	}
+	for _, test := range j.Tests {
+		total += test.inputBytes()
+	}
 	if total > maxInputBytes {
-		return invalid("", "code, files and stdin come to %d bytes, and the limit is %d MiB", total, maxInputBytes>>20)
+		return invalid("", "code, files, stdin and tests come to %d bytes, and the limit is %d MiB", total, maxInputBytes>>20)
 	}
 	return firstError(checkUTF8("code", j.Code), checkUTF8("stdin", j.Stdin))
 }

@@ -60,6 +60,22 @@ func TestInvalidJobsAreRefused(t *testing.T) {
 		{with(`"limits":{"memory_mb":1}`), "limits.memory_mb", "from 8 to"},
 		{with(`"limits":{"cpus":0.001}`), "limits.cpus", "from 0.01 to"},
 		{with(`"steps":[{"command":"a","limits":{"output_bytes":16777217}}]`), "steps[0].limits.output_bytes", "to 16777216"},
+		{with(`"tests":[]`), "tests", "is empty"},
+		{with(`"tests":[` + strings.Repeat(`{},`, 2000) + `{}]`), "tests", "the limit is 2000"},
+		{with(`"tests":[{}],"stdin":"a"`), "tests", "give each test its own"},
+		{with(`"tests":[{}],"build_only":true`), "tests", "with build_only"},
+		{with(`"tests":[{"output":"1"}]`), "tests[0].output", `"expect"`},
+		{with(`"tests":[{"expect":1}]`), "tests[0].expect", "must be a string"},
+		{with(`"tests":[{"expect":"","expect_base64":""}]`), "tests[0].expect_base64", "with expect"},
+		{with(`"tests":[{"stdin":"a","stdin_base64":"AA=="}]`), "tests[0].stdin_base64", "with stdin"},
+		{with(`"tests":[{},{"args":["\u0000"]}]`), "tests[1].args[0]", "NUL"},
+		{with(`"tests":[{"name":"` + long(129) + `"}]`), "tests[0].name", "the limit is 128"},
+		{with(`"tests":[{"limits":{"memory_mb":1}}]`), "tests[0].limits.memory_mb", "from 8 to"},
+		{with(`"tests":[{}],"check":{"mode":"words","tolerance":0}`), "check.mode", `"tokens"`},
+		{with(`"tests":[{}],"check":{"mode":"exact","tolerance":0.1}`), "check.tolerance", `"exact"`},
+		{with(`"tests":[{}],"check":{"tolerance":6}`), "check.tolerance", "from 0 to 1"},
+		{with(`"check":{"mode":"lines"}`), "check", "needs tests"},
+		{with(`"stop_on_failure":true`), "stop_on_failure", "needs tests"},
 		{with(`"max_attempts":101`), "max_attempts", "from 1 to 100"},
 		{with(`"start_within_s":1e12`), "start_within_s", "to 31536000"},
 	} {
@@ -91,6 +107,8 @@ func TestInputIsLimitedAsAWhole(t *testing.T) {
 		t.Fatal(err)
 	}
 	job.Code = "1"
+	wantInvalid(t, job.Validate(), "", "the limit is 64 MiB")
+	job.StdinBase64, job.Tests = nil, []jobs.Test{{ExpectBase64: half}}
 	wantInvalid(t, job.Validate(), "", "the limit is 64 MiB")
 }
 

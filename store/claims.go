@@ -157,7 +157,7 @@ const commitSQL = `
 WITH committed AS (
     UPDATE sandpit_jobs SET status = $4, reason = $5, message = $6, language = $7, runtime = $8, attempts = $9,
         exit_code = $10, queue_ms = $11, run_ms = $12, cpu_ms = $13, peak_memory_mb = $14, summary = $15,
-        workspace_object = nullif($16, ''), workspace_expires_at = $17,
+        workspace_object = nullif($16, ''), workspace_expires_at = $17, tests = nullif($19::integer, 0), tests_passed = $20,
         lease_until = NULL, finished_at = coalesce(finished_at, now())
     WHERE queue = $1 AND id = $2 AND epoch = $3
     RETURNING finished_at
@@ -203,7 +203,7 @@ func commit(ctx context.Context, db querier, claim Claim, result jobs.Result, wo
 	err = db.QueryRow(ctx, commitSQL, claim.Queue, claim.ID, claim.Epoch,
 		string(result.Status), cleanText(result.Reason), cleanText(result.Message), cleanText(result.Language), cleanText(result.Runtime),
 		result.Attempts, result.ExitCode, result.QueueMS, result.RunMS, result.CPUMS, result.PeakMemoryMB, summary,
-		workspaceObject, workspaceExpires, whole).Scan(&committed)
+		workspaceObject, workspaceExpires, whole, len(result.Tests), result.TestsPassed).Scan(&committed)
 	if err == nil && committed == 0 {
 		return ErrFenced
 	}
@@ -215,6 +215,10 @@ func summarize(result jobs.Result) jobs.Result {
 	result.Steps = slices.Clone(result.Steps)
 	for i := range result.Steps {
 		result.Steps[i].Output = onlyDropped(result.Steps[i].Output)
+	}
+	result.Tests = slices.Clone(result.Tests)
+	for i := range result.Tests {
+		result.Tests[i].Output = onlyDropped(result.Tests[i].Output)
 	}
 	return result
 }

@@ -51,6 +51,8 @@ type Entry struct {
 	RunMS        *float64          `json:"run_ms"`
 	CPUMS        *float64          `json:"cpu_ms"`
 	PeakMemoryMB *float64          `json:"peak_memory_mb"`
+	Tests        *int              `json:"tests"`
+	TestsPassed  *int              `json:"tests_passed"`
 }
 
 // History returns one page of jobs, newest first. It is a report: see ErrReportsBusy and ErrReportTooSlow.

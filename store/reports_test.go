@@ -169,7 +169,7 @@ func TestEverySearchIsRightAndReadsLittle(t *testing.T) {
 
 func TestEveryKindOfLimitHitIsListed(t *testing.T) {
 	s, ctx := migrated(t), t.Context()
-	limits := jobs.Limits{TimeoutS: 1.5, MemoryMB: 2, DiskMB: 3, Pids: 4, OutputBytes: 5, CPUs: 0.5}
+	limits := jobs.Limits{TimeoutS: 1.5, MemoryMB: 2, DiskMB: 3, Pids: 4, OutputBytes: 5, CPUs: 0.5, CPUS: 6}
 	var want []string
 	for id, test := range map[string]struct {
 		first jobs.StepResult
@@ -186,6 +186,7 @@ func TestEveryKindOfLimitHitIsListed(t *testing.T) {
 		"h": {last: jobs.Output{StdoutDropped: 1}, hits: "2 output_bytes 5"},
 		"i": {last: jobs.Output{StderrDropped: 1}, hits: "2 output_bytes 5"},
 		"j": {first: jobs.StepResult{Reason: "exit", ThrottledMS: 1000}},
+		"k": {first: jobs.StepResult{Reason: "cpu_limit"}, hits: "1 cpu_s 6"},
 	} {
 		claim, err := s.Claim(ctx, request(id, time.Hour))
 		must.Succeed(t, err)

@@ -129,7 +129,7 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	if len(c.Runtimes) == 0 {
 		return c, host, errors.New("a worker needs a runtime")
 	}
-	c.Offer.Runtimes = nil
+	c.Offer.Runtimes, c.Offer.JobFormat = nil, plan.JobFormat
 	for i, runtime := range c.Runtimes {
 		found, err := runtime.Check(ctx)
 		if err != nil {

@@ -23,20 +23,33 @@ import (
 type jobSource struct {
 	Paths []string `arg:"" optional:"" name:"file" help:"A source file, a project folder, a job (.json), or - for stdin. Further ones are added as with --file."`
 
-	Job           string   `short:"j" group:"Job" placeholder:"FILE" help:"A job as JSON, or - for stdin. The other flags override its fields."`
-	Code          string   `short:"c" group:"Job" placeholder:"TEXT" help:"The program itself, in Python unless --language says otherwise."`
-	Command       string   `group:"Job" placeholder:"TEXT" help:"A shell command to run instead of the language's own steps."`
-	Project       string   `short:"p" group:"Job" placeholder:"FOLDER" help:"A folder to start the workspace with, less what Git ignores."`
-	File          []string `short:"f" group:"Job" sep:"none" placeholder:"[NAME=]PATH" help:"A file or folder to add to the workspace."`
-	Artifact      []string `short:"a" group:"Job" sep:"none" placeholder:"GLOB" help:"Workspace files or folders to return."`
-	NoStdin       bool     `short:"n" group:"Job" help:"Do not pass on piped input."`
-	ID            string   `group:"Job" placeholder:"ID" help:"The job's id. The same job under it runs only once."`
-	BuildOnly     bool     `group:"Job" help:"Stop after the build."`
-	KeepWorkspace bool     `group:"Job" help:"Keep the workspace, for --from."`
-	From          string   `group:"Job" placeholder:"ID" help:"Start from the workspace that this job kept."`
-	Reuse         string   `group:"Job" placeholder:"KEY" help:"Let jobs with this key follow each other in one scrubbed sandbox."`
-	Flags         jobFlags `embed:"" group:"Job"`
+	Job           string    `short:"j" group:"Job" placeholder:"FILE" help:"A job as JSON, or - for stdin. The other flags override its fields."`
+	Code          string    `short:"c" group:"Job" placeholder:"TEXT" help:"The program itself, in Python unless --language says otherwise."`
+	Command       string    `group:"Job" placeholder:"TEXT" help:"A shell command to run instead of the language's own steps."`
+	Project       string    `short:"p" group:"Job" placeholder:"FOLDER" help:"A folder to start the workspace with, less what Git ignores."`
+	File          []string  `short:"f" group:"Job" sep:"none" placeholder:"[NAME=]PATH" help:"A file or folder to add to the workspace."`
+	Artifact      []string  `short:"a" group:"Job" sep:"none" placeholder:"GLOB" help:"Workspace files or folders to return."`
+	NoStdin       bool      `short:"n" group:"Job" help:"Do not pass on piped input."`
+	ID            string    `group:"Job" placeholder:"ID" help:"The job's id. The same job under it runs only once."`
+	BuildOnly     bool      `group:"Job" help:"Stop after the build."`
+	KeepWorkspace bool      `group:"Job" help:"Keep the workspace, for --from."`
+	From          string    `group:"Job" placeholder:"ID" help:"Start from the workspace that this job kept."`
+	Reuse         string    `group:"Job" placeholder:"KEY" help:"Let jobs with this key follow each other in one scrubbed sandbox."`
+	Flags         jobFlags  `embed:"" group:"Job"`
+	Tests         testFlags `embed:"" group:"Tests"`
 	app.ConfigSettings
+}
+
+type testFlags struct {
+	Folder        string  `name:"tests" short:"t" placeholder:"FOLDER" help:"Run the program on each NAME.in there, and compare its output with NAME.out or NAME.ans."`
+	Check         string  `placeholder:"MODE" help:"lines, tokens or exact; by default lines, which ignores white space at the ends of lines and of the output."`
+	Tolerance     float64 `placeholder:"N" help:"How far a number in the output may be off, absolutely or relatively, such as 1e-6."`
+	StopOnFailure bool    `help:"Skip the tests after the first that does not pass."`
+}
+
+func (f testFlags) amend(job *jobs.Job) {
+	job.Check = jobs.Check{Mode: cmp.Or(jobs.CheckMode(f.Check), job.Check.Mode), Tolerance: cmp.Or(f.Tolerance, job.Check.Tolerance)}
+	job.StopOnFailure = job.StopOnFailure || f.StopOnFailure
 }
 
 // read reads the files that the command line names. The caller closes the draft.
@@ -51,10 +64,11 @@ func (s *jobSource) read(ctx context.Context, p *app.Process) (*jobfile.Draft, e
 	}
 	draft := &jobfile.Draft{
 		Console: p.Console, Profiles: file.Offer().Profiles, Job: s.Job, Code: s.Code, Command: s.Command, Project: s.Project,
-		Files: s.File, From: s.From, Language: s.Flags.Language, NoStdin: s.NoStdin,
+		Files: s.File, From: s.From, Language: s.Flags.Language, NoStdin: s.NoStdin, Tests: s.Tests.Folder,
 		Amend: func(job *jobs.Job) {
 			job.ID, job.Reuse, job.Artifacts = cmp.Or(s.ID, job.ID), cmp.Or(s.Reuse, job.Reuse), slices.Concat(job.Artifacts, s.Artifact)
 			job.BuildOnly, job.KeepWorkspace = job.BuildOnly || s.BuildOnly, job.KeepWorkspace || s.KeepWorkspace
+			s.Tests.amend(job)
 			amend(job)
 		},
 	}

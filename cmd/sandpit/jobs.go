@@ -85,13 +85,17 @@ func historyRow(entry store.Entry) []string {
 	if entry.RunMS != nil && entry.StartedAt != nil {
 		run = fmt.Sprintf("%.0f", *entry.RunMS)
 	}
+	message := entry.Message
+	if entry.Tests != nil && entry.TestsPassed != nil {
+		message = strings.TrimSpace(fmt.Sprintf("%d of %d tests passed. %s", *entry.TestsPassed, *entry.Tests, message))
+	}
 	var labels []string
 	for _, name := range slices.Sorted(maps.Keys(entry.Labels)) {
 		labels = append(labels, name+"="+entry.Labels[name])
 	}
 	return []string{
 		entry.SubmittedAt.Local().Format(time.DateTime), entry.Queue, entry.ID, string(entry.Status),
-		cell(entry.Language, 16), cell(entry.Runtime, 16), exit, run, cell(strings.Join(labels, ","), 60), cell(entry.Message, 120),
+		cell(entry.Language, 16), cell(entry.Runtime, 16), exit, run, cell(strings.Join(labels, ","), 60), cell(message, 120),
 	}
 }
 

@@ -25,13 +25,14 @@ type runCommand struct {
 }
 
 func (*runCommand) Help() string {
-	return `It prints the output as it is written, and exits with the program's code: 124 after a timeout, 128+n after a signal, 137 when out of memory, and 125 if the job could not run. Ctrl-C cancels the job. With no server set, the embedded stack runs for the length of the call.
+	return `It prints the output as it is written, and exits with the program's code: 124 after a timeout, 128+n after a signal, 137 when out of memory, and 125 if the job could not run. With tests it prints a table of them instead, and exits as the first that did not pass, or with 1 for a wrong answer. Ctrl-C cancels the job. With no server set, the embedded stack runs for the length of the call.
 
 Examples:
 
 	sandpit run hello.py
 	sandpit run -c 'print(6 * 7)'
 	sort words.txt | sandpit run count.cpp --timeout 2 --memory-mb 64
+	sandpit run solution.cpp --tests ./tests
 	sandpit run plot.py data.csv --artifact '*.png' --out plots
 	sandpit run ./project --command 'pytest -q'
 	sandpit run --job job.json --json`
@@ -70,7 +71,7 @@ func (c *runCommand) Run(ctx context.Context, p *app.Process) error {
 		return err
 	}
 	noteUnmatched(p, submission.Job.Artifacts, result)
-	return c.report(ctx, p, servers, result)
+	return c.report(ctx, p, servers, submission.Job, result)
 }
 
 // noteUnmatched names the globs that matched no file, unless the result has a reason of its own for that.
@@ -85,15 +86,18 @@ func noteUnmatched(p *app.Process, globs []string, result jobs.Result) {
 	}
 }
 
-func (c *runCommand) report(ctx context.Context, p *app.Process, servers *app.Servers, result jobs.Result) error {
+func (c *runCommand) report(ctx context.Context, p *app.Process, servers *app.Servers, job jobs.Job, result jobs.Result) error {
 	if c.JSON {
 		if err := p.PrintJSON(result); err != nil {
 			return err
 		}
 	}
 	// A plain exit code speaks for itself, as it would in a shell.
-	if !result.Status.Finished() || (!c.JSON && result.Message != "" && result.Reason != jobs.ReasonExit) {
+	if !result.Status.Finished() || (!c.JSON && result.Message != "" && (result.Reason != jobs.ReasonExit || len(result.Tests) > 0)) {
 		p.Note("%s: %s", result.Status, result.Message)
+	}
+	if !c.JSON {
+		printer.New(p.Console).ExplainFailure(job, result)
 	}
 	if kept := result.Workspace; kept != nil && !c.JSON && kept.Kept {
 		p.Note("the workspace is kept: go on with --from %s", result.ID)

@@ -70,6 +70,9 @@ func ResultBytes(result jobs.Result) int64 {
 	for _, step := range result.Steps {
 		size += outputSize(step.Output)
 	}
+	for _, test := range result.Tests {
+		size += outputSize(test.Output)
+	}
 	for _, artifact := range result.Artifacts {
 		size += len(artifact.Base64)
 	}

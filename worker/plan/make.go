@@ -60,6 +60,10 @@ func Make(job jobs.Job, offer Offer) (Plan, error) {
 	}
 	// An earlier step could rewrite the main file, so only the first is known.
 	plan.Steps[0].Imports = p.imports(plan.Steps[0], plan.Files)
+	if plan.Tests, err = p.tests(plan.Steps); err != nil {
+		return Plan{}, err
+	}
+	plan.Check, plan.StopOnFailure = job.Check, job.StopOnFailure
 	return plan, nil
 }
 
@@ -247,7 +251,11 @@ func (p planner) resolveStep(d draft, budget *searchBudget) (Step, error) {
 	if network := cmp.Or(d.Network, p.job.Network); network != nil && len(network.Allow) > 0 {
 		step.Allow = network.Allow
 	}
-	var err error
+	return p.limitStep(step, d)
+}
+
+// limitStep gives a step its limits, and all that depends on them.
+func (p planner) limitStep(step Step, d draft) (_ Step, err error) {
 	if step.Limits, err = p.limits(step, d); err != nil {
 		return Step{}, err
 	}

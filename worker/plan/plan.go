@@ -24,6 +24,10 @@ type Plan struct {
 	Caches []string
 	Mounts []runtimes.Mount
 	Steps  []Step
+	// Tests, if there are any, run in place of the last step.
+	Tests         []Test
+	Check         jobs.Check
+	StopOnFailure bool
 	// CarriedEntries is how many files, folders and links earlier work brings along. The worker sets it once it has counted them.
 	CarriedEntries int
 }
@@ -104,6 +108,8 @@ type Offer struct {
 	Slots int `json:"slots,omitempty"`
 	// Egress is the operator's allow list, by queue.
 	Egress map[string][]string `json:"egress"`
+	// JobFormat says which of a job's fields the worker knows. Those of the first release give none, and so 0.
+	JobFormat int `json:"job_format"`
 	Policy
 }
 

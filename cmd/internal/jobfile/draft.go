@@ -24,9 +24,9 @@ type Draft struct {
 	Console  terminal.Console
 	Profiles languages.Profiles
 	// These hold the flags of the same names.
-	Job, Code, Command, Project, From, Language string
-	Files                                       []string
-	NoStdin                                     bool
+	Job, Code, Command, Project, From, Language, Tests string
+	Files                                              []string
+	NoStdin                                            bool
 	// Amend applies all the other flags to a job.
 	Amend func(*jobs.Job)
 
@@ -34,6 +34,7 @@ type Draft struct {
 	source string
 	input  project.Input
 	stdin  []byte
+	tests  []jobs.Test
 	// A job file with one job is read into jobText. One with more is read through several.
 	jobFile io.ReadCloser
 	jobText []byte
@@ -49,6 +50,11 @@ func (d *Draft) Load(ctx context.Context, args []string) error {
 		return errors.New("there is no job: give a file, --code, --command, --job or --from")
 	}
 	d.input.Skipped = func(path, why string) { d.Console.Note("%s is left out: %s", path, why) }
+	if d.Tests != "" {
+		if err := d.readTests(); err != nil {
+			return err
+		}
+	}
 	switch err := d.readFiles(); {
 	case err != nil:
 		return err
@@ -152,9 +158,9 @@ func (d *Draft) readSource(ctx context.Context) error {
 	return nil
 }
 
-// readStdin reads piped input to its end, unless the job itself comes from there.
+// readStdin reads piped input to its end, unless the job itself comes from there, or tests bring their own.
 func (d *Draft) readStdin(ctx context.Context) (err error) {
-	if d.NoStdin || d.source == "-" || d.Job == "-" || !d.Console.Piped() {
+	if d.NoStdin || d.Tests != "" || d.source == "-" || d.Job == "-" || !d.Console.Piped() {
 		return nil
 	}
 	hint := time.AfterFunc(5*time.Second, func() { d.Console.Note("waiting for the end of the piped input; --no-stdin does without") })
@@ -168,6 +174,9 @@ func (d *Draft) amend(job *jobs.Job) {
 	job.From, job.Code, job.Files = cmp.Or(d.From, job.From), cmp.Or(d.Code, job.Code), slices.Concat(job.Files, d.input.Files)
 	if d.Command != "" {
 		job.Command = jobs.Command{Shell: d.Command}
+	}
+	if d.tests != nil {
+		job.Tests = d.tests
 	}
 	if len(d.stdin) > 0 {
 		job.Stdin, job.StdinBase64 = project.Encode(d.stdin)
@@ -196,7 +205,7 @@ func (d *Draft) Submission(ctx context.Context) (Submission, error) {
 	if d.several != nil {
 		return Submission{}, fmt.Errorf("%s holds several jobs: `sandpit batch` runs those", d.Job)
 	}
-	if own := Parse(d.jobText, d.amend); d.Job != "" && (own.Invalid != nil || own.Job.Stdin != "" || len(own.Job.StdinBase64) > 0) {
+	if own := Parse(d.jobText, d.amend); d.Job != "" && (own.Invalid != nil || own.Job.Stdin != "" || len(own.Job.StdinBase64) > 0 || len(own.Job.Tests) > 0) {
 		return own, nil
 	}
 	if err := d.readStdin(ctx); err != nil {

@@ -133,8 +133,12 @@ func (p *Printer) Frame(frame jobs.Frame) error {
 }
 
 // Finish prints what the frames did not: all of it, or the end of a stream that passed its limit.
+// In place of the output of tests, it prints their verdicts.
 func (p *Printer) Finish(result jobs.Result) error {
 	for i, step := range result.Steps {
+		if i == len(result.Steps)-1 && testsRan(result) {
+			break
+		}
 		if i == len(result.Steps)-1 {
 			step.Output = result.Output
 		}
@@ -144,6 +148,7 @@ func (p *Printer) Finish(result jobs.Result) error {
 	if result.OutputExpired && len(p.printed) == 0 {
 		p.Note("the job's output has passed its retention")
 	}
+	p.printTests(result)
 	return p.err
 }
 

@@ -33,6 +33,23 @@ type Input struct {
 
 	index map[string]int
 	bytes int64
+	// withheld holds real paths.
+	withheld map[string]bool
+}
+
+// Withhold keeps a file out of the folders that are added later, under any name that leads to it.
+func (in *Input) Withhold(file string) {
+	if in.withheld == nil {
+		in.withheld = map[string]bool{}
+	}
+	in.withheld[realPath(file)] = true
+}
+
+// realPath is empty for a file that cannot be reached, and so cannot be added either.
+func realPath(file string) string {
+	absolute, _ := filepath.Abs(file)
+	resolved, _ := filepath.EvalSymlinks(absolute)
+	return resolved
 }
 
 // Read reads something else that counts as input, such as code or stdin.
@@ -144,6 +161,8 @@ func (in *Input) addEntry(root *os.Root, name, source, target string) error {
 		return nil
 	case !info.Mode().IsRegular():
 		in.Skipped(source, "it is not a plain file")
+		return nil
+	case in.withheld != nil && in.withheld[realPath(source)]:
 		return nil
 	}
 	file, err := root.Open(name)

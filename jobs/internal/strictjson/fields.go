@@ -32,6 +32,7 @@ var usualNames = map[string]string{
 	"args": "command", "argv": "command", "cmd": "command", "run": "command",
 	"source": "code", "script": "code", "input": "stdin", "tags": "labels", "metadata": "labels",
 	"name": "path", "filename": "path", "data": "content", "text": "content", "hosts": "allow",
+	"output": "expect", "stdout": "expect", "answer": "expect", "expected_output": "expect", "cases": "tests", "test_cases": "tests",
 }
 
 // nearestField finds the known name most like key. A limit outside its object is found too.

@@ -123,15 +123,16 @@ func (r reader) object(field string, into reflect.Value) error {
 func (r reader) entry(parent, key string, into reflect.Value) error {
 	field := Member(parent, key)
 	var target reflect.Value
+	var mayBeZero bool
 	if into.Kind() == reflect.Map {
 		target = reflect.New(into.Type().Elem()).Elem()
 	} else if index, ok := fieldIndexes(into.Type())[key]; ok {
-		target = into.Field(index)
+		target, mayBeZero = into.Field(index), into.Type().Field(index).Tag.Get("zero") == "allowed"
 	} else {
 		return invalid(field, "unknown field; the nearest known name is %q", nearestField(into.Type(), key))
 	}
 	token, err := r.token(field)
-	if err != nil || token == nil {
+	if err != nil || token == nil || mayBeZero && isZero(token) {
 		return err
 	}
 	if err := r.value(field, token, target); err != nil {
@@ -160,6 +161,12 @@ func (r reader) array(field string, into reflect.Value) error {
 	}
 	_, err := r.token(field)
 	return err
+}
+
+func isZero(token json.Token) bool {
+	number, _ := token.(json.Number)
+	value, err := number.Float64()
+	return err == nil && value == 0
 }
 
 // setNumber refuses zero, which in a Job would mean the default. 256.0 is a whole number.

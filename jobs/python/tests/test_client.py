@@ -58,6 +58,14 @@ class ClientTest(unittest.TestCase):
         client.release(result.id)
         self.assertEqual(client.run(bash(":"), from_=result.id).status, "rejected")
 
+    def test_each_test_has_its_result(self):
+        tests = [{"stdin": b"\xff", "expect": b"\xff"}, {"name": "near", "stdin": "0.5001", "expect": "0.5"},
+                 {"stdin": "a", "expect": "b"}]
+        result = self.connect().run(bash("cat"), tests=tests, check={"tolerance": 0.001})
+        self.assertEqual((result.status, result.reason, result.tests_passed), ("failed", "wrong_answer", 2))
+        self.assertEqual([(test.name, test.passed, test.stdout_bytes) for test in result.tests],
+                         [("test-1", True, b"\xff"), ("near", True, b"0.5001"), ("test-3", False, b"a")])
+
     def test_a_running_job_streams_and_is_cancelled(self):
         client = self.connect()
         job_id = client.submit(bash("printf 'a\u2028b'; sleep 300", limits={"timeout_s": 300}))

@@ -70,6 +70,12 @@ func dropContent(result *jobs.Result) {
 	for i := range result.Steps {
 		result.Steps[i].Output = smallStreams(result.Steps[i].Output)
 	}
+	result.Tests = slices.Clone(result.Tests)
+	for i := range result.Tests {
+		// Even small streams add up, and the verdicts of all tests are worth more than the output of some.
+		kept := result.Tests[i].Output
+		result.Tests[i].Output = jobs.Output{StdoutDropped: kept.StdoutDropped, StderrDropped: kept.StderrDropped}
+	}
 	result.Artifacts = slices.Clone(result.Artifacts)
 	for i := range result.Artifacts {
 		result.Artifacts[i].Base64 = nil
@@ -83,6 +89,9 @@ func dropUnstoredContent(result *jobs.Result) {
 	countDropped(&result.Output, whole.Output)
 	for i := range result.Steps {
 		countDropped(&result.Steps[i].Output, whole.Steps[i].Output)
+	}
+	for i := range result.Tests {
+		countDropped(&result.Tests[i].Output, whole.Tests[i].Output)
 	}
 	result.Artifacts = slices.DeleteFunc(result.Artifacts, func(artifact jobs.Artifact) bool { return artifact.Object == "" })
 	result.ArtifactsOmitted = "output and artifacts were left out of this message, as " + ErrBucketFull.Error() + "; the HTTP API has them"
@@ -110,7 +119,7 @@ func smallStreams(output jobs.Output) jobs.Output {
 }
 
 func dropLists(result *jobs.Result) {
-	result.Steps, result.Artifacts, result.Egress = []jobs.StepResult{}, []jobs.Artifact{}, []jobs.Egress{}
+	result.Steps, result.Tests, result.Artifacts, result.Egress = []jobs.StepResult{}, nil, []jobs.Artifact{}, []jobs.Egress{}
 }
 
 // decodeResult decodes a result message, and fetches the whole if it lies in the object store.

@@ -85,6 +85,19 @@ func (b *Budget) Reserve(ctx context.Context, mb int) (release func(), err error
 	if err != nil {
 		return nil, err
 	}
+	return b.releaser(mb), nil
+}
+
+// TryReserve gives a running job more room, if that is free and no job waits for it.
+func (b *Budget) TryReserve(mb int) (release func(), ok bool) {
+	b.locked(func() { ok = !b.usage.Waiting && b.take(mb) })
+	if !ok {
+		return nil, false
+	}
+	return b.releaser(mb), true
+}
+
+func (b *Budget) releaser(mb int) func() {
 	return func() {
 		b.locked(func() {
 			if b.usage.UsedMB -= mb; b.usage.UsedMB == 0 && b.usage.BorrowedMB > 0 {
@@ -93,7 +106,7 @@ func (b *Budget) Reserve(ctx context.Context, mb int) (release func(), err error
 			}
 		})
 		b.signal()
-	}, nil
+	}
 }
 
 func (b *Budget) wait(ctx context.Context, mb int) error {

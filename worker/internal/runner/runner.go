@@ -46,7 +46,11 @@ type Runner struct {
 	Slots, CapacityMB int
 	// WorkspaceMB and ArtifactsMB limit what one job may take out of its sandbox.
 	WorkspaceMB, ArtifactsMB int
+	// Room and the host's CPUs decide how many of a job's tests run at once.
+	Room Room
+	CPUs int
 
+	testCPUs cpuTally
 	// digests holds the digest that each runtime last showed for each image that compiles.
 	digests sync.Map
 }
@@ -105,10 +109,14 @@ type Run struct {
 // job's files; any other error is a fault of ours, or the end of ctx. Either way the caller closes the run.
 func (r *Runner) Run(ctx context.Context, request Request, result *jobs.Result) (*Run, error) {
 	run := &Run{runner: r, request: request, result: result, workspaceBytes: request.InputBytes}
+	run.listTests()
 	err := run.runSteps(ctx)
 	run.turn.Abandon(ctx)
 	if err == nil {
 		err = run.collect(ctx)
+	}
+	if err == nil {
+		err = run.runTests(ctx)
 	}
 	if err != nil {
 		run.releaseSandbox(false)
@@ -132,7 +140,11 @@ func (r *Run) Close() {
 }
 
 func (r *Run) runSteps(ctx context.Context) error {
-	steps := r.request.Steps
+	if r.request.onlyTests() {
+		r.request.OnStart()
+		return nil
+	}
+	steps := r.request.stepsBeforeTests()
 	done, err := r.start(ctx)
 	if err != nil {
 		return err

@@ -134,25 +134,30 @@ func needsMove(step, next plan.Step, grew bool) bool {
 }
 
 // PeakMB is the most memory that the steps can hold, with their files. Each move carries all that was
-// written so far, and holds it twice for a moment.
+// written so far, and holds it twice for a moment. Of the tests it counts one, as more run only where there is room.
 func (r Request) PeakMB() (peak int) {
 	carried := int(r.InputBytes >> 20)
-	for i, step := range r.Steps {
+	steps := r.stepsBeforeTests()
+	for i, step := range steps {
 		if i > 0 && needsMove(r.Steps[i-1], step, true) {
 			carried += r.Steps[i-1].Limits.DiskMB
 			peak = max(peak, 2*carried)
 		}
 		peak = max(peak, carried+step.Limits.MemoryMB+step.Limits.DiskMB+len(step.Stdin)>>20)
 	}
+	if len(steps) > 0 {
+		carried += steps[len(steps)-1].Limits.DiskMB
+	}
+	for _, test := range r.Tests {
+		peak = max(peak, testMB(test, carried))
+	}
 	return peak
 }
 
 // changeSize gives the next step a sandbox of its size with the workspace in it: this one, if it can be resized.
 func (r *Run) changeSize(ctx context.Context, step, next plan.Step) error {
-	// The reservation was cut to the worker's capacity, so that is the bound.
-	heldMB := int((r.workspaceBytes + r.entryBytes(next)) >> 20)
-	if room := max(r.runner.CapacityMB-next.Limits.MemoryMB-next.Limits.DiskMB, step.Limits.DiskMB+int(r.request.InputBytes>>20)); heldMB > room {
-		return fmt.Errorf("%w: it has grown to %d MB, and this worker has room for %d", errUnmovable, heldMB, room)
+	if err := r.checkRoomToCarry(step, next); err != nil {
+		return err
 	}
 	ctx, cancel := context.WithTimeout(ctx, TransferTimeout)
 	defer cancel()
@@ -164,6 +169,15 @@ func (r *Run) changeSize(ctx context.Context, step, next plan.Step) error {
 		return fmt.Errorf("the sandbox could not be given the next step's limits: %w", err)
 	}
 	r.request.OnStage("load")
+	return nil
+}
+
+func (r *Run) checkRoomToCarry(step, next plan.Step) error {
+	// The reservation was cut to the worker's capacity, so that is the bound.
+	heldMB := int((r.workspaceBytes + r.entryBytes(next)) >> 20)
+	if room := max(r.runner.CapacityMB-next.Limits.MemoryMB-next.Limits.DiskMB, step.Limits.DiskMB+int(r.request.InputBytes>>20)); heldMB > room {
+		return fmt.Errorf("%w: it has grown to %d MB, and this worker has room for %d", errUnmovable, heldMB, room)
+	}
 	return nil
 }
 
@@ -182,8 +196,7 @@ func (r *Run) moveWorkspace(ctx context.Context, step, next plan.Step) error {
 }
 
 func (r *Run) copyWorkspace(ctx context.Context, step, next plan.Step, target *pool.Lease) error {
-	// Twice leaves room for the archive's headers. A sparse file takes no disk, but travels at its full length.
-	limit := 2*(r.workspaceBytes+int64(step.Limits.DiskMB)<<20) + r.entryBytes(step) + 64<<20
+	limit := r.moveLimit(step)
 	toLoad, forLoad := io.Pipe()
 	toCount, forCount := io.Pipe()
 	exported, counted := make(chan error, 1), make(chan int, 1)
@@ -203,14 +216,9 @@ func (r *Run) copyWorkspace(ctx context.Context, step, next plan.Step, target *p
 	exportErr, room := <-exported, r.spec(next).Size.CarryEntries
 	r.request.CarriedEntries = <-counted
 	refused, isRefused := errors.AsType[*runtimes.LoadError](loadErr)
-	unwritable, isUnwritable := errors.AsType[*runtimes.ExportError](exportErr)
 	switch {
-	case isUnwritable:
-		return final{fmt.Errorf("%w: %.300s", errUnmovable, unwritable.Problem)}
-	case errors.Is(exportErr, runtimes.ErrTooLarge):
-		return final{fmt.Errorf("%w: its sparse files pass %d MB", errUnmovable, limit>>20)}
 	case exportErr != nil:
-		return final{fmt.Errorf("the workspace could not be moved to the next step's sandbox: %w", exportErr)}
+		return final{explainExport(exportErr, limit)}
 	case r.spec(next).Size.CarryEntries > room:
 		// Entries seldom need room of their own, so they are only counted on the way.
 		return final{errMoreRoom}
@@ -220,6 +228,23 @@ func (r *Run) copyWorkspace(ctx context.Context, step, next plan.Step, target *p
 		return fmt.Errorf("the workspace could not be moved to the next step's sandbox: %w", loadErr)
 	}
 	return nil
+}
+
+// moveLimit bounds the archive of what a step has left. Twice leaves room for its headers.
+// A sparse file takes no disk, but travels at its full length.
+func (r *Run) moveLimit(step plan.Step) int64 {
+	return 2*(r.workspaceBytes+int64(step.Limits.DiskMB)<<20) + r.entryBytes(step) + 64<<20
+}
+
+// explainExport tells what the program has caused from a fault of ours.
+func explainExport(err error, limit int64) error {
+	if unwritable, ok := errors.AsType[*runtimes.ExportError](err); ok {
+		return fmt.Errorf("%w: %.300s", errUnmovable, unwritable.Problem)
+	}
+	if errors.Is(err, runtimes.ErrTooLarge) {
+		return fmt.Errorf("%w: its sparse files pass %d MB", errUnmovable, limit>>20)
+	}
+	return fmt.Errorf("the workspace could not be moved to the next step's sandbox: %w", err)
 }
 
 // entryBytes is the memory that a step's sandbox allows for a great number of carried entries.

@@ -67,12 +67,7 @@ func judge(step plan.Step, outcome runtimes.Outcome, oneOfSeveral bool) verdict 
 // addStep makes a step the result's last. The output of the one before moves into its own entry.
 func addStep(result *jobs.Result, step plan.Step, outcome runtimes.Outcome, verdict verdict) {
 	if count := len(result.Steps); count > 0 {
-		room := earlierOutputBytes
-		for _, earlier := range result.Steps {
-			stdout, stderr := captures(earlier.Output)
-			room -= len(stdout.Data) + len(stderr.Data)
-		}
-		result.Steps[count-1].Output = fitOutput(result.Output, room)
+		result.Steps[count-1].Output = earlierOutput(result)
 	}
 	entry := jobs.StepResult{
 		Name: step.Name, Kind: step.Kind, Rule: step.Rule, Status: verdict.status, Reason: verdict.reason, Limits: step.Limits,
@@ -95,6 +90,16 @@ func milliseconds(duration time.Duration) float64 { return float64(duration.Micr
 
 // earlierOutputBytes bounds the output of all the steps before the last, together.
 const earlierOutputBytes = 16 << 20
+
+// earlierOutput is as much of the last step's output as its own entry may hold, once another follows it.
+func earlierOutput(result *jobs.Result) jobs.Output {
+	room := earlierOutputBytes
+	for _, earlier := range result.Steps {
+		stdout, stderr := captures(earlier.Output)
+		room -= len(stdout.Data) + len(stderr.Data)
+	}
+	return fitOutput(result.Output, room)
+}
 
 func newOutput(stdout, stderr runtimes.Captured) jobs.Output {
 	output := jobs.Output{StdoutDropped: stdout.Dropped, StderrDropped: stderr.Dropped}

@@ -31,6 +31,7 @@ func describe(routes []web.Route, version string) *huma.OpenAPI {
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Command](), reflect.TypeFor[commandSchema]())
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Status](), reflect.TypeFor[statusSchema]())
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Kind](), reflect.TypeFor[kindSchema]())
+	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.CheckMode](), reflect.TypeFor[checkModeSchema]())
 	schemas.Schema(reflect.TypeFor[jobs.Job](), true, "")
 	strict := map[string]bool{}
 	for name := range schemas.Map() {
@@ -92,9 +93,10 @@ func describeRoute(r web.Route, schemas huma.Registry) *huma.Operation {
 
 // These types give the schemas of types whose JSON cannot be told from their Go form.
 type (
-	commandSchema struct{}
-	statusSchema  struct{}
-	kindSchema    struct{}
+	commandSchema   struct{}
+	statusSchema    struct{}
+	kindSchema      struct{}
+	checkModeSchema struct{}
 )
 
 func (commandSchema) Schema(huma.Registry) *huma.Schema {
@@ -107,6 +109,10 @@ func (commandSchema) Schema(huma.Registry) *huma.Schema {
 func (statusSchema) Schema(huma.Registry) *huma.Schema { return enumeration(store.Statuses...) }
 func (kindSchema) Schema(huma.Registry) *huma.Schema {
 	return enumeration(jobs.KindBuild, jobs.KindRun)
+}
+
+func (checkModeSchema) Schema(huma.Registry) *huma.Schema {
+	return enumeration(jobs.CheckLines, jobs.CheckTokens, jobs.CheckExact)
 }
 
 func enumeration[T ~string](values ...T) *huma.Schema {

@@ -25,6 +25,7 @@ type jobPage struct {
 	Input     input
 	Attempts  []store.Attempt
 	StepViews []stepView
+	TestViews []jobs.TestResult
 	Denied    int
 	// Cancelling is set if a cancel was requested, and the job has not yet ended.
 	Cancelling bool
@@ -65,7 +66,7 @@ func (d *dashboard) job(r *pageRequest) error {
 	if err != nil {
 		return err
 	}
-	page := jobPage{Result: result, CSRFToken: r.csrfToken, StepViews: viewSteps(result)}
+	page := jobPage{Result: result, CSRFToken: r.csrfToken, StepViews: viewSteps(result), TestViews: viewTests(result)}
 	if page.Input, err = d.readInput(r.ctx, result); err != nil {
 		return err
 	}

@@ -4,12 +4,14 @@ import (
 	"html"
 	"net/http"
 	"regexp"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/store"
 )
 
 func TestPagesWithNothingToShow(t *testing.T) {
@@ -60,6 +62,24 @@ func TestPagesCountWhatHistoryHolds(t *testing.T) {
 	}
 	s.get(t, "/jobs/batch/sample-7").want(http.StatusOK, "1 denied", "example.com", "passed their retention", "of 256 MB")
 	s.get(t, "/jobs/default/sample-9").want(http.StatusOK, "worker-0 stopped answering")
+}
+
+func TestTestsAreShownAsText(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	claim, err := s.Store.Claim(t.Context(), store.ClaimRequest{Queue: "default", ID: "a", Fingerprint: []byte{1}, Submitted: time.Now(), Lease: time.Hour, Attempt: true})
+	must.Succeed(t, err)
+	result := broker.NewResult("default", "a", jobs.StatusFailed, nil)
+	result.TestsPassed, result.Tests = new(0), make([]jobs.TestResult, 1000)
+	for i := range result.Tests {
+		result.Tests[i] = jobs.TestResult{Name: "<i>", Status: jobs.StatusFailed, Reason: jobs.ReasonWrongAnswer, Output: jobs.Output{Stdout: "<u>" + strings.Repeat("x", 2000)}}
+	}
+	must.Succeed(t, s.Store.Commit(t.Context(), claim, result, ""))
+	page := s.get(t, "/jobs/default/a").want(http.StatusOK, "Tests: 0 of 1000 passed", "&lt;i&gt;", "&lt;u&gt;", ">wrong_answer<").without("<i>", "<u>")
+	if len(page.body) > 1<<20 {
+		t.Errorf("the page takes %d bytes", len(page.body))
+	}
+	s.get(t, "/jobs").want(http.StatusOK, "0 of 1000 tests")
 }
 
 func TestAQueuedJobIsFoundAndShownWithoutEnvValues(t *testing.T) {

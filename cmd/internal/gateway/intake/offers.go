@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -34,6 +35,13 @@ type snapshot struct {
 	byQueue map[string][]plan.Offer
 	// unreadable marks the queues of a newer worker, which may take any job.
 	unreadable map[string]bool
+	// outdated has, for a queue, a worker that still takes jobs and does not know all their fields.
+	outdated map[string]outdatedWorker
+}
+
+type outdatedWorker struct {
+	id        string
+	jobFormat int
 }
 
 // readSince returns a snapshot that was begun at or after a time. Callers that come together share one query.
@@ -48,7 +56,7 @@ func (o *Offers) readSince(ctx context.Context, oldest time.Time) (*snapshot, er
 	if last := o.last.Load(); last != nil && !last.began.Before(oldest) {
 		return last, nil
 	}
-	found := &snapshot{began: time.Now(), byQueue: map[string][]plan.Offer{}, unreadable: map[string]bool{}}
+	found := &snapshot{began: time.Now(), byQueue: map[string][]plan.Offer{}, unreadable: map[string]bool{}, outdated: map[string]outdatedWorker{}}
 	workers, err := o.Store.Workers(ctx)
 	if err != nil {
 		return nil, err
@@ -56,7 +64,11 @@ func (o *Offers) readSince(ctx context.Context, oldest time.Time) (*snapshot, er
 	for _, worker := range workers {
 		var offer plan.Offer
 		unreadable := json.Unmarshal(worker.Offer, &offer) != nil
+		takesJobs := worker.State != store.WorkerDraining && worker.State != store.WorkerStopped
 		for _, queue := range worker.Queues {
+			if oldest, seen := found.outdated[queue]; takesJobs && !unreadable && offer.JobFormat < plan.JobFormat && (!seen || offer.JobFormat < oldest.jobFormat) {
+				found.outdated[queue] = outdatedWorker{worker.ID, offer.JobFormat}
+			}
 			found.byQueue[queue] = append(found.byQueue[queue], offer)
 			found.unreadable[queue] = found.unreadable[queue] || unreadable
 		}
@@ -89,6 +101,13 @@ func (o *Offers) hasWorkers(ctx context.Context, queue string) bool {
 }
 
 func (s *snapshot) check(job jobs.Job) (first error) {
+	// Any of a queue's workers may be handed the job, and one that does not know a field rejects it for good.
+	if worker, found := s.outdated[job.Queue]; found {
+		if field := plan.FieldUnknownTo(worker.jobFormat, job); field != "" {
+			return &plan.NotOfferedError{Field: field, Problem: fmt.Sprintf(
+				"the queue %s still has a worker of an earlier release, %s, which would reject this field; upgrade it first", job.Queue, worker.id)}
+		}
+	}
 	if s.unreadable[job.Queue] {
 		return nil
 	}

@@ -3,12 +3,12 @@
 from ._async_client import AsyncClient
 from ._client import Client
 from ._errors import ConflictError, InvalidJobError, NotFoundError, SandpitError, UnavailableError
-from ._job import File, Job, Limits, Network, Step
-from ._result import Frame, Result
+from ._job import Check, File, Job, Limits, Network, Step, Test
+from ._result import Frame, Result, TestResult
 
 __all__ = [
     "AsyncClient", "Client",
-    "File", "Job", "Limits", "Network", "Step",
-    "Frame", "Result",
+    "Check", "File", "Job", "Limits", "Network", "Step", "Test",
+    "Frame", "Result", "TestResult",
     "ConflictError", "InvalidJobError", "NotFoundError", "SandpitError", "UnavailableError",
 ]

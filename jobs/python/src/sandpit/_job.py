@@ -39,6 +39,21 @@ class Step(TypedDict, total=False):
     continue_on_failure: bool
 
 
+class Test(TypedDict, total=False):
+    name: str
+    stdin: str | bytes
+    stdin_base64: str
+    args: list[str]
+    expect: str | bytes
+    expect_base64: str
+    limits: Limits
+
+
+class Check(TypedDict, total=False):
+    mode: Literal["lines", "tokens", "exact"]
+    tolerance: float
+
+
 # "from" is a keyword, so it cannot stand in a class body.
 _Origin = TypedDict("_Origin", {"from": str}, total=False)
 
@@ -57,6 +72,9 @@ class Job(_Origin, total=False):
     stdin_base64: str
     env: dict[str, str]
     artifacts: list[str]
+    tests: list[Test]
+    check: Check
+    stop_on_failure: bool
     limits: Limits
     build_limits: Limits
     network: Network
@@ -78,6 +96,11 @@ def prepare(job: Job | None, fields: dict[str, Any]) -> dict[str, Any]:
     prepared["id"] = prepared.get("id") or uuid.uuid4().hex
     if isinstance(prepared.get("files"), (list, tuple)):
         prepared["files"] = [_encode_bytes(file, "content", "base64") for file in prepared["files"]]
+    if isinstance(prepared.get("tests"), (list, tuple)):
+        prepared["tests"] = [
+            _encode_bytes(_encode_bytes(test, "stdin", "stdin_base64"), "expect", "expect_base64")
+            for test in prepared["tests"]
+        ]
     encoded: dict[str, Any] = _encode_bytes(prepared, "stdin", "stdin_base64")
     return encoded
 

@@ -9,6 +9,37 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class TestResult:
+    """The outcome of one of a job's tests. Every field, newer ones too, is in `raw`."""
+
+    # Otherwise pytest takes the class for a test, wherever it is imported.
+    __test__ = False
+
+    name: str
+    passed: bool
+    status: str
+    reason: str = ""
+    message: str = ""
+    exit_code: int | None = None
+    signal: str | None = None
+    stdout: str = ""
+    stderr: str = ""
+    wall_ms: float = 0
+    cpu_ms: float = 0
+    starved_ms: float = 0
+    peak_memory_mb: float = 0
+    raw: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def stdout_bytes(self) -> bytes:
+        return _exact(self.stdout, self.raw.get("stdout_base64"))
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        return _exact(self.stderr, self.raw.get("stderr_base64"))
+
+
+@dataclass(frozen=True)
 class Result:
     """A job's outcome, or its state while it is queued or running. Every field, newer ones too, is in `raw`."""
 
@@ -34,6 +65,8 @@ class Result:
     cpu_ms: float = 0
     peak_memory_mb: float = 0
     raw: dict[str, Any] = field(default_factory=dict, repr=False)
+    tests: list[TestResult] = field(default_factory=list, repr=False)
+    tests_passed: int = 0
 
     @property
     def ok(self) -> bool:
@@ -69,10 +102,13 @@ class Frame:
 
 
 def read_result(raw: dict[str, Any]) -> Result:
-    names = [known.name for known in dataclasses.fields(Result)]
-    known = {name: raw[name] for name in names if raw.get(name) is not None}
-    known["raw"] = raw
-    return Result(**known)
+    tests = [TestResult(**_known(TestResult, test)) for test in raw.get("tests") or []]
+    return Result(**{**_known(Result, raw), "tests": tests})
+
+
+def _known(shape: type[Result] | type[TestResult], raw: dict[str, Any]) -> dict[str, Any]:
+    names = [known.name for known in dataclasses.fields(shape)]
+    return {**{name: raw[name] for name in names if raw.get(name) is not None}, "raw": raw}
 
 
 def read_frame(raw: dict[str, Any]) -> Frame:

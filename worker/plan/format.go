@@ -1,0 +1,32 @@
+package plan
+
+import (
+	"fmt"
+
+	"github.com/sandpit-run/sandpit/jobs"
+)
+
+// JobFormat rises with each release that gives jobs new fields.
+const JobFormat = 1
+
+// FieldUnknownTo names a field of a valid job that a worker of that format does not know, or is empty.
+func FieldUnknownTo(format int, job jobs.Job) string {
+	if format >= 1 {
+		return ""
+	}
+	switch {
+	// A valid job has check and stop_on_failure only with tests.
+	case len(job.Tests) > 0:
+		return "tests"
+	case job.Limits.CPUS > 0:
+		return "limits.cpu_s"
+	case job.BuildLimits.CPUS > 0:
+		return "build_limits.cpu_s"
+	}
+	for i, step := range job.Steps {
+		if step.Limits.CPUS > 0 {
+			return fmt.Sprintf("steps[%d].limits.cpu_s", i)
+		}
+	}
+	return ""
+}
