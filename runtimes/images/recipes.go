@@ -74,7 +74,8 @@ var recipes = []recipe{
 	},
 	{
 		name: "gcc", languages: []string{"c", "cpp"},
-		packages: strings.Fields("g++ libc6-dev"),
+		// Programs written for SandboxFusion can count on OpenSSL and on Boost's headers.
+		packages: strings.Fields("g++ libc6-dev libssl-dev libboost-dev"),
 		env:      []string{"PATH=" + searchPath, "LD_PRELOAD=/usr/local/lib/libsandpit-stdout.so"},
 	},
 	{

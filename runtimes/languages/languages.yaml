@@ -61,7 +61,7 @@ typescript:
 
 c:
   extensions: [.c]
-  image: &gcc-image sandpit/gcc:5a7d55c56203
+  image: &gcc-image sandpit/gcc:a5563aa3aa7c
   shell: bash
   main: main.c
   build: [gcc, -std=gnu17, -O2, -pipe, -pthread, -o, main, main.c, -lm]

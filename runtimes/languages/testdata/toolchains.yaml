@@ -84,6 +84,44 @@
     code: "#include <iostream>\n#include <unistd.h>\nint main() { std::cout << \"so far\\n\"; _exit(0); }"
   stdout: "so far\n"
 
+# The compiler lists every header that it reads, and so none that was precompiled.
+- name: the profile's flags use the precompiled stdc++.h, which can be included twice
+  job:
+    language: cpp
+    env: {SUNPRO_DEPENDENCIES: headers}
+    code: |
+      #include <bits/stdc++.h>
+      #include <bits/stdc++.h>
+      #include <termios.h>
+      #pragma GCC optimize("O3,unroll-loops")
+      int main() { return std::system("grep -c termios.h headers >/dev/null && ! grep stl_vector.h headers"); }
+
+- name: SandboxFusion's flags use it too, and find OpenSSL and Boost
+  job:
+    language: cpp
+    code: |
+      #include <bits/stdc++.h>
+      #include <boost/any.hpp>
+      #include <openssl/sha.h>
+      int main() { std::cout << boost::any_cast<int>(boost::any(+*SHA256(nullptr, 0, nullptr))); }
+    command: g++ -H -std=c++17 main.cpp -o test -lcrypto -lssl -lpthread 2>&1 | grep -c '^! '; ./test
+  stdout: "1\n227"
+
+- name: a macro above stdc++.h still reaches the library
+  job:
+    language: cpp
+    code: "#define NDEBUG\n#include <bits/stdc++.h>\nint main() { assert(false); }"
+
+- name: other flags still reach a program with stdc++.h
+  job:
+    language: cpp
+    code: |
+      #include <bits/stdc++.h>
+      [[gnu::noinline]] bool grows(int n) { return n + 1 > n; }
+      int main(int count, char **) { std::printf("%ld %d\n", __cplusplus, grows(INT_MAX - 1 + count)); }
+    command: for flags in -std=gnu++20 -std=c++11; do g++ $flags -O2 -pthread -fwrapv main.cpp && ./a.out; done
+  stdout: "202002 0\n201103 0\n"
+
 - name: a slow solution times out though it is built in the same step
   job:
     language: c

@@ -2,3 +2,12 @@
 set -eu
 mkdir -p /usr/local/lib
 gcc -std=gnu17 -O2 -Wall -Wextra -Werror -fno-builtin -fno-plt -fPIC -shared -s -o /usr/local/lib/libsandpit-stdout.so stdout.c
+
+# Reading bits/stdc++.h is most of a contest program's compile time. g++ takes the first file in this
+# folder that suits its flags, and otherwise reads the header as usual.
+echo "stage: precompiling the C++ library's headers"
+header=/usr/include/$(gcc -print-multiarch)/c++/$(gcc -dumpversion)/bits/stdc++.h
+mkdir "$header.gch"
+g++ -std=gnu++20 -O2 -pthread -x c++-header -o "$header.gch/profile" "$header" &
+g++ -std=c++17 -x c++-header -o "$header.gch/sandboxfusion" "$header"
+wait $!
