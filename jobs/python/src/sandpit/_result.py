@@ -102,8 +102,9 @@ class Frame:
 
 
 def read_result(raw: dict[str, Any]) -> Result:
-    tests = [TestResult(**_known(TestResult, test)) for test in raw.get("tests") or []]
-    return Result(**{**_known(Result, raw), "tests": tests})
+    known = _known(Result, raw)
+    known["tests"] = [TestResult(**_known(TestResult, test)) for test in raw.get("tests") or []]
+    return Result(**known)
 
 
 def _known(shape: type[Result] | type[TestResult], raw: dict[str, Any]) -> dict[str, Any]:
