@@ -35,7 +35,7 @@ func (h host) runsAWorker(t *testing.T) {
 	// The log would have the warning about a host that refuses cells.
 	h.run(t, "user", `kill $(<pid); tail --pid=$(<pid) --follow /dev/null; cat log >&2`)
 	left := h.run(t, "user", `docker ps --all --quiet
-		find /sys/fs/cgroup /tmp -maxdepth 2 -name 'docker-*.scope' -o -name 'sandpit-spawner-*'
+		find /sys/fs/cgroup/system.slice /tmp -maxdepth 1 -name 'docker-*.scope' -o -name 'sandpit-spawner-*'
 		grep --no-messages -e sandpit -e /docker/ /proc/1/mounts /proc/[0-9]*/comm || true`)
 	if left != "" {
 		t.Errorf("this is left:\n%s", left)

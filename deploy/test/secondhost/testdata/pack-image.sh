@@ -5,7 +5,7 @@ set -euo pipefail
 cd /
 python=$(echo usr/lib/python3.*)
 programs=(usr/bin/{bash,cat,dash,env,grep,head,python3*,sed,seq,sleep,stat,tail,wc})
-native=("$python"/lib-dynload/_ctypes.*)
+native=("$python"/lib-dynload/{_ctypes,resource}.*)
 # A library is found by a link, so both are needed.
 libraries=$(ldd "${programs[@]}" "${native[@]}" | grep -o '/lib[^ :]*\.so[^ :]* ' | sort -u | while read -r library; do
 	echo "/usr$library"
