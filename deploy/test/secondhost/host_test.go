@@ -26,6 +26,9 @@ const patience = 3 * testenv.Patience
 const bootArgs = "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet panic=-1 mitigations=off no_timer_check nowatchdog cryptomgr.notests" +
 	" systemd.default_timeout_start_sec=900 systemd.default_device_timeout_sec=900 systemd.mask=getty.target systemd.mask=timers.target"
 
+// refusal begins Sandpit's warning that it has fallen back to containers.
+const refusal = "this host refuses cells"
+
 // host is a running machine. It runs one script at a time.
 type host struct {
 	port    net.Conn
@@ -106,7 +109,7 @@ func (h host) answer(t *testing.T) string {
 }
 
 // try runs a bash script as that user. The script stops at the first command that fails.
-// Sandpit's warning that it has fallen back to containers fails the test.
+// A refusal of cells on its stderr fails the test.
 func (h host) try(t *testing.T, user, script string) (status int, stdout, stderr string) {
 	t.Helper()
 	t.Logf("%s, as %s: %.60q", time.Now().Format(time.TimeOnly), user, script)
@@ -117,7 +120,7 @@ func (h host) try(t *testing.T, user, script string) (status int, stdout, stderr
 	out, outErr := base64.StdEncoding.DecodeString(fields[1])
 	complaints, complaintsErr := base64.StdEncoding.DecodeString(fields[2])
 	must.Succeed(t, statusErr, outErr, complaintsErr)
-	if strings.Contains(string(complaints), "this host refuses cells") {
+	if strings.Contains(string(complaints), refusal) {
 		t.Errorf("%s\nfell back to containers:\n%s", script, complaints)
 	}
 	return status, strings.TrimSpace(string(out)), string(complaints)

@@ -32,6 +32,7 @@ func TestSecondHost(t *testing.T) {
 	}
 	t.Run("a worker", h.runsAWorker)
 	t.Run("with cells off", h.withCellsOff)
+	t.Run("falls back to containers where AppArmor is stricter", h.fallsBackToContainers)
 }
 
 // importImage gives the small image the names of two default ones, and Python's environment.
@@ -48,7 +49,6 @@ func (h host) registerRunsc(t *testing.T, argument string) {
 }
 
 func (h host) withCellsOff(t *testing.T) {
-	h.verifyPasses(t, runtimes.Docker, "off")
 	// With no arguments, Debian's runsc starts no container on Debian's kernel.
 	if status, stdout, stderr := h.try(t, "user", "sandpit verify --cells off --runtime gvisor"); status != 0 && !strings.Contains(stderr, "add --network=none") {
 		t.Errorf("with no arguments, verify neither passed nor named the cause:\n%s\n%s", stdout, stderr)
@@ -56,6 +56,14 @@ func (h host) withCellsOff(t *testing.T) {
 	// In this mode too, runsc has only the devices that Docker has brought up in the container.
 	h.registerRunsc(t, "--network=host")
 	h.verifyPasses(t, runtimes.GVisor, "off")
+}
+
+func (h host) fallsBackToContainers(t *testing.T) {
+	const setting = "apparmor_restrict_unprivileged_unconfined"
+	h.run(t, "root", "echo 1 >/proc/sys/kernel/"+setting)
+	if said := h.run(t, "user", "sandpit verify --runtime docker 2>&1"); !strings.Contains(said, refusal) || !strings.Contains(said, setting) {
+		t.Errorf("verify passed, but named no refusal or not its cause:\n%s", said)
+	}
 }
 
 func (h host) isOfAnotherKind(t *testing.T) {

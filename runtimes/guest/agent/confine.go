@@ -3,6 +3,7 @@
 package agent
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"math"
@@ -37,7 +38,7 @@ func confine(setup wire.Setup, kept uint32) error {
 	runtime.GOMAXPROCS(1)
 	if setup.Cell && setup.Kernel == wire.Linux {
 		// The spawner has done the rest before there were threads, each of which would now need a signal.
-		return errors.Join(holdThreads(), installFilter())
+		return errors.Join(checkProfile(), holdThreads(), installFilter())
 	}
 	// Now or never: nothing can be made inheritable once it has left the bounding set.
 	err := setCapabilities(func(sets *unix.CapUserData) { sets.Inheritable = 1 << unix.CAP_SETUID })
@@ -56,6 +57,14 @@ func confine(setup wire.Setup, kept uint32) error {
 		return fmt.Errorf("drop capabilities: %w", err)
 	}
 	return installFilter()
+}
+
+// checkProfile refuses an AppArmor label under which Docker's profile lets no signal through, so that no program could be killed.
+func checkProfile() error {
+	if bytes.Contains(readProc(1, "attr/apparmor/current"), []byte("//&unconfined")) {
+		return errors.New("a cell cannot take Docker's AppArmor profile while the sysctl kernel.apparmor_restrict_unprivileged_unconfined is 1")
+	}
+	return nil
 }
 
 func forbidNewPrivileges() error {
