@@ -16,7 +16,8 @@ import (
 
 // limitCase is a job that meets one limit.
 type limitCase struct {
-	name, code string
+	// build is the start of a build's script.
+	name, code, build string
 	// python is set if the code is not bash, and built if a build with other limits comes first.
 	python, built bool
 	limits        jobs.Limits
@@ -76,6 +77,14 @@ const confined = "docker-default (enforce)\n"
 
 var dockerCases = []limitCase{
 	{
+		// The cgroup's own record of its peak stays that of the build.
+		name: "a peak below the build's", built: true, build: "head -c 64M /dev/zero | tail >/dev/null; ",
+		code: "head -c 16M /dev/zero | tail >/dev/null", limits: jobs.Limits{MemoryMB: 48}, status: jobs.StatusSucceeded,
+		holds: func(result jobs.Result) bool {
+			return result.Steps[0].PeakMemoryMB > 48 && result.Steps[1].PeakMemoryMB > 12 && result.Steps[1].PeakMemoryMB < 24
+		},
+	},
+	{
 		name: "the profiles of a program and its guest", code: "echo $PPID; cat /proc/{self,1}/attr/apparmor/current",
 		status: jobs.StatusSucceeded, holds: prints("1\n" + confined + confined),
 	},
@@ -103,7 +112,7 @@ func (c limitCase) job(runtime string) jobs.Job {
 	}
 	if c.built {
 		job.Code, job.Steps = "", []jobs.Step{
-			{Kind: jobs.KindBuild, Command: jobs.Command{Shell: "set -e; echo " + identity + " >built"}, Limits: jobs.Limits{MemoryMB: 512, DiskMB: 256}},
+			{Kind: jobs.KindBuild, Command: jobs.Command{Shell: "set -e; " + c.build + "echo " + identity + " >built"}, Limits: jobs.Limits{MemoryMB: 512, DiskMB: 256}},
 			{Kind: jobs.KindRun, Command: jobs.Command{Shell: "[[ $(<built) == " + identity + " ]] || exit 99; " + c.code}},
 		}
 	}
