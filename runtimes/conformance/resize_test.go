@@ -59,6 +59,27 @@ func TestResize(t *testing.T) {
 	}
 }
 
+// TestAReusedCellKeepsNothingOfAnEarlierSize has a small job with a large input first.
+func TestAReusedCellKeepsNothingOfAnEarlierSize(t *testing.T) {
+	t.Parallel()
+	ahead := &runtimes.Ahead{Interpreter: "python", Argv: []string{"python3", "main.py"}}
+	first := runtimes.Size{MemoryMB: 32, CPUs: 1, Pids: 64, DiskMB: 4, CarryMB: 32}
+	b := newBox(t, newCells(t, runtimes.Docker), first, ahead)
+	const threadStackMB = `import ctypes
+libc, attributes, size = ctypes.CDLL(None), ctypes.create_string_buffer(128), ctypes.c_size_t()
+libc.pthread_getattr_default_np(attributes), libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+print(size.value >> 20)`
+	must.Succeed(t, b.Load(t.Context(), runtimes.Load{}))
+	for _, next := range []runtimes.Size{{MemoryMB: 32, CPUs: 1, Pids: 64, DiskMB: 4, CarryMB: 1}, {MemoryMB: 128, CPUs: 1, Pids: 64, DiskMB: 4, CarryMB: 1}} {
+		must.Succeed(t, b.Scrub(t.Context()), b.Resize(t.Context(), next))
+		must.Succeed(t, b.Load(t.Context(), runtimes.Load{Files: []runtimes.File{{Path: "main.py", Content: []byte(threadStackMB)}}}))
+		got, err := b.Exec(t.Context(), runtimes.Exec{Argv: ahead.Argv, Timeout: patient, OutputBytes: 1 << 10})
+		if err != nil || string(got.Stdout.Data) != fmt.Sprintln(next.MemoryMB) {
+			t.Errorf("under %+v, a thread's stack has %s%s MB, %v", next, got.Stdout.Data, got.Stderr.Data, err)
+		}
+	}
+}
+
 func (b box) python(t *testing.T, code string) runtimes.Outcome {
 	t.Helper()
 	got, err := b.Exec(t.Context(), runtimes.Exec{Argv: []string{"python3", "-Sc", code}, Timeout: patient, OutputBytes: 1 << 10})

@@ -53,8 +53,8 @@ func (e *Engine) cellsOf(ctx context.Context, found container.Summary) (cells []
 		whole.Deadline = asked
 		return []runtimes.Resource{whole}
 	}
-	if errors.Is(err, context.DeadlineExceeded) {
-		e.config.Log.Warn("Docker is too slow to reach a spawner, so its cells are left for the next sweep", "spawner", whole.Name, "error", err)
+	if err != nil && !errors.Is(err, errEnded) && !errors.Is(err, context.Canceled) {
+		e.config.Log.Warn("a spawner cannot be reached through Docker, so its cells are left for the next sweep", "spawner", whole.Name, "error", err)
 	}
 	for _, entry := range reply.Cells {
 		cells = append(cells, runtimes.Resource{

@@ -4,10 +4,8 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"regexp"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/docker/docker/api/types/container"
@@ -132,14 +130,8 @@ func (r runtime) containerConfig(info system.Info, image imageInfo) *container.C
 // makesLoopback reports whether the runtime brings a loopback device up by itself. runsc does so only with
 // --network=none. Otherwise it takes the devices that are up in the container's namespace, and that needs libnetwork.
 func (r runtime) makesLoopback(info system.Info) bool {
-	if r.name != runtimes.GVisor {
-		return true
-	}
-	flags := networkFlag.FindAllStringSubmatch(strings.Join(info.Runtimes[runscName].Args, " "), -1)
-	return len(flags) > 0 && flags[len(flags)-1][1] == "none"
+	return r.name != runtimes.GVisor || lastFlag(info.Runtimes[runscName].Args, "network") == "none"
 }
-
-var networkFlag = regexp.MustCompile(`(?:^| )--?network[= ](\S+)`)
 
 func (r runtime) hostConfig(info system.Info, size runtimes.Size, mounts []mount.Mount) *container.HostConfig {
 	memory, pids := guest.Caps(r.kernel(), size)

@@ -48,6 +48,31 @@ func TestAnImageWithOnlyBusyboxWorksUnmodified(t *testing.T) {
 	}
 }
 
+func TestAnImagesClosedFoldersAndOddVolumesWork(t *testing.T) {
+	t.Parallel()
+	path, err := exec.LookPath("busybox")
+	must.Succeed(t, err)
+	busybox, err := os.ReadFile(path)
+	var archive bytes.Buffer
+	writer := tar.NewWriter(&archive)
+	for _, folder := range []tar.Header{{Name: "root/", Mode: 0o700}, {Name: "root/.m2/", Mode: 0o755}, {Name: "tools/", Mode: 0o700, Uid: 1000}} {
+		must.Succeed(t, writer.WriteHeader(&folder))
+	}
+	rootfs := filepath.Join(t.TempDir(), "rootfs.tar")
+	archive.Write(archiveOf(t, map[string]string{"tools/sh": string(busybox), "tmp/seeds/seed": "seed\n"}))
+	must.Succeed(t, err, os.WriteFile(rootfs, archive.Bytes(), 0o644))
+	for volume, want := range map[string]string{"/root/.m2": "cell\n", "/tmp/seeds": "seed\n"} {
+		ref := "sandpit-test/" + testenv.Deployment(t)
+		dockerCLI(t, "import", "-c", "VOLUME "+volume, "-c", "ENV PATH=/tools", rootfs, ref)
+		t.Cleanup(func() { dockerCLI(t, "rmi", ref) })
+		sandbox := start(t, testenv.Engine(t).Runtime(runtimes.Docker), runtimes.Spec{Image: ref, Size: small})
+		wantOutput(t, sandbox, "read word </tmp/seeds/seed; echo ${word:-cell}", want)
+		if isCell := containerOf(sandbox) != sandbox.ID(); isCell != (want == "cell\n") {
+			t.Errorf("with the volume %s, the sandbox is %s", volume, sandbox.ID())
+		}
+	}
+}
+
 // It inherits the default image's label, but not its users.
 func TestAnImageBuiltOnADefaultOneIsInspected(t *testing.T) {
 	t.Parallel()

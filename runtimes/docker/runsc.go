@@ -9,6 +9,8 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"regexp"
+	"strings"
 
 	"github.com/docker/docker/api/types/mount"
 
@@ -38,6 +40,18 @@ func (r runtime) runsc(ctx context.Context, made makings) (program mount.Mount, 
 		command = append(command, "--platform="+config.RunscPlatform)
 	}
 	return program, command, nil
+}
+
+var runscFlag = regexp.MustCompile(`(?:^| )--?(network|platform)[= ](\S+)`)
+
+// lastFlag gives the value that runsc takes for one of those flags, or nothing.
+func lastFlag(args []string, name string) (value string) {
+	for _, flag := range runscFlag.FindAllStringSubmatch(strings.Join(args, " "), -1) {
+		if flag[1] == name {
+			value = flag[2]
+		}
+	}
+	return value
 }
 
 // copyRunsc puts this machine's runsc in a volume, as the daemon may not see our files.

@@ -121,6 +121,9 @@ type makings struct {
 	guest  client.Config
 }
 
+// sharesUser is true if programs may need files that only their user id may read.
+func (m makings) sharesUser() bool { return !m.image.isDefault || len(m.guest.Spec.Mounts) > 0 }
+
 func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err error) {
 	made := makings{guest: client.Config{Kernel: r.kernel(), Spec: spec}}
 	if made.daemon, err = r.suitableDaemon(ctx); err != nil {
@@ -134,7 +137,7 @@ func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err
 		return nil, err
 	}
 	made.guest.ImageEnv = made.image.env
-	s := &sandbox{digest: made.image.id, gvisor: r.name == runtimes.GVisor, size: spec.Size}
+	s := &sandbox{digest: made.image.id, gvisor: r.name == runtimes.GVisor, sharedUser: made.sharesUser(), size: spec.Size}
 	if err := r.enclose(ctx, s, made); err != nil {
 		return nil, err
 	}

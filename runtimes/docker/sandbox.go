@@ -16,8 +16,10 @@ type sandbox struct {
 	enclosure enclosure
 	digest    string
 	gvisor    bool
-	size      runtimes.Size
-	deadline  deadlineNotice
+	// sharedUser is set if its programs have their own user id on the host too, even in a cell.
+	sharedUser bool
+	size       runtimes.Size
+	deadline   deadlineNotice
 }
 
 // enclosure is a cell or a container.
@@ -37,7 +39,7 @@ func (s *sandbox) ImageDigest() string { return s.digest }
 // SharesQuotas tells verify that the kernel's allowances for the programs' user are not this sandbox's alone.
 func (s *sandbox) SharesQuotas() bool {
 	_, isContainer := s.enclosure.(*ownContainer)
-	return isContainer && !s.gvisor
+	return (isContainer || s.sharedUser) && !s.gvisor
 }
 
 func (s *sandbox) Resize(ctx context.Context, size runtimes.Size) error {

@@ -21,6 +21,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/cell"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 )
 
@@ -205,7 +206,14 @@ func (s *spawner) shutDown() {
 }
 
 func (r runtime) spawnerConfig(ctx context.Context, made makings) (*container.Config, *container.HostConfig, error) {
-	settings := cell.Config{SharedUser: !made.image.isDefault || len(made.guest.Spec.Mounts) > 0}
+	for folder := range guest.Tmpfs(made.guest.Spec.Size) {
+		for _, mounted := range made.mounts {
+			if strings.HasPrefix(mounted.Target, folder+"/") {
+				return nil, nil, fmt.Errorf("the image's volume %s lies in %s, which is new in each cell", mounted.Target, folder)
+			}
+		}
+	}
+	settings := cell.Config{SharedUser: made.sharesUser()}
 	const inert = "rw,noexec,nosuid,nodev,size=16m"
 	host := &container.HostConfig{
 		Mounts: slices.Clone(made.mounts), ReadonlyRootfs: true, AutoRemove: true, Runtime: "runc",
@@ -229,6 +237,9 @@ func (r runtime) spawnerConfig(ctx context.Context, made makings) (*container.Co
 		settings.Runsc, host.Mounts = command, append(host.Mounts, program)
 		host.SecurityOpt = append(host.SecurityOpt, "seccomp=unconfined")
 		host.CapAdd = append(host.CapAdd, "CHOWN", "DAC_READ_SEARCH", "FOWNER", "FSETID", "SETFCAP")
+		if lastFlag(command, "platform") == "kvm" {
+			host.Devices = []container.DeviceMapping{{PathOnHost: "/dev/kvm", PathInContainer: "/dev/kvm", CgroupPermissions: "rw"}}
+		}
 	} else {
 		host.SecurityOpt, host.CapAdd = append(host.SecurityOpt, seccompOption(spawnerCalls...)), append(host.CapAdd, "SYS_NICE")
 		if strings.Contains(strings.Join(made.daemon.SecurityOptions, " "), "name=apparmor") {

@@ -50,6 +50,9 @@ func (a *agent) startAhead() error {
 		return nil
 	}
 	server := a.forkServer
+	if server == nil || server.shared {
+		a.aheadMemoryMB = a.setup.Size.MemoryMB
+	}
 	pid, err := a.launchAhead()
 	if server != nil && server.shared {
 		server.releaseGroup()

@@ -107,7 +107,7 @@ func (a *agent) startForkServer() error {
 	if a.triedForkServer || !a.startsAhead() || ahead.Interpreter != "python" {
 		return nil
 	}
-	a.triedForkServer = true
+	a.triedForkServer, a.aheadMemoryMB = true, a.setup.Size.MemoryMB
 	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return fmt.Errorf("make the fork server's socket: %w", err)

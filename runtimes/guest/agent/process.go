@@ -119,7 +119,9 @@ func (a *agent) start(p *process, run program) (err error) {
 	}
 	name := run.argv[0]
 	run.files = slices.Concat(p.childEnds, run.files)
-	if run.path, err = lookPath(name, run.env, run.dir); err == nil {
+	// In a cell the program may enter folders that the guest may not.
+	err = a.children.asProgramsUser(func() (err error) { run.path, err = lookPath(name, run.env, run.dir); return err })
+	if err == nil {
 		p.first, err = a.children.spawn(run)
 	}
 	if errors.Is(err, unix.ENOEXEC) { // As shells do for a script with no #! line.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"slices"
 	"sync"
@@ -48,6 +49,8 @@ type agent struct {
 	ahead           *interpreter
 	forkServer      *forkServer
 	triedForkServer bool
+	// aheadMemoryMB is the limit under which those two were started, and by which they size their stacks.
+	aheadMemoryMB int
 }
 
 // Serve answers requests until the connection closes. It takes over the process: its children, its
@@ -182,7 +185,8 @@ func (a *agent) prepare(_ *request, setup wire.Setup) (reply wire.Reply, err err
 		return reply, errors.New("sandpit-guest is from another release than sandpit: install the two together")
 	}
 	for _, path := range setup.Expect {
-		if _, err := os.Lstat(path); err != nil {
+		// A cell's guest may not look into every folder. Docker would make a lost volume anew, and open to all.
+		if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
 			return wire.Reply{Incomplete: true}, nil
 		}
 	}

@@ -102,6 +102,10 @@ func (a *agent) resizeAhead() error {
 		a.triedForkServer = true
 		return errors.Join(a.dropAhead(), a.stopForkServer(a.forkServer))
 	}
+	if a.aheadMemoryMB < min(a.setup.Size.MemoryMB, runtimes.UsualMemoryMB) {
+		a.triedForkServer = false
+		return errors.Join(a.dropAhead(), a.stopForkServer(a.forkServer))
+	}
 	var err error
 	if a.ahead != nil {
 		err = passLimitsOn(a.ahead.pid)

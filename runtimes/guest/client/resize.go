@@ -11,7 +11,8 @@ import (
 
 // Resize is part of runtimes.Life. Only a cell can change.
 func (c *Client) Resize(ctx context.Context, size runtimes.Size) error {
-	used := c.hasRun()
+	// The room that the guest has set aside for a larger input counts as use, if it would not fit.
+	used := c.hasRun() || c.size.CarryMB > size.DiskMB+size.CarryMB
 	unchanged := size == c.size && !used
 	switch {
 	case c.limit == nil && unchanged:
