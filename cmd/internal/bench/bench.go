@@ -75,6 +75,7 @@ var suites = []suite{
 	{"printing", printingCost},
 	{"runtimes", compareRuntimes},
 	{"builds", builds},
+	{"compiles", compiles},
 	{"tests", judging},
 	{"caches", packageCaches},
 	{"network", network},

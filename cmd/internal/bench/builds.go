@@ -29,7 +29,7 @@ func summing(job jobs.Job) workload {
 
 // builds compares compiling a program for every input with compiling it once.
 func builds(ctx context.Context, s *stack) error {
-	compiling := summing(jobs.Job{Language: "cpp", Code: solution})
+	compiling := summing(jobs.Job{Language: "cpp", Code: solution}).unshared()
 	if _, err := s.warmWorker(ctx, compiling, fourSlots, "SANDPIT_WARM=none"); err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"sync"
 	"time"
@@ -28,8 +29,17 @@ var (
 	pythonPrint = printing("python", "print(%d)\n")
 	bashEcho    = printing("bash", "echo %d\n")
 	numpyImport = printing("python", "import numpy\nprint(numpy.array([%d]).sum())\n")
-	cppCompile  = printing("cpp", "#include <iostream>\nint main() { std::cout << %d << std::endl; }\n")
+	cppCompile  = printing("cpp", "#include <iostream>\nint main() { std::cout << %d << std::endl; }\n").unshared()
 )
+
+// unshared ends each C++ program with a comment of its own, so that one with the same number is still compiled anew.
+func (w workload) unshared() workload {
+	return func(number int) Program {
+		program := w(number)
+		program.Job.Code += "// " + rand.Text() + "\n"
+		return program
+	}
+}
 
 // reusing lets the workload's jobs follow each other in a sandbox with a whole CPU.
 func (w workload) reusing() workload {
