@@ -61,7 +61,7 @@ typescript:
 
 c:
   extensions: [.c]
-  image: &gcc-image sandpit/gcc:a5563aa3aa7c
+  image: &gcc-image sandpit/gcc:0d1777ef73e8
   shell: bash
   main: main.c
   build: [gcc, -std=gnu17, -O2, -pipe, -pthread, -o, main, main.c, -lm]

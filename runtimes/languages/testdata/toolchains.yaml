@@ -104,8 +104,20 @@
       #include <boost/any.hpp>
       #include <openssl/sha.h>
       int main() { std::cout << boost::any_cast<int>(boost::any(+*SHA256(nullptr, 0, nullptr))); }
-    command: g++ -H -std=c++17 main.cpp -o test -lcrypto -lssl -lpthread 2>&1 | grep -c '^! '; ./test
+    command: g++ -H -std=c++17 -fno-unreachable-traps main.cpp -o test -lcrypto -lssl -lpthread 2>&1 | grep -c '^! '; ./test
   stdout: "1\n227"
+
+- name: std::format works as ever beside stdc++.h
+  job:
+    language: cpp
+    code: |
+      #include <bits/stdc++.h>
+      int main() {
+        std::string (*format)(std::string_view, std::format_args) = std::vformat;
+        int six = 6;
+        std::cout << std::format("{:>3} ", 42) << format("{:#x}", std::make_format_args(six));
+      }
+  stdout: " 42 0x6"
 
 - name: a macro above stdc++.h still reaches the library
   job:

@@ -7,6 +7,9 @@ gcc -std=gnu17 -O2 -Wall -Wextra -Werror -fno-builtin -fno-plt -fPIC -shared -s 
 # folder that suits its flags, and otherwise reads the header as usual.
 echo "stage: precompiling the C++ library's headers"
 header=/usr/include/$(gcc -print-multiarch)/c++/$(gcc -dumpversion)/bits/stdc++.h
+# Four plain functions use all of <format>'s templates, which every program would then instantiate, precompiled or not.
+# As templates themselves they mean the same, and cost only a program that calls them.
+sed -zi 's/\[\[nodiscard\]\]\n  inline w\?string\n  vformat(/template<typename = void> &/g' "/usr/include/c++/$(gcc -dumpversion)/format"
 mkdir "$header.gch"
 g++ -std=gnu++20 -O2 -pthread -x c++-header -o "$header.gch/profile" "$header" &
 g++ -std=c++17 -x c++-header -o "$header.gch/sandboxfusion" "$header"
