@@ -62,7 +62,12 @@ func TestAnIdenticalBuildRunsOnceOnAnyWorker(t *testing.T) {
 		t.Errorf("%d compiles gave %d stamps", compiles, len(stamps))
 	}
 
-	job.ID, job.Stdin, job.BuildOnly, job.KeepWorkspace = "kept", "", true, true
+	job.Stdin, job.Tests = "", []jobs.Test{{Stdin: "a"}}
+	if tested := r.Run(t, job); !tested.Steps[0].Cached || !stamps[strings.TrimSuffix(tested.Tests[0].Stdout, "\na")] {
+		t.Errorf("got %+v", tested)
+	}
+
+	job.ID, job.Tests, job.BuildOnly, job.KeepWorkspace = "kept", nil, true, true
 	if kept := r.Run(t, job); !kept.Steps[0].Cached || !strings.HasPrefix(kept.Stderr, "warning") || kept.Image == "" {
 		t.Errorf("got %+v", kept)
 	}
