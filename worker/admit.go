@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"sync"
 
 	"github.com/sandpit-run/sandpit/jobs"
@@ -117,6 +118,9 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	// A job's own commands may be tests, or anything else whose outcome is meant to be new each time.
 	ownSteps := !job.Command.IsZero() || len(job.Steps) > 0
 	request.Compiles = !ownSteps && steps.Steps[0].Kind == jobs.KindBuild && !a.offer.Profiles[steps.Language].Build.IsZero()
+	if len(job.Steps) == 2 && steps.Steps[0].Kind == jobs.KindBuild {
+		request.Compiles = reflect.DeepEqual(job.Steps[0].Command, a.offer.Profiles[steps.Language].RunCodeBuild)
+	}
 	if job.Reuse != "" {
 		// No queue's name holds a dot, so two queues never share a key.
 		request.ReuseKey = job.Queue + "." + job.Reuse

@@ -54,6 +54,18 @@ typescript:
   main: main.ts
   build: [tsc, --target, es2022, --lib, esnext, --module, node16, --moduleDetection, force, --skipLibCheck,
           --typeRoots, "node_modules/@types,/usr/share/nodejs/@types", --types, node, main.ts]
+  # SandboxFusion runs tsx, which drops the types and checks none.
+  run_code_build:
+    - node
+    - -e
+    - |
+      const ts = require('typescript'), compilerOptions = {target: 'es2022', module: 'commonjs', esModuleInterop: true};
+      for (const fileName of fs.readdirSync('.', {recursive: true}).filter(name => /(?<!\.d)\.ts$/.test(name))) {
+        const {outputText, diagnostics} = ts.transpileModule(fs.readFileSync(fileName, 'utf8'), {fileName, compilerOptions, reportDiagnostics: true});
+        process.stderr.write(ts.formatDiagnostics(diagnostics, ts.createCompilerHost({})));
+        if (diagnostics.length == 0) fs.writeFileSync(fileName.replace(/ts$/, 'js'), outputText);
+        else if (fileName == 'main.ts') process.exitCode = 1;
+      }
   run: [node, main.js]
   ahead: node
   env: *node-env
@@ -77,6 +89,8 @@ cpp:
   shell: bash
   main: main.cpp
   build: [g++, -std=gnu++20, -O2, -pipe, -pthread, -o, main, main.cpp]
+  # SandboxFusion does not optimize, and its older g++ lets a function end without returning a value.
+  run_code_build: [g++, -std=c++17, -fno-unreachable-traps, -pipe, -o, main, main.cpp, -lcrypto, -lssl, -lpthread]
   run: [./main]
   stdio: true
   env: *gcc-env
@@ -101,6 +115,8 @@ rust:
   shell: bash
   main: main.rs
   build: [rustc, --edition=2021, -O, -Cstrip=debuginfo, -o, main, main.rs]
+  # SandboxFusion gives no flags, so the edition is 2015 and an overflow panics.
+  run_code_build: [rustc, -Cstrip=debuginfo, -o, main, main.rs]
   run: [./main]
   env: {CARGO_BUILD_JOBS: "{cpus}", RAYON_NUM_THREADS: "{cpus}", RUST_TEST_THREADS: "{cpus}"}
   offline_env: {CARGO_NET_RETRY: "0"}

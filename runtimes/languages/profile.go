@@ -29,6 +29,8 @@ type Profile struct {
 	// CodeIsShell has a job's code searched for builds, like a command.
 	CodeIsShell bool         `json:"code_is_shell,omitempty"`
 	Build       jobs.Command `json:"build,omitzero"`
+	// RunCodeBuild replaces Build for /run_code, whose programs were written for SandboxFusion's compiler flags.
+	RunCodeBuild jobs.Command `json:"run_code_build,omitzero"`
 	// Check serves build_only in a language that needs no build.
 	Check jobs.Command `json:"check,omitzero"`
 	Run   jobs.Command `json:"run,omitzero"`

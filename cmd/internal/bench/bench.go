@@ -80,6 +80,7 @@ var suites = []suite{
 	{"caches", packageCaches},
 	{"network", network},
 	{"http", overHTTP},
+	{"sleepers", besideSleepers},
 	{"fleet", fleet},
 	{"history", history},
 	{"memory", memory},

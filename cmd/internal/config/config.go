@@ -268,6 +268,9 @@ func readProfile(field, name string, node *yaml.Node, known languages.Profiles) 
 	if own.Main != "" && own.Main != entry.Main {
 		entry.Check = jobs.Command{}
 	}
+	if own.Image != "" && own.Image != entry.Image || own.Main != "" && own.Main != entry.Main || !own.Build.IsZero() || !own.Run.IsZero() {
+		entry.RunCodeBuild = jobs.Command{}
+	}
 	err := decode(field, node, reflect.ValueOf(&entry).Elem())
 	if entry.Ahead != "python" {
 		// Only a list that the file itself gives is a mistake.
@@ -295,6 +298,9 @@ func checkProfile(field string, profile languages.Profile, policy *plan.Policy) 
 	if (profile.Main == "") != profile.Run.IsZero() {
 		return fmt.Errorf("%s: main and run go together: the file that code is saved as, and the command that runs it", field)
 	}
+	if !profile.RunCodeBuild.IsZero() && profile.Run.IsZero() {
+		return fmt.Errorf("%s.run_code_build: needs main and run", field)
+	}
 	if profile.Main != "" {
 		if err := checkAsInJob(field+".main", "files[0].path", jobs.Job{Files: []jobs.File{{Path: profile.Main}}}); err != nil {
 			return err
@@ -310,6 +316,7 @@ func checkProfile(field string, profile languages.Profile, policy *plan.Policy) 
 		checkModules(field+".preload", profile.Preload, profile),
 		checkModules(field+".preloadable", profile.Preloadable, profile),
 		checkAsInJob(field+".build", "command", jobs.Job{Command: profile.Build}),
+		checkAsInJob(field+".run_code_build", "command", jobs.Job{Command: profile.RunCodeBuild}),
 		checkAsInJob(field+".check", "command", jobs.Job{Command: profile.Check}),
 		checkAsInJob(field+".run", "command", jobs.Job{Command: profile.Run}),
 		checkAsInJob(field+".env", "env", jobs.Job{Env: profile.Env}),

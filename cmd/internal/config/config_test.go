@@ -76,6 +76,16 @@ func TestPreloadableIsInheritedOnlyWhereItCanWork(t *testing.T) {
 	}
 }
 
+func TestRunCodeBuildIsInheritedOnlyWhereItCanWork(t *testing.T) {
+	for changes, want := range map[string]bool{
+		"limits: {pids: 32}": true, "image: gcc": false, "build: make": false, "main: a.cpp": false, "run: ./a": false, "image: gcc, run_code_build: make": true,
+	} {
+		if got := mustLoad(t, "languages: {cpp: {"+changes+"}}").Offer().Profiles["cpp"].RunCodeBuild; got.IsZero() == want {
+			t.Errorf("%s: got %v", changes, got)
+		}
+	}
+}
+
 func TestAnOperatorAddsAndChangesLanguages(t *testing.T) {
 	file := mustLoad(t, sample)
 	stepOf := func(job jobs.Job) plan.Step {

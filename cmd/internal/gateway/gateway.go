@@ -1,4 +1,4 @@
-// Package gateway serves Sandpit over HTTP. It holds no state, so any number of gateways can serve one deployment.
+// Package gateway serves Sandpit over HTTP. It stores nothing, so any number of gateways can serve one deployment.
 //
 // The packages api, mcp and fusion each give a list of routes, and dashboard gives a handler. This package joins them.
 // They share web (requests, replies and errors), access (tokens), upload (request bodies), intake (submitting jobs),
@@ -47,6 +47,7 @@ type Broker interface {
 	fusion.Broker
 	intake.Broker
 	mcp.Broker
+	OnResting(resting func(queue, id string)) (stop func(), err error)
 	Queues(ctx context.Context) ([]string, error)
 	CheckQueue(ctx context.Context, queue string) error
 }
@@ -88,6 +89,7 @@ type Config struct {
 type Gateway struct {
 	config    Config
 	handler   http.Handler
+	shares    fusion.Shares
 	stopping  atomic.Bool
 	readiness singleflight.Group
 }
@@ -109,7 +111,7 @@ func New(config Config) (*Gateway, error) {
 	submitter := intake.Submitter{Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Offers: offers}
 	routes := slices.Concat(
 		api.API{Submitter: submitter, Broker: config.Broker, Store: config.Store}.Routes(),
-		fusion.API{Submitter: submitter, Broker: config.Broker, Log: config.Log}.Routes(),
+		fusion.API{Submitter: submitter, Broker: config.Broker, Shares: &g.shares, Log: config.Log}.Routes(),
 		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Version: config.Version, Log: config.Log}.Routes(newBudget()),
 		g.healthRoutes(),
 	)
@@ -126,6 +128,11 @@ var errStopping = web.Refuse(http.StatusServiceUnavailable, "", "this gateway is
 // Run serves on the listener, which it closes, until ctx ends. Requests then get the grace period, and those
 // that still wait are told to try again. It calls ready, if that is set, once the gateway is serving.
 func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) error {
+	unsubscribe, err := g.config.Broker.OnResting(g.shares.Rested)
+	if err != nil {
+		return errors.Join(err, listener.Close())
+	}
+	defer unsubscribe()
 	requests, endRequests := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer endRequests(errStopping)
 	server := &http.Server{

@@ -4,6 +4,8 @@ package fusion
 import (
 	"cmp"
 	"context"
+	"fmt"
+	"hash/maphash"
 	"io"
 	"log/slog"
 	"net/http"
@@ -34,6 +36,7 @@ type Broker interface {
 type API struct {
 	Submitter intake.Submitter
 	Broker    Broker
+	Shares    *Shares
 	Log       *slog.Logger
 }
 
@@ -71,13 +74,10 @@ var errDropped = web.Refuse(http.StatusGatewayTimeout, "", "no worker was free i
 
 // runCode cancels a job that its caller cannot wait for, as callers know no ids and could never fetch the result.
 func (a API) runCode(c *web.Call) error {
-	var options replyOptions
-	job, err := a.Submitter.Submit(c, true, func(body io.Reader) (job jobs.Job, err error) {
-		if job, options, err = readRequest(body); err == nil && time.Since(c.Began) > options.timeout {
-			err = errDropped
-		}
-		return job, err
-	})
+	job, turn, options, err := a.submit(c)
+	if turn != nil {
+		defer turn.end(jobs.Result{})
+	}
 	if problem := web.Explain(err); problem != nil && requestField(problem.Field) != problem.Field {
 		return web.Refuse(problem.Status, requestField(problem.Field), "%s", strings.TrimPrefix(problem.Detail, problem.Field+": "))
 	} else if err != nil {
@@ -91,6 +91,7 @@ func (a API) runCode(c *web.Call) error {
 		a.cancelJob(ctx, job.Queue, job.ID)
 		return err
 	}
+	turn.end(result)
 	if result.Status == jobs.StatusExpired {
 		return errDropped
 	}
@@ -115,6 +116,72 @@ func (a API) runCode(c *web.Call) error {
 	}
 	c.Header().Set("Content-Type", "application/json")
 	return newResponse(result).writeWithFiles(c, files)
+}
+
+// submit queues the request's job once it is that program's turn. Even after an error, a turn that is not nil must be ended.
+func (a API) submit(c *web.Call) (_ *intake.Submitted, turn *turn, options replyOptions, err error) {
+	body, err := c.ReadBody(jobs.MaxJSONBytes)
+	if err != nil {
+		return nil, nil, options, err
+	}
+	defer body.Close()
+	job, options, err := readRequest(body.SectionReader)
+	if err != nil {
+		return nil, nil, options, err
+	}
+	queue, err := c.Queue()
+	if err != nil {
+		return nil, nil, options, err
+	}
+	fleet, err := a.Submitter.Offers.Fleet(c.Context(), queue)
+	if err != nil {
+		return nil, nil, options, err
+	}
+	need := demand{queue: queue, program: programKey(job), slots: fleet.Slots, totalMemoryMB: fleet.MemoryMB}
+	fit(&job, fleet.Offers)
+	if need.memoryMB, err = reservedMB(job, fleet.Offers); err != nil {
+		// The job is about to be refused, and its caller should not wait for that.
+		need = demand{}
+	}
+	if turn = a.Shares.join(need); !turn.hasCome() {
+		startBy := c.Began.Add(seconds(job.StartWithinS))
+		job = jobs.Job{}
+		ctx, cancel := context.WithDeadlineCause(c.Context(), startBy, errDropped)
+		defer cancel()
+		if err := body.SetAside(ctx, func() error { return turn.wait(ctx) }); err != nil {
+			return nil, turn, options, err
+		}
+		if job, _, err = readRequest(body.SectionReader); err != nil {
+			return nil, turn, options, err
+		}
+		fit(&job, fleet.Offers)
+		// Zero would mean no deadline.
+		job.StartWithinS = max(time.Until(startBy), time.Millisecond).Seconds()
+	}
+	if time.Since(c.Began) > options.timeout {
+		return nil, turn, options, errDropped
+	}
+	submitted, err := a.Submitter.Send(c, job, true)
+	if err == nil {
+		turn.sentAs(submitted.ID)
+	}
+	return submitted, turn, options, err
+}
+
+var programSeed = maphash.MakeSeed()
+
+// programKey is the same for all the cases of a program. verl appends a case's own assertions to the code, after a blank line.
+func programKey(job jobs.Job) uint64 {
+	var hash maphash.Hash
+	hash.SetSeed(programSeed)
+	code, _, _ := strings.Cut(job.Code, "\n\nassert ")
+	fmt.Fprintf(&hash, "%q %d ", job.Language, len(code))
+	hash.WriteString(code)
+	for _, file := range job.Files {
+		fmt.Fprintf(&hash, "%q %d ", file.Path, len(file.Base64))
+		hash.Write(file.Base64)
+	}
+	return hash.Sum64()
 }
 
 // cancelJob is brief, as the caller is about to give up. If it fails, the job's start_within_s still ends the job.

@@ -28,12 +28,14 @@ const (
 	defaultTimeoutS = 10
 	// slackS is how long after both timeouts a caller is still answered. verl gives up after 10 s.
 	slackS = 8
+	// ignoredFile marks the names of files that SandboxFusion leaves out.
+	ignoredFile = "IGNORE_THIS_FILE"
 )
 
 // RunCodeRequest is the body of POST /run_code. Unknown fields are ignored, and null is as good as absent.
 type RunCodeRequest struct {
 	Code           *string            `json:"code" nullable:"false"`
-	Language       string             `json:"language" doc:"python, pytest, bash, cpp, go, rust, nodejs, typescript, or any other profile."`
+	Language       string             `json:"language" doc:"python, pytest, bash, cpp, go, go_test, rust, nodejs, typescript, or any other profile."`
 	CompileTimeout float64            `json:"compile_timeout,omitempty" default:"10" doc:"Seconds."`
 	RunTimeout     float64            `json:"run_timeout,omitempty" default:"10" doc:"Seconds."`
 	MemoryLimitMB  float64            `json:"memory_limit_MB,omitempty" default:"-1" doc:"-1 is the worker's default."`
@@ -53,7 +55,7 @@ func invalid(field, format string, args ...any) error {
 	return &jobs.InvalidError{Field: field, Problem: fmt.Sprintf(format, args...)}
 }
 
-// readRequest turns a request into a job. An error is the reader's, or a *jobs.InvalidError.
+// readRequest turns a request into a job, which fit completes. An error is the reader's, or a *jobs.InvalidError.
 func readRequest(body io.Reader) (jobs.Job, replyOptions, error) {
 	request, err := decode(body)
 	if err != nil {
@@ -70,11 +72,8 @@ func readRequest(body io.Reader) (jobs.Job, replyOptions, error) {
 		// A job that started later than this could not be given its whole run time.
 		StartWithinS: request.CompileTimeout + slackS - 1,
 	}
-	if strings.EqualFold(request.Language, "pytest") {
-		job.Language, job.Command = "python", jobs.Command{Argv: []string{"python3", "-m", "pytest", "-p", "no:cacheprovider", "main.py"}}
-	}
 	for _, name := range slices.Sorted(maps.Keys(request.Files)) {
-		if request.Files[name] == nil {
+		if request.Files[name] == nil || strings.Contains(name, ignoredFile) {
 			continue
 		}
 		content, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(*request.Files[name], "=\r\n"))
@@ -83,8 +82,7 @@ func readRequest(body io.Reader) (jobs.Job, replyOptions, error) {
 		}
 		job.Files = append(job.Files, jobs.File{Path: intake.Relative(name), Base64: content})
 	}
-	// The cap keeps an absurd timeout, which is refused later, from overflowing.
-	options := replyOptions{timeout: time.Duration(min(request.CompileTimeout+request.RunTimeout+slackS, math.MaxInt32) * float64(time.Second))}
+	options := replyOptions{timeout: seconds(request.CompileTimeout + request.RunTimeout + slackS)}
 	for _, name := range request.FetchFiles {
 		// Any other path is missing from the workspace, and so is left out.
 		if relative := intake.Relative(name); fs.ValidPath(relative) && relative != "." {
@@ -92,6 +90,11 @@ func readRequest(body io.Reader) (jobs.Job, replyOptions, error) {
 		}
 	}
 	return job, options, nil
+}
+
+// seconds has a cap, which keeps an absurd timeout from overflowing before it is refused.
+func seconds(count float64) time.Duration {
+	return time.Duration(min(count, math.MaxInt32) * float64(time.Second))
 }
 
 func decode(body io.Reader) (RunCodeRequest, error) {
@@ -182,13 +185,22 @@ func newResponse(result jobs.Result) RunCodeResponse {
 		if i == len(result.Steps)-1 {
 			step.Output = result.Output
 		}
-		if step.Kind == jobs.KindBuild {
+		response.Message = strings.TrimSpace(response.Message + describeCut(step, "stdout", step.StdoutDropped) + describeCut(step, "stderr", step.StderrDropped))
+		// Only go test is detected as a build, and to SandboxFusion that is a run.
+		if step.Kind == jobs.KindBuild && step.Rule == "" {
 			response.CompileResult = translateStep(step)
 		} else {
 			response.RunResult = translateStep(step)
 		}
 	}
 	return response
+}
+
+func describeCut(step jobs.StepResult, stream string, dropped int64) string {
+	if dropped == 0 {
+		return ""
+	}
+	return fmt.Sprintf(" The %s step's %s is past the limit of %d bytes, so %d bytes are missing from its middle.", step.Name, stream, step.Limits.OutputBytes, dropped)
 }
 
 func translateStep(step jobs.StepResult) *RunCodeStep {

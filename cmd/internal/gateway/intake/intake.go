@@ -72,6 +72,11 @@ func (s Submitter) Submit(c *web.Call, subscribe bool, decode func(io.Reader) (j
 	if err != nil {
 		return nil, err
 	}
+	return s.Send(c, job, subscribe)
+}
+
+// Send is Submit for a job that has been decoded.
+func (s Submitter) Send(c *web.Call, job jobs.Job, subscribe bool) (_ *Submitted, err error) {
 	inQuery := c.Query.Get("queue")
 	if job.Queue != "" && inQuery != "" && job.Queue != inQuery {
 		return nil, web.Refuse(http.StatusBadRequest, "queue", "is %q in the job, but %.80q in the URL", job.Queue, inQuery)

@@ -29,10 +29,20 @@ type Offers struct {
 	last    atomic.Pointer[snapshot]
 }
 
+// Fleet is the live workers of one queue. A worker counts in full in each of its queues.
+type Fleet struct {
+	Offers []plan.Offer
+	// Slots and MemoryMB are what the workers that are ready have together.
+	Slots, MemoryMB int
+}
+
+// maxAge is how old a snapshot may be where a worker checks again what follows from it.
+const maxAge = 3 * time.Second
+
 // snapshot holds the workers' offers as they were read at one time.
 type snapshot struct {
 	began   time.Time
-	byQueue map[string][]plan.Offer
+	byQueue map[string]Fleet
 	// unreadable marks the queues of a newer worker, which may take any job.
 	unreadable map[string]bool
 	// outdated has, for a queue, a worker that still takes jobs and does not know all their fields.
@@ -56,7 +66,7 @@ func (o *Offers) readSince(ctx context.Context, oldest time.Time) (*snapshot, er
 	if last := o.last.Load(); last != nil && !last.began.Before(oldest) {
 		return last, nil
 	}
-	found := &snapshot{began: time.Now(), byQueue: map[string][]plan.Offer{}, unreadable: map[string]bool{}, outdated: map[string]outdatedWorker{}}
+	found := &snapshot{began: time.Now(), byQueue: map[string]Fleet{}, unreadable: map[string]bool{}, outdated: map[string]outdatedWorker{}}
 	workers, err := o.Store.Workers(ctx)
 	if err != nil {
 		return nil, err
@@ -69,7 +79,13 @@ func (o *Offers) readSince(ctx context.Context, oldest time.Time) (*snapshot, er
 			if oldest, seen := found.outdated[queue]; takesJobs && !unreadable && offer.JobFormat < plan.JobFormat && (!seen || offer.JobFormat < oldest.jobFormat) {
 				found.outdated[queue] = outdatedWorker{worker.ID, offer.JobFormat}
 			}
-			found.byQueue[queue] = append(found.byQueue[queue], offer)
+			fleet := found.byQueue[queue]
+			fleet.Offers = append(fleet.Offers, offer)
+			if worker.State == store.WorkerReady {
+				// The row counts resting jobs too. A worker whose offer has no slots lets none rest.
+				fleet.Slots, fleet.MemoryMB = fleet.Slots+cmp.Or(offer.Slots, worker.Slots), fleet.MemoryMB+worker.MemoryMB
+			}
+			found.byQueue[queue] = fleet
 			found.unreadable[queue] = found.unreadable[queue] || unreadable
 		}
 	}
@@ -80,7 +96,6 @@ func (o *Offers) readSince(ctx context.Context, oldest time.Time) (*snapshot, er
 // check returns an error if no live worker of the job's queue would take it. With no worker up, any job may wait for one.
 func (o *Offers) check(ctx context.Context, job jobs.Job) error {
 	// An old snapshot may accept a job, as the worker checks it again. A refusal is final, so it needs a new snapshot.
-	const maxAge = 3 * time.Second
 	now := time.Now()
 	var refusal error
 	for _, oldest := range []time.Time{now.Add(-maxAge), now} {
@@ -95,9 +110,22 @@ func (o *Offers) check(ctx context.Context, job jobs.Job) error {
 	return refusal
 }
 
+// Fleet describes a queue's workers as they were a moment ago. That it has none is never old news.
+func (o *Offers) Fleet(ctx context.Context, queue string) (Fleet, error) {
+	now := time.Now()
+	found, err := o.readSince(ctx, now.Add(-maxAge))
+	if err == nil && len(found.byQueue[queue].Offers) == 0 {
+		found, err = o.readSince(ctx, now)
+	}
+	if err != nil {
+		return Fleet{}, err
+	}
+	return found.byQueue[queue], nil
+}
+
 func (o *Offers) hasWorkers(ctx context.Context, queue string) bool {
 	found, err := o.readSince(ctx, time.Now())
-	return err == nil && len(found.byQueue[queue]) > 0
+	return err == nil && len(found.byQueue[queue].Offers) > 0
 }
 
 func (s *snapshot) check(job jobs.Job) (first error) {
@@ -111,7 +139,7 @@ func (s *snapshot) check(job jobs.Job) (first error) {
 	if s.unreadable[job.Queue] {
 		return nil
 	}
-	for _, offer := range s.byQueue[job.Queue] {
+	for _, offer := range s.byQueue[job.Queue].Offers {
 		_, err := plan.Make(job, offer)
 		if err == nil {
 			return nil
@@ -137,7 +165,7 @@ func (o *Offers) Languages(ctx context.Context, queue string) ([]Language, error
 	if err != nil {
 		return nil, err
 	}
-	return Languages(found.byQueue[queue]...), nil
+	return Languages(found.byQueue[queue].Offers...), nil
 }
 
 // Languages merges offers. Where they differ on a language, the first describes it.

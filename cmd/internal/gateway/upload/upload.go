@@ -74,6 +74,9 @@ type Body struct {
 	*io.SectionReader
 	// Close frees the memory and the disk. Few bodies can be open at once, so call it before any long wait.
 	Close func()
+	// SetAside frees the memory while wait runs, so nothing that was decoded may be kept. The body is then read from its start.
+	// After an error it can only be closed.
+	SetAside func(ctx context.Context, wait func() error) error
 }
 
 // Receive reads a body to its end. The declared length is -1 if it is unknown.
@@ -101,23 +104,42 @@ func (r *Receiver) Receive(ctx context.Context, token string, body io.Reader, de
 	return r.openBody(ctx, token, file, spool.size, spool.discard)
 }
 
-// openBody reserves the memory first, so that large bodies which wait for it hold up no small one.
 func (r *Receiver) openBody(ctx context.Context, token string, content io.ReaderAt, size int64, discard func()) (Body, error) {
-	release, err := r.memory.Reserve(ctx, token, size)
+	release, err := r.reserve(ctx, token, size)
 	if err != nil {
 		discard()
 		return Body{}, err
 	}
-	if r.open.Acquire(ctx, 1) != nil {
-		discard()
+	reader := io.NewSectionReader(content, 0, size)
+	setAside := func(ctx context.Context, wait func() error) error {
 		release()
-		return Body{}, context.Cause(ctx)
+		if err := wait(); err != nil {
+			return err
+		}
+		again, err := r.reserve(ctx, token, size)
+		if err == nil {
+			release = again
+			_, err = reader.Seek(0, io.SeekStart)
+		}
+		return err
 	}
-	return Body{io.NewSectionReader(content, 0, size), sync.OnceFunc(func() {
-		discard()
+	return Body{SectionReader: reader, SetAside: setAside, Close: sync.OnceFunc(func() { discard(); release() })}, nil
+}
+
+// reserve takes the memory first, so that large bodies which wait for it hold up no small one. Release may be called twice.
+func (r *Receiver) reserve(ctx context.Context, token string, size int64) (release func(), err error) {
+	releaseMemory, err := r.memory.Reserve(ctx, token, size)
+	if err != nil {
+		return nil, err
+	}
+	if r.open.Acquire(ctx, 1) != nil {
+		releaseMemory()
+		return nil, context.Cause(ctx)
+	}
+	return sync.OnceFunc(func() {
 		r.open.Release(1)
-		release()
-	})}, nil
+		releaseMemory()
+	}), nil
 }
 
 func tooLarge(limit int64) error {
