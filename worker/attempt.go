@@ -194,7 +194,8 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	objects := objects{store: a.broker, retrier: a.retrier, claim: claim}
 	request := a.job.request
 	request.Builds = a.builds.For(claim)
-	request.OnStart, request.OnOutput, request.OnStage = a.begin, a.live.Write, a.stages.lap
+	request.OnStart, request.OnOutput, request.OnStage = a.live.Start, a.live.Write, a.stages.lap
+	request.OnExec = a.slot.Begin
 	if a.job.origin != "" {
 		origin, err := objects.fetchOrigin(ctx, a.job, a.runner.WorkspaceMB)
 		a.stages.lap("load")
@@ -202,7 +203,7 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 			return err
 		}
 		defer origin.Close()
-		request.Origin, request.OnStart = origin.Section(0), func() { origin.Close(); a.begin() }
+		request.Origin, request.OnStart = origin.Section(0), func() { origin.Close(); a.live.Start() }
 	}
 	if a.run, err = a.runner.Run(ctx, request, &a.outcome.Result); err != nil {
 		return err
@@ -216,11 +217,6 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	}
 	a.outcome.WorkspaceObject, err = objects.storeWorkspace(ctx, a.run.Workspace, a.outcome.Result.Workspace, a.workspaceLifetime)
 	return err
-}
-
-func (a *attempt) begin() {
-	a.slot.Begin()
-	a.live.Start()
 }
 
 // record writes a fate to Postgres, and publishes the result if it has one.

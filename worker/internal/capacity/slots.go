@@ -75,12 +75,15 @@ func (s *Slots) Take(onRest func()) *Slot {
 	return &Slot{slots: s, onRest: onRest}
 }
 
-// Begin says, once, that the job's program starts. Until then the job never rests: one that waits for an image
+// Begin says that a program of the job starts. Before the first does, the job never rests: one that waits for an image
 // or for Postgres uses no CPU either, and would let the worker empty the queue.
 func (slot *Slot) Begin() {
 	s := slot.slots
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
+	if !slot.begunAt.IsZero() {
+		return
+	}
 	slot.begunAt, s.running = time.Now(), append(s.running, slot)
 	select {
 	case s.begun <- struct{}{}:

@@ -40,6 +40,8 @@ func (m *machine) fill(slots *Slots) {
 	for free, _ := slots.Load(); free > 0; free-- {
 		slot := slots.Take(func() { m.rested++ })
 		if m.jobs = append(m.jobs, slot); !m.stuck {
+			// A job of two steps is still one job.
+			slot.Begin()
 			slot.Begin()
 		}
 	}

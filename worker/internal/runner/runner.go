@@ -80,6 +80,8 @@ type Request struct {
 	OnStart  func()
 	OnStage  func(name string)
 	OnOutput func(step int, stderr bool, data []byte)
+	// OnExec, if set, is called as each step or test starts. Tests call it concurrently.
+	OnExec func()
 }
 
 // Run is one pass through a request's steps. It holds their last sandbox until Close.
@@ -277,6 +279,9 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	}
 	r.sandbox.SetDeadline(time.Now().Add(exec.Timeout + janitorSlack))
 	r.Started = true
+	if r.request.OnExec != nil {
+		r.request.OnExec()
+	}
 	began := time.Now()
 	outcome, err := r.sandbox.Exec(ctx, exec)
 	r.request.OnStage("exec")
