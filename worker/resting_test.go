@@ -41,9 +41,12 @@ func TestSleepersHoldNoOneUpWhileThereIsMemory(t *testing.T) {
 	r.Start(t, hundredMB("last", "sleep 1000"))
 	testenv.Eventually(t, "the last rests", func() bool { _, told := resting.Load("default last"); return told })
 	wait := r.Start(t, hundredMB("waits", "true"))
-	testenv.Eventually(t, "a job with no memory is left in the queue", func() bool {
-		backlog, err := r.Broker.Backlog(t.Context(), queue)
-		return err == nil && backlog.Waiting == 1 && w.State().Busy == slots+2
+	testenv.Eventually(t, "a job with no memory is left for another replica", func() bool {
+		delivery, err := r.Broker.PullJob(queue, 0)
+		if delivery != nil {
+			delivery.HandBack(0)
+		}
+		return err == nil && delivery != nil && delivery.ID == "waits"
 	})
 	must.Succeed(t, r.Broker.Cancel(t.Context(), queue, "last"))
 	want(t, wait(), jobs.StatusSucceeded, "", "")
