@@ -160,6 +160,9 @@ func (l *line) allows(p *program, all load) bool {
 		return p.holding < shared+p.extra
 	case p.out > 0 && all.memoryMB+p.waiting[0].memoryMB > l.memoryMB-l.memoryMB/4:
 		return false
+	case p.pace == untried && p.out == p.holding && p.holding >= max(l.slots/2, 1):
+		// Nothing is known of it yet. Half the slots are a CPU for each case, and a second endless loop still leaves room.
+		return false
 	case all.holding < shared:
 		return true
 	case p.pace == timedOut:

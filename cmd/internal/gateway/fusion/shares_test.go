@@ -49,7 +49,9 @@ func (c *cases) endFirst(result jobs.Result) {
 func TestEndlessLoopsLeaveRoomForTheNextProgram(t *testing.T) {
 	var s Shares
 	loop := send(&s, 0, 50)
-	loop.wantOut(t, "a lone program", 3)
+	loop.wantOut(t, "a lone program", 2)
+	second := send(&s, 9, 50)
+	second.wantOut(t, "a second loop", 1)
 	right := send(&s, 1, 20)
 	right.wantOut(t, "a new program", 1)
 	right.endFirst(passed)
@@ -57,10 +59,10 @@ func TestEndlessLoopsLeaveRoomForTheNextProgram(t *testing.T) {
 	for len(*right) > 0 {
 		right.endFirst(passed)
 	}
-	loop.wantOut(t, "the loop", 3)
+	loop.wantOut(t, "the loop", 2)
 
-	loops := []*cases{loop}
-	for program := range uint64(5) {
+	loops := []*cases{loop, second}
+	for program := range uint64(4) {
 		loops = append(loops, send(&s, 2+program, 50))
 	}
 	for range 2 {
