@@ -40,6 +40,7 @@ const (
 	ReasonNotStarted   = "not_started"
 	ReasonWorkerLost   = "worker_lost"
 	ReasonSandboxLost  = "sandbox_lost"
+	ReasonStarved      = "starved"
 )
 
 // Result is the outcome of a job, or its state while it is queued or running.

@@ -165,6 +165,9 @@ type Exec struct {
 	// Stdin is given as a read-only file. Past SmallStdinMB, the sandbox needs Size.StdinMB for it.
 	Stdin   []byte
 	Timeout time.Duration
+	// MostStarved is how much of a step's starved time is not counted against Timeout, in a sandbox that measures it.
+	// A step that needs more ends with ErrStarved. With 0, none is measured.
+	MostStarved time.Duration
 	// CPULimit, unless 0, bounds the CPU time of all its processes. Only a step can have it.
 	CPULimit    time.Duration
 	OutputBytes int

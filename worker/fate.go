@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
@@ -112,6 +113,8 @@ func decide(e events) fate {
 		lost.counted, lost.cause, lost.delay = e.started && maxAttempts(e.submission.Job) == 1, e.stopped, 0
 	case errors.Is(e.err, runner.ErrOutage):
 		lost.counted = e.started
+	case errors.Is(e.err, runtimes.ErrStarved):
+		lost.fault.Reason = jobs.ReasonStarved
 	}
 	switch {
 	case lost.counted && e.claim.Attempts >= maxAttempts(e.submission.Job):

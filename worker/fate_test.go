@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
@@ -67,6 +68,9 @@ func TestDecide(t *testing.T) {
 		"an outage between steps":     {events{err: outage, claim: first, started: true}, summary{action: retry, fault: lost, counted: true, delay: soon}},
 		"the last sandbox is lost": {
 			events{err: broken, claim: last, started: true}, summary{action: finish, status: jobs.StatusError, reason: lost, fault: lost, counted: true},
+		},
+		"starved past the bound": {
+			events{err: runtimes.ErrStarved, claim: first, started: true}, summary{action: retry, fault: jobs.ReasonStarved, counted: true, delay: soon},
 		},
 		"the last worker died": {events{err: errAttemptsUsedUp, claim: beyond}, summary{action: finish, status: jobs.StatusError, reason: stopped}},
 

@@ -58,6 +58,8 @@ const (
 	SetDeadline Operation = "deadline"
 	// Inspect gives State. With Wait, it does so once the cell has ended.
 	Inspect Operation = "inspect"
+	// WatchStep takes Watch, and gives Starved.
+	WatchStep Operation = "watch"
 	// Remove kills the cell, and answers once nothing of it is left. A cell that is gone is no error.
 	Remove Operation = "remove"
 	// List gives Cells.
@@ -70,8 +72,9 @@ type Request struct {
 	Cell      string        `json:",omitempty"`
 	Size      runtimes.Size `json:",omitzero"`
 	// Spare gives a low CPU weight. Used is set if the workspace may hold something.
-	Spare, Used, Wait bool      `json:",omitempty"`
-	Deadline          time.Time `json:",omitzero"`
+	Spare, Used, Wait bool           `json:",omitempty"`
+	Deadline          time.Time      `json:",omitzero"`
+	Watch             runtimes.Watch `json:",omitzero"`
 	// ForkServer, if set, is the Python to fork the cell's first interpreter from, with its whole environment.
 	ForkServer *runtimes.Ahead `json:",omitempty"`
 }
@@ -82,9 +85,10 @@ type Reply struct {
 	// NoRoom is set if what the cell holds does not fit in the size that Resize asks for.
 	NoRoom bool `json:",omitempty"`
 	// Forks is set if the new cell's guest has a socket to a fork server.
-	Forks bool    `json:",omitempty"`
-	State *State  `json:",omitempty"`
-	Cells []Entry `json:",omitempty"`
+	Forks   bool          `json:",omitempty"`
+	State   *State        `json:",omitempty"`
+	Cells   []Entry       `json:",omitempty"`
+	Starved time.Duration `json:",omitempty"`
 }
 
 // State is what the kernel tells of a cell.

@@ -109,7 +109,7 @@ func (r runtime) startCell(ctx context.Context, s *sandbox, made makings) error 
 	s.enclosure = c
 	conn, reply, err := spawner.open(ctx, request)
 	if err == nil {
-		made.guest.Limit, made.guest.Forks = c.limit, reply.Forks
+		made.guest.Limit, made.guest.Starved, made.guest.Forks = c.limit, c.starved, reply.Forks
 		s.Client, err = client.Connect(ctx, conn, made.guest)
 	}
 	if err == nil {
@@ -165,6 +165,11 @@ func (c *cellEnclosure) limit(ctx context.Context, size runtimes.Size, used bool
 		return runtimes.ErrFixedSize
 	}
 	return err
+}
+
+func (c *cellEnclosure) starved(ctx context.Context, watch runtimes.Watch) (time.Duration, error) {
+	reply, err := c.ask(ctx, cell.Request{Operation: cell.WatchStep, Watch: watch})
+	return reply.Starved, err
 }
 
 func (c *cellEnclosure) showDeadline(ctx context.Context, deadline time.Time) error {

@@ -41,7 +41,7 @@ func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcom
 		outcome.Limit = s.causeOfDeath(end, s.NearLimit)
 	case errors.Is(err, client.ErrSilent) && s.gvisor && reached == runtimes.LimitCPU:
 		outcome.Limit = reached
-	case errors.Is(err, client.ErrSilent) && s.gvisor && s.keptBusy(ctx, outcome.Wall):
+	case errors.Is(err, client.ErrSilent) && s.gvisor && s.keptBusy(ctx, outcome.Wall-outcome.Starved):
 		outcome.Limit = runtimes.LimitTime
 	}
 	if outcome.Limit == "" {

@@ -11,12 +11,12 @@
 //	worker                               guest
 //	Setup                            →   Reply, once an interpreter that starts ahead is waiting
 //	Load, a tar body, a files body   →   Reply
-//	Start, perhaps a stdin body      →   Started, Output..., Tail..., Reply with the outcome
+//	Start, perhaps a stdin body      →   Started or Progress..., Output..., Tail..., Reply with the outcome
 //	Collect or Export                →   a tar body, Reply
 //	Scrub, Clear or SetSize          →   Reply
 //	Input or WriteFile, a body       →   Reply, which comes early if it is a refusal
 //	CloseInput, Signal, Resize, Kill →   Reply
-//	Stop                             →   Reply; the step's own reply names the limit
+//	Stop, Pace                       →   Reply
 //	ReadFile                         →   a body, Reply
 //	List                             →   Entries..., Reply
 //	Stat, MakeFolder, Move, Remove   →   Reply
@@ -34,6 +34,9 @@
 // A job's step is a Start that gets no Started, and whose tree is killed before the reply. So a short
 // step costs one write in each direction. The frames with which yamux opens and closes a stream wait
 // for those writes.
+//
+// In a cell the worker holds a step's clock, as only the spawner can tell how long the step was starved. A step that
+// lasts gets a Progress, at which the worker has it watched. The worker sends Stop once it has had its time.
 //
 // A sandbox that has run only steps belongs to one step at a time: all that it uses is that step's, and
 // a limit kills all in it. After any other Start, or a change to a file, it is shared until the next Scrub.

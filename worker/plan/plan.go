@@ -152,8 +152,12 @@ func (e *NotOfferedError) Error() string { return e.Field + ": " + e.Problem }
 // Languages lists the profiles' own names, in order.
 func (o Offer) Languages() []string { return o.Profiles.Names() }
 
-// LongestJob is the most that the steps of one job may run for, together.
-func (o Offer) LongestJob() time.Duration { return time.Duration(o.MaxJobS * float64(time.Second)) }
+// LongestJob is the most that the steps of one job may run for, together, with the time that each may be starved.
+func (o Offer) LongestJob() time.Duration {
+	const mostSteps = 64
+	timeouts := time.Duration(o.MaxJobS * float64(time.Second))
+	return timeouts + mostSteps*runtimes.MostStarved(timeouts)
+}
 
 // WarmSpec describes the sandbox of a small job's run step, under the default limits.
 // The profile's caches are left for the caller to resolve.

@@ -17,17 +17,19 @@ func TestTheJanitorKillsTheOverdueCellOfAFrozenWorker(t *testing.T) {
 	s.Submit(gated("in-time"))
 	spared := s.awaitStart()
 	spawner := s.spawnerOf(spared)
-	// A spawner holds a cell's storage by descriptors.
-	const listHeld = `cat /proc/1/mountinfo; readlink /proc/1/fd/* | grep -v ^socket | sort`
+	// A spawner holds a cell's storage by descriptors. It opens others for a moment to watch a step.
+	const listHeld = `cat /proc/1/mountinfo; readlink /proc/1/fd/* | grep -vE '^socket|/task|/cgroup.threads|/cpu[^/]*$' | sort`
 	held := s.docker("exec", "--user=0", spawner, "sh", "-c", listHeld)
 	job := gated("overdue")
-	job.Limits.TimeoutS = 10
+	// This has the least bound on starved time, which the deadline allows for. The worker shows the deadline during the pause.
+	job.Code, job.Limits.TimeoutS = "sleep 0.5; "+job.Code, 3
 	s.Submit(job)
+	testenv.Eventually(t, "the program starts", func() bool { return s.announced.Load() > 1 })
+	worker.Freeze()
 	var overdue runtimes.Resource
 	testenv.Eventually(t, "a cell shows the job's deadline", func() bool {
 		return slices.ContainsFunc(s.Sandboxes(), func(r runtimes.Resource) bool { overdue = r; return time.Until(r.Deadline) < time.Minute })
 	})
-	worker.Freeze()
 	if len(testenv.Cgroups(overdue.ID)) == 0 {
 		t.Fatal("the cell has no cgroup that testenv can find, so none would be found left")
 	}

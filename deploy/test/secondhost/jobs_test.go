@@ -38,6 +38,12 @@ var limitCases = []limitCase{
 		holds: func(result jobs.Result) bool { return result.Steps[0].WallMS >= 2000 },
 	},
 	{
+		// It shares the one processor with the worker and the spawner.
+		name: "CPU time", code: "while :; do :; done", limits: jobs.Limits{CPUS: 0.5},
+		status: jobs.StatusTimeout, reason: "cpu_limit",
+		holds: func(result jobs.Result) bool { return result.CPUMS >= 500 && result.Steps[0].StarvedMS > 0 },
+	},
+	{
 		name: "memory", built: true, code: "echo began; head -c 400M /dev/zero | tail >/dev/null && echo survived", limits: jobs.Limits{MemoryMB: 48},
 		status: jobs.StatusOutOfMemory, reason: "memory_limit", holds: prints("began\n"),
 	},

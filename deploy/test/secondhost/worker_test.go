@@ -55,10 +55,12 @@ func (h host) janitorKillsOverdueCells(t *testing.T) {
 	defer h.run(t, "user", "kill -CONT $(<pid)")
 	const spawners = "docker ps --quiet --filter label=sandpit.spawner=second"
 	before := h.run(t, "user", spawners)
+	// That is past their time limit, but within the starved time that is allowed for.
+	h.run(t, "root", "date --set '+11 minutes'")
 	if killed := h.sweep(t); len(killed) > 0 {
 		t.Errorf("before their deadline, the janitor removed %s", killed)
 	}
-	h.run(t, "root", "date --set '+11 minutes'")
+	h.run(t, "root", "date --set '+10 minutes'")
 	if killed := h.sweep(t); !slices.Equal(killed, cells) {
 		t.Errorf("the janitor removed %s, want %s", killed, cells)
 	}

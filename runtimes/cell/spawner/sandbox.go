@@ -50,6 +50,9 @@ type sandbox struct {
 	// users is the number of its block of host ids, from 1 on, and server the fork server that it has been given to.
 	users  int
 	server *forkServer
+	// watch is on the latest step that has lasted. mark is from its last look, or from when a job took the cell.
+	watch *stepWatch
+	mark  cpuMark
 }
 
 func (s *spawner) create(request cell.Request, conn *net.UnixConn) (reply cell.Reply, err error) {
@@ -130,6 +133,7 @@ func (c *sandbox) resize(size runtimes.Size, used bool) error {
 	if c.removed {
 		return errors.New("the cell has been removed")
 	}
+	c.markCPU()
 	if err := c.cgroup.yield(false); err != nil || (size == c.size && !used) {
 		return err
 	}

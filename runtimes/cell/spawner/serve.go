@@ -1,7 +1,8 @@
 //go:build linux
 
 // Package spawner makes cells, as the first process of a container that may mount and make namespaces.
-// It is trusted: it reads nothing that a cell writes, apart from passing on a dead guest's last words unparsed.
+// It is trusted: it reads nothing that a cell writes, apart from passing on a dead guest's last words unparsed,
+// and skipping a thread's name to find its state.
 // Package cell describes the protocol.
 package spawner
 
@@ -147,6 +148,8 @@ func (s *spawner) handle(request cell.Request, conn *net.UnixConn) (reply cell.R
 		s.mutex.Lock()
 		c.deadline = request.Deadline
 		s.mutex.Unlock()
+	case request.Operation == cell.WatchStep:
+		reply.Starved, err = c.watchStep(request.Watch)
 	case request.Operation == cell.Inspect:
 		reply.State, err = c.inspect(request.Wait)
 	default:

@@ -31,7 +31,8 @@ type command struct {
 	// cancelled is closed when the worker gives the command up.
 	cancelled <-chan struct{}
 	// stopped takes the worker's word that the step has reached a limit.
-	stopped chan wire.Stop
+	stopped  chan wire.Stop
+	progress progress
 	// seen is what the monitor of a shared sandbox has found. The table's mutex guards it.
 	seen findings
 }
@@ -140,6 +141,7 @@ func (a *agent) begin(c *command, r *request) (err error) {
 func (a *agent) release(c *command) {
 	a.commands.remove(c)
 	c.stopProxy()
+	c.progress.close()
 	if c.process != nil {
 		if c.output != nil {
 			c.process.outputs = nil // They are the output's to close.
@@ -156,19 +158,20 @@ func (a *agent) awaitEnd(c *command) (outcome wire.Outcome, exited bool, err err
 		return wire.Outcome{ExitCode: c.process.exitCode}, true, nil
 	}
 	killed := wire.Outcome{Signal: int(unix.SIGKILL)}
-	deadline := c.started.Add(c.Timeout)
+	deadline := c.started.Add(c.Timeout + c.Grace)
 	tick := time.NewTimer(time.Hour)
 	defer tick.Stop()
 	for {
 		cpuLeft := a.cpuLeft(c)
+		soonest := min(c.progress.stretched(cpuLeft), a.reportProgress(c), time.Until(deadline))
 		switch {
 		case cpuLeft == 0:
 			killed.Limit = runtimes.LimitCPU
 			return killed, false, nil
 		case !a.children.shared.Load():
-			tick.Reset(min(c.watch.interval(), cpuLeft, time.Until(deadline)))
+			tick.Reset(min(c.progress.stretched(c.watch.interval()), soonest))
 		case c.HasTimeout():
-			tick.Reset(min(cpuLeft, time.Until(deadline)))
+			tick.Reset(soonest)
 		default:
 			tick.Stop()
 		}
@@ -218,7 +221,7 @@ func (a *agent) awaitLeftovers(c *command) error {
 	}
 	// A step that may take long may also leave more to drain.
 	longest := min(max(c.Timeout/30, 2*time.Second), 10*time.Second)
-	deadline := time.Now().Add(min(longest, c.Timeout-time.Since(c.started)))
+	deadline := time.Now().Add(min(longest, c.Timeout+c.Grace-time.Since(c.started)))
 	tick := time.NewTimer(0)
 	defer tick.Stop()
 	var before map[int]processStatus

@@ -144,6 +144,8 @@ func (a *agent) handle(r *request) (wire.Reply, error) {
 		return decodeFor(r, a.control)
 	case wire.KindStop:
 		return decodeFor(r, a.stop)
+	case wire.KindPace:
+		return decodeFor(r, a.pace)
 	case wire.KindReadFile, wire.KindWriteFile, wire.KindStat, wire.KindList, wire.KindMakeFolder, wire.KindMove, wire.KindRemove:
 		return decodeFor(r, a.fileOperation)
 	case wire.KindDial:

@@ -53,6 +53,8 @@ type Config struct {
 	Forks bool
 	// CPUUsed, if set, reads the sandbox's CPU time from outside. gVisor needs it for runtimes.Exec.CPULimit.
 	CPUUsed func(ctx context.Context) (time.Duration, error)
+	// Starved, if set, has a step watched from outside, and gives how long it has been starved.
+	Starved func(ctx context.Context, watch runtimes.Watch) (time.Duration, error)
 }
 
 // WholeAhead is the spec's Ahead with its whole environment, or nil.
@@ -77,6 +79,7 @@ type Client struct {
 	size     runtimes.Size
 	limit    func(ctx context.Context, size runtimes.Size, used bool) error
 	cpuUsed  func(ctx context.Context) (time.Duration, error)
+	starved  func(ctx context.Context, watch runtimes.Watch) (time.Duration, error)
 	// Each sort of request has its own slots, so that those which last cannot keep out a Kill.
 	commands, inputs, dialled, proxied, transfers, requests slots
 
@@ -99,7 +102,7 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 	c := &Client{
 		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root), size: config.Spec.Size, limit: config.Limit,
 		patience: cmp.Or(config.Patience, defaultPatience), running: map[uint32]*process{}, done: make(chan struct{}),
-		cpuUsed:  config.CPUUsed,
+		cpuUsed: config.CPUUsed, starved: config.Starved,
 		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
 		inputs: make(slots, wire.MaxCommands), transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
 		// The guest may finish with a connection, and open the next, before we have.

@@ -28,6 +28,9 @@ type process struct {
 	nearLimits map[runtimes.Limit]bool
 	proxied    map[net.Conn]bool
 
+	// progress holds the guest's latest report on a step, for its referee.
+	progress chan progress
+
 	started, ended chan struct{}
 	// These are set once ended is closed.
 	outcome runtimes.Outcome
@@ -50,7 +53,7 @@ func (c *Client) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome
 		return outcome, nil
 	}
 	outcome = p.output.soFar()
-	outcome.Wall, outcome.Limit = time.Since(began), r.reached
+	outcome.Wall, outcome.Starved, outcome.Limit = time.Since(began), r.starved, r.reached
 	p.cancel()
 	select {
 	case <-p.ended:
@@ -140,6 +143,9 @@ func (c *Client) launch(ctx context.Context, command runtimes.Command, step bool
 	if c.cpuUsed == nil {
 		p.request.CPULimit = command.CPULimit
 	}
+	if step && c.starved != nil {
+		p.request.Grace, p.progress = command.MostStarved, make(chan progress, 1)
+	}
 	c.mutex.Lock()
 	c.lastID++
 	p.request.ID, c.running[c.lastID] = c.lastID, p
@@ -168,7 +174,7 @@ func (c *Client) launch(ctx context.Context, command runtimes.Command, step bool
 
 // follow sends the request, and takes what the guest says of the command up to the reply.
 func (p *process) follow(cancelled context.Context, call *call, request []wire.Frame) error {
-	budget := call.budget
+	budget, launched, grace := call.budget, time.Now(), p.request.Grace
 	if err := call.send(request...); err != nil {
 		return err
 	}
@@ -198,6 +204,11 @@ func (p *process) follow(cancelled context.Context, call *call, request []wire.F
 			if p.request.Uncapped { // The caller kept the guest waiting.
 				deadline = deadline.Add(time.Since(from))
 			}
+		case frame.Kind == wire.KindProgress && p.request.Grace > 0:
+			if err := p.report(frame, launched); err != nil {
+				return err
+			}
+			deadline, grace = deadline.Add(grace), 0
 		case frame.Kind == wire.KindNearLimit && slices.Contains(limits, runtimes.Limit(frame.Payload)):
 			p.client.mutex.Lock()
 			p.nearLimits[runtimes.Limit(frame.Payload)] = true

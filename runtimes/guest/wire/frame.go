@@ -30,6 +30,7 @@ const (
 	KindResize
 	KindKill
 	KindStop
+	KindPace
 	KindReadFile
 	KindWriteFile
 	KindStat
@@ -52,6 +53,8 @@ const (
 	KindTail
 	// KindNearLimit names a limit that a command is near, in case the guest does not live to report more.
 	KindNearLimit
+	// KindProgress tells of a step whose clock the worker holds.
+	KindProgress
 	// KindEntries carries a part of a folder's listing.
 	KindEntries
 	kindEnd

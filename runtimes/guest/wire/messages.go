@@ -97,6 +97,8 @@ type Start struct {
 	OutputBytes     int
 	HasStdin, Proxy bool
 
+	// Grace, unless 0, has the worker hold a step's clock. The guest then ends the step by itself only so long after Timeout.
+	Grace time.Duration `json:",omitempty"`
 	// CPULimit is left to the worker on gVisor, whose own count of CPU time includes waiting.
 	CPULimit time.Duration `json:",omitempty"`
 
@@ -113,6 +115,22 @@ type Control struct {
 	ID     uint32
 	Signal int
 	Size   runtimes.TerminalSize
+}
+
+// Unwatched is how long a step may last before anything is spent on measuring its starved time.
+func (s Start) Unwatched() time.Duration { return min(s.Timeout/20, 50*time.Millisecond) }
+
+// Progress is sent once a step with a Grace has lasted for Unwatched. On gVisor it is sent again when the step falls asleep or wakes.
+type Progress struct {
+	Elapsed time.Duration
+	Asleep  bool
+}
+
+// Pace tells how many times longer a step now takes than it would on an idle host. The guest spaces its looks
+// at the step out by as much, or they would take a growing part of the little CPU that the sandbox gets.
+type Pace struct {
+	ID      uint32
+	Stretch float64
 }
 
 // Stop ends a step at a limit that the worker has found it to have reached.

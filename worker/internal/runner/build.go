@@ -88,7 +88,8 @@ func (r *Run) awaitBuild(ctx context.Context, digest string) (build *builds.Buil
 		return nil, err
 	}
 	// The builder has the same time limit. One that takes far longer is on a worker that is in trouble.
-	patience := 2*time.Duration(r.request.Steps[0].Limits.TimeoutS*float64(time.Second)) + janitorSlack
+	timeout := time.Duration(r.request.Steps[0].Limits.TimeoutS * float64(time.Second))
+	patience := 2*(timeout+runtimes.MostStarved(timeout)) + janitorSlack
 	build, r.turn, err = r.request.Builds.Await(ctx, key, patience)
 	return build, err
 }

@@ -22,7 +22,7 @@ import (
 const (
 	// TransferTimeout bounds the moving of a workspace or of artifacts.
 	TransferTimeout = 5 * time.Minute
-	// janitorSlack is how long after a step's own timeout a janitor may kill its sandbox.
+	// janitorSlack is how long after a step's own timeout, and the starved time that is allowed for, a janitor may kill its sandbox.
 	janitorSlack = 15 * time.Second
 )
 
@@ -277,7 +277,8 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	r.sandbox.SetDeadline(time.Now().Add(exec.Timeout + janitorSlack))
+	exec.MostStarved = runtimes.MostStarved(exec.Timeout)
+	r.sandbox.SetDeadline(time.Now().Add(exec.Timeout + exec.MostStarved + janitorSlack))
 	r.Started = true
 	if r.request.OnExec != nil {
 		r.request.OnExec()
@@ -290,6 +291,9 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 			// A cancelled job still shows what it had printed.
 			outcome.Signal, outcome.Wall = "SIGKILL", time.Since(began)
 			addStep(r.result, step, outcome, verdict{status: jobs.StatusCancelled, reason: jobs.ReasonCancelled})
+		}
+		if errors.Is(err, runtimes.ErrStarved) {
+			return err
 		}
 		return fmt.Errorf("the sandbox was lost: %w", err)
 	}
