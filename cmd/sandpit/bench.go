@@ -15,11 +15,11 @@ import (
 )
 
 type benchCommand struct {
-	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, timeouts, idle, workloads, growth, printing, runtimes, builds, compiles, tests, caches, network, http, sleepers, fleet, history, memory, all of those, or soak; by default the first four."`
+	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, timeouts, idle, verdicts, workloads, growth, printing, runtimes, builds, compiles, tests, caches, network, http, sleepers, fleet, history, memory, all of those, or soak; by default the first four."`
 
 	JSON     bool                `help:"Print the figures as JSON."`
 	Quick    bool                `help:"Measure a tenth as much, and judge no target."`
-	Samples  int                 `min:"1" max:"1000000" placeholder:"N" help:"How many programs latency is taken over, or soak runs; 500 and 100000."`
+	Samples  int                 `min:"1" max:"1000000" placeholder:"N" help:"How many programs latency is taken over, or verdicts or soak runs; 500, 500 and 100000."`
 	Interval time.Duration       `min:"1ms" placeholder:"TIME" help:"The time between arrivals for latency; 50ms on docker, and 500ms elsewhere."`
 	Loops    int                 `min:"1" max:"1000000" placeholder:"N" help:"How often the suite runtimes starts each one; 20."`
 	Jobs     string              `placeholder:"FILE" help:"JSON Lines of up to 10000 jobs that succeed, to take latency and rate on instead of Python's print."`

@@ -70,6 +70,7 @@ var suites = []suite{
 	// This comes before those that drive a runtime directly, whose spawners would be counted as the worker's.
 	{"soak", soak},
 	{"idle", idleCells},
+	{"verdicts", verdicts},
 	{"workloads", workloads},
 	{"growth", growth},
 	{"printing", printingCost},
