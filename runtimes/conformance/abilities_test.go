@@ -298,16 +298,20 @@ func (b box) refusedFiles(t *testing.T) {
 
 func (b box) rights(t *testing.T) {
 	ctx := t.Context()
-	b.step(t, "ln -s /dev dev; ln -s /proc/self/environ environ", "")
-	wantRefusal(t, b.WriteFile(ctx, "dev/x", 0, strings.NewReader("x")), fs.ErrPermission, "")
-	wantRefusal(t, b.MakeFolder(ctx, "/dev/x"), fs.ErrPermission, "")
+	b.step(t, "mkdir -m 555 closed; ln -s /dev dev; ln -s /proc/self/environ environ", "")
+	// The guest's own rights would get past this folder's mode.
+	wantRefusal(t, b.WriteFile(ctx, "closed/x", 0, strings.NewReader("x")), fs.ErrPermission, "")
+	wantRefusal(t, b.MakeFolder(ctx, "closed/x"), fs.ErrPermission, "")
+	// This one is root's, and in a docker cell also read-only.
+	wantRefusal(t, b.WriteFile(ctx, "dev/x", 0, strings.NewReader("x")), nil, "dev/")
+	wantRefusal(t, b.MakeFolder(ctx, "/dev/x"), nil, "/dev/x")
 	for _, path := range []string{"environ", "/proc/1/status"} {
 		wantRefusal(t, b.ReadFile(ctx, path, io.Discard, 1<<20), fs.ErrPermission, "")
 	}
 	if !bytes.Contains(b.read(t, "/etc/passwd"), []byte("sandpit")) {
 		t.Error("a file of the image's was not read")
 	}
-	must.Succeed(t, b.Remove(ctx, "dev"), b.Remove(ctx, "environ"))
+	must.Succeed(t, b.Remove(ctx, "closed"), b.Remove(ctx, "dev"), b.Remove(ctx, "environ"))
 }
 
 func (b box) dial(t *testing.T) {
