@@ -56,9 +56,11 @@ show("scheduling", (os.nice(0), os.sched_getscheduler(0), os.sched_getaffinity(0
 show("leads", (os.getpgrp() == os.getpid(), os.getsid(0) == os.getpid()))
 kept = "Name", "Cap", "Seccomp", "NoNewPrivs", "SigBlk", "SigIgn", "SigCgt", "Specul", "THP"
 show("status", *(line for line in read("/proc/self/status") if line.startswith(kept)))
-for name in "cgroup", "oom_score_adj", "attr/apparmor/current", "mounts", "personality", "timerslack_ns":
+for name in "uid_map", "cgroup", "oom_score_adj", "attr/apparmor/current", "mounts", "personality", "timerslack_ns":
     show(name, *read("/proc/self/" + name))
-show("namespace", *sorted(os.readlink("/proc/self/ns/" + name) for name in os.listdir("/proc/self/ns")))
+# gVisor makes up a new number for the user namespace in each process.
+namespaces = set(os.listdir("/proc/self/ns")) - {"user"}
+show("namespace", *sorted(os.readlink("/proc/self/ns/" + name) for name in namespaces))
 for name, option in ("dumpable", 3), ("keeps capabilities", 7), ("secure bits", 27):
     show(name, ctypes.CDLL(None).prctl(option, 0, 0, 0, 0))
 print("\n".join(lines))
