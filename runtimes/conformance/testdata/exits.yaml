@@ -161,3 +161,7 @@
 - name: output for a full stdout fails
   job: {language: python, code: "import io, os, sys; io.BufferedWriter.write(sys.stdout.buffer, b'lost'); os.dup2(os.open('/dev/full', os.O_WRONLY), 1)"}
   expect: {status: failed, exit_code: 120, stderr_has: No space left}
+
+- name: a weak reference calls a function that is built in
+  job: {language: python, code: "import _weakref, sys; thing = {1}; sys.reference = _weakref.ref(thing, print)"}
+  expect: {status: succeeded, stdout_has: "<weakref at"}

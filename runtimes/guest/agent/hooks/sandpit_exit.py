@@ -57,10 +57,12 @@ class Exit:
         for kind in set(map(type, objects)):
             if kind in (ProxyType, CallableProxyType) or any("__del__" in vars(base) for base in kind.__mro__):
                 return False
-        # The callbacks that are built in only keep tables of classes.
-        callbacks = {type(each.__callback__) for each in objects if issubclass(type(each), ReferenceType)}
+        # The one callback that may be left keeps abc's tables of classes.
+        for callback in [each.__callback__ for each in objects if issubclass(type(each), ReferenceType)]:
+            if callback is not None and (type(callback) is not type(len) or callback.__name__ != "_destroy"):
+                return False
         # A program that has frozen its own objects has hidden them.
-        return callbacks <= {type(None), type(len)} and id(self.unfrozen) in map(id, objects)
+        return id(self.unfrozen) in map(id, objects)
 
     def run(self) -> None:
         try:
