@@ -200,8 +200,10 @@ func (s *spawner) shutDown() {
 	removed, failed := e.client.ContainerWait(ctx, s.id, container.WaitConditionRemoved)
 	select {
 	case <-removed:
-	case <-failed:
-		_ = e.discard(ctx, s.id)
+	case err := <-failed:
+		if !errdefs.IsNotFound(err) {
+			_ = e.discard(ctx, s.id)
+		}
 	}
 }
 
