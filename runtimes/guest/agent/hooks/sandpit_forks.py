@@ -196,7 +196,13 @@ def serve(settings: str, arm_exit: "Callable[[Callable[[], object], Callable[[],
     # A whole exit writes to nearly all of this, and copying it in one go is cheaper than fault by fault.
     written = [(Word(start), Word(end - start), POPULATE_WRITE) for start, end in written_memory()]
     compile("0", "", "eval")  # Its first use makes many types.
-    arm_exit(lambda: call("exit", 0), lambda: [native.call_function(libc["madvise"], run) for run in written])
+    # The default image has no C code that acts at exit, until a module brings some.
+    bare_modules = len(sys.modules) if system_calls and not preload else 0
+
+    def exit_now() -> object:
+        return os._exit(0) if len(sys.modules) == bare_modules else call("exit", 0)
+
+    arm_exit(exit_now, lambda: [native.call_function(libc["madvise"], run) for run in written])
     had_resource = "resource" in sys.modules
     if system_calls:
         serve_cells(bytes.fromhex(system_calls), apparmor)

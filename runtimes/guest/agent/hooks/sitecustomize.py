@@ -24,7 +24,7 @@ def _wait(serve: "Callable[[], bytes]") -> None:
     try:
         preloaded = serve()
         # The compiler's pages are then mapped before the job's clock starts.
-        exec(compile("def f(a): return [f'{b}' for b in a if b > 0.5]\nf([1])", "", "exec"), {})
+        exec(compile("str(1)\n", "", "exec"), {})
         os.write(TO_GUEST, b"%d %s" % (os.getpid(), preloaded))
         os.close(TO_GUEST)
         added = b""
