@@ -67,8 +67,12 @@ func TestCellsAreReplacedBesideARunningJob(t *testing.T) {
 	withCells(t, func(r fixture) {
 		lease := r.acquire(python, "")
 		r.expect("started as a spare", fakeOf(lease).spec.Spare, true)
+		r.expect("starts at once", r.seen().starting, 0)
+		time.Sleep(headStart)
 		r.expect("starts under way", r.seen().starting, 1)
 		r.acquire(python, "")
+		r.acquire(python, "")
+		r.expect("starts once two are missing", r.seen().starting, 2)
 		lease.Release(true)
 		r.expect("removals under way", r.seen().removing, 1)
 	})

@@ -9,8 +9,11 @@ import (
 // A start or a removal takes far more CPU time than a short job, and would slow one that ran
 // beside it. So while the pool keeps up, these background tasks wait until no short job runs,
 // and leave half the cores free. Even on two cores a job's refill and removal run together, so as to be
-// over before the next job. The tasks of a runtime that yields by CPU weight wait for nothing.
+// over before the next job. The tasks of a runtime that yields by CPU weight wait for no job.
 const (
+	// headStart is how long such a runtime's pool may lack one sandbox. A start on an idle core still slows a job,
+	// through the kernel's locks, and the shortest are over by then.
+	headStart = 10 * time.Millisecond
 	// shortJob is the longest that tasks wait for one job.
 	shortJob = 100 * time.Millisecond
 	// publishDelay lets a result that was just published reach its reader.

@@ -71,7 +71,13 @@ func (p *Pool) refill(ctx context.Context, s *subpool, schedule *schedule) {
 		// A miss costs the next job more than a busy core costs this one. A spec seen only once
 		// gives no reason to expect a next job.
 		empty := len(s.idle) == 0 && s.target > 1
-		due := s.backend.yields || empty || schedule.allows(s.shortSince)
+		var due bool
+		if s.backend.yields {
+			lacksOne := len(s.idle) > 0 && len(s.idle)+s.starting == s.target-1
+			due = !lacksOne || schedule.reached(s.shortSince.Add(headStart))
+		} else {
+			due = empty || schedule.allows(s.shortSince)
+		}
 		if !due || !p.beginStart(ctx, s, schedule, true) {
 			return
 		}
