@@ -8,6 +8,8 @@ const (
 	cpuPeriod = cpuPeriodUS * time.Microsecond
 	// mostLead keeps errors that make a step's clock fast from hiding later starvation.
 	mostLead = 2 * cpuPeriod
+	// upkeepShare of a CPU is what gVisor's timers may take. They run on while a step is starved, and then are a large part of its use.
+	upkeepShare = 0.02
 )
 
 // stepClock works out how long a step would have taken on an idle host: the time that it slept, and the time that its
@@ -23,11 +25,14 @@ type stepClock struct {
 	spent time.Duration
 	// waited and waiting are the most that the kernel's own records allow for waits that have ended, and for one that has not.
 	waited, waiting time.Duration
+	// excused is the CPU time that has been put down to gVisor's upkeep. It grows only with mostStarved.
+	excused, mostStarved time.Duration
 }
 
 // span is the time between two looks at a cell.
 type span struct {
-	length, used time.Duration
+	// upkeep is the part of used that gVisor's own processes took.
+	length, used, upkeep time.Duration
 	// width is how many CPUs the step could have used at the span's end. That stands for all of it, which is right on
 	// average, as looks come at random.
 	width int
@@ -37,6 +42,9 @@ type span struct {
 }
 
 func (c *stepClock) advance(s span) {
+	// With a small quota, a larger share would let a step's own throttling earn it time.
+	excused := max(0, min(s.upkeep, s.used, time.Duration(min(upkeepShare, c.cpus/10)*float64(c.mostStarved))-c.excused))
+	c.excused, s.used = c.excused+excused, s.used-excused
 	took := s.used / time.Duration(max(s.width, 1))
 	if s.width == 0 {
 		took += s.length
@@ -50,6 +58,7 @@ func (c *stepClock) advance(s span) {
 	}
 	c.wall, c.waited, c.waiting = c.wall+s.length, c.waited+s.waited, s.waiting
 	c.own = min(c.own+took, c.wall+mostLead)
+	c.mostStarved = max(c.mostStarved, c.starved())
 }
 
 // starved is also held to the kernel's records, which takes away what chance adds on an idle host.

@@ -18,6 +18,8 @@ type model struct {
 	// threads share its work evenly. helpers are runnable beside them, and use next to nothing.
 	threads, helpers int
 	workMS, sleepMS  int
+	// upkeep is the share of a CPU that gVisor takes, however little the program runs.
+	upkeep float64
 }
 
 // run gives the wall time of ten seconds of the program's life, on a host that lets it run for so much of the time.
@@ -30,6 +32,8 @@ func (m model) run(share float64, random *rand.Rand) (wall, starved time.Duratio
 			quota = m.cpus * float64(cpuPeriod/ms)
 		}
 		s.length, s.width = s.length+ms, m.threads+m.helpers
+		upkeep := time.Duration(m.upkeep * float64(ms))
+		quota, s.used, s.upkeep = quota-m.upkeep, s.used+upkeep, s.upkeep+upkeep
 		switch {
 		case done%(m.workMS+m.sleepMS) >= m.workMS:
 			done, s.width = done+1, 0
@@ -56,6 +60,7 @@ func TestTheClockShowsWhatAStepTakesOnAnIdleHost(t *testing.T) {
 		"more threads than CPUs":  {cpus: 2, threads: 8, workMS: 1},
 		"fewer threads than CPUs": {cpus: 4, threads: 2, workMS: 1},
 		"idle helpers":            {cpus: 4, threads: 1, helpers: 3, workMS: 1},
+		"on gVisor":               {cpus: 0.5, threads: 1, workMS: 1, upkeep: 0.02},
 		"asleep":                  {cpus: 0.5, threads: 1, sleepMS: 1},
 		"in bursts":               {cpus: 0.5, threads: 1, workMS: 3, sleepMS: 14},
 		"in long bursts":          {cpus: 0.5, threads: 1, workMS: 1000, sleepMS: 1500},

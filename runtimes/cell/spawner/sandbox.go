@@ -53,6 +53,9 @@ type sandbox struct {
 	// watch is on the latest step that has lasted. mark is from its last look, or from when a job took the cell.
 	watch *stepWatch
 	mark  cpuMark
+	// gVisors are gVisor's own processes, once a watch has found them. excused sums what watches have put down to their upkeep.
+	gVisors []int
+	excused time.Duration
 }
 
 func (s *spawner) create(request cell.Request, conn *net.UnixConn) (reply cell.Reply, err error) {
@@ -171,7 +174,7 @@ func (c *sandbox) inspect(wait bool) (*cell.State, error) {
 	if c.removed {
 		return nil, errors.New("the cell has been removed")
 	}
-	state := &cell.State{OutOfMemory: c.cgroup.ranOutOfMemory(), CPU: c.cgroup.cpuUsed()}
+	state := &cell.State{OutOfMemory: c.cgroup.ranOutOfMemory(), CPU: c.cgroup.cpuUsed() - c.excused}
 	if wait {
 		words := make([]byte, 1<<10)
 		n, _ := unix.Read(c.stderr, words)

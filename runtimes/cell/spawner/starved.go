@@ -29,8 +29,9 @@ const (
 
 // cpuMark is a cell's CPU use at some moment.
 type cpuMark struct {
-	at   time.Time
-	used time.Duration
+	at time.Time
+	// upkeep is the part of used that gVisor's own processes took, once they are known.
+	used, upkeep time.Duration
 }
 
 // stepWatch looks at a cell's threads from outside, to feed a stepClock. The cell's mutex guards it.
@@ -58,7 +59,27 @@ type thread struct {
 	waiting time.Duration
 }
 
-func (c *sandbox) markCPU() { c.mark = cpuMark{time.Now(), c.cgroup.cpuUsed()} }
+func (c *sandbox) markCPU() {
+	c.mark = cpuMark{at: time.Now(), used: c.cgroup.cpuUsed()}
+	for _, pid := range c.gVisors {
+		const exactCPUClock = 2
+		var used unix.Timespec
+		_ = unix.ClockGettime(int32(^pid<<3|exactCPUClock), &used) // If it has ended, so has the cell.
+		c.mark.upkeep += time.Duration(used.Nano())
+	}
+}
+
+// findGVisors finds runsc's two children, its kernel and its file server. Programs run in children of the kernel's.
+func (c *sandbox) findGVisors() {
+	for word := range strings.FieldsSeq(string(readWhole(c.cgroup.dir(c.cgroup.byController["cpu"]) + "/cgroup.procs"))) {
+		pid, _ := strconv.Atoi(word)
+		if fields := bytes.Fields((&thread{id: pid}).stat()); len(fields) > 1 && string(fields[1]) == strconv.Itoa(c.first.pid) {
+			if c.gVisors = append(c.gVisors, pid); len(c.gVisors) == 2 {
+				return
+			}
+		}
+	}
+}
 
 // watchStep gives how long the step has been starved so far.
 func (c *sandbox) watchStep(request runtimes.Watch) (time.Duration, error) {
@@ -70,6 +91,9 @@ func (c *sandbox) watchStep(request runtimes.Watch) (time.Duration, error) {
 	w := c.watch
 	switch {
 	case w == nil || !w.since.Equal(request.Since):
+		if c.kernel == wire.GVisor && c.gVisors == nil {
+			c.findGVisors()
+		}
 		// A short step gets no watch, so this one is late. Its first span reaches back to the step's start.
 		w = &stepWatch{since: request.Since, every: max(request.Every, time.Millisecond), clock: stepClock{cpus: c.size.CPUs}}
 		if c.watch = w; request.Since.After(c.mark.at) {
@@ -115,6 +139,7 @@ func (c *sandbox) look(w *stepWatch) {
 	}
 	c.markCPU()
 	s := span{length: c.mark.at.Sub(before.at), used: max(0, c.mark.used-before.used), width: len(w.runnable)}
+	s.upkeep = c.mark.upkeep - before.upkeep
 	for _, t := range wereRunnable {
 		if !slices.Contains(w.runnable, t) {
 			t.account(&s, w.clock.own)
@@ -128,7 +153,9 @@ func (c *sandbox) look(w *stepWatch) {
 		t.account(&s, w.clock.own)
 		s.waiting = max(s.waiting, t.waiting)
 	}
-	if w.clock.advance(s); isFirst {
+	excused := w.clock.excused
+	w.clock.advance(s)
+	if c.excused += w.clock.excused - excused; isFirst {
 		// The mark may be from before the step, and so may some of the use.
 		w.clock.own = min(w.clock.own, w.clock.wall)
 	}
@@ -196,9 +223,7 @@ func (c *sandbox) listThreads(w *stepWatch) (programs, guests []*thread) {
 func findRunnable(threads []*thread, most int) (found []*thread) {
 	var taken unix.CPUSet
 	for _, t := range threads {
-		// The state follows the thread's name, which may hold anything.
-		stat := t.read("stat")
-		if !bytes.HasPrefix(stat[bytes.LastIndexByte(stat, ')')+1:], []byte(" R")) || (most > 1 && !t.takeCPU(&taken)) {
+		if !bytes.HasPrefix(t.stat(), []byte(" R")) || (most > 1 && !t.takeCPU(&taken)) {
 			continue
 		}
 		if found = append(found, t); len(found) == most {
@@ -224,6 +249,12 @@ func (t *thread) takeCPU(taken *unix.CPUSet) bool {
 		}
 	}
 	return false
+}
+
+// stat starts at the thread's state. That follows its name, which may hold anything.
+func (t *thread) stat() []byte {
+	text := t.read("stat")
+	return text[bytes.LastIndexByte(text, ')')+1:]
 }
 
 // read gives nothing for a thread that has ended.

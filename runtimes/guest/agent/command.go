@@ -221,7 +221,7 @@ func (a *agent) awaitLeftovers(c *command) error {
 	}
 	// A step that may take long may also leave more to drain.
 	longest := min(max(c.Timeout/30, 2*time.Second), 10*time.Second)
-	deadline := time.Now().Add(min(longest, c.Timeout+c.Grace-time.Since(c.started)))
+	began, deadline := time.Now(), c.started.Add(c.Timeout+c.Grace)
 	tick := time.NewTimer(0)
 	defer tick.Stop()
 	var before map[int]processStatus
@@ -239,7 +239,8 @@ func (a *agent) awaitLeftovers(c *command) error {
 		case <-tick.C:
 		}
 		// What the leftovers hold is evidence, and goes with them.
-		if exceeded, err := a.checkLimits(c); exceeded || err != nil || a.cpuLeft(c) == 0 || !time.Now().Before(deadline) {
+		late := time.Since(began) >= c.progress.stretched(longest) || !time.Now().Before(deadline)
+		if exceeded, err := a.checkLimits(c); exceeded || err != nil || a.cpuLeft(c) == 0 || late {
 			return err
 		}
 		now, running := a.children.surveyStep()

@@ -85,12 +85,14 @@ func (r *referee) follow(ctx context.Context, p *process) (runtimes.Outcome, err
 		}
 	}
 	outcome, err := p.Wait(ctx)
-	if r.watched {
-		r.watch.Rest = true
-		// This is also for a step that was given up, as its watch would go on.
-		if unread := r.readStarved(context.WithoutCancel(ctx)); err == nil {
-			err = unread
-		}
+	r.watch.Rest = true
+	if r.watched && err == nil {
+		err = r.readStarved(ctx)
+	} else if r.watched {
+		// The watch on a step that was given up would go on. Ending it must not hold up the kill.
+		brief, cancel := context.WithTimeout(context.WithoutCancel(ctx), killWait)
+		defer cancel()
+		_ = r.readStarved(brief)
 	}
 	if err == nil && r.countsCPU {
 		outcome.CPU, err = r.readCPU(ctx)
@@ -173,12 +175,8 @@ func (r *referee) tellPace(p *process, elapsed time.Duration) {
 
 // conclude gives the same verdict, however the race between the program's end and the last look went.
 func (r *referee) conclude(outcome runtimes.Outcome) (runtimes.Outcome, error) {
-	// The watch goes on while the guest kills the step's processes and replies.
-	outcome.Starved = min(r.starved, outcome.Wall)
-	if outcome.Limit == runtimes.LimitTime && r.reached == runtimes.LimitTime {
-		outcome.Starved = max(0, min(r.starved, outcome.Wall-r.exec.Timeout))
-	}
-	late := !r.began.IsZero() && outcome.Wall-outcome.Starved > r.exec.Timeout
+	late := !r.began.IsZero() && outcome.Wall-r.starved > r.exec.Timeout
+	outcome.Starved = r.starvedDuring(outcome, late)
 	switch {
 	case outcome.Limit == runtimes.LimitMemory:
 	case r.exec.CPULimit > 0 && outcome.CPU > r.exec.CPULimit:
@@ -191,6 +189,20 @@ func (r *referee) conclude(outcome runtimes.Outcome) (runtimes.Outcome, error) {
 			runtimes.ErrStarved, outcome.Starved.Round(time.Millisecond), r.exec.MostStarved)
 	}
 	return outcome, nil
+}
+
+// starvedDuring takes out what the watch has counted since the step's end, while the guest cleared up and replied.
+// That is an estimate, so it decides nothing, and is made to agree with the verdict.
+func (r *referee) starvedDuring(outcome runtimes.Outcome, late bool) time.Duration {
+	starved, over := min(r.starved, outcome.Wall), max(0, outcome.Wall-r.exec.Timeout)
+	switch elapsed := time.Since(r.began); {
+	case late || (outcome.Limit == runtimes.LimitTime && r.reached == runtimes.LimitTime):
+		return min(starved, over)
+	case r.began.IsZero() || elapsed <= outcome.Wall:
+		return starved
+	default:
+		return min(starved, max(time.Duration(float64(r.starved)*float64(outcome.Wall)/float64(elapsed)), over))
+	}
 }
 
 func (r *referee) readStarved(ctx context.Context) error {

@@ -165,12 +165,16 @@ func viewSteps(result jobs.Result) (views []stepView) {
 		return tenths(min(100*used/limit, 100))
 	}
 	for i, step := range result.Steps {
-		limits, cpus := step.Limits, step.CPUMS/max(step.WallMS, 1)
+		counted := step.WallMS - step.StarvedMS
+		limits, cpus := step.Limits, step.CPUMS/max(counted, 1)
 		view := stepView{step, []gauge{
-			{"Time", milliseconds(step.WallMS), milliseconds(limits.TimeoutS * 1000), share(step.WallMS, limits.TimeoutS*1000)},
+			{"Time", milliseconds(counted), milliseconds(limits.TimeoutS * 1000), share(counted, limits.TimeoutS*1000)},
 			{"Memory", number(step.PeakMemoryMB) + " MB", count(int64(limits.MemoryMB)) + " MB", share(step.PeakMemoryMB, float64(limits.MemoryMB))},
 			{"CPUs", strconv.FormatFloat(cpus, 'f', 2, 64), number(limits.CPUs), share(cpus, limits.CPUs)},
 		}}
+		if limits.CPUS > 0 {
+			view.Gauges = append(view.Gauges, gauge{"CPU time", milliseconds(step.CPUMS), milliseconds(limits.CPUS * 1000), share(step.CPUMS, limits.CPUS*1000)})
+		}
 		output := step.Output
 		if i == len(result.Steps)-1 {
 			output = result.Output
