@@ -87,9 +87,12 @@ def _hold() -> None:
     settings = os.environ.pop("SANDPIT_FORK_SERVER", None)
     try:
         # It must come before the image's own exit functions.
-        quick_exit = settings and _load(here + "/sandpit_exit.py")
+        quick_exit: Any = settings and _load(here + "/sandpit_exit.py")
     except BaseException:
         os._exit(1)
+
+    def serve() -> bytes:
+        return bytes(_load(here + "/sandpit_forks.py").serve(settings, quick_exit.arm)) if settings else b""
 
     # The image's own sitecustomize takes this one's place. If it has none, the ImportError
     # that leaves this module tells site so, as in a plain start.
@@ -97,7 +100,7 @@ def _hold() -> None:
     try:
         __import__("sitecustomize")
     finally:
-        _wait_late(lambda: _load(here + "/sandpit_forks.py").serve(settings, quick_exit.arm) if settings else b"")
+        _wait_late(serve)
 
 
 _hold()
