@@ -175,7 +175,12 @@ func (r *referee) tellPace(p *process, elapsed time.Duration) {
 
 // conclude gives the same verdict, however the race between the program's end and the last look went.
 func (r *referee) conclude(outcome runtimes.Outcome) (runtimes.Outcome, error) {
-	late := !r.began.IsZero() && outcome.Wall-r.starved > r.exec.Timeout
+	// The report of the step's start may have come late, or not been read. So starvedBefore may be the step's own.
+	holdsClock, over := !r.watch.Since.IsZero(), outcome.Wall-r.exec.Timeout
+	late := holdsClock && over > r.starved+r.starvedBefore
+	if holdsClock && !late {
+		r.starved = max(r.starved, over)
+	}
 	outcome.Starved = r.starvedDuring(outcome, late)
 	switch {
 	case outcome.Limit == runtimes.LimitMemory:
@@ -183,7 +188,7 @@ func (r *referee) conclude(outcome runtimes.Outcome) (runtimes.Outcome, error) {
 		outcome.Limit, outcome.ExitCode, outcome.Signal = runtimes.LimitCPU, 0, "SIGKILL"
 	case late:
 		outcome.Limit, outcome.ExitCode, outcome.Signal = runtimes.LimitTime, 0, "SIGKILL"
-	case outcome.Limit == runtimes.LimitTime && r.reached == "" && outcome.Starved > 0 && !r.began.IsZero():
+	case outcome.Limit == runtimes.LimitTime && r.reached == "" && outcome.Starved > 0:
 		// The guest has ended it, at the end of its grace.
 		return outcome, fmt.Errorf("%w: it kept a step from CPU for %s, and the most that is allowed for is %s",
 			runtimes.ErrStarved, outcome.Starved.Round(time.Millisecond), r.exec.MostStarved)

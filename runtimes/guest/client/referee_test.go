@@ -17,6 +17,8 @@ type playedStep struct {
 	lasts time.Duration
 	// silent has it report for ever, and never end. deaf has it miss a Stop.
 	silent, deaf bool
+	// delay holds up the report of its start.
+	delay time.Duration
 }
 
 func (p playedStep) serve(session *wire.Session) {
@@ -47,13 +49,15 @@ func (p playedStep) play(stream *wire.Stream, start wire.Start, stops <-chan run
 		repeats(progress)(peer{Stream: stream})
 		return
 	}
-	_ = stream.Send(progress)
+	if time.Sleep(min(p.delay, p.lasts)); p.delay < p.lasts {
+		_ = stream.Send(progress)
+	}
 	var outcome wire.Outcome
 	select {
 	case outcome.Limit = <-stops:
 	case <-time.After(start.Timeout + start.Grace):
 		outcome.Limit = runtimes.LimitTime
-	case <-time.After(p.lasts):
+	case <-time.After(p.lasts - time.Since(began)):
 	}
 	outcome.Wall = time.Since(began)
 	_ = stream.Send(wire.Message(wire.KindReply, wire.Reply{Outcome: &outcome}))
@@ -74,6 +78,8 @@ func TestStarvedTimeIsNotCountedUpToItsBound(t *testing.T) {
 		"endless on a busy host":     {step: playedStep{lasts: time.Hour}, starved: 0.8, limit: runtimes.LimitTime, after: 50 * second},
 		"in time on a busy host":     {step: playedStep{lasts: 49 * second}, starved: 0.8, after: 49 * second},
 		"late before it was stopped": {step: playedStep{lasts: 51 * second, deaf: true}, starved: 0.8, limit: runtimes.LimitTime, after: 51 * second},
+		"in time, but reported late": {step: playedStep{lasts: 49 * second, delay: 5 * second}, starved: 0.8, after: 49 * second},
+		"late, and never reported":   {step: playedStep{lasts: 11 * second, delay: time.Hour}, limit: runtimes.LimitTime, after: 11 * second},
 		"past the bound":             {step: playedStep{lasts: time.Hour}, starved: 0.95, err: runtimes.ErrStarved, after: timeout + bound},
 		"a guest that ignores Stop":  {step: playedStep{silent: true}, err: client.ErrSilent, after: timeout + 15*second},
 		"a guest that never ends":    {step: playedStep{silent: true}, starved: 1, err: client.ErrSilent, after: timeout + bound + 15*second},
@@ -96,7 +102,7 @@ func TestStarvedTimeIsNotCountedUpToItsBound(t *testing.T) {
 			if !errors.Is(err, c.err) || (err == nil && got.Limit != c.limit) || (took-c.after).Abs() > second/10 || !last.Rest {
 				t.Errorf("%s: got the limit %q and the error %v after %v, and the last watch was %+v", name, got.Limit, err, took, last)
 			}
-			if want := time.Duration(c.starved * float64(took)); (got.Starved - want).Abs() > second/10 {
+			if want := time.Duration(c.starved * float64(took)); (got.Starved - want).Abs() > second/10+c.step.delay/10 {
 				t.Errorf("%s: starved for %v, want %v", name, got.Starved, want)
 			}
 			connected.Close()
