@@ -54,12 +54,16 @@ func (p *Policy) detect(command jobs.Command, budget *searchBudget) (rule string
 	return d.rule, d.rule != "" && d.runs
 }
 
+func parseBash(text string) (*syntax.File, error) {
+	return syntax.NewParser(syntax.Variant(syntax.LangBash)).Parse(strings.NewReader(text), "")
+}
+
 func (d *detector) script(text string, depth int) {
 	if len(text) > maxScriptBytes || depth > maxShellDepth || !d.budget.spend(len(text)) {
 		d.runs = true
 		return
 	}
-	file, err := syntax.NewParser(syntax.Variant(syntax.LangBash)).Parse(strings.NewReader(text), "")
+	file, err := parseBash(text)
 	if err != nil {
 		d.runs = true
 		return

@@ -60,7 +60,7 @@ func Make(job jobs.Job, offer Offer) (Plan, error) {
 	}
 	// An earlier step could rewrite the main file, so only the first is known.
 	plan.Steps[0].Imports = p.imports(plan.Steps[0], plan.Files)
-	if plan.Tests, err = p.tests(plan.Steps); err != nil {
+	if plan.Tests, plan.testBase, err = p.tests(plan.Steps); err != nil {
 		return Plan{}, err
 	}
 	plan.Check, plan.StopOnFailure = job.Check, job.StopOnFailure
@@ -251,15 +251,16 @@ func (p planner) resolveStep(d draft, budget *searchBudget) (Step, error) {
 	if network := cmp.Or(d.Network, p.job.Network); network != nil && len(network.Allow) > 0 {
 		step.Allow = network.Allow
 	}
-	return p.limitStep(step, d)
-}
-
-// limitStep gives a step its limits, and all that depends on them.
-func (p planner) limitStep(step Step, d draft) (_ Step, err error) {
-	if step.Limits, err = p.limits(step, d); err != nil {
+	limits, err := p.limits(step, d)
+	if err != nil {
 		return Step{}, err
 	}
-	step.Env = p.environment(step.Limits, step.Allow == nil, p.job.Env, d.Env)
+	return p.withLimits(step, limits, d.Env), nil
+}
+
+// withLimits gives a step its limits, and all that depends on them.
+func (p planner) withLimits(step Step, limits jobs.Limits, env map[string]string) Step {
+	step.Limits, step.Env = limits, p.environment(limits, step.Allow == nil, p.job.Env, env)
 
 	// Every run step asks for the same interpreter, even one that it will not use, so that all
 	// jobs of a language and size share their warm sandboxes.
@@ -271,7 +272,7 @@ func (p planner) limitStep(step Step, d draft) (_ Step, err error) {
 			Env:         p.environment(step.Limits, false), // Variables can be added later, but not taken away.
 		}
 	}
-	return step, nil
+	return step
 }
 
 // environment lays the job's variables over the operator's, and sorts them.

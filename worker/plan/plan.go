@@ -30,6 +30,8 @@ type Plan struct {
 	StopOnFailure bool
 	// CarriedEntries is how many files, folders and links earlier work brings along. The worker sets it once it has counted them.
 	CarriedEntries int
+
+	testBase *testBase
 }
 
 // Step is one command with its limits, all of them set.

@@ -3,66 +3,92 @@ package plan
 import (
 	"cmp"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// Test is the last step as one test runs it. Expect is for the worker alone, and no part of the step.
+// Test is what one run of the last step has of its own. Expect is for the worker alone, and no part of the step.
 type Test struct {
 	Name string
-	Step Step
+	// Limits are all set.
+	Limits jobs.Limits
+	Stdin  []byte
 	// Expect is nil if any output will do.
 	Expect []byte
+	args   []string
 }
 
-// tests makes each of the job's tests from the last of its steps.
-func (p planner) tests(steps []Step) ([]Test, error) {
+// testBase is what all the tests' steps are made from, besides the last step.
+type testBase struct {
+	planner planner
+	// env holds the last step's own variables.
+	env map[string]string
+	// argv is the command that a test's arguments follow.
+	argv []string
+}
+
+// TestStep gives the last step as one of the plan's tests runs it. Call it as the test starts: a step
+// can hold its own copy of a large environment, and a job can have thousands of tests.
+func (p Plan) TestStep(test Test) Step {
+	step := p.Steps[len(p.Steps)-1]
+	if test.Limits != step.Limits {
+		step = p.testBase.planner.withLimits(step, test.Limits, p.testBase.env)
+	}
+	if len(test.args) > 0 {
+		step.Argv = slices.Concat(p.testBase.argv, test.args)
+	}
+	step.Stdin = test.Stdin
+	return step
+}
+
+// tests checks each of the job's tests against the last of its steps.
+func (p planner) tests(steps []Step) ([]Test, *testBase, error) {
 	if len(p.job.Tests) == 0 {
-		return nil, nil
+		return nil, nil, nil
 	}
 	drafts, err := p.drafts()
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	last, lastDraft := steps[len(steps)-1], drafts[len(drafts)-1]
+	base := &testBase{planner: p, env: lastDraft.Env, argv: last.Argv}
+	// The plan must not keep a second copy of the job's input alive.
+	base.planner.job = jobs.Job{Env: p.job.Env}
+	if i := slices.IndexFunc(p.job.Tests, func(test jobs.Test) bool { return len(test.Args) > 0 }); i >= 0 && p.lastIsShell(lastDraft) {
+		if base.argv, err = shellForArguments(last.Argv); err != nil {
+			return nil, nil, invalid(fmt.Sprintf("tests[%d].args", i), "cannot be added to the command, as %v", err)
+		}
+	}
 	var seconds float64
 	for _, step := range steps[:len(steps)-1] {
 		seconds += step.Limits.TimeoutS
 	}
-	// Most tests have the same limits, and so can share all that follows from those.
-	byLimits := map[jobs.Limits]Step{{}: last}
 	tests := make([]Test, len(p.job.Tests))
 	for i, test := range p.job.Tests {
-		step, known := byLimits[test.Limits]
-		if !known {
+		made := Test{Name: cmp.Or(test.Name, "test-"+strconv.Itoa(i+1)), Limits: last.Limits, Stdin: test.StdinBase64, Expect: test.ExpectBase64, args: test.Args}
+		if test.Limits != (jobs.Limits{}) {
 			d := lastDraft
 			d.field, d.Limits = fmt.Sprintf("tests[%d]", i), Overlay(d.Limits, test.Limits)
-			if step, err = p.limitStep(last, d); err != nil {
-				return nil, err
+			if made.Limits, err = p.limits(last, d); err != nil {
+				return nil, nil, err
 			}
-			byLimits[test.Limits] = step
 		}
-		if step.Stdin = test.StdinBase64; test.Stdin != "" {
-			step.Stdin = []byte(test.Stdin)
+		if test.Stdin != "" {
+			made.Stdin = []byte(test.Stdin)
 		}
-		if len(test.Args) > 0 {
-			step.Argv = withArgs(step.Argv, p.lastIsShell(lastDraft), test.Args)
-		}
-		tests[i] = Test{Name: cmp.Or(test.Name, "test-"+strconv.Itoa(i+1)), Step: step, Expect: test.ExpectBase64}
 		if test.Expect != nil {
-			tests[i].Expect = append([]byte{}, *test.Expect...)
+			made.Expect = append([]byte{}, *test.Expect...)
 		}
-		seconds += step.Limits.TimeoutS
+		tests[i] = made
+		seconds += made.Limits.TimeoutS
 	}
 	if seconds > p.offer.MaxJobS {
-		return nil, notOffered("tests", "the timeout_s of all steps and tests come to %s, and the operator's ceiling for one job is %s; lower limits.timeout_s",
+		return nil, nil, notOffered("tests", "the timeout_s of all steps and tests come to %s, and the operator's ceiling for one job is %s; lower limits.timeout_s",
 			number(seconds), number(p.offer.MaxJobS))
 	}
-	return tests, nil
+	return tests, base, nil
 }
 
 // lastIsShell looks at a profile's own command, as its draft may have it wrapped in another.
@@ -71,19 +97,4 @@ func (p planner) lastIsShell(last draft) bool {
 		return p.profile.Run.Argv == nil
 	}
 	return last.Command.Argv == nil
-}
-
-var usesArguments = regexp.MustCompile(`\$\{?[1-9@*#]`)
-
-// withArgs adds arguments to a command. A shell gets them as $1 and so on, and a line that names none has them added at its end.
-func withArgs(argv []string, shell bool, args []string) []string {
-	if !shell {
-		return slices.Concat(argv, args)
-	}
-	line := argv[len(argv)-1]
-	if !usesArguments.MatchString(line) {
-		line = strings.TrimRight(line, " \t\r\n;") + ` "$@"`
-	}
-	// The word after the line is $0, which is otherwise the shell's name.
-	return slices.Concat(argv[:len(argv)-1], []string{line, argv[len(argv)-3]}, args)
 }

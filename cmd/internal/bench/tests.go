@@ -77,11 +77,11 @@ func (s *stack) testWithoutSandpit(ctx context.Context, job jobs.Job) (ms float6
 		return 0, err
 	}
 	for _, test := range made.Tests {
-		run, err := noSandbox(ctx, made, test.Step, dir)
+		run, err := noSandbox(ctx, made, made.TestStep(test), dir)
 		if err != nil {
 			return 0, err
 		}
-		run.Stdin = bytes.NewReader(test.Step.Stdin)
+		run.Stdin = bytes.NewReader(test.Stdin)
 		stdout, err := output(run)
 		if err != nil {
 			return 0, err

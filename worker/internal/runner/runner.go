@@ -105,6 +105,8 @@ type Run struct {
 	waited bool
 	// turn is set while the job makes a build that others may use.
 	turn *builds.Turn
+	// onOutcome, if set, may change a step's outcome before it enters the result.
+	onOutcome func(*runtimes.Outcome)
 }
 
 // Run writes the steps' output, measurements and verdict into result. A *jobs.InvalidError blames the
@@ -286,6 +288,9 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	began := time.Now()
 	outcome, err := r.sandbox.Exec(ctx, exec)
 	r.request.OnStage("exec")
+	if r.onOutcome != nil {
+		r.onOutcome(&outcome)
+	}
 	if err != nil {
 		if ctx.Err() != nil {
 			// A cancelled job still shows what it had printed.

@@ -66,8 +66,10 @@ func (r Request) onlyTests() bool {
 
 // testMB is the memory that a test can hold in its sandbox, and that its output can take in the worker.
 func testMB(test plan.Test, carriedMB int) int {
-	limits := test.Step.Limits
-	return carriedMB + limits.MemoryMB + limits.DiskMB + len(test.Step.Stdin)>>20 + 3*comparedBytes(test)>>20
+	// Each of two streams is read as a head and half as much of a tail, into buffers that grow by a quarter.
+	// What output_bytes keeps of each is held as bytes, and as text of up to twice their size.
+	outputBytes := 4*comparedBytes(test) + 6*test.Limits.OutputBytes
+	return carriedMB + test.Limits.MemoryMB + test.Limits.DiskMB + len(test.Stdin)>>20 + outputBytes>>20
 }
 
 // comparedBytes is how much of a test's output the worker reads. Whatever output_bytes says, it leaves room for more
@@ -75,13 +77,13 @@ func testMB(test plan.Test, carriedMB int) int {
 func comparedBytes(test plan.Test) int {
 	const least, large = 1 << 20, 16 << 20
 	if test.Expect == nil {
-		return test.Step.Limits.OutputBytes
+		return test.Limits.OutputBytes
 	}
 	room := least
 	for room < min(8*len(test.Expect), large) || room < 2*len(test.Expect) {
 		room *= 2
 	}
-	return max(room, test.Step.Limits.OutputBytes)
+	return max(room, test.Limits.OutputBytes)
 }
 
 // listTests enters every test as skipped, so that a result names them all however the job ends.
@@ -116,7 +118,7 @@ func (r *Run) runTests(ctx context.Context) error {
 		r.releaseSandbox(r.request.ReuseKey != "" && !r.hitLimit)
 		r.request.OnStage("load")
 	}
-	if r.egress == nil && len(r.request.Tests[0].Step.Allow) > 0 {
+	if r.egress == nil && len(r.request.Steps[len(r.request.Steps)-1].Allow) > 0 {
 		// The limits on traffic are for the whole job.
 		r.egress = r.runner.Proxy.Session(r.request.OperatorAllow)
 	}
@@ -147,8 +149,10 @@ func (r *Run) saveBuilt(ctx context.Context, to *spool.Spool) error {
 		return explainExport(err, limit)
 	}
 	r.request.CarriedEntries = countEntries(to.Section(0))
+	next := r.request.Steps[len(r.request.Steps)-1]
 	for _, test := range r.request.Tests {
-		if err := r.checkRoomToCarry(last, test.Step); err != nil {
+		next.Limits = test.Limits
+		if err := r.checkRoomToCarry(last, next); err != nil {
 			return err
 		}
 	}
@@ -226,7 +230,7 @@ func (s *suite) wanted() int {
 func (s *suite) start(ctx context.Context, index int) bool {
 	r := s.run
 	test, alone := r.request.Tests[index], len(s.stops) == 0
-	releaseCPU, ok := r.runner.testCPUs.take(test.Step.Limits.CPUs, r.runner.CPUs, alone)
+	releaseCPU, ok := r.runner.testCPUs.take(test.Limits.CPUs, r.runner.CPUs, alone)
 	if !ok {
 		return false
 	}
@@ -252,7 +256,7 @@ func (s *suite) start(ctx context.Context, index int) bool {
 
 // newRun gives a run whose one step is the test's. It knows nothing of what is expected, and has no live output.
 func (s *suite) newRun(test plan.Test) *Run {
-	r, step := s.run, test.Step
+	r, step := s.run, s.run.request.TestStep(test)
 	step.Limits.OutputBytes = comparedBytes(test)
 	request := r.request
 	request.Steps, request.Tests = []plan.Step{step}, nil
@@ -261,10 +265,16 @@ func (s *suite) newRun(test plan.Test) *Run {
 }
 
 func (s *suite) runTest(ctx context.Context, own *Run, test plan.Test) (err error) {
+	var problem string
+	// The whole output is compared and cut at once, so that only what is kept is ever copied.
+	own.onOutcome = func(outcome *runtimes.Outcome) {
+		problem = wrongOutput(own.request.Check, outcome.Stdout, test.Expect)
+		outcome.Stdout, outcome.Stderr = clip(outcome.Stdout, test.Limits.OutputBytes), clip(outcome.Stderr, test.Limits.OutputBytes)
+	}
 	if s.built.Size() == 0 {
-		err = own.loadInput(ctx, test.Step)
+		err = own.loadInput(ctx, own.request.Steps[0])
 	} else {
-		own.sandbox, err = own.openSandbox(ctx, test.Step, func(ctx context.Context, sandbox *pool.Lease) error {
+		own.sandbox, err = own.openSandbox(ctx, own.request.Steps[0], func(ctx context.Context, sandbox *pool.Lease) error {
 			own.result.Reused = sandbox.Reused
 			return loadBuilt(ctx, sandbox, s.built.Section(0))
 		})
@@ -280,20 +290,23 @@ func (s *suite) runTest(ctx context.Context, own *Run, test plan.Test) (err erro
 		return err
 	}
 	step := &result.Steps[0]
-	stdout, stderr := captures(result.Output)
-	if step.Status == jobs.StatusSucceeded && test.Expect != nil {
-		problem := fmt.Sprintf("at %d bytes, it is far longer than expected", int64(len(stdout.Data))+stdout.Dropped)
-		if stdout.Dropped == 0 {
-			problem = difference(own.request.Check, stdout.Data, test.Expect)
-		}
-		if problem != "" {
-			step.Status, step.Reason, result.Message = jobs.StatusFailed, jobs.ReasonWrongAnswer, "The output is wrong: "+problem+"."
-		}
+	if step.Status == jobs.StatusSucceeded && problem != "" {
+		step.Status, step.Reason, result.Message = jobs.StatusFailed, jobs.ReasonWrongAnswer, "The output is wrong: "+problem+"."
 	}
-	step.Limits = test.Step.Limits
+	step.Limits = test.Limits
 	result.Status, result.Reason = step.Status, step.Reason
-	result.Output = newOutput(clip(stdout, step.Limits.OutputBytes), clip(stderr, step.Limits.OutputBytes))
 	return err
+}
+
+// wrongOutput is empty if the output is as expected, or if any will do.
+func wrongOutput(check jobs.Check, stdout runtimes.Captured, expect []byte) string {
+	switch {
+	case expect == nil:
+		return ""
+	case stdout.Dropped > 0:
+		return fmt.Sprintf("at %d bytes, it is far longer than expected", int64(len(stdout.Data))+stdout.Dropped)
+	}
+	return difference(check, stdout.Data, expect)
 }
 
 func loadBuilt(ctx context.Context, sandbox *pool.Lease, archive io.Reader) error {

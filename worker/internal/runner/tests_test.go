@@ -1,10 +1,12 @@
 package runner
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	goruntime "runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -64,6 +66,12 @@ func (s *scriptedSandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtime
 		return runtimes.Outcome{}, errors.New("this sandbox cannot run that")
 	}
 	s.used = true
+	if printed == "flood" {
+		full := func() runtimes.Captured {
+			return runtimes.Captured{Data: bytes.Repeat([]byte("a\xff"), exec.OutputBytes/2)}
+		}
+		return runtimes.Outcome{Stdout: full(), Stderr: full()}, nil
+	}
 	s.runtime.change(func() { s.runtime.running++ })
 	defer s.runtime.change(func() { s.runtime.running-- })
 	select {
@@ -75,7 +83,7 @@ func (s *scriptedSandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtime
 }
 
 // scriptedTestMB is what each test of runScripts needs.
-const scriptedTestMB = 103
+const scriptedTestMB = 104
 
 // runScripts must be called in a bubble. Every test expects "right".
 func runScripts(ctx context.Context, runtime *scripted, cpus int, stop bool, scripts []string) (result jobs.Result, err error) {
@@ -88,8 +96,7 @@ func runScripts(ctx context.Context, runtime *scripted, cpus int, stop bool, scr
 	step := plan.Step{Kind: jobs.KindRun, Limits: jobs.Limits{MemoryMB: 90, DiskMB: 10, CPUs: 0.5, OutputBytes: 100}}
 	made := plan.Plan{Runtime: runtimes.Docker, Steps: []plan.Step{step}, StopOnFailure: stop}
 	for i, script := range scripts {
-		step.Stdin = []byte(script)
-		made.Tests = append(made.Tests, plan.Test{Name: fmt.Sprint(i), Step: step, Expect: []byte("right")})
+		made.Tests = append(made.Tests, plan.Test{Name: fmt.Sprint(i), Limits: step.Limits, Stdin: []byte(script), Expect: []byte("right")})
 	}
 	run, err := runner.Run(ctx, Request{Plan: made, OnStart: func() {}, OnStage: func(string) {}}, &result)
 	run.Close()
@@ -166,6 +173,23 @@ func TestAFailureStopsLaterTestsAndAFaultStopsAll(t *testing.T) {
 		defer cancel()
 		if got, err = runScripts(ctx, &scripted{}, 2, false, []string{"1 right", "900000 right", "1 right"}); err == nil || reasons(got) != ",cancelled,skipped" || *got.TestsPassed != 1 {
 			t.Errorf("after a cancel: %s: %v", reasons(got), err)
+		}
+	})
+}
+
+func TestATestsOutputFitsWhatIsReservedForIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var before, after goruntime.MemStats
+		goruntime.ReadMemStats(&before)
+		got, err := runScripts(t.Context(), &scripted{}, 1, false, []string{"1 flood"})
+		goruntime.ReadMemStats(&after)
+		// A real sandbox holds the streams' tails too.
+		const reserved, tails = (scriptedTestMB - 100) << 20, 1 << 20
+		if took := after.TotalAlloc - before.TotalAlloc; err != nil || took+tails > reserved {
+			t.Errorf("it took %d bytes of %d: %v", took+tails, reserved, err)
+		}
+		if got.Reason != jobs.ReasonWrongAnswer || len(got.StdoutBase64) != 100 || got.StderrDropped != 1<<20-100 {
+			t.Errorf("%s, with %d bytes kept and %d dropped", got.Reason, len(got.StdoutBase64), got.StderrDropped)
 		}
 	})
 }
