@@ -104,13 +104,26 @@ func (m *Metrics) JobFinished(report worker.Report) {
 		outcome = "warm"
 	}
 	m.sandboxes.WithLabelValues(result.Runtime, outcome).Inc()
-	for _, step := range result.Steps {
-		m.steps.WithLabelValues(result.Queue, result.Language, string(step.Kind)).Inc()
-		if limit, hit := limitOf[step.Reason]; hit {
-			m.limitHits.WithLabelValues(result.Queue, result.Language, string(step.Kind), limit).Inc()
+	count := func(kind jobs.Kind, reason string, cpuMS float64) {
+		m.steps.WithLabelValues(result.Queue, result.Language, string(kind)).Inc()
+		if limit, hit := limitOf[reason]; hit {
+			m.limitHits.WithLabelValues(result.Queue, result.Language, string(kind), limit).Inc()
 		}
-		// These come from the guest, and a counter panics if it is lowered.
-		m.cpu.WithLabelValues(result.Queue).Add(max(step.CPUMS, 0) / 1000)
+		// Times come from the guest, and a counter panics if it is lowered.
+		m.cpu.WithLabelValues(result.Queue).Add(max(cpuMS, 0) / 1000)
+	}
+	last, tested := len(result.Steps)-1, false
+	for _, test := range result.Tests {
+		if test.Reason != jobs.ReasonSkipped {
+			count(result.Steps[last].Kind, test.Reason, test.CPUMS)
+			tested = true
+		}
+	}
+	for i, step := range result.Steps {
+		// If any test ran, the last step repeats one of them.
+		if i < last || !tested {
+			count(step.Kind, step.Reason, step.CPUMS)
+		}
 		m.throttled.WithLabelValues(result.Queue).Add(max(step.ThrottledMS, 0) / 1000)
 	}
 }

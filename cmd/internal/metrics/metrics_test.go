@@ -10,7 +10,9 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
+	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -25,4 +27,24 @@ func TestAJanitorPartThatFailsHasASeriesForItsAlert(t *testing.T) {
 		watcher.Handler().ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 		return strings.Contains(page.Body.String(), `sandpit_janitor_last_sweep_timestamp_seconds{part="queues"} 0`)
 	})
+}
+
+func TestEveryTestThatRanCountsOnce(t *testing.T) {
+	build, skipped := jobs.StepResult{Kind: jobs.KindBuild, CPUMS: 1000}, jobs.TestResult{Reason: jobs.ReasonSkipped}
+	m := metrics.New("")
+	m.JobFinished(worker.Report{Result: jobs.Result{Queue: "unbuilt", Steps: []jobs.StepResult{build}, Tests: []jobs.TestResult{skipped}}})
+	m.JobFinished(worker.Report{Result: jobs.Result{
+		Queue: "q", Language: "c", Steps: []jobs.StepResult{build, {Kind: jobs.KindRun, Reason: jobs.ReasonTimeLimit, CPUMS: 4000}},
+		Tests: []jobs.TestResult{{CPUMS: 2000}, {Reason: jobs.ReasonTimeLimit, CPUMS: 4000}, {Reason: jobs.ReasonTimeLimit, CPUMS: 8000}, skipped},
+	}})
+	page := httptest.NewRecorder()
+	m.Handler().ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+	for _, want := range []string{
+		`job_cpu_seconds_total{queue="unbuilt"} 1`, `job_cpu_seconds_total{queue="q"} 15`, `steps_total{kind="run",language="c",queue="q"} 3`,
+		`limit_hits_total{kind="run",language="c",limit="timeout_s",queue="q"} 2`,
+	} {
+		if !strings.Contains(page.Body.String(), want+"\n") {
+			t.Errorf("no line ends in %s", want)
+		}
+	}
 }
