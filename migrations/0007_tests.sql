@@ -1,6 +1,27 @@
 -- +goose Up
 
--- These two views come first, so that no write waits while they wait for their readers.
+-- This stops no read or write. It makes an autovacuum give way, which the short waits below would not.
+LOCK TABLE sandpit_jobs IN SHARE UPDATE EXCLUSIVE MODE;
+
+-- +goose StatementBegin
+-- Readers lock the views in any order. So this takes all of them and their table, or lets go of all before a deadlock is declared.
+DO $$
+DECLARE
+    usual text := current_setting('lock_timeout');
+BEGIN
+    PERFORM set_config('lock_timeout', '200ms', true);
+    LOOP
+        BEGIN
+            LOCK TABLE job_history, job_steps, job_limit_hits;
+            EXIT;
+        EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+            PERFORM pg_sleep(0.2);
+        END;
+    END LOOP;
+    PERFORM set_config('lock_timeout', usual, true);
+END $$;
+-- +goose StatementEnd
+
 CREATE OR REPLACE VIEW job_steps AS
 SELECT j.queue, j.id, j.language, j.runtime, j.labels, j.submitted_at, j.finished_at,
        s.number::integer AS step,
@@ -48,13 +69,6 @@ WHERE l.limit_name IS NOT NULL
         @.stdout_dropped > 0 || @.stderr_dropped > 0 || @.throttled_ms > 1000 ||
         @.reason == "time_limit" || @.reason == "memory_limit" || @.reason == "disk_full" || @.reason == "process_limit")))'
        OR j.summary @? '$.steps[*] ? (@.reason == "cpu_limit")');
-
--- It joins sandpit_jobs_limited, which need not be built again. The view above repeats both conditions to the letter.
-CREATE INDEX IF NOT EXISTS sandpit_jobs_cpu_limited ON sandpit_jobs (finished_at)
-    WHERE summary @? '$.steps[*] ? (@.reason == "cpu_limit")';
-
--- This locks the view and then its table, in the order that readers do, so that the two cannot wait for each other.
-LOCK TABLE job_history;
 
 -- The counts have columns, so that a page of history unpacks no summary.
 ALTER TABLE sandpit_jobs ADD COLUMN tests integer, ADD COLUMN tests_passed integer;

@@ -1,15 +1,18 @@
 package store_test
 
 import (
+	"database/sql"
 	"errors"
 	"strings"
 	"sync"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/pressly/goose/v3"
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
+	"github.com/sandpit-run/sandpit/migrations"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -62,5 +65,35 @@ func TestAnOlderReplicaStartsUntilTheSchemaSaysNo(t *testing.T) {
 func TestABadURLKeepsItsPassword(t *testing.T) {
 	if _, err := store.Open(t.Context(), "postgres://u:se cret@[bad/db"); err == nil || strings.Contains(err.Error(), "cret") {
 		t.Fatalf("got %v", err)
+	}
+}
+
+func TestAMigrationDoesNotDeadlockWithAReaderOfSeveralViews(t *testing.T) {
+	t.Parallel()
+	for _, views := range [][2]string{{"job_history", "job_steps"}, {"job_limit_hits", "job_history"}} {
+		url, ctx := testenv.Postgres(t), t.Context()
+		db, err := sql.Open("pgx", url)
+		must.Succeed(t, err)
+		defer db.Close()
+		provider, err := goose.NewProvider(goose.DialectPostgres, db, migrations.Files, goose.WithTableName("sandpit_migrations"))
+		must.Succeed(t, err)
+		_, err = provider.UpTo(ctx, 6)
+		must.Succeed(t, err)
+		reader, err := db.BeginTx(ctx, nil)
+		must.Succeed(t, err)
+		_, err = reader.ExecContext(ctx, "SELECT FROM "+views[0])
+		must.Succeed(t, err)
+
+		done := make(chan error, 1)
+		go func() {
+			_, err := provider.Up(ctx)
+			done <- err
+		}()
+		testenv.Eventually(t, "the migration waits for the reader", func() (waits bool) {
+			return db.QueryRowContext(ctx, `SELECT count(*) > 0 FROM pg_stat_activity
+				WHERE datname = current_database() AND wait_event_type = 'Lock'`).Scan(&waits) == nil && waits
+		})
+		_, err = reader.ExecContext(ctx, "SELECT FROM "+views[1])
+		must.Succeed(t, errors.Join(err, reader.Commit(), <-done))
 	}
 }
