@@ -84,7 +84,7 @@ WHERE b.workspace IS NULL`
 const trimBuildsSQL = `
 WITH ranked AS (
     SELECT key, count(*) OVER newer AS count, sum(stored_bytes) OVER newer AS bytes FROM sandpit_builds
-    WHERE queue = $1 AND builder IS NULL WINDOW newer AS (ORDER BY used_at DESC ROWS UNBOUNDED PRECEDING)
+    WHERE queue = $1 AND workspace IS NOT NULL WINDOW newer AS (ORDER BY used_at DESC ROWS UNBOUNDED PRECEDING)
 )
 DELETE FROM sandpit_builds WHERE queue = $1 AND key = ANY (ARRAY(
     SELECT key FROM sandpit_builds
@@ -101,10 +101,18 @@ func (s *Store) SaveBuild(ctx context.Context, queue string, key []byte, build B
 
 const ownBuild = ` WHERE queue = $1 AND key = $2 AND builder = $3 AND epoch = $4`
 
+const dropStaleMarksSQL = `
+DELETE FROM sandpit_builds WHERE queue = $1 AND key = ANY (ARRAY(
+    SELECT key FROM sandpit_builds
+    WHERE queue = $1 AND workspace IS NULL AND builder IS NULL AND used_at <= now() - $2::interval FOR UPDATE SKIP LOCKED))`
+
 // MarkBuildUnshared ends the claim's turn as the builder, and has the jobs that wait each build for themselves.
+// The queue's marks that no longer count go, so it never has more than it made within unsharedFor.
 func (s *Store) MarkBuildUnshared(ctx context.Context, claim Claim, key []byte) error {
-	_, err := s.pool.Exec(ctx, `UPDATE sandpit_builds SET builder = NULL, epoch = NULL, used_at = now()`+ownBuild, claim.Queue, key, claim.ID, claim.Epoch)
-	return err
+	var batch pgx.Batch
+	batch.Queue(`UPDATE sandpit_builds SET builder = NULL, epoch = NULL, used_at = now()`+ownBuild, claim.Queue, key, claim.ID, claim.Epoch)
+	batch.Queue(dropStaleMarksSQL, claim.Queue, unsharedFor)
+	return s.pool.SendBatch(ctx, &batch).Close()
 }
 
 // AbandonBuild ends the claim's turn as the builder, and has one of the jobs that wait take over.

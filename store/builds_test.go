@@ -8,6 +8,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/store"
 )
@@ -88,5 +91,38 @@ func TestAQueueKeepsTheBuildsThatItUsedLast(t *testing.T) {
 		if used, unused, added := has(queue, "used"), has(queue, "unused"), has(queue, "new"); !used || unused || !added {
 			t.Errorf("bounded by %s: has used %v, unused %v, new %v", queue, used, unused, added)
 		}
+	}
+}
+
+func TestFailedBuildsPushOutNoneAndDoNotPileUp(t *testing.T) {
+	t.Parallel()
+	url, ctx := testenv.Postgres(t), t.Context()
+	s := open(t, url)
+	_, err := s.Migrate(ctx)
+	must.Succeed(t, err)
+	conn, err := pgx.Connect(ctx, url)
+	must.Succeed(t, err)
+	defer conn.Close(ctx)
+	claim := claimed(t, s, "builder")
+	save := func(key string) {
+		must.Succeed(t, s.SaveBuild(ctx, "q", []byte(key), store.Build{Workspace: []byte("w")}, store.BuildBounds{Count: 2, Bytes: 100}))
+	}
+	take := func(key string) []byte {
+		_, err := s.TakeBuild(ctx, claim, []byte(key))
+		must.Succeed(t, err)
+		return []byte(key)
+	}
+	save("old")
+	take("building")
+	must.Succeed(t, s.MarkBuildUnshared(ctx, claim, take("stale")))
+	_, err = conn.Exec(ctx, `UPDATE sandpit_builds SET used_at = used_at - interval '61 seconds'`)
+	must.Succeed(t, err)
+	must.Succeed(t, s.MarkBuildUnshared(ctx, claim, take("failed1")))
+	must.Succeed(t, s.MarkBuildUnshared(ctx, claim, take("failed2")))
+	save("new")
+	var keys string
+	must.Succeed(t, conn.QueryRow(ctx, `SELECT string_agg(encode(key, 'escape'), ' ' ORDER BY key) FROM sandpit_builds`).Scan(&keys))
+	if keys != "building failed1 failed2 new old" {
+		t.Errorf("the table has %s", keys)
 	}
 }
