@@ -122,7 +122,7 @@ type StepResult struct {
 	// StarvedMS is how long the host kept the step from CPU that it was owed.
 	StarvedMS float64 `json:"starved_ms"`
 	// Cached is set if the build's output came from an identical earlier build of this queue.
-	Cached bool `json:"cached,omitempty"`
+	Cached bool `json:"cached"`
 }
 
 // Artifact is a returned file. A large one has Object instead of Base64.
