@@ -1,6 +1,7 @@
 package runtimes
 
 import (
+	"context"
 	"errors"
 	"time"
 )
@@ -17,6 +18,15 @@ var ErrStarved = errors.New("the host was too busy")
 // MostStarved is the Exec.MostStarved of a job's step with this timeout.
 func MostStarved(timeout time.Duration) time.Duration {
 	return min(max(starvedPerTimeout*timeout, leastStarved), mostStarved)
+}
+
+// Meter reads how much CPU time a sandbox has used. It is safe for concurrent use.
+type Meter func(ctx context.Context) (time.Duration, error)
+
+// Metered is a Sandbox that may be watched from outside. A wrapper that embeds Sandbox hides it.
+type Metered interface {
+	// Meter is nil unless the sandbox also measures starved time.
+	Meter() Meter
 }
 
 // Watch asks how long a step has been starved. The first for a step begins the watch on it.

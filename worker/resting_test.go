@@ -4,11 +4,13 @@ import (
 	"fmt"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes/docker"
 )
 
 // hundredMB gives a job that reserves just that.
@@ -49,6 +51,38 @@ func TestSleepersHoldNoOneUpWhileThereIsMemory(t *testing.T) {
 		return err == nil && delivery != nil && delivery.ID == "waits"
 	})
 	must.Succeed(t, r.Broker.Cancel(t.Context(), queue, "last"))
+	want(t, wait(), jobs.StatusSucceeded, "", "")
+}
+
+func TestLargeSleepersLeaveTheRestOfTheMemoryToSmallJobs(t *testing.T) {
+	t.Parallel()
+	r, config := rig.New(t), onDocker(t).OnIdleCPUs()
+	host, err := config.Runtimes[0].Check(t.Context())
+	must.Succeed(t, err)
+	slots := 2 * host.CPUs
+	config.MemoryMB, config.Grace = 500*slots+384, 1
+	w, _ := r.Worker(t, config)
+	for i := range slots {
+		job := hundredMB(fmt.Sprint("sleeper-", i), "sleep 1000")
+		job.Limits.MemoryMB += 400
+		r.Start(t, job)
+	}
+	testenv.Eventually(t, "every sleeper rests", func() bool { return w.State().Slots == 2*slots })
+	want(t, r.Run(t, bash("small", "true")), jobs.StatusSucceeded, "", "")
+}
+
+func TestNoJobRestsWhereStarvedTimeWouldCount(t *testing.T) {
+	t.Parallel()
+	r, config := rig.New(t), onEngine(t, docker.Config{NoCells: true}).OnIdleCPUs()
+	w, _ := r.Worker(t, config)
+	slots, wait := w.State().Slots, r.Start(t, bash("sleeper", "sleep 1"))
+	testenv.Eventually(t, "the job is taken", func() bool { return w.State().Busy == 1 })
+	for state := w.State(); state.Busy == 1; state = w.State() {
+		if state.Slots != slots {
+			t.Fatal("a job in a container gave its slot back")
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
 	want(t, wait(), jobs.StatusSucceeded, "", "")
 }
 

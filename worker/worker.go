@@ -64,7 +64,7 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 	if spec, err := config.Offer.WarmSpec("bash"); err == nil {
 		w.checker.Canary.Fallback = &spec
 	}
-	w.budget = capacity.NewBudget(config.Offer.CapacityMB, capacity.Hooks{Borrow: w.borrow, Repaid: w.health.RequestCheck, WaitEnded: w.dispatcher.wake})
+	w.budget = capacity.NewBudget(config.Offer.CapacityMB, capacity.Hooks{Borrow: w.borrow, Repaid: w.health.RequestCheck, Changed: w.dispatcher.wake})
 	w.dispatcher.paused = func(queue string) bool { return !w.health.Accepts(queue) || !w.hasMemory() }
 	w.dispatcher.rested = func(queue, id string) {
 		if err := config.Broker.PublishResting(queue, id); err != nil {
@@ -92,11 +92,12 @@ func (w *Worker) newSlots(fixed bool) *capacity.Slots {
 }
 
 // hasMemory reports whether a job may be pulled. One that must wait for memory is out of other replicas' reach,
-// so beyond a job for each slot there must be room for another of the average size.
+// so beyond a job for each slot there must be room for another: of the default size, or of the average if that is less.
 func (w *Worker) hasMemory() bool {
 	usage := w.budget.Usage()
 	_, inHand := w.slots.Load()
-	return !usage.Waiting && (inHand < w.config.Slots || usage.UsedMB+usage.UsedMB/inHand <= usage.LimitMB)
+	defaultMB := w.config.Offer.Limits.MemoryMB + w.config.Offer.Limits.DiskMB
+	return !usage.Waiting && (inHand < w.config.Slots || usage.UsedMB+min(defaultMB, usage.UsedMB/inHand) <= usage.LimitMB)
 }
 
 // Run migrates the database, creates the queues, and works until ctx ends. Then it drains: it stops

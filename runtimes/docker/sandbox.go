@@ -42,6 +42,14 @@ func (s *sandbox) SharesQuotas() bool {
 	return (isContainer || s.sharedUser) && !s.gvisor
 }
 
+// Meter implements runtimes.Metered.
+func (s *sandbox) Meter() runtimes.Meter {
+	if cell, isCell := s.enclosure.(*cellEnclosure); isCell {
+		return cell.cpuUsed
+	}
+	return nil
+}
+
 func (s *sandbox) Resize(ctx context.Context, size runtimes.Size) error {
 	err := s.Client.Resize(ctx, size)
 	if err == nil {

@@ -32,8 +32,8 @@ type Hooks struct {
 	// Borrow asks the host's other replicas for room beyond the share, and Repaid tells them that the loan has ended.
 	Borrow func(ctx context.Context, mb int) bool
 	Repaid func()
-	// WaitEnded is called when Usage.Waiting turns false.
-	WaitEnded func()
+	// Changed is called whenever there may be more room, or Usage.Waiting has turned false.
+	Changed func()
 }
 
 // Usage is a budget at one moment.
@@ -80,7 +80,7 @@ func (b *Budget) Reserve(ctx context.Context, mb int) (release func(), err error
 	if waits {
 		err = b.wait(ctx, mb)
 		b.locked(func() { b.usage.Waiting = false })
-		b.hooks.WaitEnded()
+		b.hooks.Changed()
 	}
 	if err != nil {
 		return nil, err
@@ -157,6 +157,7 @@ func (b *Budget) locked(change func()) {
 }
 
 func (b *Budget) signal() {
+	b.hooks.Changed()
 	select {
 	case b.freed <- struct{}{}:
 	default:

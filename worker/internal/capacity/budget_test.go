@@ -13,7 +13,7 @@ import (
 
 func TestNoJobPassesOneThatWaitsNorTheBudget(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := NewBudget(1000, Hooks{WaitEnded: func() {}})
+		b := NewBudget(1000, Hooks{Changed: func() {}})
 		random := rand.New(rand.NewPCG(3, 4))
 		var group sync.WaitGroup
 		var used, large atomic.Int64
@@ -49,7 +49,7 @@ func TestNoJobPassesOneThatWaitsNorTheBudget(t *testing.T) {
 func TestAJobAboveTheShareWaitsForALoan(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var granted atomic.Bool
-		b := NewBudget(900, Hooks{Borrow: func(context.Context, int) bool { return granted.Load() }, Repaid: func() {}, WaitEnded: func() {}})
+		b := NewBudget(900, Hooks{Borrow: func(context.Context, int) bool { return granted.Load() }, Repaid: func() {}, Changed: func() {}})
 		if b.Share(2, 500); b.Usage().LimitMB != 200 {
 			t.Fatalf("beside a borrower: %+v", b.Usage())
 		}
@@ -70,4 +70,17 @@ func TestAJobAboveTheShareWaitsForALoan(t *testing.T) {
 			t.Fatalf("the neighbours got no turn: %v, %v", time.Since(began), err)
 		}
 	})
+}
+
+func TestEveryGainOfRoomIsTold(t *testing.T) {
+	var b *Budget
+	toldMB := 0
+	b = NewBudget(1000, Hooks{Changed: func() { toldMB = b.Usage().LimitMB - b.Usage().UsedMB }})
+	release, _ := b.TryReserve(100)
+	if b.Share(1, 0); toldMB != 400 {
+		t.Errorf("after a new share, %d MB are known to be free", toldMB)
+	}
+	if release(); toldMB != 500 {
+		t.Errorf("after a release, %d MB are known to be free", toldMB)
+	}
 }

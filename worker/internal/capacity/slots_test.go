@@ -8,7 +8,11 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes"
 )
+
+func asleep(context.Context) (time.Duration, error) { return 0, nil }
 
 // machine is a host of two CPUs whose worker has an endless backlog of like jobs, none of which ends.
 type machine struct {
@@ -16,6 +20,7 @@ type machine struct {
 	others, each float64
 	// stuck jobs never get as far as their programs.
 	stuck, unreadable bool
+	meter             runtimes.Meter
 
 	mutex  sync.Mutex
 	jobs   []*Slot
@@ -41,8 +46,8 @@ func (m *machine) fill(slots *Slots) {
 		slot := slots.Take(func() { m.rested++ })
 		if m.jobs = append(m.jobs, slot); !m.stuck {
 			// A job of two steps is still one job.
-			slot.Begin()
-			slot.Begin()
+			slot.Begin(m.meter)
+			slot.Begin(m.meter)
 		}
 	}
 }
@@ -52,14 +57,15 @@ func TestJobsAreTakenWhileCPUsAreIdle(t *testing.T) {
 		*machine
 		want int
 	}{
-		"sleepers, up to the bound":           {&machine{}, 4 * jobsPerSlot},
-		"sleepers beside one busy CPU":        {&machine{others: 1}, 4 * jobsPerSlot},
-		"sleepers on a host that others fill": {&machine{others: 2}, 4},
-		"jobs of the default size":            {&machine{each: 0.5}, 4},
-		"jobs of a whole CPU":                 {&machine{each: 1}, 4},
-		"jobs that mostly wait":               {&machine{each: 0.1}, 16},
-		"jobs that wait for a sandbox":        {&machine{stuck: true}, 4},
-		"a host that tells nothing":           {&machine{unreadable: true}, 4},
+		"sleepers, up to the bound":           {&machine{meter: asleep}, 4 * jobsPerSlot},
+		"sleepers that are not measured":      {&machine{}, 4},
+		"sleepers beside one busy CPU":        {&machine{meter: asleep, others: 1}, 4 * jobsPerSlot},
+		"sleepers on a host that others fill": {&machine{meter: asleep, others: 2}, 4},
+		"jobs of the default size":            {&machine{meter: asleep, each: 0.5}, 4},
+		"jobs of a whole CPU":                 {&machine{meter: asleep, each: 1}, 4},
+		"jobs that mostly wait":               {&machine{meter: asleep, each: 0.1}, 16},
+		"jobs that wait for a sandbox":        {&machine{meter: asleep, stuck: true}, 4},
+		"a host that tells nothing":           {&machine{meter: asleep, unreadable: true}, 4},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -85,7 +91,7 @@ func TestJobsAreTakenWhileCPUsAreIdle(t *testing.T) {
 
 func TestAnOldBusyJobKeepsItsSlotAndANewOneIsNotJudged(t *testing.T) {
 	slots, rested := NewSlots(SlotsConfig{Count: 4, CPUs: 2}), ""
-	begin := func(name string) { slots.Take(func() { rested += name }).Begin() }
+	begin := func(name string) { slots.Take(func() { rested += name }).Begin(asleep) }
 	synctest.Test(t, func(*testing.T) {
 		begin("old ")
 		begin("sleeper ")
@@ -99,6 +105,46 @@ func TestAnOldBusyJobKeepsItsSlotAndANewOneIsNotJudged(t *testing.T) {
 	if rested != "sleeper " {
 		t.Errorf("these rest: %s", rested)
 	}
+}
+
+func TestOnlyRestingJobsThatWakeUpFillSlots(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var m machine
+		var woke time.Time
+		meter := func(context.Context) (time.Duration, error) {
+			m.mutex.Lock()
+			defer m.mutex.Unlock()
+			return time.Duration(m.each * float64(time.Since(woke))), nil
+		}
+		slots := NewSlots(SlotsConfig{Count: 4, CPUs: 2, ReadCPU: m.read, Freed: func() {}})
+		for range 2 {
+			m.jobs = append(m.jobs, slots.Take(func() {}))
+			m.jobs[len(m.jobs)-1].Begin(meter)
+		}
+		go slots.Run(t.Context())
+		after := func(what string, others, each float64, want int) {
+			m.mutex.Lock()
+			m.others, m.each, woke = others, each, time.Now()
+			m.mutex.Unlock()
+			time.Sleep(4 * meterInterval)
+			if free, jobs := slots.Load(); free != want || jobs != 2 {
+				t.Errorf("%s: %d jobs and %d free slots, want %d free", what, jobs, free, want)
+			}
+		}
+		after("asleep", 0, 0, 4)
+		after("asleep on a busy host", 2, 0, 4)
+		after("awake", 0, 1, 0)
+		after("asleep again", 0, 0, 4)
+		after("on a busy host again", 2, 0, 4)
+		m.jobs[0].Begin(meter)
+		after("one starts its next test", 2, 0, 3)
+		m.jobs[1].Begin(nil)
+		after("the other moves to a sandbox that is not measured", 0, 0, 3)
+		// The watch ends by itself once no job is left.
+		m.jobs[0].Release()
+		m.jobs[1].Release()
+		time.Sleep(window)
+	})
 }
 
 func TestTheKernelsCountersAreRead(t *testing.T) {

@@ -80,8 +80,8 @@ type Request struct {
 	OnStart  func()
 	OnStage  func(name string)
 	OnOutput func(step int, stderr bool, data []byte)
-	// OnExec, if set, is called as each step or test starts. Tests call it concurrently.
-	OnExec func()
+	// OnExec, if set, is called as each step or test starts, with its sandbox's meter or nil. Tests call it concurrently.
+	OnExec func(runtimes.Meter)
 }
 
 // Run is one pass through a request's steps. It holds their last sandbox until Close.
@@ -283,7 +283,11 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	r.sandbox.SetDeadline(time.Now().Add(exec.Timeout + exec.MostStarved + janitorSlack))
 	r.Started = true
 	if r.request.OnExec != nil {
-		r.request.OnExec()
+		var meter runtimes.Meter
+		if metered, ok := r.sandbox.Sandbox.(runtimes.Metered); ok {
+			meter = metered.Meter()
+		}
+		r.request.OnExec(meter)
 	}
 	began := time.Now()
 	outcome, err := r.sandbox.Exec(ctx, exec)
