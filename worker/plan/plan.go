@@ -170,3 +170,13 @@ func (o Offer) WarmSpec(language string) (runtimes.Spec, error) {
 	}
 	return plan.Spec(plan.Steps[0], 0), nil
 }
+
+// OutputMB is what the step's two streams can take in the worker: as they were read, as text, and as live frames.
+// Up to the default of 1 MiB each, they fit in the part of the host's memory that no job may reserve.
+func (s Step) OutputMB() int {
+	const streams, copies = 2, 3
+	if s.Limits.OutputBytes <= 1<<20 {
+		return 0
+	}
+	return streams * copies * s.Limits.OutputBytes >> 20
+}

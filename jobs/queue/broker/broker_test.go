@@ -128,6 +128,26 @@ func TestLargeJobsAndResultsPassThroughTheBucket(t *testing.T) {
 	}
 }
 
+func TestOnlyALargeAnswerComesThroughTheWaitersLookup(t *testing.T) {
+	b, _ := connect(t, "q")
+	for id, size := range map[string]int{"small": 10, "large": 3 << 20} {
+		pending, err := b.Start(t.Context(), broker.Message{Queue: "q", ID: id, Body: []byte("{}")})
+		must.Succeed(t, err)
+		defer pending.Close()
+		pending.LoadLargeWith(func(_ context.Context, queue, id string) (jobs.Result, error) {
+			return broker.NewResult(queue, id, jobs.StatusFailed, nil), nil
+		})
+		queued, err := b.Queued(t.Context(), "q", id)
+		must.Succeed(t, err)
+		result := broker.NewResult("q", id, jobs.StatusSucceeded, nil)
+		result.Stdout = strings.Repeat("x", size)
+		must.Succeed(t, b.PublishResult(t.Context(), result, queued.Seq))
+		if got, err := pending.Result(t.Context()); err != nil || (got.Status == jobs.StatusFailed) != (id == "large") {
+			t.Errorf("the %s answer is %s, %v", id, got.Status, err)
+		}
+	}
+}
+
 func TestAnObjectWithAChunkMissingIsDamaged(t *testing.T) {
 	b, _ := connect(t, "q")
 	ctx := t.Context()

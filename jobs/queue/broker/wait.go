@@ -2,6 +2,7 @@ package broker
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"strconv"
 	"time"
@@ -46,6 +47,9 @@ func (p *Pending) Result(ctx context.Context) (jobs.Result, error) {
 	return p.await(ctx, func(header nats.Header, _ jobs.Result) bool { return p.answers(header) }, p.findMissed)
 }
 
+// LoadLargeWith has Result get an answer that does not fit one message from lookup, which can first wait for memory.
+func (p *Pending) LoadLargeWith(lookup Lookup) { p.loadLarge = lookup }
+
 func (p *Pending) answers(header nats.Header) bool {
 	return header.Get(answersHeader) == strconv.FormatUint(p.seq, 10)
 }
@@ -69,7 +73,7 @@ func (p *Pending) findMissed(ctx context.Context) (jobs.Result, error) {
 			return jobs.Result{}, err
 		}
 		if p.answers(stored.Header) {
-			result, err := p.broker.decodeResult(ctx, p.queue, stored.Data)
+			result, err := p.decode(ctx, stored.Data)
 			if isLost(err) {
 				return p.broker.Get(ctx, p.queue, p.id)
 			}
@@ -108,6 +112,7 @@ type listener struct {
 	subscription *nats.Subscription
 	messages     chan *nats.Msg
 	reconnects   uint64
+	loadLarge    Lookup
 }
 
 func (b *Broker) listen(queue, id string) (*listener, error) {
@@ -118,6 +123,17 @@ func (b *Broker) listen(queue, id string) (*listener, error) {
 	var err error
 	l.subscription, err = b.conn.ChanSubscribe(resultsChannel.subject(queue, id), l.messages)
 	return l, err
+}
+
+func (l *listener) decode(ctx context.Context, data []byte) (jobs.Result, error) {
+	var brief jobs.Result
+	switch {
+	case l.loadLarge == nil || json.Unmarshal(data, &brief) != nil:
+		return l.broker.decodeResult(ctx, l.queue, data)
+	case brief.Object == "":
+		return brief, nil
+	}
+	return l.loadLarge(ctx, l.queue, l.id)
 }
 
 // Close stops listening.
@@ -136,7 +152,7 @@ func (l *listener) await(ctx context.Context, wanted func(nats.Header, jobs.Resu
 		case <-ctx.Done():
 			return jobs.Result{}, context.Cause(ctx)
 		case msg := <-l.messages:
-			result, err := l.broker.decodeResult(ctx, l.queue, msg.Data)
+			result, err := l.decode(ctx, msg.Data)
 			if err != nil {
 				due = time.Time{}
 			} else if result.Status.Finished() && wanted(msg.Header, result) {

@@ -133,7 +133,7 @@ func needsMove(step, next plan.Step, grew bool) bool {
 	return a != b || (grew && step.Kind == jobs.KindBuild && next.Kind != jobs.KindBuild)
 }
 
-// PeakMB is the most memory that the steps can hold, with their files. Each move carries all that was
+// PeakMB is the most memory that the steps can hold, with their files and output. Each move carries all that was
 // written so far, and holds it twice for a moment. Of the tests it counts one, as more run only where there is room.
 func (r Request) PeakMB() (peak int) {
 	carried := int(r.InputBytes >> 20)
@@ -143,7 +143,7 @@ func (r Request) PeakMB() (peak int) {
 			carried += r.Steps[i-1].Limits.DiskMB
 			peak = max(peak, 2*carried)
 		}
-		peak = max(peak, carried+step.Limits.MemoryMB+step.Limits.DiskMB+len(step.Stdin)>>20)
+		peak = max(peak, carried+step.Limits.MemoryMB+step.Limits.DiskMB+len(step.Stdin)>>20+step.OutputMB())
 	}
 	if len(steps) > 0 {
 		carried += steps[len(steps)-1].Limits.DiskMB

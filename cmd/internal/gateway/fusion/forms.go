@@ -95,7 +95,7 @@ func reservedMB(job jobs.Job, offers []plan.Offer) (mb int, err error) {
 		var planned plan.Plan
 		if planned, err = plan.Make(job, offer); err == nil {
 			for _, step := range planned.Steps {
-				mb = max(mb, step.Limits.MemoryMB+step.Limits.DiskMB)
+				mb = max(mb, step.Limits.MemoryMB+step.Limits.DiskMB+step.OutputMB())
 			}
 			return mb, nil
 		}

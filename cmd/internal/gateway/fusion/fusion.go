@@ -4,6 +4,7 @@ package fusion
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"hash/maphash"
 	"io"
@@ -86,9 +87,17 @@ func (a API) runCode(c *web.Call) error {
 	defer job.Close()
 	ctx, cancel := context.WithDeadlineCause(c.Context(), c.Began.Add(options.timeout), errDropped)
 	defer cancel()
-	result, err := job.Result(ctx, c.Results.Load)
+	result, err := job.WholeResult(ctx, c.Results.Load)
 	if err != nil {
+		var state jobs.Result
+		if errors.Is(context.Cause(ctx), errDropped) {
+			// On a busy host an endless loop is starved past the deadline. If this lookup fails, nothing is learned of it.
+			brief, cancel := context.WithTimeout(c.Context(), time.Second/2)
+			defer cancel()
+			state, _ = c.Results.State(brief, job.Queue, job.ID)
+		}
 		a.cancelJob(ctx, job.Queue, job.ID)
+		turn.end(state)
 		return err
 	}
 	turn.end(result)

@@ -115,7 +115,16 @@ func (s *Shares) Rested(queue, id string) {
 }
 
 // load is what all of a line's programs have at one moment.
-type load struct{ contenders, holding, holdingTimedOut, memoryMB int }
+type load struct {
+	contenders, holding, holdingTimedOut int
+	// withCases counts the programs that have or want memory.
+	withCases, memoryMB int
+	// workWaits is set if a program that does not linger has a case waiting.
+	workWaits bool
+}
+
+// lingers is set for a program whose cases are likely to keep their memory for long.
+func (p *program) lingers() bool { return p.out > p.holding || p.pace == timedOut }
 
 // advance lets cases through while any may go. The program that holds least goes first, and then the one that has had least.
 func (l *line) advance() {
@@ -126,6 +135,10 @@ func (l *line) advance() {
 			if p.holding+len(p.waiting) > 0 {
 				all.contenders++
 			}
+			if p.out+len(p.waiting) > 0 {
+				all.withCases++
+			}
+			all.workWaits = all.workWaits || (len(p.waiting) > 0 && !p.lingers())
 			if p.pace == timedOut {
 				all.holdingTimedOut += p.holding
 			}
@@ -147,7 +160,7 @@ func (l *line) advance() {
 	}
 }
 
-// allows keeps a quarter of the slots and of the memory for the programs that come next. The other slots still
+// allows keeps a quarter of the slots for the programs that come next. The other slots still
 // outnumber the CPUs, so none of those is idle for it.
 func (l *line) allows(p *program, all load) bool {
 	kept := max(l.slots/4, 1)
@@ -155,11 +168,11 @@ func (l *line) allows(p *program, all load) bool {
 	switch {
 	case l.slots == 0:
 		return true
+	case !l.hasMemory(p, all):
+		return false
 	case p.pace == quick:
 		// Its next case may be the one that never ends.
 		return p.holding < shared+p.extra
-	case p.out > 0 && all.memoryMB+p.waiting[0].memoryMB > l.memoryMB-l.memoryMB/4:
-		return false
 	case p.pace == untried && p.out == p.holding && p.holding >= max(l.slots/2, 1):
 		// Nothing is known of it yet. Half the slots are a CPU for each case, and a second endless loop still leaves room.
 		return false
@@ -170,6 +183,21 @@ func (l *line) allows(p *program, all load) bool {
 		return all.holdingTimedOut < kept
 	}
 	return p.holding < max(shared/all.contenders, 1)
+}
+
+// hasMemory keeps a quarter of the memory for first cases, and for programs that are known to work and to end.
+func (l *line) hasMemory(p *program, all load) bool {
+	needMB, sharedMB := p.waiting[0].memoryMB, l.memoryMB-l.memoryMB/4
+	switch {
+	case p.out == 0:
+		return true
+	case p.lingers():
+		// Sleepers hold no slot, so they go first, and would take back all the memory that they free.
+		return all.memoryMB+needMB <= sharedMB && (!all.workWaits || p.memoryMB+needMB <= sharedMB/all.withCases)
+	case p.pace == untried:
+		return all.memoryMB+needMB <= sharedMB
+	}
+	return p.pace == quick || all.memoryMB+needMB <= l.memoryMB
 }
 
 func (t *turn) hasCome() bool {
@@ -228,16 +256,14 @@ func (t *turn) end(result jobs.Result) {
 	l.advance()
 }
 
-// learn goes by the last step alone, as a build is made once for all the cases.
+// learn goes by the last step alone, as a build is made once for all the cases. A case that still runs has outlasted its caller.
 func (p *program) learn(result jobs.Result) {
-	if len(result.Steps) == 0 {
-		return
-	}
-	quickMS := float64(quickRun.Milliseconds())
+	quickMS, last := float64(quickRun.Milliseconds()), len(result.Steps)-1
 	switch {
-	case result.Status == jobs.StatusTimeout:
+	case result.Status == jobs.StatusTimeout, result.Status == jobs.StatusRunning:
 		p.pace, p.extra = timedOut, 0
-	case result.Steps[len(result.Steps)-1].WallMS > quickMS:
+	case last < 0:
+	case result.Steps[last].WallMS-result.Steps[last].StarvedMS > quickMS:
 		p.pace, p.extra = slow, 0
 	case result.QueueMS > quickMS:
 		// In a long queue, a few cases at a time would each wait for all of it.

@@ -110,6 +110,49 @@ func TestSleepersAreLetThroughUntilMemoryIsShort(t *testing.T) {
 	right.wantOut(t, "a quick program beside them", 3)
 }
 
+// rest has every case that is let through come to rest.
+func (c *cases) rest(s *Shares) {
+	for _, turn := range *c {
+		if turn.hasCome() {
+			turn.sentAs("sleeper")
+			s.Rested("q", "sleeper")
+		}
+	}
+}
+
+func TestSleepersLeaveMemoryToASlowProgram(t *testing.T) {
+	var s Shares
+	sleepers := send(&s, 0, 40)
+	sleepers.rest(&s)
+	right := send(&s, 1, 20)
+	right.endFirst(ran(jobs.StatusSucceeded, 1200*time.Millisecond))
+	right.wantOut(t, "a slow program, in the memory that is kept", 3)
+	for range 12 {
+		sleepers.endFirst(looped)
+		sleepers.rest(&s)
+	}
+	sleepers.wantOut(t, "sleepers, while another program waits", 6)
+}
+
+func TestAQuickFirstCaseWinsSleepersNoMemory(t *testing.T) {
+	var s Shares
+	sleepers := send(&s, 0, 50)
+	sleepers.endFirst(passed)
+	sleepers.rest(&s)
+	sleepers.wantOut(t, "sleepers", 12)
+}
+
+func TestPaceIsWhatTheProgramDid(t *testing.T) {
+	starved := ran(jobs.StatusSucceeded, 5*time.Second)
+	starved.Steps[0].StarvedMS = 4900
+	for want, result := range map[pace]jobs.Result{quick: starved, timedOut: {Status: jobs.StatusRunning}, untried: {Status: jobs.StatusQueued}} {
+		var p program
+		if p.learn(result); p.pace != want {
+			t.Errorf("after %+v the pace is %d, want %d", result, p.pace, want)
+		}
+	}
+}
+
 func TestAQuickProgramWidensInALongQueue(t *testing.T) {
 	var s Shares
 	right, late := send(&s, 0, 20), passed

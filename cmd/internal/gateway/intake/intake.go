@@ -173,6 +173,14 @@ func (s *Submitted) Result(ctx context.Context, lookup broker.Lookup) (jobs.Resu
 	return result, err
 }
 
+// WholeResult is Result for a lookup that gives whole results. A large one then always comes through lookup.
+func (s *Submitted) WholeResult(ctx context.Context, lookup broker.Lookup) (jobs.Result, error) {
+	if s.pending != nil {
+		s.pending.LoadLargeWith(lookup)
+	}
+	return s.Result(ctx, lookup)
+}
+
 // Close ends the subscription. The job runs on.
 func (s *Submitted) Close() {
 	if s.pending != nil {
