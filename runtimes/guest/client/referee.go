@@ -24,6 +24,8 @@ const (
 type referee struct {
 	client *Client
 	exec   runtimes.Exec
+	// ended is the step's, from its start until it is over or given up.
+	ended chan struct{}
 	// countsCPU is set if the step's CPU time is read from outside. cpuBefore is then the sandbox's at its start.
 	countsCPU bool
 	cpuBefore time.Duration
@@ -74,6 +76,7 @@ func (c *Client) newReferee(ctx context.Context, exec runtimes.Exec) (r *referee
 
 // follow waits for the step's end, and brings that about if it must.
 func (r *referee) follow(ctx context.Context, p *process) (runtimes.Outcome, error) {
+	r.ended = p.ended
 	if p.request.Grace > 0 {
 		r.watch = runtimes.Watch{Since: time.Now(), Every: min(max(r.exec.Timeout/100, shortestWait), longestLook)}
 		r.timeDue = r.watch.Since.Add(p.request.Unwatched())
@@ -85,6 +88,7 @@ func (r *referee) follow(ctx context.Context, p *process) (runtimes.Outcome, err
 		}
 	}
 	outcome, err := p.Wait(ctx)
+	r.ended = nil
 	r.watch.Rest = true
 	if r.watched && err == nil {
 		err = r.readStarved(ctx)
@@ -210,11 +214,22 @@ func (r *referee) starvedDuring(outcome runtimes.Outcome, late bool) time.Durati
 	}
 }
 
+// read asks again for as long as the step runs, since a Docker that stalls, or a pause of this process, must not cost the job.
+func (r *referee) read(ctx context.Context, ask func(context.Context) (time.Duration, error)) (time.Duration, error) {
+	for {
+		running := r.ended != nil && !isClosed(r.ended)
+		patient, cancel := context.WithTimeout(ctx, r.client.patience)
+		deadline, _ := patient.Deadline()
+		value, err := ask(patient)
+		if cancel(); err == nil || !running || ctx.Err() != nil || time.Now().Before(deadline) {
+			return value, err
+		}
+	}
+}
+
 func (r *referee) readStarved(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, r.client.patience)
-	defer cancel()
 	r.watched = true
-	starved, err := r.client.starved(ctx, r.watch)
+	starved, err := r.read(ctx, func(ctx context.Context) (time.Duration, error) { return r.client.starved(ctx, r.watch) })
 	if err != nil {
 		return fmt.Errorf("read the step's starved time: %w", err)
 	}
@@ -224,9 +239,7 @@ func (r *referee) readStarved(ctx context.Context) error {
 
 // readCPU gives what the step has used.
 func (r *referee) readCPU(ctx context.Context) (time.Duration, error) {
-	ctx, cancel := context.WithTimeout(ctx, r.client.patience)
-	defer cancel()
-	used, err := r.client.cpuUsed(ctx)
+	used, err := r.read(ctx, r.client.cpuUsed)
 	if err != nil {
 		return 0, fmt.Errorf("read the sandbox's CPU time: %w", err)
 	}

@@ -73,6 +73,8 @@ func TestStarvedTimeIsNotCountedUpToItsBound(t *testing.T) {
 		limit   runtimes.Limit
 		err     error
 		after   time.Duration
+		// stall is how long the spawner answers nothing.
+		stall time.Duration
 	}{
 		"endless on an idle host":    {step: playedStep{lasts: time.Hour}, limit: runtimes.LimitTime, after: timeout},
 		"endless on a busy host":     {step: playedStep{lasts: time.Hour}, starved: 0.8, limit: runtimes.LimitTime, after: 50 * second},
@@ -80,6 +82,7 @@ func TestStarvedTimeIsNotCountedUpToItsBound(t *testing.T) {
 		"late before it was stopped": {step: playedStep{lasts: 51 * second, deaf: true}, starved: 0.8, limit: runtimes.LimitTime, after: 51 * second},
 		"in time, but reported late": {step: playedStep{lasts: 49 * second, delay: 5 * second}, starved: 0.8, after: 49 * second},
 		"late, and never reported":   {step: playedStep{lasts: 11 * second, delay: time.Hour}, limit: runtimes.LimitTime, after: 11 * second},
+		"a spawner that stalls":      {step: playedStep{lasts: 49 * second}, starved: 0.8, stall: 40 * second, after: 49 * second},
 		"past the bound":             {step: playedStep{lasts: time.Hour}, starved: 0.95, err: runtimes.ErrStarved, after: timeout + bound},
 		"a guest that ignores Stop":  {step: playedStep{silent: true}, err: client.ErrSilent, after: timeout + 15*second},
 		"a guest that never ends":    {step: playedStep{silent: true}, starved: 1, err: client.ErrSilent, after: timeout + bound + 15*second},
@@ -89,7 +92,12 @@ func TestStarvedTimeIsNotCountedUpToItsBound(t *testing.T) {
 			session := wire.GuestEnd(theirs)
 			go c.step.serve(session)
 			var last runtimes.Watch
-			connected, err := client.Connect(t.Context(), ours, client.Config{Starved: func(_ context.Context, watch runtimes.Watch) (time.Duration, error) {
+			connected, err := client.Connect(t.Context(), ours, client.Config{Starved: func(ctx context.Context, watch runtimes.Watch) (time.Duration, error) {
+				select {
+				case <-ctx.Done():
+					return 0, ctx.Err()
+				case <-time.After(c.stall - time.Since(watch.Since)):
+				}
 				last = watch
 				return time.Duration(c.starved * float64(time.Since(watch.Since))), nil
 			}})
