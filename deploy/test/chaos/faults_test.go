@@ -75,13 +75,14 @@ var faults = map[string]func(*chaosRun, plannedFault) (repair func()){
 		return nil
 	},
 	"kill a spawner": func(s *chaosRun, f plannedFault) func() {
-		s.onSpawner(f, "kill")
+		s.signalSpawner(f, "KILL")
 		return nil
 	},
 	"freeze a spawner": func(s *chaosRun, f plannedFault) func() {
-		frozen := s.onSpawner(f, "pause")
+		// A docker pause that meets a janitor's docker exec leaves Docker stuck on that container for good.
+		frozen := s.signalSpawner(f, "STOP")
 		// A janitor may have removed it by then. One that stays frozen is found among the remains.
-		return func() { _ = exec.Command("docker", "unpause", frozen).Run() }
+		return func() { _ = exec.Command("docker", "kill", "--signal", "CONT", frozen).Run() }
 	},
 	"freeze a worker": func(s *chaosRun, f plannedFault) func() {
 		s.workers[f.worker].Freeze()
@@ -111,13 +112,13 @@ var faults = map[string]func(*chaosRun, plannedFault) (repair func()){
 	},
 }
 
-// onSpawner applies a docker command to the spawner of one of the cells, and gives its id.
-func (s *chaosRun) onSpawner(f plannedFault, command string) (id string) {
-	testenv.Eventually(s.t, "docker "+command+" reaches a spawner", func() (isCell bool) {
+// signalSpawner sends a signal to the spawner of one of the cells, and gives its id.
+func (s *chaosRun) signalSpawner(f plannedFault, signal string) (id string) {
+	testenv.Eventually(s.t, signal+" reaches a spawner", func() (isCell bool) {
 		if sandboxes := s.Sandboxes(); len(sandboxes) > 0 {
 			id, _, isCell = strings.Cut(sandboxes[f.worker%len(sandboxes)].ID, "/")
 		}
-		return isCell && exec.Command("docker", command, id).Run() == nil
+		return isCell && exec.Command("docker", "kill", "--signal", signal, id).Run() == nil
 	})
 	return id
 }
