@@ -18,6 +18,17 @@ type Job struct {
 	BuildOnly bool    `json:"build_only,omitempty"`
 	Steps     []Step  `json:"steps,omitempty"`
 
+	// Template is one of the queue's, as name or name:version, and Image an OCI image that the operator allows.
+	// Either takes the place of the language's image.
+	Template string `json:"template,omitempty"`
+	Image    string `json:"image,omitempty"`
+	// Cwd is the working folder of Command and Steps.
+	Cwd string `json:"cwd,omitempty"`
+	// User is a user of the image, or root.
+	User string `json:"user,omitempty"`
+	// WritableRoot lets the job change any file of its image, in a private layer.
+	WritableRoot bool `json:"writable_root,omitempty"`
+
 	Files []File `json:"files,omitempty"`
 	// Stdin or StdinBase64 is the input of the last step.
 	Stdin       string            `json:"stdin,omitempty"`

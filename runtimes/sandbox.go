@@ -156,8 +156,10 @@ type File struct {
 	Executable bool
 }
 
-// Exec is one command, run in the workspace as UID.
+// Exec is one command, run as Spec.User.
 type Exec struct {
+	// Dir is the working folder. A relative one starts at the workspace.
+	Dir string
 	// Argv[0] is looked up in PATH. If it cannot be run, the outcome is exit code 127 or 126, as from a shell.
 	Argv []string
 	// Env holds KEY=value entries, laid over the image's environment and the guest's PATH, HOME, USER and LANG.
@@ -182,8 +184,6 @@ type Exec struct {
 // Command is what Start runs. A Timeout of 0 means none. Only one command at a time may have a Proxy.
 type Command struct {
 	Exec
-	// Dir is the working folder. A relative one starts at the workspace.
-	Dir string
 	// OpenStdin makes stdin a pipe that Process.Input feeds, in place of Stdin.
 	OpenStdin bool
 	// Terminal, if set, puts all three streams on a new terminal. Its output counts as stdout.

@@ -33,6 +33,10 @@ type Spec struct {
 	Size   Size
 	Caches []Cache
 	Mounts []Mount
+	// Storage is what its files are made of.
+	Storage Storage
+	// User is whom programs run as, in place of UID: a name or a number of the image's, perhaps with a colon and a group.
+	User string
 	// Ahead, if set, is started before any job arrives.
 	Ahead *Ahead
 
@@ -131,6 +135,9 @@ func (s Spec) Key() string {
 	fmt.Fprintf(&key, "%q %v %q", s.Image, s.Size, s.Mounts)
 	for _, cache := range s.Caches {
 		fmt.Fprintf(&key, " %q@%q", cache.Name, cache.Version)
+	}
+	if s.Storage.Layered() || s.User != "" {
+		fmt.Fprintf(&key, " %s %q", s.Storage.key(), s.User)
 	}
 	if s.Ahead != nil {
 		fmt.Fprintf(&key, " %q", *s.Ahead)

@@ -104,7 +104,7 @@ func (b box) sideBySide(t *testing.T) {
 func (b box) background(t *testing.T) {
 	b.step(t, "mkdir -p sub; mkfifo sub/go sub/done", "")
 	// The child writes to its stdout after the command has ended.
-	command := b.start(t, runtimes.Command{Dir: "sub", Exec: shell(`(read x <go; echo late; echo lived >done; exec sleep 600) & echo $!`)})
+	command := b.start(t, runtimes.Command{Exec: inFolder("sub", shell(`(read x <go; echo late; echo lived >done; exec sleep 600) & echo $!`))})
 	pid := strings.TrimSpace(string(command.wait(t).Stdout.Data))
 	b.step(t, "echo >sub/go; cat sub/done; rm -r sub", "lived\n")
 	b.wantAlive(t, pid, 1)
@@ -213,7 +213,7 @@ func wantRefusal(t *testing.T, err, kind error, words string) {
 func (b box) refusedCommands(t *testing.T) {
 	_, err := b.Start(t.Context(), runtimes.Command{})
 	wantRefusal(t, err, nil, "empty")
-	_, err = b.Start(t.Context(), runtimes.Command{Exec: shell("true"), Dir: "absent"})
+	_, err = b.Start(t.Context(), runtimes.Command{Exec: inFolder("absent", shell("true"))})
 	wantRefusal(t, err, fs.ErrNotExist, "absent")
 	absent := b.start(t, runtimes.Command{Exec: runtimes.Exec{Argv: []string{"absent"}, OutputBytes: 100}})
 	if got := absent.wait(t); got.ExitCode != 127 || string(got.Stderr.Data) != "absent: command not found\n" {
@@ -430,4 +430,9 @@ func (b box) scrub(t *testing.T) {
 	}
 	b.wantAlive(t, pids, 0)
 	b.step(t, "ls -A", "")
+}
+
+func inFolder(dir string, exec runtimes.Exec) runtimes.Exec {
+	exec.Dir = dir
+	return exec
 }

@@ -18,6 +18,9 @@ type Plan struct {
 	Queue    string
 	Runtime  string
 	Image    string
+	// Storage and User are the same for all of the job's sandboxes.
+	Storage runtimes.Storage
+	User    string
 	// Files are the job's files and its main file.
 	Files []runtimes.File
 	// Caches are the names of the caches to mount.
@@ -43,9 +46,11 @@ type Step struct {
 	// AlsoRuns is set on a detected build that runs something else too, so its failure need not be the build's.
 	AlsoRuns bool
 	Argv     []string
-	Env      []string
-	Stdin    []byte
-	Limits   jobs.Limits
+	// Dir is the working folder, or empty for the workspace.
+	Dir    string
+	Env    []string
+	Stdin  []byte
+	Limits jobs.Limits
 	// Allow lists the hosts that the step may reach.
 	Allow             []string
 	ContinueOnFailure bool
@@ -61,6 +66,8 @@ func (p Plan) Spec(step Step, carryBytes int64) runtimes.Spec {
 	return runtimes.Spec{
 		Image:   p.Image,
 		Mounts:  p.Mounts,
+		Storage: p.Storage,
+		User:    p.User,
 		Ahead:   step.Ahead,
 		Queue:   p.Queue,
 		Imports: step.Imports,

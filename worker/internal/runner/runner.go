@@ -260,7 +260,7 @@ func (r *Run) spec(step plan.Step) runtimes.Spec {
 
 func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	exec := runtimes.Exec{
-		Argv: step.Argv, Env: step.Env, Stdin: step.Stdin,
+		Argv: step.Argv, Dir: step.Dir, Env: step.Env, Stdin: step.Stdin,
 		Timeout: time.Duration(step.Limits.TimeoutS * float64(time.Second)), OutputBytes: step.Limits.OutputBytes,
 		CPULimit: time.Duration(step.Limits.CPUS * float64(time.Second)),
 		OnOutput: func(stderr bool, data []byte) { r.request.OnOutput(index, stderr, data) },
