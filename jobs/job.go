@@ -29,6 +29,9 @@ type Job struct {
 	// WritableRoot lets the job change any file of its image, in a private layer.
 	WritableRoot bool `json:"writable_root,omitempty"`
 
+	// BuildTemplate makes the job the build of a template.
+	BuildTemplate *TemplateBuild `json:"build_template,omitempty"`
+
 	Files []File `json:"files,omitempty"`
 	// Stdin or StdinBase64 is the input of the last step.
 	Stdin       string            `json:"stdin,omitempty"`

@@ -72,6 +72,8 @@ type Result struct {
 	Language string `json:"language"`
 	Runtime  string `json:"runtime"`
 	Image    string `json:"image"`
+	// Template is the one that the job ran in, as name:version.
+	Template string `json:"template,omitempty"`
 	// Caches maps each mounted cache to its version.
 	Caches   map[string]string `json:"caches"`
 	Worker   string            `json:"worker"`

@@ -7,14 +7,30 @@ import (
 )
 
 // JobFormat rises with each release that gives jobs new fields.
-const JobFormat = 1
+const JobFormat = 2
+
+// LayersFormat is the first whose workers know environments, and workspaces that are kept as layers.
+const LayersFormat = 2
 
 // FieldUnknownTo names a field of a valid job that a worker of that format does not know, or is empty.
 func FieldUnknownTo(format int, job jobs.Job) string {
-	if format >= 1 {
-		return ""
-	}
 	switch {
+	case format >= LayersFormat:
+		return ""
+	case job.BuildTemplate != nil:
+		return "build_template"
+	case job.Template != "":
+		return "template"
+	case job.Image != "":
+		return "image"
+	case job.Cwd != "":
+		return "cwd"
+	case job.User != "":
+		return "user"
+	case job.WritableRoot:
+		return "writable_root"
+	case format >= 1:
+		return ""
 	// A valid job has check and stop_on_failure only with tests.
 	case len(job.Tests) > 0:
 		return "tests"

@@ -55,9 +55,18 @@ func (p planner) limits(step Step, d draft) (jobs.Limits, error) {
 	limits := Overlay(defaults, set)
 	capacity := p.offer.CapacityMB
 	if step.Kind == jobs.KindBuild && capacity > 0 {
-		limits = shrink(limits, Overlay(lower(runDefaults, defaults), set), capacity)
+		floor := Overlay(lower(runDefaults, defaults), set)
+		if p.onDisk {
+			limits.MemoryMB = max(min(limits.MemoryMB, capacity), floor.MemoryMB)
+		} else {
+			limits = shrink(limits, floor, capacity)
+		}
 	}
-	if capacity > 0 && limits.MemoryMB+limits.DiskMB > capacity {
+	switch {
+	case capacity == 0:
+	case p.onDisk && limits.MemoryMB > capacity:
+		return jobs.Limits{}, notOffered(sizeField, "memory_mb %d is more than the worker's capacity of %d MB", limits.MemoryMB, capacity)
+	case !p.onDisk && limits.MemoryMB+limits.DiskMB > capacity:
 		return jobs.Limits{}, notOffered(sizeField, "memory_mb %d and disk_mb %d together are more than the worker's capacity of %d MB",
 			limits.MemoryMB, limits.DiskMB, capacity)
 	}

@@ -23,11 +23,22 @@ type planner struct {
 	name    string
 	runtime string
 	profile languages.Profile
+	env     Environment
+	// foreign is set if the image is neither the profile's nor a default one.
+	foreign bool
+	// onDisk is set if disk_mb takes no memory.
+	onDisk bool
 }
 
 // Make plans a job within what an offer allows. An error is a *jobs.InvalidError, or a *NotOfferedError
 // if another worker's offer might take the job.
+// It takes a template or an image by its name alone, so such a plan only shows that the offer would do.
 func Make(job jobs.Job, offer Offer) (Plan, error) {
+	return MakeIn(job, offer, Environment{Template: job.Template, Image: job.Image, Named: job.Image})
+}
+
+// MakeIn is Make for a job whose environment has been looked up.
+func MakeIn(job jobs.Job, offer Offer, env Environment) (Plan, error) {
 	if err := job.Validate(); err != nil {
 		return Plan{}, err
 	}
@@ -36,19 +47,41 @@ func Make(job jobs.Job, offer Offer) (Plan, error) {
 	if !ok {
 		return Plan{}, notOffered("language", "%q is not offered; the languages are %s", job.Language, strings.Join(offer.Languages(), ", "))
 	}
-	p := planner{job: job, offer: offer, name: name, profile: offer.Profiles[name]}
-	plan := Plan{
-		Language: name,
-		Queue:    cmp.Or(job.Queue, jobs.DefaultQueue),
-		Image:    p.profile.Image,
-		Caches:   p.caches(),
-		Mounts:   slices.Concat(offer.Mounts, p.profile.Mounts),
-	}
+	p := planner{job: job, offer: offer, name: name, profile: offer.Profiles[name], env: env}
+	p.env.Image = cmp.Or(env.Image, p.profile.Image)
+	p.foreign = p.env.Image != p.profile.Image && !IsDefaultImage(p.env.Image)
+	p.profile.Image = p.env.Image
 	var err error
 	if p.runtime, err = p.chooseRuntime(); err != nil {
 		return Plan{}, err
 	}
-	plan.Runtime = p.runtime
+	if err := p.checkEnvironment(); err != nil {
+		return Plan{}, err
+	}
+	// All steps have the same storage, so one large disk puts them all on disk.
+	p.onDisk = offer.Storage[p.runtime].Disk && p.mayWantDisk()
+	plan, err := p.plan()
+	if err == nil && p.onDisk && !plan.wantsDisk() {
+		p.onDisk = false
+		return p.plan()
+	}
+	return plan, err
+}
+
+func (p planner) plan() (plan Plan, err error) {
+	job := p.job
+	plan = Plan{
+		Language:    p.name,
+		Queue:       cmp.Or(job.Queue, jobs.DefaultQueue),
+		Runtime:     p.runtime,
+		Image:       p.env.Image,
+		Environment: p.env,
+		Storage:     runtimes.Storage{Root: p.env.Root, WritableRoot: job.WritableRoot, OnDisk: p.onDisk},
+		User:        p.user(),
+		Caches:      p.caches(),
+		Mounts:      slices.Concat(p.offer.Mounts, p.profile.Mounts),
+	}
+	plan.Environment.KeptRoot = p.env.KeptRoot || job.WritableRoot
 	if plan.Files, err = p.files(); err != nil {
 		return Plan{}, err
 	}
@@ -158,6 +191,8 @@ type draft struct {
 	field string
 	// searched is what build detection reads when Kind is empty.
 	searched jobs.Command
+	// fromProfile is set if the command is the language's own.
+	fromProfile bool
 }
 
 func (p planner) steps() ([]Step, error) {
@@ -207,11 +242,11 @@ func (p planner) profileDrafts() ([]draft, error) {
 	job, profile := p.job, p.profile
 	hasMain := job.Code != "" || slices.ContainsFunc(job.Files, func(file jobs.File) bool { return path.Clean(file.Path) == profile.Main })
 	compiled := !profile.Build.IsZero()
-	build := draft{Step: jobs.Step{Command: profile.Build, Kind: jobs.KindBuild}}
+	build := draft{Step: jobs.Step{Command: profile.Build, Kind: jobs.KindBuild}, fromProfile: true}
 	if !compiled {
 		build.Command = profile.Check
 	}
-	run := draft{Step: jobs.Step{Command: profile.RunOn(p.runtime), Kind: cmp.Or(job.Kind, jobs.KindRun)}}
+	run := draft{Step: jobs.Step{Command: profile.RunOn(p.runtime), Kind: cmp.Or(job.Kind, jobs.KindRun)}, fromProfile: true}
 	if profile.CodeIsShell {
 		run.Kind, run.searched = job.Kind, jobs.Command{Shell: job.Code}
 	}
@@ -234,7 +269,7 @@ func (p planner) profileDrafts() ([]draft, error) {
 }
 
 func (p planner) resolveStep(d draft, budget *searchBudget) (Step, error) {
-	step := Step{Kind: d.Kind, Argv: p.profile.Argv(d.Command), ContinueOnFailure: d.ContinueOnFailure}
+	step := Step{Kind: d.Kind, Argv: p.argv(d), Dir: p.dir(), ContinueOnFailure: d.ContinueOnFailure}
 	if step.Kind == "" {
 		step.Kind = jobs.KindRun
 		if step.Rule, step.AlsoRuns = p.offer.detect(d.searched, budget); step.Rule != "" {
@@ -264,7 +299,7 @@ func (p planner) withLimits(step Step, limits jobs.Limits, env map[string]string
 
 	// Every run step asks for the same interpreter, even one that it will not use, so that all
 	// jobs of a language and size share their warm sandboxes.
-	if p.profile.Ahead != "" && step.Kind == jobs.KindRun {
+	if p.startsAhead(step) {
 		step.Ahead = &runtimes.Ahead{
 			Interpreter: p.profile.Ahead,
 			Preload:     p.profile.Preload,
@@ -275,7 +310,7 @@ func (p planner) withLimits(step Step, limits jobs.Limits, env map[string]string
 	return step
 }
 
-// environment lays the job's variables over the operator's, and sorts them.
+// environment lays the job's variables over its image's, and those over the operator's. It sorts them.
 func (p planner) environment(limits jobs.Limits, offline bool, own ...map[string]string) []string {
 	values := map[string]string{}
 	maps.Copy(values, p.offer.Env)
@@ -287,6 +322,7 @@ func (p planner) environment(limits jobs.Limits, offline bool, own ...map[string
 		value = strings.ReplaceAll(value, "{cpus}", strconv.Itoa(int(math.Ceil(limits.CPUs))))
 		values[name] = strings.ReplaceAll(value, "{memory_mb}", strconv.Itoa(limits.MemoryMB))
 	}
+	maps.Copy(values, p.imageEnv())
 	for _, layer := range own {
 		maps.Copy(values, layer)
 	}

@@ -18,6 +18,8 @@ type Plan struct {
 	Queue    string
 	Runtime  string
 	Image    string
+	// Environment is what a job that continues from this one inherits.
+	Environment Environment
 	// Storage and User are the same for all of the job's sandboxes.
 	Storage runtimes.Storage
 	User    string
@@ -109,7 +111,7 @@ func (p Plan) stdinMB() (room int) {
 type Offer struct {
 	Runtimes       []string `json:"runtimes"`
 	DefaultRuntime string   `json:"default_runtime"`
-	// CapacityMB is the most memory and disk, together, that one step may take. Zero sets no bound.
+	// CapacityMB is the most memory that one step may take, with its disk unless that is on the host's. Zero sets no bound.
 	CapacityMB int `json:"capacity_mb"`
 	// CPUs is how many the host has. Zero sets no bound.
 	CPUs int `json:"cpus"`
@@ -117,6 +119,12 @@ type Offer struct {
 	Slots int `json:"slots,omitempty"`
 	// Egress is the operator's allow list, by queue.
 	Egress map[string][]string `json:"egress"`
+	// Storage is by runtime. One that is not listed has neither layers nor a disk.
+	Storage map[string]StorageOffer `json:"storage,omitempty"`
+	// ImageAllow holds the patterns of the images that jobs may ask for.
+	ImageAllow         []string `json:"image_allow,omitempty"`
+	ForbidUser         bool     `json:"forbid_user,omitempty"`
+	ForbidWritableRoot bool     `json:"forbid_writable_root,omitempty"`
 	// JobFormat says which of a job's fields the worker knows. Those of the first release give none, and so 0.
 	JobFormat int `json:"job_format"`
 	Policy

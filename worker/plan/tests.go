@@ -55,7 +55,7 @@ func (p planner) tests(steps []Step) ([]Test, *testBase, error) {
 	last, lastDraft := steps[len(steps)-1], drafts[len(drafts)-1]
 	base := &testBase{planner: p, env: lastDraft.Env, argv: last.Argv}
 	// The plan must not keep a second copy of the job's input alive.
-	base.planner.job = jobs.Job{Env: p.job.Env}
+	base.planner.job = jobs.Job{Env: p.job.Env, User: p.job.User, WritableRoot: p.job.WritableRoot}
 	if i := slices.IndexFunc(p.job.Tests, func(test jobs.Test) bool { return len(test.Args) > 0 }); i >= 0 && p.lastIsShell(lastDraft) {
 		if base.argv, err = shellForArguments(last.Argv); err != nil {
 			return nil, nil, invalid(fmt.Sprintf("tests[%d].args", i), "cannot be added to the command, as %v", err)
