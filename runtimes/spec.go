@@ -48,7 +48,12 @@ type Spec struct {
 	Imports []string
 	// Spare is set if no job waits for the sandbox.
 	Spare bool
+	// ChosenImage is set if the job chose the image, and not its language.
+	ChosenImage bool
 }
+
+// Custom reports whether a job chose more than a language and a size. There is no end to such specs.
+func (s Spec) Custom() bool { return s.ChosenImage || s.Storage.Layered() || s.User != "" }
 
 // Size is what a sandbox's programs may use. Whatever the guest or a guest kernel needs comes on top.
 type Size struct {

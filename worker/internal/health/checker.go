@@ -156,6 +156,10 @@ type Canary struct {
 }
 
 func (c *Canary) remember(runtime string, spec runtimes.Spec) {
+	// A job's own image or layers may be gone by the time of the next check.
+	if spec.Custom() {
+		return
+	}
 	spec.Caches, spec.Ahead, spec.Imports = nil, nil, nil
 	c.specs.Store(runtime, spec)
 }
