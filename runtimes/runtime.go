@@ -18,6 +18,12 @@ const (
 // ErrNoImage is the cause of a failed Start whose image is absent, and could be neither built nor pulled.
 var ErrNoImage = errors.New("the image is not available")
 
+// ErrBadImage comes with ErrNoImage if another try would not help: the name is malformed, or its registry lacks or denies the image.
+var ErrBadImage = errors.New("it cannot be pulled")
+
+// ErrInUse is the cause of a refused removal of something that has come into use since it was listed.
+var ErrInUse = errors.New("it is in use")
+
 // Runtime starts sandboxes of one isolation level. It is safe for concurrent use.
 type Runtime interface {
 	Name() string
@@ -49,8 +55,26 @@ type Host struct {
 // Inventory shows the janitor what a deployment holds in one back end, with no help from any worker.
 type Inventory interface {
 	Resources(ctx context.Context) ([]Resource, error)
-	// Remove succeeds if the resource is already gone.
+	// Remove succeeds if the resource is already gone. It may fail with ErrInUse.
 	Remove(ctx context.Context, resource Resource) error
+}
+
+// Pulling is an Inventory that pulls images for jobs.
+type Pulling interface {
+	// PulledImages leaves out all that the operator has pulled, built, tagged or named in a profile.
+	PulledImages(ctx context.Context) ([]PulledImage, error)
+	// RemovePulled succeeds if the image is already gone. It may fail with ErrInUse.
+	RemovePulled(ctx context.Context, image PulledImage) error
+}
+
+// PulledImage is an image that can be pulled again.
+type PulledImage struct {
+	ID, Name string
+	// Bytes counts all of its layers, also those that other images share.
+	Bytes    int64
+	LastUsed time.Time
+	// InUse is true while any container is made of it.
+	InUse bool
 }
 
 // ResourceKind is what a Resource is.

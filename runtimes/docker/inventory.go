@@ -128,7 +128,7 @@ func (e *Engine) superseded(name string, tags []string) bool {
 	return true
 }
 
-// Remove kills and removes a sandbox. It refuses a volume or an image that has come into use.
+// Remove kills and removes a sandbox. It refuses a volume or an image that has come into use, with runtimes.ErrInUse.
 func (e *Engine) Remove(ctx context.Context, resource runtimes.Resource) error {
 	var err error
 	switch resource.Kind {
@@ -147,10 +147,18 @@ func (e *Engine) Remove(ctx context.Context, resource runtimes.Resource) error {
 	default:
 		return fmt.Errorf("remove %s: Docker holds no resources of the kind %q", resource.Name, resource.Kind)
 	}
-	if err != nil && !errdefs.IsNotFound(err) {
-		return e.failed(fmt.Sprintf("remove the %s %s", resource.Kind, resource.Name), err)
+	return e.removal(resource.Kind, resource.Name, err)
+}
+
+// removal judges Docker's answer to the removal of a volume or an image.
+func (e *Engine) removal(kind runtimes.ResourceKind, name string, err error) error {
+	if err == nil || errdefs.IsNotFound(err) {
+		return nil
 	}
-	return nil
+	if errdefs.IsConflict(err) {
+		err = runtimes.ErrInUse
+	}
+	return e.failed(fmt.Sprintf("remove the %s %s", kind, name), err)
 }
 
 // removeContainer returns once the container is gone, whoever removes it.

@@ -45,7 +45,7 @@ func watchAndKill(t *testing.T, config docker.Config) {
 	if age := idle.Deadline.Sub(idle.Created); idle.ID != sandbox.ID() || !idle.InUse || age.Round(10*time.Minute) != runtimes.MaxIdle+time.Hour {
 		t.Fatalf("%+v", idle)
 	}
-	if volumes := resourcesOf(t, janitor, runtimes.KindVolume); len(volumes) != 1 || !volumes[0].InUse || janitor.Remove(t.Context(), volumes[0]) == nil {
+	if volumes := resourcesOf(t, janitor, runtimes.KindVolume); len(volumes) != 1 || !volumes[0].InUse || !errors.Is(janitor.Remove(t.Context(), volumes[0]), runtimes.ErrInUse) {
 		t.Fatalf("the guest's volume is not held: %+v", volumes)
 	}
 	deadline := time.Now().Add(time.Minute)

@@ -2,6 +2,7 @@ package janitor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -97,10 +98,7 @@ func (s *sweep) remove(ctx context.Context, inventory runtimes.Inventory, resour
 			continue
 		}
 		group.Go(func() error {
-			ctx, cancel := context.WithTimeout(ctx, callTimeout)
-			defer cancel()
-			err := s.apply(removalOf(r), func() error { return inventory.Remove(ctx, r) })
-			if s.addError(err); err == nil && !s.config.DryRun {
+			if s.tryRemoval(ctx, removalOf(r), func(ctx context.Context) error { return inventory.Remove(ctx, r) }) && !s.config.DryRun {
 				removed.Add(1)
 			}
 			return nil
@@ -108,6 +106,17 @@ func (s *sweep) remove(ctx context.Context, inventory runtimes.Inventory, resour
 	}
 	_ = group.Wait()
 	return removed.Load()
+}
+
+// tryRemoval reports whether the action was taken. That something has come into use since the last look is no failure.
+func (s *sweep) tryRemoval(ctx context.Context, action Action, remove func(context.Context) error) bool {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	err := s.apply(action, func() error { return remove(ctx) })
+	if !errors.Is(err, runtimes.ErrInUse) {
+		s.addError(err)
+	}
+	return err == nil
 }
 
 func removalOf(r runtimes.Resource) Action {

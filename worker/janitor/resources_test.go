@@ -45,6 +45,9 @@ func (l *listed) Remove(_ context.Context, r runtimes.Resource) error {
 	if r.Name == "stuck" {
 		return errStuck
 	}
+	if r.Name == "taken" {
+		return runtimes.ErrInUse
+	}
 	delete(l.resources, r.ID)
 	return nil
 }
@@ -103,6 +106,18 @@ func TestOnlyWhatIsOverdueOrStaysUnusedGoes(t *testing.T) {
 		if left := slices.Sorted(maps.Keys(l.resources)); !slices.Equal(left, want) {
 			t.Errorf("left %q, want %q", left, want)
 		}
+	})
+}
+
+func TestWhatComesIntoUseJustBeforeItsRemovalIsNoFailure(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := &listed{resources: map[string]runtimes.Resource{}}
+		l.put(runtimes.KindVolume, "taken", false, 0, 0)
+		actions, err := New(Config{Inventories: []runtimes.Inventory{l}}).Sweep(t.Context())
+		if err != nil {
+			t.Error(err)
+		}
+		expectActions(t, actions)
 	})
 }
 
