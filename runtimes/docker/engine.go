@@ -3,9 +3,12 @@
 package docker
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
+	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,6 +16,8 @@ import (
 	"github.com/docker/docker/api/types/system"
 	"github.com/docker/docker/client"
 	"github.com/hashicorp/yamux"
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/sync/singleflight"
 )
 
 // runscName is what gVisor is registered as in the daemon.
@@ -31,6 +36,14 @@ type Config struct {
 	CurrentImages []string
 	// BuildImage is asked first when an image is missing. An image that is not ours is pulled.
 	BuildImage func(ctx context.Context, ref string) (ours bool, err error)
+	// ProfileImages are those that the operator's profiles name. No janitor removes them.
+	ProfileImages []string
+	// PullTimeout bounds a pull, with its wait for a turn. The default is 30 minutes.
+	PullTimeout time.Duration
+	// Credentials is the config.json with the logins for registries. By default it is the docker command's.
+	Credentials string
+	// LayerBudgetMB is the disk that unpacked layers may take on the host before the least recently used go. The default is 20 GB.
+	LayerBudgetMB int
 	// NoCells gives each sandbox a container of its own.
 	NoCells bool
 	// Runsc is gVisor's program on this machine, for cells. If it is empty, they use the one that is registered with Docker.
@@ -55,7 +68,19 @@ type Engine struct {
 	identity lazyCache[system.Info]
 	// guestDigest checks and hashes the guest binary.
 	guestDigest     lazyCache[string]
+	storageChecks   lazyCache[error]
 	warnOfOldGVisor sync.Once
+
+	// operators has the full names of the default images and the profiles', and jobImages those that jobs have lately brought.
+	operators map[string]bool
+	jobImages nameSet
+	pulls     singleflight.Group
+	pullTurns *semaphore.Weighted
+	// life ends at Close, and all pulls with it.
+	life context.Context
+	end  context.CancelFunc
+	// recheck is how long what is known of a job's image stands.
+	recheck time.Duration
 
 	// spawners are this engine's own, by what they are made of. tunnels lead to those of others, by container id.
 	spawners lazyCache[*spawner]
@@ -83,11 +108,20 @@ func New(config Config) (*Engine, error) {
 	if config.Log == nil {
 		config.Log = slog.New(slog.DiscardHandler)
 	}
-	return &Engine{config: config, client: api, patience: 15 * time.Second}, nil
+	config.PullTimeout = cmp.Or(config.PullTimeout, 30*time.Minute)
+	config.Credentials = cmp.Or(config.Credentials, filepath.Join(configDir(), "config.json"))
+	e := &Engine{config: config, client: api, patience: 15 * time.Second, pullTurns: semaphore.NewWeighted(parallelPulls), recheck: 10 * time.Second}
+	e.life, e.end = context.WithCancel(context.Background())
+	e.operators = map[string]bool{}
+	for _, ref := range slices.Concat(config.CurrentImages, config.ProfileImages) {
+		e.operators[fullName(ref)] = true
+	}
+	return e, nil
 }
 
-// Close stops the engine's spawners, and releases its connections. Destroy the sandboxes first.
+// Close stops the engine's pulls and spawners, and releases its connections. Destroy the sandboxes first.
 func (e *Engine) Close() error {
+	e.end()
 	var stopping sync.WaitGroup
 	for each := range e.running.Range {
 		stopping.Go(each.(*spawner).stop)

@@ -10,16 +10,29 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"time"
 
 	"github.com/containerd/errdefs"
+	"github.com/distribution/reference"
 	"github.com/docker/docker/api/types/image"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
+const (
+	// maxJobImages is how many names of images the engine remembers things about.
+	maxJobImages = 1024
+	// With manySpawners, a new image ends those that are idle at once.
+	manySpawners = 32
+)
+
 type imageInfo struct {
-	id  string
-	env []string
+	id, pinned string
+	env        []string
+	dir        string
+	// expires is zero for the operator's images.
+	expires time.Time
 	// volumes are the paths of the image's VOLUME lines, which Docker would make writable.
 	volumes []string
 	// fuseLayer is the folder of its only layer, if fuse-overlayfs stores it.
@@ -88,29 +101,74 @@ func (e *Engine) ExportImage(ctx context.Context, digest string, rootfsTar io.Wr
 	})
 }
 
-func (e *Engine) image(ctx context.Context, ref string) (imageInfo, error) {
-	return e.images.get(ctx, ref, func() (imageInfo, error) {
-		found, err := e.client.ImageInspect(ctx, ref)
-		if errdefs.IsNotFound(err) {
-			if err := e.buildOrPull(ctx, ref); err != nil {
-				return imageInfo{}, fmt.Errorf("%w: %w", runtimes.ErrNoImage, err)
-			}
-			found, err = e.client.ImageInspect(ctx, ref)
-		}
-		if err != nil {
-			return imageInfo{}, e.failed("inspect the image "+ref, err)
-		}
-		info := imageInfo{id: found.ID, isDefault: slices.Contains(e.config.CurrentImages, ref)}
-		if found.Config != nil {
-			info.env = found.Config.Env
-			info.volumes = slices.Sorted(maps.Keys(found.Config.Volumes))
-		}
-		if found.GraphDriver.Name == "fuse-overlayfs" && len(found.RootFS.Layers) == 1 {
-			info.fuseLayer = found.GraphDriver.Data["UpperDir"]
-		}
-		return info, nil
-	})
+// DescribeImage builds or pulls the image if it is missing, and counts as a use of it.
+// Its error is runtimes.ErrBadImage if the name is to blame, and is fit for a job's result.
+func (e *Engine) DescribeImage(ctx context.Context, ref string) (runtimes.ImageConfig, error) {
+	if _, err := parseName(ref); err != nil {
+		return runtimes.ImageConfig{}, fmt.Errorf("%w: %w", runtimes.ErrNoImage, err)
+	}
+	info, err := e.image(ctx, ref)
+	return runtimes.ImageConfig{Pinned: info.pinned, Env: slices.Clone(info.env), Dir: info.dir}, err
 }
+
+// image looks again from time to time at one that a job has brought. That tells janitors of its use, and notices a removal or a new tag.
+func (e *Engine) image(ctx context.Context, ref string) (imageInfo, error) {
+	look := func() (imageInfo, error) { return e.findImage(ctx, ref) }
+	info, err := e.images.get(ctx, ref, look)
+	isOld := func(info imageInfo) bool { return !info.expires.IsZero() && time.Now().After(info.expires) }
+	if err == nil && isOld(info) {
+		e.images.forgetIf(func(_ string, info imageInfo) bool { return isOld(info) })
+		return e.images.get(ctx, ref, look)
+	}
+	return info, err
+}
+
+func (e *Engine) findImage(ctx context.Context, ref string) (imageInfo, error) {
+	found, err := e.client.ImageInspect(ctx, ref)
+	if errdefs.IsNotFound(err) {
+		if err := e.buildOrPull(ctx, ref); err != nil {
+			return imageInfo{}, fmt.Errorf("%w: %w", runtimes.ErrNoImage, err)
+		}
+		found, err = e.client.ImageInspect(ctx, ref)
+	}
+	if err != nil {
+		return imageInfo{}, e.failed("inspect the image "+ref, err)
+	}
+	info := imageInfo{id: found.ID, pinned: ref, isDefault: slices.Contains(e.config.CurrentImages, ref)}
+	if found.Config != nil {
+		info.env, info.dir = found.Config.Env, found.Config.WorkingDir
+		info.volumes = slices.Sorted(maps.Keys(found.Config.Volumes))
+	}
+	if found.GraphDriver.Name == "fuse-overlayfs" && len(found.RootFS.Layers) == 1 {
+		info.fuseLayer = found.GraphDriver.Data["UpperDir"]
+	}
+	if !info.isDefault {
+		info.pinned = pin(ref, found.RepoDigests)
+	}
+	if !e.isOperators(ref) {
+		e.markUse(ctx, found)
+		e.makeRoomFor(ref)
+		info.expires = time.Now().Add(e.recheck)
+	}
+	return info, nil
+}
+
+// pin takes no digest of another repository, which a job might not be allowed, or another host not be able to pull.
+func pin(ref string, digests []string) string {
+	asked, err := parseName(ref)
+	if _, isPinned := asked.(reference.Digested); err != nil || isPinned {
+		return ref
+	}
+	for _, digest := range slices.Sorted(slices.Values(digests)) {
+		if pinned, err := parseName(digest); err == nil && pinned.Name() == asked.Name() {
+			return pinned.String()
+		}
+	}
+	return ref
+}
+
+// isOperators is true of a default image's name and of a profile's, however they are spelt.
+func (e *Engine) isOperators(ref string) bool { return e.operators[fullName(ref)] }
 
 func (e *Engine) buildOrPull(ctx context.Context, ref string) error {
 	if e.config.BuildImage != nil {
@@ -122,15 +180,55 @@ func (e *Engine) buildOrPull(ctx context.Context, ref string) error {
 			return nil
 		}
 	}
-	e.config.Log.Info("pulling an image", "image", ref)
-	progress, err := e.client.ImagePull(ctx, ref, image.PullOptions{})
-	if err == nil {
-		err = awaitProgress(progress)
+	return e.pull(ctx, ref)
+}
+
+// nameSet is safe for concurrent use.
+type nameSet struct {
+	mutex sync.Mutex
+	names map[string]bool
+}
+
+// add starts anew once there are more than limit, and then gives those that it has dropped.
+func (s *nameSet) add(name string, limit int) (isNew bool, dropped map[string]bool) {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	if s.names[name] {
+		return false, nil
 	}
-	if err != nil {
-		return e.failed(fmt.Sprintf("pull the image %s (if it needs a login, run `docker pull %[1]s` on this host)", ref), err)
+	if s.names == nil || len(s.names) >= limit {
+		dropped, s.names = s.names, map[string]bool{}
 	}
-	return nil
+	s.names[name] = true
+	return true, dropped
+}
+
+// makeRoomFor bounds what the engine holds for images, of which a benchmark brings thousands. All of it can be found or made again.
+func (e *Engine) makeRoomFor(ref string) {
+	isNew, dropped := e.jobImages.add(ref, maxJobImages)
+	if !isNew {
+		return
+	}
+	if len(dropped) > 0 {
+		e.images.forgetIf(func(name string, _ imageInfo) bool { return dropped[name] })
+		e.guestMounts.forgetAll()
+		e.volumes.forgetAll()
+		e.storageChecks.forgetAll()
+		for key := range e.cellsWork.Range {
+			if on, ok := key.(imageOn); ok && dropped[on.image] {
+				e.cellsWork.Delete(key)
+			}
+		}
+	}
+	var spawners []*spawner
+	for each := range e.running.Range {
+		spawners = append(spawners, each.(*spawner))
+	}
+	if len(spawners) >= manySpawners {
+		for _, s := range spawners {
+			go s.stopIfIdle()
+		}
+	}
 }
 
 // awaitProgress reads a progress stream to its end. Docker reports late failures only in there.
