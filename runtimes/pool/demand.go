@@ -23,6 +23,13 @@ const (
 	maxKeptCells = 8
 	// maxLearned bounds the specs that are held ready besides those given to Keep, as each job may bring its own.
 	maxLearned = 16
+
+	// A custom spec is held ready from its muchUsed'th job on, and for rememberEach for each of its jobs, up to rememberCustom.
+	muchUsed       = 3
+	rememberEach   = 15 * time.Second
+	rememberCustom = 5 * time.Minute
+	// maxCounted bounds the custom specs that hold nothing, and whose jobs are still counted.
+	maxCounted = 128
 )
 
 // demand estimates how many sandboxes a subpool should hold.
@@ -71,6 +78,18 @@ func (d *demand) wanted(now time.Time) int {
 	return 0
 }
 
+// wanted is the subpool's demand. Most custom specs never come again, and some cannot start at all.
+func (s *subpool) wanted(now time.Time) int {
+	d := &s.demand
+	switch {
+	case !s.custom() || d.kept:
+		return d.wanted(now)
+	case d.takes >= muchUsed && s.state == imageWorks && now.Sub(d.lastUse) < min(time.Duration(d.takes)*rememberEach, rememberCustom):
+		return d.burst(now) + 1
+	}
+	return 0
+}
+
 // light reports whether the sandboxes are cells with no kernel of their own, and with no interpreter but a forked one.
 func (s *subpool) light() bool {
 	return s.backend.yields && s.key.runtime == runtimes.Docker && (s.spec.Ahead == nil || s.spec.Ahead.Interpreter == "python")
@@ -100,24 +119,54 @@ func (p *Pool) subpoolsByLastUse() []*subpool {
 	})
 }
 
-// setTargets sets each subpool's target, and retires what is above it. The budget is granted one
-// sandbox at a time, so a burst on one spec cannot leave another with none.
+// setTargets sets each subpool's target, and retires what is above it. Custom specs get only what the others leave.
 func (p *Pool) setTargets(subpools []*subpool, now time.Time) {
+	var usual, custom []*subpool
+	for _, s := range subpools {
+		if s.custom() {
+			custom = append(custom, s)
+		} else {
+			usual = append(usual, s)
+		}
+	}
+	leftMB := p.grant(usual, p.config.MemoryMB-p.trimReusable(usual, p.config.MemoryMB*3/4), now)
+	p.grant(custom, leftMB-p.trimReusable(custom, leftMB*3/4), now)
+
+	counted := 0
+	for _, s := range subpools {
+		// A job's own start may have overtaken a spare one. The next job of the burst will take what is left over.
+		overtaken := s.backend.yields && s.demand.inBurst(now)
+		if surplus := len(s.idle) - s.target; surplus > 0 && !overtaken {
+			p.retire(s.idle[:surplus]...)
+			s.idle = slices.Delete(s.idle, 0, surplus)
+		}
+		switch {
+		case !s.unused():
+		case s.custom() && counted < maxCounted && now.Sub(s.demand.lastUse) < rememberOnce:
+			counted++
+		default:
+			delete(p.subpools, s.key)
+		}
+	}
+}
+
+// grant sets the subpools' targets, and returns what is left of the budget. That is granted one
+// sandbox at a time, so a burst on one spec cannot leave another with none.
+func (p *Pool) grant(subpools []*subpool, leftMB int, now time.Time) int {
 	wanted := make([]int, len(subpools))
 	learned := 0
 	for i, s := range subpools {
 		s.target = 0
-		if !s.demand.kept {
-			learned++
+		if s.demand.kept || learned < maxLearned {
+			wanted[i] = min(s.wanted(now), 2*p.config.Slots+minKept)
 		}
-		if s.demand.kept || learned <= maxLearned {
-			wanted[i] = min(s.demand.wanted(now), 2*p.config.Slots+minKept)
+		if !s.demand.kept && wanted[i] > 0 {
+			learned++
 		}
 		if s.demand.kept && s.light() {
 			wanted[i] = max(wanted[i], min(p.config.Slots, maxKeptCells)+1)
 		}
 	}
-	leftMB := p.config.MemoryMB - p.trimReusable(subpools, p.config.MemoryMB*3/4)
 	for granted := true; granted; {
 		granted = false
 		for i, s := range subpools {
@@ -128,15 +177,5 @@ func (p *Pool) setTargets(subpools []*subpool, now time.Time) {
 			}
 		}
 	}
-	for _, s := range subpools {
-		// A job's own start may have overtaken a spare one. The next job of the burst will take what is left over.
-		overtaken := s.backend.yields && s.demand.inBurst(now)
-		if surplus := len(s.idle) - s.target; surplus > 0 && !overtaken {
-			p.retire(s.idle[:surplus]...)
-			s.idle = slices.Delete(s.idle, 0, surplus)
-		}
-		if s.unused() {
-			delete(p.subpools, s.key)
-		}
-	}
+	return leftMB
 }

@@ -115,6 +115,10 @@ func (p *Pool) enqueue(request Request) (*waiter, error) {
 	if err != nil {
 		return nil, err
 	}
+	// A scrub cannot undo changes to layers, nor be trusted after another user.
+	if request.Spec.Storage.Layered() || request.Spec.User != "" {
+		request.ReuseKey = ""
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.closed {

@@ -10,8 +10,9 @@ const (
 	// maxJobs bounds whatever a scrub might miss, and whatever the guest might leak.
 	maxJobs = 1000
 	// maxReuseWait is how long a scrubbed sandbox waits for the next job with its key.
-	maxReuseWait = 5 * time.Minute
-	scrubTimeout = 30 * time.Second
+	maxReuseWait       = 5 * time.Minute
+	maxCustomReuseWait = time.Minute
+	scrubTimeout       = 30 * time.Second
 )
 
 // reuseGroup holds a subpool's sandboxes that belong to one reuse key. None ever leaves it for another.

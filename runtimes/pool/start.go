@@ -88,12 +88,12 @@ func (p *Pool) refill(ctx context.Context, s *subpool, schedule *schedule) {
 // beginStart reports false if the runtime has no room for another start.
 func (p *Pool) beginStart(ctx context.Context, s *subpool, schedule *schedule, spare bool) bool {
 	b := s.backend
-	state := b.images[s.spec.Image]
+	state := s.imageState()
 	attempt := start{subpool: s, spec: s.spec, began: schedule.now, trial: state == imageUntried, yields: spare && b.yields}
 	attempt.spec.Spare = spare
 	switch count := attempt.count(); {
 	case attempt.trial:
-		b.images[s.spec.Image] = imageOnTrial
+		s.setImageState(imageOnTrial)
 	case state == imageWorks && *count < p.maxTasks():
 		*count++
 	default:
@@ -134,7 +134,7 @@ func (p *Pool) start(ctx context.Context, attempt start) {
 	}
 	switch {
 	case err == nil:
-		b.images[attempt.spec.Image] = imageWorks
+		s.setImageState(imageWorks)
 		p.addStarted(s, &member{sandbox: sandbox, backend: b, startedAt: attempt.began})
 	case ctx.Err() == nil:
 		p.startFailed(attempt, err)
@@ -156,8 +156,8 @@ func (p *Pool) addStarted(s *subpool, m *member) {
 
 func (p *Pool) startFailed(attempt start, err error) {
 	s := attempt.subpool
-	if attempt.trial || s.backend.images[attempt.spec.Image] == imageWorks {
-		s.backend.images[attempt.spec.Image] = imageUntried
+	if attempt.trial || s.imageState() == imageWorks {
+		s.setImageState(imageUntried)
 	}
 	s.failures++
 	s.retryAt = time.Now().Add(s.backOff.NextBackOff())

@@ -23,6 +23,9 @@ func (p *Pool) Stats() []Stat {
 	defer p.mu.Unlock()
 	var stats []Stat
 	for _, s := range p.subpools {
+		if s.unused() {
+			continue
+		}
 		i := slices.IndexFunc(stats, func(stat Stat) bool {
 			return stat.Runtime == s.key.runtime && stat.Image == s.spec.Image && stat.Size == s.spec.Size
 		})

@@ -35,6 +35,8 @@ type subpool struct {
 	// reuseGroups holds the used ones, by reuse key.
 	reuseGroups map[string]*reuseGroup
 
+	// state stands in for the image's if the spec is custom.
+	state  imageState
 	demand demand
 	// target is the demand, cut to the subpool's share of the memory budget.
 	target int
@@ -43,6 +45,22 @@ type subpool struct {
 	failures   int
 	backOff    backoff.BackOff
 	retryAt    time.Time
+}
+
+func (s *subpool) custom() bool { return s.asked.Custom() }
+
+// imageState is a custom spec's own, as its first start may be slow, or fail, where others of its image do not.
+func (s *subpool) imageState() imageState {
+	if s.custom() {
+		return s.state
+	}
+	return s.backend.images[s.spec.Image]
+}
+
+func (s *subpool) setImageState(state imageState) {
+	if s.state = state; !s.custom() {
+		s.backend.images[s.spec.Image] = state
+	}
 }
 
 // member is a sandbox that the pool has started and not yet removed.
@@ -79,8 +97,12 @@ func (p *Pool) retireUnusable(s *subpool, now time.Time) {
 		}
 		return !m.usable(now)
 	})
+	reuseWait := maxReuseWait
+	if s.custom() {
+		reuseWait = maxCustomReuseWait
+	}
 	for key, c := range s.reuseGroups {
-		c.idle = p.retireIf(c.idle, func(m *member) bool { return !m.usable(now) || now.Sub(m.scrubbedAt) >= maxReuseWait })
+		c.idle = p.retireIf(c.idle, func(m *member) bool { return !m.usable(now) || now.Sub(m.scrubbedAt) >= reuseWait })
 		if c.empty() {
 			delete(s.reuseGroups, key)
 		}

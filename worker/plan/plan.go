@@ -73,6 +73,8 @@ func (p Plan) Spec(step Step, carryBytes int64) runtimes.Spec {
 		Ahead:   step.Ahead,
 		Queue:   p.Queue,
 		Imports: step.Imports,
+
+		ChosenImage: p.Environment.Named != "",
 		Size: runtimes.Size{
 			MemoryMB:     step.Limits.MemoryMB,
 			CPUs:         step.Limits.CPUs,
