@@ -42,6 +42,8 @@ x-settings: &settings
   SANDPIT_CELLS:
   SANDPIT_RUNSC_PLATFORM:
   SANDPIT_WARM:
+  SANDPIT_IMAGES_MAX_MB:
+  SANDPIT_IMAGE_PULL_TIMEOUT:
   SANDPIT_EGRESS_ALLOW:
   SANDPIT_EGRESS_PRIVATE:
 
@@ -86,8 +88,10 @@ services:
     environment: *settings
     volumes:
       - ${SANDPIT_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
-      # Replicas share this, so that only one of them builds an image that is missing.
+      # Replicas share this, so that only one of them builds or pulls an image that is missing.
       - cache:/root/.cache
+      # Logins for registries.
+      - ${SANDPIT_DOCKER_CONFIG:-logins}:/root/.docker:ro
     stop_grace_period: 90s
 
   janitor:
@@ -112,4 +116,5 @@ volumes:
   nats:
   postgres:
   cache:
+  logins:
   uploads:

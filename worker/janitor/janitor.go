@@ -66,6 +66,8 @@ type Config struct {
 	// HistoryRetention is how long a finished job keeps its row, and so its id. OutputRetention is
 	// how long it keeps its input, output and artifacts, which never outlast the row.
 	HistoryRetention, OutputRetention time.Duration
+	// ImagesMaxMB is what the images that were pulled for jobs may take on this host. With 0, none is removed.
+	ImagesMaxMB int64
 	// DryRun reports what a sweep would do, and changes nothing.
 	DryRun bool
 	// OnAction, if set, is called with each action as it is taken, from several goroutines.
@@ -105,6 +107,9 @@ func New(config Config) *Janitor {
 func (j *Janitor) parts() (parts []part) {
 	if len(j.config.Inventories) > 0 {
 		parts = append(parts, part{name: "sandboxes", sweep: (*sweep).resources})
+	}
+	if j.config.ImagesMaxMB > 0 {
+		parts = append(parts, part{name: "images", sweep: (*sweep).images})
 	}
 	if j.config.Ledger == nil {
 		return parts

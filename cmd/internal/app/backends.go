@@ -77,11 +77,14 @@ func (s BackendSettings) open(p *Process, deployment string) (*backends, error) 
 	}
 	b.docker = docker.Config{
 		Host: s.DockerHost, Deployment: deployment, GuestPath: b.guestPath, LongestJob: b.config.Offer().LongestJob(),
-		CurrentImages: images.Refs(), Log: p.Log,
+		CurrentImages: images.Refs(), PullTimeout: s.ImagePullTimeout, Log: p.Log,
 		NoCells: s.Cells == "off", Runsc: runsc, RunscOnlyFound: s.Runsc == "", RunscPlatform: string(s.RunscPlatform),
 		BuildImage: func(ctx context.Context, ref string) (bool, error) {
 			return images.Builder{Store: b.engine, Progress: p.buildOutput(), Mirror: s.DebianMirror}.Build(ctx, ref)
 		},
+	}
+	for _, profile := range b.profiles {
+		b.docker.ProfileImages = append(b.docker.ProfileImages, profile.Image)
 	}
 	if b.engine, err = docker.New(b.docker); err != nil {
 		return nil, err

@@ -20,7 +20,7 @@ import (
 func (s sweepSettings) config(p *Process, b *backends, servers *Servers, name string) janitor.Config {
 	config := janitor.Config{
 		Inventories: []runtimes.Inventory{b.engine, b.vms}, Log: p.Log, OnAction: p.Metrics.JanitorAction,
-		HistoryRetention: s.HistoryRetention, OutputRetention: s.OutputRetention,
+		HistoryRetention: s.HistoryRetention, OutputRetention: s.OutputRetention, ImagesMaxMB: s.ImagesMaxMB,
 	}
 	if servers.Store != nil {
 		config.Ledger, config.Store = servers.Ledger(name), servers.Store

@@ -130,8 +130,9 @@ type ConfigSettings struct {
 // ImageSettings are enough to build or pull the images.
 type ImageSettings struct {
 	ConfigSettings
-	DockerHost   string `env:"SANDPIT_DOCKER_HOST" placeholder:"ADDRESS" help:"The Docker daemon; by default DOCKER_HOST, or else Docker's current context."`
-	DebianMirror string `env:"SANDPIT_DEBIAN_MIRROR" placeholder:"URL" help:"The Debian archive that default images are built from; by default the host's own, or else Debian's."`
+	DockerHost       string        `env:"SANDPIT_DOCKER_HOST" placeholder:"ADDRESS" help:"The Docker daemon; by default DOCKER_HOST, or else Docker's current context."`
+	DebianMirror     string        `env:"SANDPIT_DEBIAN_MIRROR" placeholder:"URL" help:"The Debian archive that default images are built from; by default the host's own, or else Debian's."`
+	ImagePullTimeout time.Duration `env:"SANDPIT_IMAGE_PULL_TIMEOUT" min:"1s" default:"30m" help:"How long the pull of an image may take, with its wait for a turn."`
 }
 
 // BackendSettings configure Docker and the microVMs.
@@ -184,6 +185,7 @@ type sweepSettings struct {
 	Schedule         string        `name:"janitor-schedule" aliases:"schedule" env:"SANDPIT_JANITOR_SCHEDULE" placeholder:"CRON" help:"When to sweep: a cron line, @every 30s or just 30s. In a worker, every 10s by default. Also --schedule."`
 	HistoryRetention time.Duration `env:"SANDPIT_HISTORY_RETENTION" min:"1s" default:"30d" help:"How long a finished job keeps its row, and so its id."`
 	OutputRetention  time.Duration `env:"SANDPIT_OUTPUT_RETENTION" min:"1s" default:"7d" help:"How long it keeps its input, output and artifacts."`
+	ImagesMaxMB      int64         `name:"images-max-mb" env:"SANDPIT_IMAGES_MAX_MB" min:"1" max:"1073741824" default:"51200" help:"What the images that were pulled for jobs may take on a host, before the least recently used go."`
 }
 
 type tracingSettings struct {
