@@ -18,6 +18,7 @@ var ErrRefused = errors.New("the database refused a value")
 
 // SQLSTATE codes.
 const (
+	foreignKeyViolation = "23503"
 	uniqueViolation     = "23505"
 	readOnlyTransaction = "25006"
 	queryCanceled       = "57014"

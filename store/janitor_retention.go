@@ -35,6 +35,9 @@ func (s *Store) DeleteOlder(ctx context.Context, set Aging, age time.Duration, l
 	tag, err := s.pool.Exec(ctx,
 		"DELETE FROM "+set.table+" WHERE ctid = ANY (ARRAY(SELECT ctid"+set.older()+" ORDER BY "+set.column+" LIMIT $2 FOR UPDATE SKIP LOCKED))",
 		age, limit)
+	if violatesKey(err) {
+		return 0, nil // One of the rows has just come into use. The next sweep takes the others.
+	}
 	return tag.RowsAffected(), err
 }
 

@@ -34,10 +34,8 @@ type Broker interface {
 	Queues(ctx context.Context) ([]string, error)
 	Scan(ctx context.Context, queue string, from uint64, each func(broker.Message) bool) error
 	ResultRetention(ctx context.Context, queue string) (time.Duration, error)
-	Objects(ctx context.Context, queue string) ([]broker.Object, error)
-	DeleteObject(ctx context.Context, queue, name string) error
-	BrokenUploads(ctx context.Context, queue string, before time.Time) ([]string, error)
-	DeleteUpload(ctx context.Context, queue, upload string) error
+	Objects(queue string) broker.Bucket
+	Layers(queue string) broker.Bucket
 }
 
 // Store is what a janitor needs of Postgres.
@@ -50,6 +48,7 @@ type Store interface {
 	DeleteOlder(ctx context.Context, set store.Aging, age time.Duration, limit int) (int64, error)
 	ExpiredWorkspaces(ctx context.Context, limit int) ([]store.KeptWorkspace, error)
 	ForgetWorkspace(ctx context.Context, workspace store.KeptWorkspace) error
+	KnownLayers(ctx context.Context, queue string, ids []string) ([]string, error)
 	ObjectOwners(ctx context.Context, queue string, ids []string) (map[string]store.ObjectOwner, error)
 }
 

@@ -178,7 +178,7 @@ func TestAnUnfinishedJobKeepsItsObjects(t *testing.T) {
 	must.Succeed(t, s.Broker.Remove(t.Context(), child))
 	expectActions(t, s.sweep(brief), "object default/workspace/parent/1 expired", "object default/job/repeated/1 retention")
 
-	objects, err := s.Broker.Objects(t.Context(), queue)
+	objects, err := s.Broker.Objects(queue).List(t.Context())
 	must.Succeed(t, err)
 	parent, err := s.Store.Summary(t.Context(), queue, "parent")
 	if err != nil || parent.WorkspaceObject != "" || len(objects) != 2 {
@@ -194,11 +194,11 @@ func TestChunksOfABrokenUploadAreFound(t *testing.T) {
 	must.Succeed(t, err)
 	expectActions(t, s.sweep(Config{}))
 	for _, want := range []string{"broken", ""} {
-		uploads, err := s.Broker.BrokenUploads(t.Context(), queue, time.Now().Add(time.Hour))
+		uploads, err := s.Broker.Objects(queue).BrokenUploads(t.Context(), time.Now().Add(time.Hour))
 		if err != nil || strings.Join(uploads, " ") != want {
 			t.Fatalf("got %q, %v; want %q", uploads, err, want)
 		}
-		must.Succeed(t, s.Broker.DeleteUpload(t.Context(), queue, "broken"))
+		must.Succeed(t, s.Broker.Objects(queue).DeleteUpload(t.Context(), "broken"))
 	}
 	if body, err := s.Broker.JobBody(t.Context(), queue, fmt.Appendf(nil, `{"object":%q}`, whole)); string(body) != "content" {
 		t.Errorf("the whole object reads %q, %v", body, err)

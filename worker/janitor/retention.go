@@ -121,16 +121,16 @@ func (s *sweep) objects(ctx context.Context) error {
 	for _, queue := range queues {
 		expired, err := s.expiredObjects(ctx, queue)
 		byQueue[queue] = append(byQueue[queue], expired...)
-		s.addError(inQueue(queue, errors.Join(err, s.brokenUploads(ctx, queue))))
+		s.addError(inQueue(queue, errors.Join(err, s.brokenUploads(ctx, queue, s.config.Broker.Objects(queue)))))
 	}
 	for queue, all := range byQueue {
 		s.addError(inQueue(queue, s.deleteUnneeded(ctx, queue, all)))
 	}
-	return nil
+	return s.layers(ctx, queues)
 }
 
 func (s *sweep) expiredObjects(ctx context.Context, queue string) (expired []garbage, err error) {
-	objects, err := s.config.Broker.Objects(ctx, queue)
+	objects, err := s.config.Broker.Objects(queue).List(ctx)
 	if err != nil || len(objects) == 0 {
 		return nil, err
 	}
@@ -194,7 +194,10 @@ func (s *sweep) deleteUnneeded(ctx context.Context, queue string, all []garbage)
 			continue
 		}
 		err := s.apply(Action{Kind: "object", Name: queue + "/" + g.name, Reason: g.reason, Detail: g.detail}, func() error {
-			if err := s.config.Broker.DeleteObject(ctx, queue, g.name); err != nil && !errors.Is(err, broker.ErrUnknownQueue) {
+			if g.workspace != nil && store.IsLayered(g.name) {
+				return s.config.Store.ForgetWorkspace(ctx, *g.workspace)
+			}
+			if err := s.config.Broker.Objects(queue).Delete(ctx, g.name); err != nil && !errors.Is(err, broker.ErrUnknownQueue) {
 				return err
 			}
 			if g.workspace == nil {
@@ -237,11 +240,11 @@ func (s *sweep) references(ctx context.Context, queue string, all []garbage) (in
 	return inputs, sources, errors.Join(err, failure)
 }
 
-func (s *sweep) brokenUploads(ctx context.Context, queue string) error {
-	uploads, err := s.config.Broker.BrokenUploads(ctx, queue, time.Now().Add(-uploadGrace))
+func (s *sweep) brokenUploads(ctx context.Context, queue string, bucket broker.Bucket) error {
+	uploads, err := bucket.BrokenUploads(ctx, time.Now().Add(-uploadGrace))
 	for _, upload := range uploads {
 		action := Action{Kind: "object", Name: queue + "/" + upload, Reason: "orphaned", Detail: "its upload never finished"}
-		if err := s.apply(action, func() error { return s.config.Broker.DeleteUpload(ctx, queue, upload) }); err != nil {
+		if err := s.apply(action, func() error { return bucket.DeleteUpload(ctx, upload) }); err != nil {
 			return err
 		}
 	}

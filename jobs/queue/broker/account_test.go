@@ -1,6 +1,8 @@
 package broker_test
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -31,11 +33,25 @@ func TestAnAccountThatRequiresCapsGetsThem(t *testing.T) {
 		}
 		must.Succeed(t, b.CheckQueue(t.Context(), "q"))
 		must.Succeed(t, b.PutObject(t.Context(), "q", "name", strings.NewReader("content")))
-		bucket, err := b.JetStream().Stream(t.Context(), "OBJ_sandpit-q")
-		must.Succeed(t, err)
-		if got := bucket.CachedInfo().Config.MaxBytes; got != want {
-			t.Errorf("with %q the bucket's cap is %d, want %d", limits, got, want)
+		for _, name := range []string{"OBJ_sandpit-q", "OBJ_sandpit_layers-q"} {
+			bucket, err := b.JetStream().Stream(t.Context(), name)
+			must.Succeed(t, err)
+			if got := bucket.CachedInfo().Config.MaxBytes; got != want {
+				t.Errorf("with %q the cap of %s is %d, want %d", limits, name, got, want)
+			}
 		}
+	}
+}
+
+func TestAnOlderQueueGetsABucketOfLayersWithItsCap(t *testing.T) {
+	t.Parallel()
+	b := brokerOn(t, fmt.Sprintf("jetstream { store_dir: %q, max_file_store: 1TB }\nauthorization { user: a, password: a }", t.TempDir()))
+	must.Succeed(t, b.Ensure(t.Context(), "q", broker.Topology{MaxObjectBytes: 1 << 20}))
+	must.Succeed(t, b.JetStream().DeleteObjectStore(t.Context(), "sandpit_layers-q"))
+	must.Succeed(t, b.Ensure(t.Context(), "q", broker.Topology{}))
+	must.Succeed(t, b.Layers("q").Put(t.Context(), "small", strings.NewReader("content")))
+	if err := b.Layers("q").Put(t.Context(), "large", bytes.NewReader(make([]byte, 2<<20))); !errors.Is(err, broker.ErrBucketFull) {
+		t.Errorf("past the cap, got %v", err)
 	}
 }
 

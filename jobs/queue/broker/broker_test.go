@@ -116,7 +116,7 @@ func TestLargeJobsAndResultsPassThroughTheBucket(t *testing.T) {
 		t.Fatalf("a plain client sees %s", msg.Data)
 	}
 
-	objects, err := b.Objects(ctx, "q")
+	objects, err := b.Objects("q").List(ctx)
 	must.Succeed(t, err)
 	for _, object := range objects {
 		must.Succeed(t, b.DeleteObject(ctx, "q", object.Name))

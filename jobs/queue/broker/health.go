@@ -16,11 +16,12 @@ import (
 func (b *Broker) CheckQueue(ctx context.Context, queue string) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
+	objects := b.Objects(queue)
 	for _, part := range []struct{ stream, subject string }{
 		{jobsChannel.stream(queue), jobsChannel.subject(queue, ">")},
 		{resultsChannel.stream(queue), resultsChannel.subject(queue, ">")},
 		{cancelChannel.stream(queue), cancelChannel.subject(queue, ">")},
-		{bucketStream(queue), chunksPrefix(queue) + ">"},
+		{objects.stream(), objects.chunksPrefix() + ">"},
 		{outputChannel.stream(queue), outputChannel.subject(queue, ">")},
 	} {
 		if err := b.checkStream(ctx, part.stream, part.subject); err != nil {
@@ -35,6 +36,17 @@ func (b *Broker) CheckQueue(ctx context.Context, queue string) error {
 		if err != nil {
 			return fmt.Errorf("the consumer of %s: %w", c.stream(queue), err)
 		}
+	}
+	return nil
+}
+
+// CheckLayers is CheckQueue for the bucket of layers. Only workers need that, and those of the first release make none.
+func (b *Broker) CheckLayers(ctx context.Context, queue string) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	layers := b.Layers(queue)
+	if err := b.checkStream(ctx, layers.stream(), layers.chunksPrefix()+">"); err != nil {
+		return fmt.Errorf("the stream %s: %w", layers.stream(), err)
 	}
 	return nil
 }

@@ -77,11 +77,11 @@ func TestMetadataThatDoesNotParseStopsNeitherCleanUpNorStoring(t *testing.T) {
 		_, _, err := b.OpenObject(ctx, "q", "last")
 		return errors.Is(err, broker.ErrObjectDamaged)
 	})
-	objects, err := b.Objects(ctx, "q")
+	objects, err := b.Objects("q").List(ctx)
 	if err != nil || len(objects) != whole+4 || objects[whole].Name != "misnamed" || objects[whole+3].Stored.IsZero() {
 		t.Fatalf("listed %+v, %v", objects, err)
 	}
-	if uploads, err := b.BrokenUploads(ctx, "q", time.Now().Add(time.Hour)); err != nil || fmt.Sprint(uploads) != "[stray]" {
+	if uploads, err := b.Objects("q").BrokenUploads(ctx, time.Now().Add(time.Hour)); err != nil || fmt.Sprint(uploads) != "[stray]" {
 		t.Errorf("broken uploads: %q, %v", uploads, err)
 	}
 	for _, name := range []string{"headers", "body"} {
@@ -93,7 +93,7 @@ func TestMetadataThatDoesNotParseStopsNeitherCleanUpNorStoring(t *testing.T) {
 	for _, object := range objects {
 		must.Succeed(t, b.DeleteObject(ctx, "q", object.Name))
 	}
-	if left, err := b.Objects(ctx, "q"); err != nil || len(left) > 0 {
+	if left, err := b.Objects("q").List(ctx); err != nil || len(left) > 0 {
 		t.Errorf("left %+v, %v", left, err)
 	}
 }

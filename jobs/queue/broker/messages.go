@@ -165,7 +165,7 @@ func (b *Broker) ReadJob(ctx context.Context, queue string, body []byte, read fu
 	default:
 		return err
 	}
-	return &jobs.InvalidError{Field: "object", Problem: fmt.Sprintf("%.200q %s the bucket %s", name, problem, bucketName(queue))}
+	return &jobs.InvalidError{Field: "object", Problem: fmt.Sprintf("%.200q %s the bucket %s", name, problem, objectsPrefix+queue)}
 }
 
 // Queued returns the oldest unfinished message under an id, or ErrNotFound. That one owns the id.

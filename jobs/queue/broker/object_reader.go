@@ -17,25 +17,29 @@ import (
 
 var plainToken = regexp.MustCompile(`^[\w-]{1,64}$`)
 
-func metaPrefix(queue string) string   { return "$O." + bucketName(queue) + ".M." }
-func chunksPrefix(queue string) string { return "$O." + bucketName(queue) + ".C." }
+func (k Bucket) metaPrefix() string   { return "$O." + k.name + ".M." }
+func (k Bucket) chunksPrefix() string { return "$O." + k.name + ".C." }
 
-func metaSubject(queue, name string) string {
-	return metaPrefix(queue) + base64.URLEncoding.EncodeToString([]byte(name))
+func (k Bucket) metaSubject(name string) string {
+	return k.metaPrefix() + base64.URLEncoding.EncodeToString([]byte(name))
 }
 
-// objectInfo reads an object's metadata, which any publisher can write, and so is not trusted.
-func (b *Broker) objectInfo(ctx context.Context, queue, name string) (info jetstream.ObjectInfo, err error) {
-	msg, err := b.stored(ctx, bucketStream(queue), queue, selector{Last: metaSubject(queue, name)})
+func (k Bucket) stored(ctx context.Context, which selector) (*jetstream.RawStreamMsg, error) {
+	return k.broker.stored(ctx, k.stream(), k.queue, which)
+}
+
+// info reads an object's metadata, which any publisher can write, and so is not trusted.
+func (k Bucket) info(ctx context.Context, name string) (info jetstream.ObjectInfo, err error) {
+	msg, err := k.stored(ctx, selector{Last: k.metaSubject(name)})
 	if err == nil && json.Unmarshal(msg.Data, &info) != nil {
 		err = ErrObjectDamaged
 	}
 	return info, err
 }
 
-// OpenObject reads an object of the queue's bucket. It follows no link, as one could lead to another queue.
-func (b *Broker) OpenObject(ctx context.Context, queue, name string) (content io.ReadCloser, size int64, err error) {
-	info, err := b.objectInfo(ctx, queue, name)
+// Open reads an object. It follows no link, as one could lead to another queue.
+func (k Bucket) Open(ctx context.Context, name string) (content io.ReadCloser, size int64, err error) {
+	info, err := k.info(ctx, name)
 	switch {
 	case err != nil:
 		return nil, 0, err
@@ -49,7 +53,7 @@ func (b *Broker) OpenObject(ctx context.Context, queue, name string) (content io
 		return nil, 0, fmt.Errorf("%w: %w", ErrObjectDamaged, err)
 	}
 	return io.NopCloser(&objectReader{
-		ctx: ctx, broker: b, queue: queue, subject: chunksPrefix(queue) + info.NUID,
+		ctx: ctx, bucket: k, subject: k.chunksPrefix() + info.NUID,
 		left: int64(info.Size), hash: sha256.New(), digest: digest,
 	}), int64(info.Size), nil
 }
@@ -58,8 +62,7 @@ func (b *Broker) OpenObject(ctx context.Context, queue, name string) (content io
 // object, cannot be cancelled, and waits out that deadline if a chunk is missing.
 type objectReader struct {
 	ctx     context.Context
-	broker  *Broker
-	queue   string
+	bucket  Bucket
 	subject string
 	seq     uint64
 	left    int64
@@ -83,7 +86,7 @@ func (r *objectReader) Read(p []byte) (int, error) {
 }
 
 func (r *objectReader) fetch() error {
-	msg, err := r.broker.stored(r.ctx, bucketStream(r.queue), r.queue, selector{Seq: r.seq + 1, Next: r.subject})
+	msg, err := r.bucket.stored(r.ctx, selector{Seq: r.seq + 1, Next: r.subject})
 	if errors.Is(err, ErrNotFound) {
 		return fmt.Errorf("%w: part of it is missing", ErrObjectDamaged)
 	}

@@ -35,39 +35,68 @@ const (
 // Name names one of a job's objects of this kind.
 func (k ObjectKind) Name(id, part string) string { return string(k) + "/" + id + "/" + part }
 
-func bucketName(queue string) string   { return "sandpit-" + queue }
-func bucketStream(queue string) string { return "OBJ_" + bucketName(queue) }
+const objectsPrefix = "sandpit-"
 
-func (b *Broker) bucket(ctx context.Context, queue string) (jetstream.ObjectStore, error) {
-	if known, ok := b.buckets.Load(queue); ok {
+// Bucket is one of a queue's two object stores.
+type Bucket struct {
+	broker      *Broker
+	queue, name string
+}
+
+// Objects is the bucket of large jobs, results and artifacts, which the queue's publishers can write to.
+func (b *Broker) Objects(queue string) Bucket { return Bucket{b, queue, objectsPrefix + queue} }
+
+// Layers is the bucket of kept workspaces and templates. Its underscore keeps every queue's name from leading to it.
+func (b *Broker) Layers(queue string) Bucket { return Bucket{b, queue, "sandpit_layers-" + queue} }
+
+// PutObject stores content under name, in the queue's Objects.
+func (b *Broker) PutObject(ctx context.Context, queue, name string, content io.Reader) error {
+	return b.Objects(queue).Put(ctx, name, content)
+}
+
+// OpenObject reads one of the queue's Objects.
+func (b *Broker) OpenObject(ctx context.Context, queue, name string) (content io.ReadCloser, size int64, err error) {
+	return b.Objects(queue).Open(ctx, name)
+}
+
+// DeleteObject removes one of the queue's Objects.
+func (b *Broker) DeleteObject(ctx context.Context, queue, name string) error {
+	return b.Objects(queue).Delete(ctx, name)
+}
+
+func (k Bucket) stream() string { return "OBJ_" + k.name }
+
+func (k Bucket) handle(ctx context.Context) (jetstream.ObjectStore, error) {
+	b := k.broker
+	if known, ok := b.buckets.Load(k.name); ok {
 		return known.(jetstream.ObjectStore), nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
-	bucket, err := b.js.ObjectStore(ctx, bucketName(queue))
+	bucket, err := b.js.ObjectStore(ctx, k.name)
 	if errors.Is(err, jetstream.ErrBucketNotFound) {
-		return nil, unknownQueue(queue)
+		return nil, unknownQueue(k.queue)
 	}
 	if err != nil {
 		return nil, err
 	}
-	b.buckets.Store(queue, bucket)
+	b.buckets.Store(k.name, bucket)
 	return bucket, nil
 }
 
-// PutObject stores content under name, in the queue's bucket.
-func (b *Broker) PutObject(ctx context.Context, queue, name string, content io.Reader) error {
-	bucket, err := b.bucket(ctx, queue)
+// Put stores content under name.
+func (k Bucket) Put(ctx context.Context, name string, content io.Reader) error {
+	bucket, err := k.handle(ctx)
 	if err != nil {
 		return err
 	}
 	// Each chunk costs the server a sync.
-	chunk := min(512<<10, b.maxBodyBytes())
+	chunk := min(512<<10, k.broker.maxBodyBytes())
 	meta := jetstream.ObjectMeta{Name: name, Opts: &jetstream.ObjectMetaOptions{ChunkSize: uint32(chunk)}}
 	_, err = bucket.Put(ctx, meta, content)
 	// Before it reads any content, the library gives up on a name whose present metadata does not parse.
 	if errors.Is(err, jetstream.ErrBadObjectMeta) || errors.Is(err, nats.ErrBadHeaderMsg) {
-		if err = b.DeleteObject(ctx, queue, name); err == nil {
+		if err = k.Delete(ctx, name); err == nil {
 			_, err = bucket.Put(ctx, meta, content)
 		}
 	}
@@ -82,21 +111,21 @@ func isLost(err error) bool {
 	return errors.Is(err, ErrNotFound) || errors.Is(err, ErrObjectDamaged) || errors.Is(err, ErrObjectTooLarge)
 }
 
-// DeleteObject succeeds if the object is already gone. The library's Delete would leave a tombstone,
+// Delete succeeds if the object is already gone. The library's Delete would leave a tombstone,
 // in whichever bucket the object's own metadata names.
-func (b *Broker) DeleteObject(ctx context.Context, queue, name string) error {
-	info, err := b.objectInfo(ctx, queue, name)
+func (k Bucket) Delete(ctx context.Context, name string) error {
+	info, err := k.info(ctx, name)
 	if err != nil && !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrObjectDamaged) {
 		return err
 	}
-	stream, err := b.streamNamed(ctx, bucketStream(queue), queue)
+	stream, err := k.broker.streamNamed(ctx, k.stream(), k.queue)
 	if err == nil {
-		err = stream.Purge(ctx, jetstream.WithPurgeSubject(metaSubject(queue, name)))
+		err = stream.Purge(ctx, jetstream.WithPurgeSubject(k.metaSubject(name)))
 	}
 	if err != nil || !plainToken.MatchString(info.NUID) {
 		return err
 	}
-	return b.DeleteUpload(ctx, queue, info.NUID)
+	return k.DeleteUpload(ctx, info.NUID)
 }
 
 // PointedObject returns the name in a body of the form {"object": "<name>"}, or "".

@@ -31,13 +31,13 @@ type Object struct {
 	Stored time.Time
 }
 
-// Objects lists a queue's bucket, damaged objects too.
-func (b *Broker) Objects(ctx context.Context, queue string) (objects []Object, err error) {
+// List gives every object, damaged ones too.
+func (k Bucket) List(ctx context.Context) (objects []Object, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	err = b.eachMetadata(ctx, queue, func(msg jetstream.Msg, stored time.Time) {
+	err = k.eachMetadata(ctx, func(msg jetstream.Msg, stored time.Time) {
 		// The subject is what finds an object again, whatever its metadata says.
-		name, _ := base64.URLEncoding.DecodeString(strings.TrimPrefix(msg.Subject(), metaPrefix(queue)))
+		name, _ := base64.URLEncoding.DecodeString(strings.TrimPrefix(msg.Subject(), k.metaPrefix()))
 		object := Object{Name: string(name), Kind: ObjectJob, Stored: stored}
 		if parts := strings.SplitN(object.Name, "/", 3); len(parts) == 3 {
 			switch kind := ObjectKind(parts[0]); kind {
@@ -45,7 +45,7 @@ func (b *Broker) Objects(ctx context.Context, queue string) (objects []Object, e
 				object.Kind, object.JobID = kind, parts[1]
 			}
 		}
-		if metaSubject(queue, object.Name) == msg.Subject() {
+		if k.metaSubject(object.Name) == msg.Subject() {
 			objects = append(objects, object)
 		}
 	})
@@ -57,13 +57,13 @@ func (b *Broker) Objects(ctx context.Context, queue string) (objects []Object, e
 
 // eachMetadata visits every object's metadata, or fails. The library's List waits for ever
 // after metadata that does not parse, and can be cut short without an error.
-func (b *Broker) eachMetadata(ctx context.Context, queue string, visit func(msg jetstream.Msg, stored time.Time)) error {
-	stream, err := b.streamNamed(ctx, bucketStream(queue), queue)
+func (k Bucket) eachMetadata(ctx context.Context, visit func(msg jetstream.Msg, stored time.Time)) error {
+	stream, err := k.broker.streamNamed(ctx, k.stream(), k.queue)
 	if err != nil {
 		return err
 	}
 	consumer, err := stream.CreateConsumer(ctx, jetstream.ConsumerConfig{
-		FilterSubject: metaPrefix(queue) + ">", DeliverPolicy: jetstream.DeliverLastPerSubjectPolicy,
+		FilterSubject: k.metaPrefix() + ">", DeliverPolicy: jetstream.DeliverLastPerSubjectPolicy,
 		AckPolicy: jetstream.AckNonePolicy, InactiveThreshold: listTimeout, MemoryStorage: true, Replicas: 1,
 	})
 	if err != nil {
@@ -101,33 +101,36 @@ func (b *Broker) eachMetadata(ctx context.Context, queue string, visit func(msg 
 
 // BrokenUploads lists the uploads that stopped before they became objects, and have had no chunk
 // since the given time. Their chunks take room, and no listing of objects shows them.
-func (b *Broker) BrokenUploads(ctx context.Context, queue string, before time.Time) (uploads []string, err error) {
+func (k Bucket) BrokenUploads(ctx context.Context, before time.Time) (uploads []string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	// This opens a handle of its own, as Info changes the one that it is called on.
-	stream, err := b.js.Stream(ctx, bucketStream(queue))
+	stream, err := k.broker.js.Stream(ctx, k.stream())
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return nil, unknownQueue(k.queue)
+	}
 	if err != nil {
 		return nil, err
 	}
-	info, err := stream.Info(ctx, jetstream.WithSubjectFilter(chunksPrefix(queue)+">"))
+	info, err := stream.Info(ctx, jetstream.WithSubjectFilter(k.chunksPrefix()+">"))
 	if err != nil || len(info.State.Subjects) == 0 {
 		return nil, err
 	}
-	err = b.eachMetadata(ctx, queue, func(msg jetstream.Msg, _ time.Time) {
+	err = k.eachMetadata(ctx, func(msg jetstream.Msg, _ time.Time) {
 		var object struct{ NUID string }
 		_ = json.Unmarshal(msg.Data(), &object) // An object whose metadata does not parse owns no chunks.
-		delete(info.State.Subjects, chunksPrefix(queue)+object.NUID)
+		delete(info.State.Subjects, k.chunksPrefix()+object.NUID)
 	})
 	if err != nil {
 		return nil, err
 	}
 	for subject := range info.State.Subjects {
 		// A publisher can put a wildcard in a subject, and deleting by that would take other chunks too.
-		upload := strings.TrimPrefix(subject, chunksPrefix(queue))
+		upload := strings.TrimPrefix(subject, k.chunksPrefix())
 		if !plainToken.MatchString(upload) {
 			continue
 		}
-		last, err := b.stored(ctx, bucketStream(queue), queue, selector{Last: subject})
+		last, err := k.stored(ctx, selector{Last: subject})
 		if err != nil && !errors.Is(err, ErrNotFound) {
 			return nil, err
 		}
@@ -139,10 +142,10 @@ func (b *Broker) BrokenUploads(ctx context.Context, queue string, before time.Ti
 }
 
 // DeleteUpload removes the chunks of one of BrokenUploads.
-func (b *Broker) DeleteUpload(ctx context.Context, queue, upload string) error {
-	stream, err := b.streamNamed(ctx, bucketStream(queue), queue)
+func (k Bucket) DeleteUpload(ctx context.Context, upload string) error {
+	stream, err := k.broker.streamNamed(ctx, k.stream(), k.queue)
 	if err != nil {
 		return err
 	}
-	return stream.Purge(ctx, jetstream.WithPurgeSubject(chunksPrefix(queue)+upload))
+	return stream.Purge(ctx, jetstream.WithPurgeSubject(k.chunksPrefix()+upload))
 }

@@ -41,7 +41,7 @@ type Topology struct {
 	Replicas int
 	// MaxJobs and MaxBytes bound the unfinished jobs.
 	MaxJobs, MaxBytes int64
-	// MaxObjectBytes bounds the bucket, which otherwise has only the server's limit.
+	// MaxObjectBytes bounds each of the two buckets, which otherwise have only the server's limit.
 	MaxObjectBytes  int64
 	ResultRetention time.Duration
 	// Lease is how long a job stays with a silent worker.
@@ -74,8 +74,13 @@ func (b *Broker) Ensure(ctx context.Context, queue string, topology Topology) er
 func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*callTimeout)
 	defer cancel()
-	if err := b.ensureBucket(ctx, queue, topology); err != nil {
+	objects, err := b.Objects(queue).ensure(ctx, topology, jetstream.StreamConfig{})
+	if err != nil {
 		return err
+	}
+	// A queue of an earlier release has only the first bucket, and its settings need not be given again.
+	if _, err := b.Layers(queue).ensure(ctx, topology, objects); err != nil {
+		return fmt.Errorf("the bucket of layers: %w", err)
 	}
 	// The jobs stream is last: once it accepts a job, all that the job needs exists.
 	for _, c := range []channel{resultsChannel, outputChannel, cancelChannel, jobsChannel} {
@@ -176,22 +181,24 @@ func (b *Broker) ensureConsumer(ctx context.Context, stream string, lease time.D
 	return err
 }
 
-func (b *Broker) ensureBucket(ctx context.Context, queue string, topology Topology) error {
-	stream, err := b.js.Stream(ctx, bucketStream(queue))
+// ensure gives a new bucket the replicas and cap of like, where the topology sets none.
+func (k Bucket) ensure(ctx context.Context, topology Topology, like jetstream.StreamConfig) (config jetstream.StreamConfig, err error) {
+	b := k.broker
+	stream, err := b.js.Stream(ctx, k.stream())
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
 		_, err = CreateBucket(ctx, b.js, jetstream.ObjectStoreConfig{
-			Bucket: bucketName(queue), Replicas: topology.Replicas, MaxBytes: topology.MaxObjectBytes,
+			Bucket: k.name, Replicas: cmp.Or(topology.Replicas, like.Replicas), MaxBytes: cmp.Or(topology.MaxObjectBytes, like.MaxBytes),
 		})
 		if err != nil {
-			return err
+			return config, err
 		}
-		stream, err = b.js.Stream(ctx, bucketStream(queue))
+		stream, err = b.js.Stream(ctx, k.stream())
 	}
 	if err != nil {
-		return err
+		return config, err
 	}
 	old := stream.CachedInfo().Config
-	config := old
+	config = old
 	config.Replicas = cmp.Or(topology.Replicas, old.Replicas)
 	config.MaxBytes = cmp.Or(topology.MaxObjectBytes, old.MaxBytes)
 	// A direct get may reach a replica that lags, and report a stored object as missing.
@@ -199,7 +206,7 @@ func (b *Broker) ensureBucket(ctx context.Context, queue string, topology Topolo
 	if config.Replicas != old.Replicas || config.MaxBytes != old.MaxBytes || old.AllowDirect {
 		_, err = b.js.UpdateStream(ctx, config)
 	}
-	return err
+	return config, err
 }
 
 // CreateBucket makes a bucket. One that was given no cap gets one if the NATS account has max_bytes_required.

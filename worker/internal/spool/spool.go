@@ -33,16 +33,25 @@ func (s *Spool) Write(data []byte) (int, error) {
 
 func (s *Spool) writeFile(data []byte) (err error) {
 	if s.file == nil {
-		if s.file, err = os.CreateTemp("", "sandpit-spool-"); err != nil {
-			return err
-		}
-		if err := os.Remove(s.file.Name()); err != nil {
+		if s.file, err = Unnamed(""); err != nil {
 			return err
 		}
 		data, s.memory = append(s.memory, data...), nil
 	}
 	_, err = s.file.Write(data)
 	return err
+}
+
+// Unnamed makes a file in dir, or else in the temporary folder, that goes when it is closed or the process ends.
+func Unnamed(dir string) (*os.File, error) {
+	file, err := os.CreateTemp(dir, "sandpit-spool-")
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Remove(file.Name()); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
 }
 
 // Size is how much has been written.
