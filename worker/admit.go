@@ -34,6 +34,7 @@ type admitter struct {
 	fleet  *fleet
 	offer  plan.Offer
 	caches Caches
+	images Images
 }
 
 // admitted is a job that is ready to be claimed.
@@ -101,13 +102,14 @@ func (a *admitter) checkDeadline(ctx context.Context, job ledger.Submission) err
 	return err
 }
 
-// prepare plans the job's steps, and finds its workspace and caches.
+// prepare plans the job's steps, and finds its workspace, environment and caches.
 func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	job := admitted.Job
-	steps, err := plan.Make(job, a.offer)
-	if _, notOffered := errors.AsType[*plan.NotOfferedError](err); notOffered {
-		return cmp.Or(a.fleet.checkElsewhere(ctx, job), err)
+	env, err := a.findEnvironment(job)
+	if err != nil {
+		return err
 	}
+	steps, err := a.plan(ctx, job, env)
 	if err != nil {
 		return err
 	}
@@ -121,6 +123,8 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	if len(job.Steps) == 2 && steps.Steps[0].Kind == jobs.KindBuild {
 		request.Compiles = reflect.DeepEqual(job.Steps[0].Command, a.offer.Profiles[steps.Language].RunCodeBuild)
 	}
+	// A shared build holds only the workspace.
+	request.Compiles = request.Compiles && !job.WritableRoot
 	if job.Reuse != "" {
 		// No queue's name holds a dot, so two queues never share a key.
 		request.ReuseKey = job.Queue + "." + job.Reuse
@@ -144,6 +148,15 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	}
 	request.CacheMounts, request.CacheEnv, err = a.caches.Resolve(ctx, steps.Caches)
 	return err
+}
+
+// plan gives errElsewhere if only another replica's offer would do.
+func (a *admitter) plan(ctx context.Context, job jobs.Job, env plan.Environment) (plan.Plan, error) {
+	steps, err := plan.MakeIn(job, a.offer, env)
+	if _, notOffered := errors.AsType[*plan.NotOfferedError](err); notOffered {
+		return steps, cmp.Or(a.fleet.checkElsewhere(ctx, job, env), err)
+	}
+	return steps, err
 }
 
 // findOrigin looks up the job named by from. A workspace that was there at submission is still good.

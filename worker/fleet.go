@@ -31,19 +31,45 @@ type fleet struct {
 
 type peer struct {
 	queues []string
-	offer  plan.Offer
+	// live is set if it has checked in lately, and has not stopped.
+	live  bool
+	offer plan.Offer
 	// unreadable marks the offer of a newer version, which may well take the job.
 	unreadable bool
 }
 
 // checkElsewhere gives errElsewhere if another replica of the job's queue may take it.
-func (f *fleet) checkElsewhere(ctx context.Context, job jobs.Job) error {
+func (f *fleet) checkElsewhere(ctx context.Context, job jobs.Job, env plan.Environment) error {
 	f.mutex.Lock()
 	defer f.mutex.Unlock()
 	// A yes may be a little stale, as the job is only handed back. A no rejects it, so it must be fresh.
-	if time.Since(f.read) < time.Second && f.takes(job) {
+	if time.Since(f.read) < time.Second && f.takes(job, env) {
 		return errElsewhere
 	}
+	if err := f.refresh(ctx); err != nil {
+		return err
+	}
+	if f.takes(job, env) || f.recovering() {
+		return errElsewhere
+	}
+	return nil
+}
+
+// keepsArchives reports whether the queue has a worker that can open a kept workspace only as one archive.
+func (f *fleet) keepsArchives(ctx context.Context, queue string) (bool, error) {
+	f.mutex.Lock()
+	defer f.mutex.Unlock()
+	if time.Since(f.read) >= time.Second {
+		if err := f.refresh(ctx); err != nil {
+			return false, err
+		}
+	}
+	return slices.ContainsFunc(f.peers, func(other peer) bool {
+		return other.live && slices.Contains(other.queues, queue) && !other.unreadable && other.offer.JobFormat < plan.LayersFormat
+	}), nil
+}
+
+func (f *fleet) refresh(ctx context.Context) error {
 	within := store.WorkerPresence
 	if time.Since(f.began) < within {
 		// The whole fleet may be starting, and this replica only be the first.
@@ -56,18 +82,15 @@ func (f *fleet) checkElsewhere(ctx context.Context, job jobs.Job) error {
 	f.read, f.peers = time.Now(), nil
 	for _, row := range rows {
 		if row.ID != f.self {
-			other := peer{queues: row.Queues}
+			other := peer{queues: row.Queues, live: row.State != store.WorkerStopped && time.Since(row.SeenAt) < store.WorkerPresence}
 			other.unreadable = json.Unmarshal(row.Offer, &other.offer) != nil
 			f.peers = append(f.peers, other)
 		}
 	}
-	if f.takes(job) || f.recovering() {
-		return errElsewhere
-	}
 	return nil
 }
 
-func (f *fleet) takes(job jobs.Job) bool {
+func (f *fleet) takes(job jobs.Job, env plan.Environment) bool {
 	return slices.ContainsFunc(f.peers, func(other peer) bool {
 		if !slices.Contains(other.queues, job.Queue) {
 			return false
@@ -75,7 +98,7 @@ func (f *fleet) takes(job jobs.Job) bool {
 		if other.unreadable {
 			return true
 		}
-		_, err := plan.Make(job, other.offer)
-		return err == nil
+		_, err := plan.MakeIn(job, other.offer, env)
+		return err == nil && plan.FieldUnknownTo(other.offer.JobFormat, job) == ""
 	})
 }
