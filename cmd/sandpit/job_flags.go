@@ -28,6 +28,7 @@ type jobSource struct {
 	Command       string    `group:"Job" placeholder:"TEXT" help:"A shell command to run instead of the language's own steps."`
 	Project       string    `short:"p" group:"Job" placeholder:"FOLDER" help:"A folder to start the workspace with, less what Git ignores."`
 	File          []string  `short:"f" group:"Job" sep:"none" placeholder:"[NAME=]PATH" help:"A file or folder to add to the workspace."`
+	Git           bool      `group:"Job" help:"Send a folder's .git too, with all its history and settings."`
 	Artifact      []string  `short:"a" group:"Job" sep:"none" placeholder:"GLOB" help:"Workspace files or folders to return."`
 	NoStdin       bool      `short:"n" group:"Job" help:"Do not pass on piped input."`
 	ID            string    `group:"Job" placeholder:"ID" help:"The job's id. The same job under it runs only once."`
@@ -64,7 +65,7 @@ func (s *jobSource) read(ctx context.Context, p *app.Process) (*jobfile.Draft, e
 	}
 	draft := &jobfile.Draft{
 		Console: p.Console, Profiles: file.Offer().Profiles, Job: s.Job, Code: s.Code, Command: s.Command, Project: s.Project,
-		Files: s.File, From: s.From, Language: s.Flags.Language, NoStdin: s.NoStdin, Tests: s.Tests.Folder,
+		Files: s.File, From: s.From, Language: s.Flags.Language, NoStdin: s.NoStdin, Git: s.Git, Tests: s.Tests.Folder,
 		Amend: func(job *jobs.Job) {
 			job.ID, job.Reuse, job.Artifacts = cmp.Or(s.ID, job.ID), cmp.Or(s.Reuse, job.Reuse), slices.Concat(job.Artifacts, s.Artifact)
 			job.BuildOnly, job.KeepWorkspace = job.BuildOnly || s.BuildOnly, job.KeepWorkspace || s.KeepWorkspace
@@ -87,8 +88,25 @@ type jobFlags struct {
 	StartWithin seconds  `placeholder:"TIME" help:"End as expired unless started within this time."`
 	MaxAttempts int      `min:"1" placeholder:"N" help:"Tries after faults of Sandpit's; 1 never starts the program twice."`
 
-	Limits      limitFlags `embed:"" group:"Limits of a run step"`
-	BuildLimits limitFlags `embed:"" group:"Limits of a build step" prefix:"build-"`
+	Environment environmentFlags `embed:"" group:"Environment"`
+	Limits      limitFlags       `embed:"" group:"Limits of a run step"`
+	BuildLimits limitFlags       `embed:"" group:"Limits of a build step" prefix:"build-"`
+}
+
+type environmentFlags struct {
+	Template     string `xor:"environment" placeholder:"NAME[:VERSION]" help:"Run in this template of the queue."`
+	Image        string `xor:"environment" placeholder:"IMAGE" help:"Run in this OCI image. The worker must allow it."`
+	Cwd          string `placeholder:"FOLDER" help:"Where the job's command runs; by default the WORKDIR of the template or image, or else /workspace."`
+	User         string `placeholder:"NAME" help:"A user of the image, or root."`
+	WritableRoot bool   `help:"Let the job change any file of its image, in a private layer."`
+}
+
+func (f environmentFlags) amend(job *jobs.Job) {
+	// A job can have only one of the two, so either flag replaces both.
+	if f.Template != "" || f.Image != "" {
+		job.Template, job.Image = f.Template, f.Image
+	}
+	job.Cwd, job.User, job.WritableRoot = cmp.Or(f.Cwd, job.Cwd), cmp.Or(f.User, job.User), f.WritableRoot || job.WritableRoot
 }
 
 type limitFlags struct {
@@ -132,6 +150,7 @@ func (f jobFlags) amender() (func(*jobs.Job), error) {
 		if len(f.Cache) > 0 {
 			job.Caches = f.Cache
 		}
+		f.Environment.amend(job)
 		f.Limits.amend(&job.Limits)
 		f.BuildLimits.amend(&job.BuildLimits)
 	}

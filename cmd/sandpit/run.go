@@ -35,6 +35,7 @@ Examples:
 	sandpit run solution.cpp --tests ./tests
 	sandpit run plot.py data.csv --artifact '*.png' --out plots
 	sandpit run ./project --command 'pytest -q'
+	sandpit run --template app --writable-root --user root --command 'make test'
 	sandpit run --job job.json --json`
 }
 

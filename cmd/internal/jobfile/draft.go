@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -15,6 +16,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/project"
 	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/languages"
 )
 
@@ -26,7 +28,7 @@ type Draft struct {
 	// These hold the flags of the same names.
 	Job, Code, Command, Project, From, Language, Tests string
 	Files                                              []string
-	NoStdin                                            bool
+	NoStdin, Git                                       bool
 	// Amend applies all the other flags to a job.
 	Amend func(*jobs.Job)
 
@@ -49,6 +51,7 @@ func (d *Draft) Load(ctx context.Context, args []string) error {
 	if d.source+d.Job+d.Code+d.Command+d.Project+d.From == "" {
 		return errors.New("there is no job: give a file, --code, --command, --job or --from")
 	}
+	d.input.Git = d.Git
 	d.input.Skipped = func(path, why string) { d.Console.Note("%s is left out: %s", path, why) }
 	if d.Tests != "" {
 		if err := d.readTests(); err != nil {
@@ -125,6 +128,9 @@ func (d *Draft) readFiles() error {
 		if err := d.input.Add(source, target); err != nil {
 			return err
 		}
+	}
+	if d.Git && !d.input.HasRepository() {
+		return errors.New("--git: none of the job's folders has a .git folder; that of a worktree, a submodule or a subfolder lies elsewhere")
 	}
 	return nil
 }
@@ -281,6 +287,10 @@ func (d *Draft) runInPlace(job *jobs.Job, profile languages.Profile) {
 	case name == profile.Main:
 	case profile.Build.IsZero() && word >= 0 && job.Command.IsZero() && !job.BuildOnly:
 		job.Command.Argv = slices.Replace(slices.Clone(profile.Run.Argv), word, word+1, "./"+name)
+		// The file is in the workspace, and a command may start elsewhere.
+		if job.Cwd+job.Template+job.Image+job.From != "" && !strings.EqualFold(job.Runtime, runtimes.Native) {
+			job.Command.Argv[word] = path.Join(runtimes.WorkspaceDir, name)
+		}
 	default:
 		// It is built as the main file, and a second copy would be built with it.
 		job.Files = slices.Delete(job.Files, file, file+1)

@@ -30,6 +30,8 @@ type Input struct {
 	Files []jobs.File
 	// Skipped is called for each entry of a folder that is left out, unless Git would ignore it too.
 	Skipped func(path, why string)
+	// Git has folders added with their .git.
+	Git bool
 
 	index map[string]int
 	bytes int64
@@ -139,6 +141,11 @@ func (in *Input) addFolder(source, target string) error {
 		switch {
 		case err != nil:
 			return err
+		case in.Git && slices.Contains(strings.Split(name, string(filepath.Separator)), ".git"):
+			// No .gitignore holds in there.
+			if entry.IsDir() {
+				return in.keepGitFolder(full, path.Join(target, name))
+			}
 		case name != "." && (entry.Name() == ".git" || rules.ignore(full, entry.IsDir())):
 			if entry.IsDir() {
 				return fs.SkipDir
@@ -149,6 +156,34 @@ func (in *Input) addFolder(source, target string) error {
 		}
 		return in.addEntry(root, name, filepath.Join(source, name), path.Join(target, name))
 	})
+}
+
+// keepGitFolder puts a file into the two folders without which Git sees no repository, as a job cannot hold an empty one.
+// Git takes a name that ends in .lock for neither a ref nor an object.
+func (in *Input) keepGitFolder(folder, target string) error {
+	if name := filepath.Base(folder); name != "refs" && name != "objects" {
+		return nil
+	}
+	if _, err := os.Lstat(filepath.Join(folder, "..", "config")); err != nil {
+		return nil
+	}
+	empty := true
+	err := filepath.WalkDir(folder, func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() {
+			empty = false
+			return fs.SkipAll
+		}
+		return err
+	})
+	if err != nil || !empty {
+		return err
+	}
+	return in.addFile(strings.NewReader(""), folder, path.Join(target, "keep.lock"), 0)
+}
+
+// HasRepository reports whether a .git folder is among the files.
+func (in *Input) HasRepository() bool {
+	return slices.ContainsFunc(in.Files, func(file jobs.File) bool { return strings.HasSuffix("/"+file.Path, "/.git/HEAD") })
 }
 
 func (in *Input) addEntry(root *os.Root, name, source, target string) error {

@@ -64,6 +64,33 @@ func TestAFolderGivesOnlyItsOwnPlainFiles(t *testing.T) {
 	}
 }
 
+func TestARepositoryArrivesWhole(t *testing.T) {
+	t.Chdir(t.TempDir())
+	git := func(folder string, args ...string) string {
+		t.Helper()
+		output, err := exec.Command("git", append([]string{"-C", folder, "-c", "user.name=A", "-c", "user.email=a@example.com"}, args...)...).CombinedOutput()
+		if err != nil {
+			t.Fatalf("git %s: %v: %s", args, err, output)
+		}
+		return string(output)
+	}
+	write(t, "app/.gitignore", "*.pack\nconfig\nignored\n")
+	write(t, "app/ignored", "")
+	git("app", "init", "--template=")
+	git("app", "add", ".")
+	git("app", "commit", "--message=first")
+	// This leaves .git/refs with no file in it.
+	git("app", "gc")
+	in := Input{Git: true}
+	must.Succeed(t, in.Add("app", "copy"))
+	for _, file := range in.Files {
+		write(t, file.Path, file.Content+string(file.Base64))
+	}
+	if got := git("copy", "log", "--format=%s") + git("copy", "status", "--short", "--ignored") + git("copy", "fsck"); got != "first\n" || !in.HasRepository() {
+		t.Errorf("got %q from %q", got, paths(in))
+	}
+}
+
 func TestInputStopsWhereAJobWouldBeInvalid(t *testing.T) {
 	in := Input{bytes: maxInputBytes - 2}
 	if _, err := in.Read("small", strings.NewReader("12")); err != nil {
