@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -139,6 +140,11 @@ func (a *attempt) work(phases shutdown) (err error) {
 	if a.job, err = a.admitter.admit(phases.writing, a.delivery.Message); err != nil {
 		return err
 	}
+	// A pull that fails is a fault of this job's try, and not of the worker, so it counts once the job is claimed.
+	imageErr := a.awaitImage(phases)
+	if imageErr != nil && !errors.Is(imageErr, errNoImage) {
+		return imageErr
+	}
 	if err := a.reserveMemory(phases); err != nil {
 		return err
 	}
@@ -159,14 +165,37 @@ func (a *attempt) work(phases shutdown) (err error) {
 		// The deadline passed while the job waited for memory or for Postgres.
 		return errExpired
 	}
+	if imageErr != nil {
+		return imageErr
+	}
 	return a.execute(phases.running, claim)
+}
+
+// waiting gives the context of a wait before the claim, which a cancel or a drain ends.
+func (phases shutdown) waiting() (ctx context.Context, done func()) {
+	ctx, cancel := context.WithCancelCause(phases.running)
+	stop := context.AfterFunc(phases.admitting, func() { cancel(health.ErrDraining) })
+	return ctx, func() { stop(); cancel(nil) }
+}
+
+// awaitImage waits for an image that the job has chosen, which may have to be pulled. It holds no memory meanwhile.
+func (a *attempt) awaitImage(phases shutdown) error {
+	if a.job.request.Environment.Named == "" {
+		return nil
+	}
+	ctx, done := phases.waiting()
+	defer done()
+	err := a.admitter.planInImage(ctx, &a.job)
+	if errors.Is(err, errNoImage) {
+		return cmp.Or(a.runner.Health.FindOutage(ctx, a.job.request.Runtime, false), err)
+	}
+	return err
 }
 
 // reserveMemory waits for the most memory that the job can hold.
 func (a *attempt) reserveMemory(phases shutdown) error {
-	ctx, cancel := context.WithCancelCause(phases.running)
-	defer cancel(nil)
-	defer context.AfterFunc(phases.admitting, func() { cancel(health.ErrDraining) })()
+	ctx, done := phases.waiting()
+	defer done()
 	release, err := a.budget.Reserve(ctx, a.job.request.PeakMB())
 	if err == nil {
 		a.releaseMemory = release
@@ -289,6 +318,7 @@ func (a *attempt) finish(ctx context.Context, fate fate) error {
 func (a *attempt) blankResult(claim store.Claim) jobs.Result {
 	request, result := a.job.request, a.job.Result(ledger.Verdict{})
 	result.Language, result.Runtime = request.Language, request.Runtime
+	result.Template = request.Environment.Template
 	result.Worker, result.Attempts = a.workerID, claim.Attempts
 	for _, cache := range request.CacheMounts {
 		result.Caches[cache.Name] = cache.Version

@@ -41,8 +41,11 @@ type Config struct {
 	Offer  plan.Offer
 	Proxy  *egress.Proxy
 	Caches Caches
+	Images Images
 	Log    *slog.Logger
 
+	// ProbeImage is the image with which the runtimes are asked for layered storage; by default the smallest.
+	ProbeImage string
 	// ID defaults to the host's name and a random suffix.
 	ID      string
 	Version string
@@ -139,6 +142,9 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 			host, c.Offer.DefaultRuntime = found, runtime.Name()
 		}
 		c.Offer.Runtimes = append(c.Offer.Runtimes, runtime.Name())
+	}
+	if c.Offer.Storage, err = findStorage(ctx, c.Runtimes, c.ProbeImage); err != nil {
+		return c, host, err
 	}
 	c.Offer.CPUs, c.Offer.CapacityMB = host.CPUs, cmp.Or(c.MemoryMB, host.MemoryMB*8/10)
 	c.Slots = cmp.Or(c.Slots, 2*host.CPUs)

@@ -216,7 +216,7 @@ func (w *Worker) newServices() *services {
 		workerID: config.ID, lease: lease, workspaceLifetime: config.WorkspaceLifetime, hooks: config.Hooks,
 		store: config.Store, broker: config.Broker, ledger: w.ledger, budget: w.budget, health: w.health, active: w.active,
 		admitter: &admitter{
-			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches,
+			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches, images: config.Images,
 			fleet: &fleet{store: config.Store, self: config.ID, began: time.Now(), recovering: func() bool { return w.health.Recovering(lease) }},
 		},
 		builds: &builds.Shared{Store: config.Store, Log: config.Log},

@@ -19,6 +19,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
 	"github.com/sandpit-run/sandpit/worker"
+	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
 // RunWorker runs one replica until ctx ends, and then drains it.
@@ -115,8 +116,8 @@ func (s ReplicaSettings) workerConfig(ctx context.Context, p *Process, b *backen
 	config = worker.Config{
 		Broker: servers.Broker, Store: servers.Store, Offer: b.config.Offer(), Log: b.log,
 		ID: cmp.Or(s.Work.WorkerID, worker.NewID()), Version: p.Version, Queues: s.Queues.Queues, Topology: s.Queues.topology(),
-		Caches: servers.Caches(),
-		Slots:  s.Work.Slots, MemoryMB: s.Work.MemoryMB, PoolMemoryMB: s.Work.PoolMemoryMB,
+		Caches: servers.Caches(), Images: b.engine,
+		Slots: s.Work.Slots, MemoryMB: s.Work.MemoryMB, PoolMemoryMB: s.Work.PoolMemoryMB,
 		// To the worker, zero means its default.
 		Grace:             max(s.Work.Drain, time.Nanosecond),
 		WorkspaceLifetime: s.Work.WorkspaceLifetime, WorkspaceMB: s.Work.WorkspaceMB, ArtifactsMB: s.Work.ArtifactsMB,
@@ -130,8 +131,24 @@ func (s ReplicaSettings) workerConfig(ctx context.Context, p *Process, b *backen
 	if config.Warm, err = warmLanguages(s.Work.Warm, config.Offer.Profiles); err != nil {
 		return config, err
 	}
-	config.Runtimes, err = s.Offered.openOffered(ctx, b)
+	if err := s.Allowed.amend(&config.Offer); err != nil {
+		return config, err
+	}
+	if config.Runtimes, err = s.Offered.openOffered(ctx, b); err != nil {
+		return config, err
+	}
+	config.ProbeImage, err = b.probeImage(ctx, config.Warm)
 	return config, err
+}
+
+func (s environmentSettings) amend(offer *plan.Offer) error {
+	for _, pattern := range s.ImageAllow {
+		if err := plan.CheckImagePattern(pattern); err != nil {
+			return fmt.Errorf("SANDPIT_IMAGE_ALLOW: %w", err)
+		}
+	}
+	offer.ImageAllow, offer.ForbidWritableRoot, offer.ForbidUser = s.ImageAllow, s.ForbidWritableRoot, s.ForbidUser
+	return nil
 }
 
 func warmLanguages(asked []string, profiles languages.Profiles) (names []string, err error) {
@@ -153,17 +170,13 @@ func warmLanguages(asked []string, profiles languages.Profiles) (names []string,
 
 // checkIsolation runs the short form of verify on each runtime but native, which claims no isolation.
 func checkIsolation(ctx context.Context, b *backends, config worker.Config) error {
-	image, err := b.probeImage(ctx, config.Warm)
-	if err != nil {
-		return err
-	}
 	group, ctx := errgroup.WithContext(ctx)
 	for i, runtime := range config.Runtimes {
 		if runtime.Name() == runtimes.Native {
 			continue
 		}
 		group.Go(func() error {
-			err := verifyWithRetries(ctx, verify.Config{Runtime: runtime, Image: image, GuestPath: b.guestPath, Mounts: config.Offer.Mounts})
+			err := verifyWithRetries(ctx, verify.Config{Runtime: runtime, Image: config.ProbeImage, GuestPath: b.guestPath, Mounts: config.Offer.Mounts})
 			if err != nil && i > 0 {
 				return fmt.Errorf("%w (SANDPIT_RUNTIMES can leave %s out)", err, runtime.Name())
 			}

@@ -89,13 +89,14 @@ type ClientSettings struct {
 
 // ReplicaSettings are shared by `sandpit worker` and the worker in `sandpit dev`.
 type ReplicaSettings struct {
-	Queues   QueueSettings      `embed:"" group:"Queues"`
-	Work     workSettings       `embed:"" group:"Worker"`
-	Offered  OfferSettings      `embed:"" group:"Sandboxes"`
-	Backends DeploymentSettings `embed:"" group:"Sandboxes"`
-	Egress   EgressSettings     `embed:"" group:"Network"`
-	Janitor  sweepSettings      `embed:"" group:"Janitor"`
-	Tracing  tracingSettings    `embed:"" group:"Traces"`
+	Queues   QueueSettings       `embed:"" group:"Queues"`
+	Work     workSettings        `embed:"" group:"Worker"`
+	Allowed  environmentSettings `embed:"" group:"Environments"`
+	Offered  OfferSettings       `embed:"" group:"Sandboxes"`
+	Backends DeploymentSettings  `embed:"" group:"Sandboxes"`
+	Egress   EgressSettings      `embed:"" group:"Network"`
+	Janitor  sweepSettings       `embed:"" group:"Janitor"`
+	Tracing  tracingSettings     `embed:"" group:"Traces"`
 }
 
 // QueueSettings name and size the queues. A size that is not set leaves an existing queue as it is.
@@ -119,6 +120,13 @@ type workSettings struct {
 	WorkspaceLifetime time.Duration `env:"SANDPIT_WORKSPACE_LIFETIME" min:"1s" default:"24h" help:"How long a kept workspace lasts."`
 	WorkspaceMB       int           `name:"workspace-max-mb" env:"SANDPIT_WORKSPACE_MAX_MB" min:"1" max:"1048576" default:"1024" help:"The largest workspace that is kept."`
 	ArtifactsMB       int           `name:"artifacts-max-mb" env:"SANDPIT_ARTIFACTS_MAX_MB" min:"1" max:"1048576" default:"256" help:"The most that a job's artifacts may take together."`
+}
+
+// environmentSettings say what a job may ask of its image.
+type environmentSettings struct {
+	ImageAllow         List `env:"SANDPIT_IMAGE_ALLOW" placeholder:"PATTERNS" help:"The images that jobs and templates may name, such as python:3.*,ghcr.io/acme/*; by default none."`
+	ForbidWritableRoot bool `env:"SANDPIT_FORBID_WRITABLE_ROOT" help:"Refuse jobs that have writable_root, or go on from one that had."`
+	ForbidUser         bool `env:"SANDPIT_FORBID_USER" help:"Refuse jobs that name a user other than sandpit."`
 }
 
 // ConfigSettings name the config file. A client command reads it only for the operator's own languages,
