@@ -45,6 +45,43 @@ type StorageOffer struct {
 	Lacks string `json:"lacks,omitempty"`
 }
 
+// Inherits reports whether a job goes on in the environment of the job that it comes from.
+// It must if that has kept a root, which fits no other.
+func (o Offer) Inherits(job jobs.Job, parent Environment) (bool, error) {
+	named := job.Template != "" || job.Image != ""
+	if !parent.KeptRoot {
+		return parent.Custom() && !named, nil
+	}
+	templateName, _ := jobs.SplitTemplate(parent.Template)
+	where, fits := "the image "+cmp.Or(parent.Named, untagged(parent.Image)), !named
+	field := EnvironmentField(job)
+	switch {
+	case parent.Template != "":
+		// A rebuild must not end the sessions that are under way, so a plain name means the parent's version.
+		where, fits = "the template "+parent.Template, fits || job.Template == parent.Template || job.Template == templateName
+	case parent.Named != "":
+		name := FullImageName(job.Image)
+		fits = fits || name == parent.Named || name == FullImageName(parent.Image)
+	case !named:
+		// Every image has a shell, but not another language's tools.
+		language, known := o.Profiles.Find(job.Language)
+		profile := o.Profiles[language]
+		field, fits = "language", !known || profile.CodeIsShell || untagged(profile.Image) == untagged(parent.Image)
+	}
+	if !fits {
+		return false, invalid(field, "does not fit job %q, whose writable root was made in %s and can only go on there", job.From, where)
+	}
+	return true, nil
+}
+
+// untagged drops a default image's tag, which changes from release to release.
+func untagged(image string) string {
+	if IsDefaultImage(image) {
+		image, _, _ = strings.Cut(image, ":")
+	}
+	return image
+}
+
 // EnvironmentField names the field that chose a job's environment, for errors.
 func EnvironmentField(job jobs.Job) string {
 	switch {

@@ -76,6 +76,44 @@ func TestWhatAnEnvironmentMayBeRefusedFor(t *testing.T) {
 	}
 }
 
+func TestWhereAChildGoesOn(t *testing.T) {
+	pinned := "example.com/a@sha256:" + strings.Repeat("0", 64)
+	image := plan.Environment{Image: pinned, Named: "example.com/a:latest"}
+	template, python := plan.Environment{Image: pinned, Named: image.Named, Template: "t:2"}, plan.Environment{Image: "sandpit/python:earlier"}
+	for _, c := range []struct {
+		parent plan.Environment
+		child  jobs.Job
+		// These are for a parent without a kept root, and with one.
+		plain, kept string
+	}{
+		{python, jobs.Job{Language: "py"}, "own", "parent's"},
+		{python, jobs.Job{Language: "bash"}, "own", "parent's"},
+		{python, jobs.Job{Language: "go"}, "own", "language: does not fit"},
+		{python, jobs.Job{Language: "py", Template: "t"}, "own", "made in the image sandpit/python and"},
+		{image, jobs.Job{Language: "go"}, "parent's", "parent's"},
+		{image, jobs.Job{Image: "example.com/a"}, "own", "parent's"},
+		{image, jobs.Job{Image: pinned}, "own", "parent's"},
+		{image, jobs.Job{Image: "example.com/a:2"}, "own", "image: does not fit"},
+		{template, jobs.Job{}, "parent's", "parent's"},
+		{template, jobs.Job{Template: "t"}, "own", "parent's"},
+		{template, jobs.Job{Template: "t:2"}, "own", "parent's"},
+		{template, jobs.Job{Template: "t:3"}, "own", "made in the template t:2"},
+		{template, jobs.Job{Image: pinned}, "own", "image: does not fit"},
+	} {
+		for kept, want := range map[bool]string{false: c.plain, true: c.kept} {
+			c.parent.KeptRoot = kept
+			inherits, err := offer().Inherits(c.child, c.parent)
+			got := map[bool]string{true: "parent's", false: "own"}[inherits]
+			if err != nil {
+				got = err.Error()
+			}
+			if !strings.Contains(got, want) {
+				t.Errorf("%+v after %+v: got %s, want %s", c.child, c.parent, got, want)
+			}
+		}
+	}
+}
+
 func TestEachNewFieldWaitsForTheUpgrade(t *testing.T) {
 	for field, value := range map[string]string{"template": `"a"`, "image": `"a"`, "cwd": `"a"`, "user": `"a"`, "writable_root": "true"} {
 		job := decode(t, `{"language":"bash","code":":","`+field+`":`+value+"}")
