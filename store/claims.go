@@ -158,7 +158,7 @@ WITH committed AS (
     UPDATE sandpit_jobs SET status = $4, reason = $5, message = $6, language = $7, runtime = $8, attempts = $9,
         exit_code = $10, queue_ms = $11, run_ms = $12, cpu_ms = $13, peak_memory_mb = $14, summary = $15,
         workspace_object = nullif($16, ''), workspace_expires_at = $17, tests = nullif($19::integer, 0), tests_passed = $20,
-        lease_until = NULL, finished_at = coalesce(finished_at, now())
+        template = nullif($21, ''), lease_until = NULL, finished_at = coalesce(finished_at, now())
     WHERE queue = $1 AND id = $2 AND epoch = $3
     RETURNING finished_at
 ), body AS (
@@ -203,7 +203,7 @@ func commit(ctx context.Context, db querier, claim Claim, result jobs.Result, wo
 	err = db.QueryRow(ctx, commitSQL, claim.Queue, claim.ID, claim.Epoch,
 		string(result.Status), cleanText(result.Reason), cleanText(result.Message), cleanText(result.Language), cleanText(result.Runtime),
 		result.Attempts, result.ExitCode, result.QueueMS, result.RunMS, result.CPUMS, result.PeakMemoryMB, summary,
-		workspaceObject, workspaceExpires, whole, len(result.Tests), result.TestsPassed).Scan(&committed)
+		workspaceObject, workspaceExpires, whole, len(result.Tests), result.TestsPassed, cleanText(result.Template)).Scan(&committed)
 	if err == nil && committed == 0 {
 		return ErrFenced
 	}

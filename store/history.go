@@ -53,6 +53,7 @@ type Entry struct {
 	PeakMemoryMB *float64          `json:"peak_memory_mb"`
 	Tests        *int              `json:"tests"`
 	TestsPassed  *int              `json:"tests_passed"`
+	Template     *string           `json:"template"`
 }
 
 // History returns one page of jobs, newest first. It is a report: see ErrReportsBusy and ErrReportTooSlow.

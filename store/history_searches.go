@@ -26,7 +26,7 @@ const (
 	recentRows = 5000
 
 	entryColumns = `queue, id, status, reason, language, runtime, worker, attempts, exit_code, message, labels,
-		submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, tests, tests_passed`
+		submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, tests, tests_passed, template`
 	// groupTime is the time as the index sandpit_jobs_groups has it.
 	groupTime = `(submitted_at AT TIME ZONE 'UTC')`
 )

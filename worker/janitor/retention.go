@@ -16,6 +16,8 @@ const (
 	batchSize = 500
 	// buildLifetime is how long a shared build is kept after its last use. It holds a job's source, and so never outlasts the output.
 	buildLifetime = 24 * time.Hour
+	// templateStepLifetime is how long a template's step stays cached after its last use.
+	templateStepLifetime = 7 * 24 * time.Hour
 	// forgetPeersAfter is how long a silent worker or janitor stays listed.
 	forgetPeersAfter = 24 * time.Hour
 	// A start deadline that is still there after staleDeadline belongs to a queue that is gone.
@@ -38,6 +40,7 @@ func (s *sweep) retention(ctx context.Context) {
 		{store.AgingOutput, s.config.OutputRetention, "output", "input and output of jobs that finished"},
 		{store.AgingHistory, s.config.HistoryRetention, "history", "jobs that finished"},
 		{store.AgingBuilds, min(buildLifetime, s.config.OutputRetention), "build", "shared builds last used"},
+		{store.AgingTemplateSteps, templateStepLifetime, "build", "steps of templates last used"},
 		{store.AgingWorkers, forgetPeersAfter, "worker", "workers last seen"},
 		{store.AgingDeadlines, staleDeadline, "record", "start deadlines that passed"},
 		{store.AgingSweeps, forgetPeersAfter, "record", "janitors last seen"},
