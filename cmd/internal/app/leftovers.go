@@ -39,6 +39,13 @@ func (b *backends) removeLeftovers(ctx context.Context, p *Process) {
 		}
 		return len(left) == 0, err
 	})
+	if err == nil {
+		// The volume of layers is no janitor's.
+		err = poll.Every(ctx, 50*time.Millisecond, func() (bool, error) {
+			refused = b.engine.RemoveUnusedVolumes(ctx)
+			return refused == nil, nil
+		})
+	}
 	if err != nil {
 		p.Note("clean up: %v; to finish that, run: sandpit janitor --deployment %s", cmp.Or(refused, err), b.deployment)
 	}

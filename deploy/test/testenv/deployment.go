@@ -20,6 +20,7 @@ import (
 const (
 	deploymentLabel = "sandpit.deployment"
 	spawnerLabel    = "sandpit.spawner"
+	layersLabel     = "sandpit.layers"
 )
 
 // Deployment gives a name that no other test has. When the test ends, its containers, volumes and folders are removed,
@@ -54,12 +55,20 @@ func Sandboxes(t testing.TB, deployment string) (list func() []runtimes.Resource
 // Leftovers lists the containers, spawners among them, and the volumes that a deployment has on the machine's Docker daemon.
 func Leftovers(deployment string) (containers, volumes []string, err error) {
 	containers, containersErr := containersOf(deployment, true, deploymentLabel, spawnerLabel)
-	var listed struct{ Volumes []struct{ Name string } }
-	volumesErr := askDocker(http.MethodGet, "/volumes?"+labelled(deploymentLabel, deployment), &listed)
-	for _, volume := range listed.Volumes {
-		volumes = append(volumes, volume.Name)
-	}
+	volumes, volumesErr := volumesOf(deployment, deploymentLabel)
 	return containers, volumes, errors.Join(containersErr, volumesErr)
+}
+
+// LayerVolumes lists the volume in which a deployment keeps unpacked layers, if it has one. Janitors leave that.
+func LayerVolumes(deployment string) ([]string, error) { return volumesOf(deployment, layersLabel) }
+
+func volumesOf(deployment, label string) (names []string, err error) {
+	var listed struct{ Volumes []struct{ Name string } }
+	err = askDocker(http.MethodGet, "/volumes?"+labelled(label, deployment), &listed)
+	for _, volume := range listed.Volumes {
+		names = append(names, volume.Name)
+	}
+	return names, err
 }
 
 // Remains lists all that a deployment has on the machine: its Leftovers, and the cgroups and folders of every spawner that it has had.
@@ -92,6 +101,8 @@ func removeDeployment(name string) error {
 	// A removal that is already under way makes ours fail, so what counts is what the next listing shows.
 	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(50 * time.Millisecond) {
 		containers, volumes, err := Leftovers(name)
+		layers, layersErr := LayerVolumes(name)
+		volumes, err = append(volumes, layers...), errors.Join(err, layersErr)
 		folders := socketDirs(name)
 		left := slices.Concat(containers, volumes, folders, spawnerCgroups(name))
 		if err != nil || len(left) == 0 {
