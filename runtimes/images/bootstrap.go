@@ -52,11 +52,12 @@ func (b bootstrap) arguments(ctx context.Context, settings string, asRoot bool) 
 	const archives = "/var/cache/apt/archives"
 	linkDownloads := "sync-in " + quote(b.downloads) + " " + archives
 	if asRoot { // Only root can read the downloads itself, which is much quicker.
-		linkDownloads = "cp -R " + quote(b.downloads+"/.") + ` "$1"` + archives
+		linkDownloads = "cp -Rs " + quote(b.downloads+"/.") + ` "$1"` + archives
 	}
 	return slices.Concat([]string{
 		"--variant=extract", "--format=null", "--skip=download/empty", "--skip=cleanup",
-		"--include=" + strings.Join(slices.Concat(base.packages, b.recipe.packages), ","),
+		// This gives the folders that mmdebstrap mounts on. It keeps no list of a package's files, so unpack.sh does the rest.
+		"--include=base-files",
 		"--keyring=" + filepath.Join(b.stage, "keys"),
 		`--aptopt=Acquire::Retries "3"`,
 		`--setup-hook=mkdir -p "$1"` + archives + ` "$1"/var/lib/dpkg "$1"/recipes`,
@@ -64,9 +65,10 @@ func (b bootstrap) arguments(ctx context.Context, settings string, asRoot bool) 
 		"--setup-hook=upload " + quote(settings) + " /etc/apt/apt.conf.d/50host",
 		"--setup-hook=" + linkDownloads,
 		`--setup-hook=ls "$1"` + archives + ` >"$1"/recipes/had`,
+		"--extract-hook=sync-in " + quote(filepath.Join(b.stage, "recipes")) + " /recipes",
+		`--extract-hook=sh "$1"/recipes/base/unpack.sh "$1" ` + strings.Join(slices.Concat(base.packages, b.recipe.packages), " "),
 		`--extract-hook=cd "$1"` + archives + ` && xargs rm -rf lock partial <"$1"/recipes/had`,
 		"--extract-hook=sync-out " + archives + " " + quote(b.downloads),
-		"--extract-hook=sync-in " + quote(filepath.Join(b.stage, "recipes")) + " /recipes",
 		`--extract-hook=env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin chroot "$1" /bin/sh /recipes/base/setup.sh ` + b.recipe.name,
 		// mmdebstrap would pass its own archive on a kilobyte at a time.
 		`--extract-hook=echo "stage: importing the files" && tar -C "$1" --create --format=pax --record-size=` + strconv.Itoa(tarRecordBytes) +
@@ -112,13 +114,6 @@ func (b bootstrap) writeRootfs(ctx context.Context, to io.Writer) error {
 	return nil
 }
 
-// stages maps the start of a line in mmdebstrap's log to what users are told.
-var stages = map[string]string{
-	"I: running apt-get update": "reading the package lists",
-	"I: downloading packages":   "downloading packages",
-	"I: extracting archives":    "unpacking packages",
-}
-
 // followLog reports each stage, and returns the lines most likely to explain a failure.
 func followLog(log io.Reader, report func(string)) string {
 	const kept = 8
@@ -127,13 +122,10 @@ func followLog(log io.Reader, report func(string)) string {
 	for {
 		line, err := lines.ReadString('\n')
 		line = strings.TrimSpace(line)
-		for prefix, stage := range stages {
-			if strings.HasPrefix(line, prefix) {
-				report(stage)
-			}
-		}
 		if stage, ok := strings.CutPrefix(line, "stage: "); ok {
 			report(stage)
+		} else if strings.HasPrefix(line, "I: running apt-get update") {
+			report("reading the package lists")
 		} else if line != "" && !strings.HasPrefix(line, "I: ") {
 			complaints = append(complaints, line)
 		}

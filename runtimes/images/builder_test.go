@@ -23,6 +23,15 @@ func TestProfilesNameTheCurrentRecipes(t *testing.T) {
 	}
 }
 
+func TestAPlainNameGivesTheCurrentImage(t *testing.T) {
+	gcc := images.Ref("c")
+	for name, want := range map[string]string{"sandpit/gcc": gcc, "sandpit/cpp": gcc, gcc: gcc, "gcc": "", "sandpit/gcc:old": "", "sandpit/base": ""} {
+		if got := images.Named(name); got != want {
+			t.Errorf("%s: got %q, want %q", name, got, want)
+		}
+	}
+}
+
 // endMark stands for the end of a tar archive.
 const endMark = "END"
 
@@ -81,7 +90,7 @@ func TestBuildsOfOneImageShareOneRun(t *testing.T) {
 }
 
 func TestAFailedBuildImportsNothing(t *testing.T) {
-	builder, store := scripted(t, "printf half >&3; echo 'I: extracting archives...' >&2; echo 'E: No space left' >&2; exit 1")
+	builder, store := scripted(t, "printf half >&3; echo 'I: done' >&2; echo 'stage: unpacking packages' >&2; echo 'E: No space left' >&2; exit 1")
 	var progress bytes.Buffer
 	builder.Progress = &progress
 	_, err := builder.Build(t.Context(), images.Ref("go"))

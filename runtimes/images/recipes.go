@@ -1,7 +1,7 @@
 // Package images builds the default sandbox images from Debian packages, with no image registry.
 //
-// Packages are only unpacked, which is several times quicker than installing them. The scripts in
-// recipes/ then do the little that the packages' own scripts would have done.
+// Packages are unpacked side by side, which is several times quicker than dpkg. The scripts in
+// recipes/ then enter them in dpkg's database and have it configure them, so that apt works in the image.
 package images
 
 import (
@@ -32,6 +32,8 @@ type recipe struct {
 	// omit names dependencies that are large, and that nothing a job does would use.
 	omit []string
 	env  []string
+	// buildEnv sends what root installs to the image, and not to the workspace.
+	buildEnv []string
 }
 
 // What a job installs goes below these, so that it is kept with the workspace.
@@ -43,10 +45,12 @@ const (
 
 var base = recipe{
 	name: "base",
-	packages: strings.Fields(`base-files bash bc bsdutils bzip2 ca-certificates coreutils curl dash
-		debianutils diffutils findutils grep gzip hostname jq libc-bin locales-all make mawk ncurses-base
-		ncurses-bin netbase patch perl-base procps sed tar tzdata tzdata-legacy unzip util-linux xz-utils zip`),
-	omit: strings.Fields("debconf dpkg init-system-helpers libc-l10n libpam-modules libpam-runtime"),
+	// Any package may count on the essential ones without saying so, so all of those are here.
+	packages: strings.Fields(`apt base-files base-passwd bash bc bsdextrautils bsdutils bzip2 ca-certificates coreutils curl dash
+		debianutils diffutils dpkg file findutils git grep gzip hostname init-system-helpers jq less libc-bin locales-all make mawk
+		ncurses-base ncurses-bin netbase passwd patch perl-base procps ripgrep sed sudo sysvinit-utils tar time tree tzdata
+		tzdata-legacy unzip util-linux wget xxd xz-utils zip`),
+	omit: strings.Fields("libc-l10n liberror-perl perl"),
 	env:  []string{"LANG=C.UTF-8"},
 }
 
@@ -58,9 +62,11 @@ var recipes = []recipe{
 	{
 		name: "python", languages: []string{"python"},
 		packages: strings.Fields(`python3 python3-pip python3-venv python3-setuptools python3-pytest
-			python3-numpy libopenblas0-pthread python3-pandas python3-matplotlib`),
+			python3-numpy libopenblas0-pthread python3-pandas python3-matplotlib python3-scipy python3-sympy
+			python3-sklearn python3-sortedcontainers python3-networkx python3-requests python3-pil python3-seaborn
+			python3-openpyxl python3-yaml fonts-wqy-microhei`),
 		omit: strings.Fields(`libjs-jquery libjs-jquery-ui python3-fs python3-lxml python3-pil.imagetk
-			python3-scipy python3-sympy python3-ufolib2 unicode-data`),
+			python3-ufolib2 unicode-data`),
 		env: []string{"PATH=" + searchPath, "PYTHONUSERBASE=" + installDir, "MPLBACKEND=Agg"},
 	},
 	{
@@ -69,29 +75,54 @@ var recipes = []recipe{
 		omit:     strings.Fields("eslint gyp libnode-dev webpack"),
 		env: []string{
 			"PATH=" + searchPath + ":" + runtimes.WorkspaceDir + "/node_modules/.bin",
-			"NPM_CONFIG_PREFIX=" + installDir,
+			"NPM_CONFIG_PREFIX=" + installDir, "NODE_PATH=/usr/local/lib/node_modules",
 		},
+		buildEnv: []string{"NPM_CONFIG_PREFIX=/usr/local"},
 	},
 	{
 		name: "gcc", languages: []string{"c", "cpp"},
 		// Programs written for SandboxFusion can count on OpenSSL and on Boost's headers.
-		packages: strings.Fields("g++ libc6-dev libssl-dev libboost-dev"),
+		packages: strings.Fields("g++ libc6-dev libssl-dev libboost-dev cmake pkgconf"),
 		env:      []string{"PATH=" + searchPath, "LD_PRELOAD=/usr/local/lib/libsandpit-stdout.so"},
 	},
 	{
 		name: "go", languages: []string{"go"},
-		packages: strings.Fields("golang-go"),
+		packages: strings.Fields("golang-go gcc libc6-dev"),
 		env: []string{
 			"PATH=" + searchPath,
 			"GOCACHEPROG=/usr/local/libexec/layered-cache /var/cache/go-build " + cacheDir + "/go-build",
 			"GOMODCACHE=" + cacheDir + "/go-mod", "GOBIN=" + installDir + "/bin",
 			"GOFLAGS=-modcacherw", "GOTOOLCHAIN=local",
 		},
+		buildEnv: []string{"GOBIN=/usr/local/bin"},
 	},
 	{
 		name: "rust", languages: []string{"rust"},
 		packages: strings.Fields("rustc cargo gcc libc6-dev"),
 		env:      []string{"PATH=" + searchPath, "CARGO_HOME=" + cacheDir + "/cargo", "CARGO_INSTALL_ROOT=" + installDir},
+		buildEnv: []string{"CARGO_INSTALL_ROOT=/usr/local"},
+	},
+	{
+		name: "java", languages: []string{"java"},
+		// Programs written for SandboxFusion can count on javatuples and JUnit.
+		packages: strings.Fields("default-jdk-headless maven libjavatuples-java junit5"),
+		env:      []string{"PATH=" + searchPath, "JAVA_HOME=/usr/lib/jvm/default-java"},
+	},
+	{
+		name: "r", languages: []string{"r"},
+		packages: strings.Fields("r-base-core r-recommended"),
+		omit:     strings.Fields("xdg-utils"),
+		env:      []string{"PATH=" + searchPath, "R_LIBS_USER=" + installDir + "/lib/R"},
+	},
+	{
+		name: "ruby", languages: []string{"ruby"},
+		packages: strings.Fields("ruby ruby-bundler"),
+		omit:     strings.Fields("fonts-lato libjs-jquery"),
+		env: []string{
+			"PATH=" + searchPath + ":" + installDir + "/gem/bin:/usr/local/gem/bin", "GEM_PATH=/usr/local/gem:", "GEM_HOME=" + installDir + "/gem",
+			"RUBYOPT=-r/usr/local/lib/unbuffered.rb",
+		},
+		buildEnv: []string{"GEM_HOME=/usr/local/gem"},
 	},
 }
 
@@ -103,6 +134,26 @@ func Ref(language string) string {
 		}
 	}
 	return ""
+}
+
+// Named gives the current image for a name such as sandpit/python, which names a recipe or a language and may
+// have the current tag. It is empty for any other name.
+func Named(name string) string {
+	plain, ours := strings.CutPrefix(name, "sandpit/")
+	for _, r := range recipes {
+		if ours && (plain == r.name || slices.Contains(r.languages, plain) || name == r.ref()) {
+			return r.ref()
+		}
+	}
+	return ""
+}
+
+// BuildEnv gives the variables to lay over a default image's own while a template is built on it.
+func BuildEnv(ref string) []string {
+	if index := slices.Index(Refs(), ref); index >= 0 {
+		return slices.Clone(recipes[index].buildEnv)
+	}
+	return nil
 }
 
 // Refs names every default image.

@@ -4,7 +4,7 @@
 python:
   aliases: [py, python3, py3]
   extensions: [.py]
-  image: sandpit/python:cc7ed59d9b76
+  image: sandpit/python:e900ea8c81cd
   shell: bash
   main: main.py
   check: [python3, -c, "compile(open('main.py', 'rb').read(), 'main.py', 'exec')"]
@@ -25,7 +25,7 @@ python:
 bash:
   aliases: [sh, shell]
   extensions: [.sh, .bash]
-  image: sandpit/bash:a3fc1b333f67
+  image: sandpit/bash:3e0de5c02d76
   shell: bash
   main: main.sh
   code_is_shell: true
@@ -35,7 +35,7 @@ bash:
 node:
   aliases: [js, javascript, nodejs, node.js]
   extensions: [.js, .mjs, .cjs]
-  image: &node-image sandpit/node:99ec76d78ac2
+  image: &node-image sandpit/node:b4c78dc1f68d
   shell: bash
   main: main.js
   check: [node, --check, main.js]
@@ -52,8 +52,10 @@ typescript:
   image: *node-image
   shell: bash
   main: main.ts
-  build: [tsc, --target, es2022, --lib, esnext, --module, node16, --moduleDetection, force, --skipLibCheck,
-          --typeRoots, "node_modules/@types,/usr/share/nodejs/@types", --types, node, main.ts]
+  # Only the default image has sandpit-tsc, which adds await at the top level.
+  build: >-
+    exec "$(command -v sandpit-tsc || echo tsc)" --target es2022 --lib esnext --module node16 --moduleDetection force
+    --skipLibCheck --typeRoots node_modules/@types,/usr/share/nodejs/@types --types node main.ts
   # SandboxFusion runs tsx, which drops the types and checks none.
   run_code_build:
     - node
@@ -73,7 +75,7 @@ typescript:
 
 c:
   extensions: [.c]
-  image: &gcc-image sandpit/gcc:0d1777ef73e8
+  image: &gcc-image sandpit/gcc:d8f88e59cf8c
   shell: bash
   main: main.c
   build: [gcc, -std=gnu17, -O2, -pipe, -pthread, -o, main, main.c, -lm]
@@ -98,7 +100,7 @@ cpp:
 go:
   aliases: [golang]
   extensions: [.go]
-  image: sandpit/go:55940a5333ff
+  image: sandpit/go:a6baadc445dd
   shell: bash
   main: main.go
   build: if [ -f go.mod ]; then set -- .; else set -- *.go; fi; exec go build -ldflags='-s -w' -o main "$@"
@@ -111,7 +113,7 @@ go:
 rust:
   aliases: [rs]
   extensions: [.rs]
-  image: sandpit/rust:4d07b01c367d
+  image: sandpit/rust:dda977320769
   shell: bash
   main: main.rs
   build: [rustc, --edition=2021, -O, -Cstrip=debuginfo, -o, main, main.rs]
@@ -120,3 +122,68 @@ rust:
   run: [./main]
   env: {CARGO_BUILD_JOBS: "{cpus}", RAYON_NUM_THREADS: "{cpus}", RUST_TEST_THREADS: "{cpus}"}
   offline_env: {CARGO_NET_RETRY: "0"}
+
+java:
+  aliases: [jvm]
+  extensions: [.java]
+  image: sandpit/java:512ff183bf1e
+  shell: bash
+  main: Main.java
+  # javac wants a public class in a file of its name, and java wants the name of the class that has main.
+  build:
+    - perl
+    - "-0777"
+    - -ne
+    - |
+      s{//[^\n]*|/\*.*?\*/|""".*?(?<!\\)"""|"(?:\\.|[^"\\\n]++)*+"|'(?:\\.|[^'\\\n])+'}{ }gs;
+      my ($package, $public, @mains) = (/^\s*package\s+([^\s;]+)/ ? "$1." : '', 'Main');
+      while (/([^;{}]*)(\{(?:[^{}]++|(?2))*+\})/g) {
+        my ($head, $body) = ($1, $2);
+        my ($name) = $head =~ /(?<![.\w])(?:class|enum|interface|record)\s+([\w\$\x80-\xff]+)/ or next;
+        $public = $name if $head =~ /\bpublic\b/;
+        push @mains, $name if $body =~ /\bvoid\s+main\s*\(/;
+      }
+      my ($main) = (grep($_ eq $public, @mains), grep($_ eq 'Main', @mains), @mains, $public);
+      my $source = $public eq 'Main' ? 'Main.java' : ".classes/$public.java";
+      exec 'sh', '-ec', q{
+        rm -rf .classes && mkdir .classes
+        [ "$1" = Main.java ] || cp Main.java "$1"
+        echo "-Xss64m -cp .classes:.:$(printf %s: *.jar) $2" >.classes/run
+        set -- "$1"
+        for file in *.java; do [ "$file" = Main.java ] || set -- "$@" "./$file"; done
+        exec javac -encoding UTF-8 -cp '.:*' -d .classes "$@"
+      }, 'build', $source, $package . $main;
+    - Main.java
+  # SandboxFusion compiles and runs Main whatever the code holds, with assertions on.
+  run_code_build: >-
+    jars=.:/usr/share/java/javatuples.jar$(find . -name '*.jar' -printf :%p) && mkdir -p .classes && echo "-ea -cp \"$jars\" Main" >.classes/run &&
+    exec javac -cp "$jars" Main.java
+  run: [java, "@.classes/run"]
+  # A JVM cannot see its sandbox's limits, and does not read the proxy's variables.
+  env:
+    JAVA_TOOL_OPTIONS: >-
+      -XX:MaxRAM={memory_mb}m -XX:MaxRAMPercentage=75 -XX:ActiveProcessorCount={cpus} -XX:-UsePerfData
+      -Dhttp.proxyHost=127.0.0.1 -Dhttp.proxyPort=13128 -Dhttps.proxyHost=127.0.0.1 -Dhttps.proxyPort=13128
+  offline_env:
+    JAVA_TOOL_OPTIONS: -XX:MaxRAM={memory_mb}m -XX:MaxRAMPercentage=75 -XX:ActiveProcessorCount={cpus} -XX:-UsePerfData
+
+r:
+  aliases: [rscript]
+  extensions: [.r]
+  image: sandpit/r:319414bc0832
+  shell: bash
+  main: main.R
+  check: [Rscript, -e, 'invisible(parse("main.R"))']
+  run: [Rscript, main.R]
+  env: {MC_CORES: "{cpus}"}
+
+ruby:
+  aliases: [rb]
+  extensions: [.rb]
+  image: sandpit/ruby:fbc6ca615b6b
+  shell: bash
+  main: main.rb
+  check: [ruby, -c, main.rb]
+  run: [ruby, main.rb]
+  env: {MT_CPU: "{cpus}"}
+  offline_env: {BUNDLE_RETRY: "0"}

@@ -61,6 +61,13 @@ build_rules:
   - {name: gradle test, command: "gradle|gradlew ... test|check|build|run|*:test|*:check|*:build|*:run|*Test|*Run", also_runs: true}
   - {name: gradle, command: gradle|gradlew}
 
+  - {name: gem install, command: gem install|update|build}
+  - {name: bundle install, command: bundle|bundler install|add|update|$}
+  - {name: R CMD check, command: R CMD check, also_runs: true}
+  - {name: R CMD INSTALL, command: R CMD INSTALL|build}
+
+  - {name: apt-get, command: apt-get|apt update|install|upgrade|dist-upgrade|full-upgrade|build-dep}
+
 # Beside a build, these commands do not count as running something else.
 chores: [":", "\\[", ar, basename, cat, cd, chmod, cp, date, dirname, echo, exit, "false", grep, head, ln, ls, mkdir,
          mktemp, mv, nproc, pkg-config, popd, printf, pushd, pwd, rm, set, strip, tail, tar, tee, test, touch,

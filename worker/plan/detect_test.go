@@ -26,6 +26,8 @@ var pureBuilds = map[string]string{
 	"cmake --build .": "cmake", "ninja -C out": "ninja", "gcc a.c": "gcc", "${CC:-cc} a.c": "gcc",
 	"x86_64-linux-gnu-gcc-14 a.c": "gcc", "g++ a.cpp": "g++", "clang++-19 a.cpp": "clang",
 	"javac A.java": "javac", "mvn -q compile": "mvn", "./gradlew assemble": "gradle",
+	"gem install rails": "gem install", "bundle": "bundle install", "bundle install --local": "bundle install",
+	"R CMD INSTALL .": "R CMD INSTALL", "apt-get -y install gdb": "apt-get", "apt update": "apt-get",
 }
 
 func detect(t rapid.TB, command jobs.Command) plan.Step {

@@ -213,6 +213,8 @@ var (
 // readProfiles changes and adds to the policy's profiles, in the file's order.
 func readProfiles(node *yaml.Node, policy *plan.Policy) error {
 	var disabled, written []string
+	// yielding holds the later built-in profiles that the file has not yet touched.
+	yielding := slices.Clone(laterProfiles)
 	err := eachEntry("languages", node, func(field string, key, value *yaml.Node) error {
 		name := strings.ToLower(key.Value)
 		if !profileName.MatchString(name) {
@@ -221,7 +223,7 @@ func readProfiles(node *yaml.Node, policy *plan.Policy) error {
 		if slices.Contains(written, name) {
 			return errorAt(key, field, "appears twice")
 		}
-		if owner, ok := policy.Profiles.Find(name); ok && owner != name {
+		if owner, ok := policy.Profiles.Find(name); ok && owner != name && !slices.Contains(yielding, owner) {
 			return errorAt(key, field, "is an alias of %s; use that name, or first change its aliases", owner)
 		}
 		written = append(written, name)
@@ -236,6 +238,8 @@ func readProfiles(node *yaml.Node, policy *plan.Policy) error {
 			return err
 		}
 		policy.Profiles[name] = entry.Profile
+		yielding = slices.DeleteFunc(yielding, func(other string) bool { return other == name })
+		giveWay(policy.Profiles, yielding, name)
 		return checkProfile(field, entry.Profile, policy)
 	})
 	for _, name := range disabled {
@@ -244,19 +248,41 @@ func readProfiles(node *yaml.Node, policy *plan.Policy) error {
 	return cmp.Or(err, checkDistinct(policy.Profiles))
 }
 
+// laterProfiles were not built in at first, so a config file may have its own use for their names.
+var laterProfiles = []string{"java", "r", "ruby"}
+
+// giveWay takes from the yielding profiles each name, alias and extension that the operator's profile has.
+func giveWay(profiles languages.Profiles, yielding []string, operators string) {
+	words := slices.Concat([]string{operators}, profiles[operators].Aliases, profiles[operators].Extensions)
+	isTaken := func(word string) bool { return slices.Contains(words, word) }
+	for _, name := range yielding {
+		if profile, offered := profiles[name]; offered && !isTaken(name) {
+			profile.Aliases, profile.Extensions = slices.DeleteFunc(profile.Aliases, isTaken), slices.DeleteFunc(profile.Extensions, isTaken)
+			profiles[name] = profile
+		} else {
+			delete(profiles, name)
+		}
+	}
+}
+
 func readProfile(field, name string, node *yaml.Node, known languages.Profiles) (profileEntry, error) {
 	var own profileEntry
 	if err := decode(field, node, reflect.ValueOf(&own).Elem()); err != nil {
 		return own, err
 	}
-	entry := profileEntry{Profile: known[name]}
+	previous := known[name]
+	if parent, _ := known.Find(own.Extends); slices.Contains(laterProfiles, name) && parent != name && own.Image+own.Extends != "" {
+		// This was a whole profile before there was a built-in one, and it still is.
+		previous = languages.Profile{}
+	}
+	entry := profileEntry{Profile: previous}
 	if own.Extends != "" {
 		parent, ok := known.Find(own.Extends)
 		if !ok {
 			return own, errorAt(node, field+".extends", "%q is neither built in nor earlier in the file", own.Extends)
 		}
 		entry.Profile = known[parent]
-		entry.Aliases, entry.Extensions = known[name].Aliases, known[name].Extensions
+		entry.Aliases, entry.Extensions = previous.Aliases, previous.Extensions
 	}
 	// Another image need not have bash or the same modules, and another command need not start the same interpreter.
 	if own.Image != "" && own.Image != entry.Image {

@@ -86,6 +86,42 @@ func TestRunCodeBuildIsInheritedOnlyWhereItCanWork(t *testing.T) {
 	}
 }
 
+func TestAnOperatorsProfileOwesNothingToALaterBuiltInOne(t *testing.T) {
+	for _, written := range []string{"{image: own}", "{image: own, main: a, run: [./a], env: {A: b}}", "{extends: python}"} {
+		want := mustLoad(t, "languages: {other: "+written+"}").Offer().Profiles["other"]
+		for _, name := range []string{"java", "r", "ruby", "jvm", "rb"} {
+			if got := mustLoad(t, "languages: {"+name+": "+written+"}").Offer().Profiles[name]; !reflect.DeepEqual(got, want) {
+				t.Errorf("%s: %s: got %+v", name, written, got)
+			}
+		}
+	}
+}
+
+func TestALaterBuiltInProfileGivesUpWhatAnOperatorUses(t *testing.T) {
+	for text, owners := range map[string]map[string]string{
+		"truffle: {image: a, extensions: [rb]}":                     {".rb": "truffle", "rb": "ruby", "ruby": "ruby"},
+		"kotlin: {image: a, aliases: [JVM]}":                        {"jvm": "kotlin", "java": "java", ".java": "java"},
+		"jdk: {image: a, aliases: [java]}":                          {"java": "jdk", "jvm": "", ".java": ""},
+		"rust: {aliases: [r]}, own: {extends: r, extensions: [.R]}": {"r": "rust", ".r": "own"},
+		"rb: {image: a, disabled: true}":                            {"rb": "", "ruby": "ruby"},
+		"ruby: {image: a}":                                          {"ruby": "ruby", "rb": "", ".rb": ""},
+		"java: {disabled: true}":                                    {"java": "", "jvm": ""},
+		"java: {limits: {pids: 64}}":                                {"jvm": "java", ".java": "java"},
+		"java: {extends: java, image: a}":                           {"jvm": "java", ".java": "java"},
+	} {
+		profiles := mustLoad(t, "languages: {"+text+"}").Offer().Profiles
+		for word, want := range owners {
+			got, _ := profiles.Find(word)
+			if word[0] == '.' {
+				got, _ = profiles.ForFile("a"+word, "")
+			}
+			if got != want {
+				t.Errorf("%s: %s belongs to %q, want %q", text, word, got, want)
+			}
+		}
+	}
+}
+
 func TestAnOperatorAddsAndChangesLanguages(t *testing.T) {
 	file := mustLoad(t, sample)
 	stepOf := func(job jobs.Job) plan.Step {

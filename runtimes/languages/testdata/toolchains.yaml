@@ -31,15 +31,16 @@
       - command: pytest -q >/dev/null && greet
   stdout: "hello\n"
 
-- name: the image has no setuid file, and has its tools
+- name: the image has its tools, and no setuid file but sudo, which does not work
   job:
     language: bash
     code: |
       find /usr -type f -perm /6000
-      for tool in awk curl jq make tar which; do command -v $tool >/dev/null || echo "no $tool"; done
+      sudo true 2>/dev/null && echo "sudo works"
+      for tool in awk curl git jq make rg tar which; do command -v $tool >/dev/null || echo "no $tool"; done
       grep -c -m1 'BEGIN CERTIFICATE' /etc/ssl/certs/ca-certificates.crt
       nproc
-  stdout: "1\n1\n"
+  stdout: "/usr/bin/sudo\n1\n1\n"
 
 - name: node runs a module
   job: {language: js, code: "import os from 'node:os'; console.log(await Promise.resolve(os.userInfo().username))"}
@@ -214,3 +215,129 @@
     code: "package main\nimport (\"fmt\"; \"time\")\nfunc main() { fmt.Println(time.Unix(0, 0).Hour()) }"
     env: {TZ: US/Eastern}
   stdout: "19\n"
+
+- name: matplotlib draws Chinese, Japanese and Korean under seaborn, and in a desktop's font
+  job:
+    language: python
+    code: |
+      import os, seaborn, matplotlib.pyplot as plt
+      seaborn.set_theme()
+      plt.title("销量 グラフ 한글", weight="bold")
+      plt.savefig("a.pdf")
+      plt.rcParams["font.sans-serif"] = ["SimHei"]
+      plt.figure().suptitle("銷量")
+      plt.savefig("a.png")
+      print([name for _, _, names in os.walk(os.environ["HOME"]) for name in names])
+  stdout: "[]\n"
+
+- name: python starts with no module of a package
+  job:
+    language: python
+    command: [python3, -c, "import sys; print([name for name, it in sys.modules.items() if 'dist-packages' in str(it)])"]
+  stdout: "[]\n"
+
+- name: dpkg finds nothing amiss, and apt has only the sources that its package suggests
+  job:
+    language: python
+    command: |
+      dpkg --audit; apt-get -qq -o Debug::NoLocking=1 check
+      dpkg --search /usr/bin/rg
+      apt-config dump | grep -i 'acquire::.*\(proxy\|cainfo\)'
+      find /etc/apt/sources.list* /etc/apt/apt.conf.d /var/lib/apt /var/cache/apt -type f -printf '%f\n' | sort | xargs
+  stdout: "ripgrep: /usr/bin/rg\n01autoremove 70debconf debian.sources sandpit\n"
+
+- name: typescript has await at the top level beside require, import.meta and a file of its own
+  job:
+    language: ts
+    code: |
+      #!/usr/bin/env node
+      import { six } from './six';
+      const fs = require('fs');
+      for await (const seven of [Promise.resolve(7)]) console.log(six * seven);
+      const { basename } = await import('node:path');
+      console.log(basename(import.meta.url), require.main === module, [3, 1, 2].toSorted().findLast(n => n < 3), fs.existsSync('six.ts'));
+    files: [{path: six.ts, content: "export const six = 6"}]
+  stdout: "42\nmain.js true 2 true\n"
+
+- name: typescript has a type for every global of its Node, and for each of their members
+  job:
+    language: ts
+    files:
+      - path: list.js
+        content: |
+          const old = /^(__|\$|_|(caller|arguments|constructor)$)/;
+          const members = (it) => Object.getOwnPropertyNames(it ?? 0).filter(name => /^\w+$/.test(name) && !old.test(name));
+          for (const name of members(globalThis)) console.log(`${name};`);
+          for (const name of 'Object Array String Number Math Map Set Promise RegExp Symbol Atomics Intl ArrayBuffer Uint8Array'.split(' ')) {
+            for (const member of members(globalThis[name])) console.log(`${name}.${member};`);
+            for (const member of members(globalThis[name].prototype)) console.log(`${name}.prototype.${member};`);
+          }
+    command: node list.js >main.ts && sandpit-tsc --target es2022 --lib esnext --skipLibCheck --module node16 --typeRoots /usr/share/nodejs/@types --types node main.ts
+    kind: build
+
+- name: go finds a race, with the standard library compiled for that
+  job:
+    language: go
+    files:
+      - {path: go.mod, content: "module race\n"}
+      - {path: race_test.go, content: "package race\nimport \"testing\"\nfunc TestRace(*testing.T) { n, c := 0, make(chan int); go func() { n++; c <- 0 }(); n++; <-c }"}
+    command: go test -x -race 2>log | grep -c 'DATA RACE'; grep -c '/compile .* -p runtime ' log || true
+  stdout: "1\n0\n"
+
+- name: java finds main past comments, strings and a public class with none, and knows its limits
+  job:
+    language: java
+    code: |
+      package org.example; // public class Wrong {
+      @SuppressWarnings({"unused"}) public final class Solution { static String text = "}\" class B {" + '{'; }
+      /* class C { void main() {} } */
+      class Checker {
+        static int depth(int n) { return n == 0 ? 0 : 1 + depth(n - 1); }
+        public static void main(String[] args) {
+          var runtime = Runtime.getRuntime();
+          System.out.println(runtime.availableProcessors() + " " + (runtime.maxMemory() >> 26) + " " + depth(100000) + " " + Helper.WORD);
+        }
+      }
+    files: [{path: Helper.java, content: "package org.example; class Helper { static String WORD = \"é\"; }"}]
+  stdout: "1 2 100000 é\n"
+
+- name: maven asks the proxy that the environment names
+  job:
+    language: java
+    env: {https_proxy: "http://127.0.0.1:3128", no_proxy: "localhost,::1"}
+    files:
+      - path: pom.xml
+        content: |
+          <project><modelVersion>4.0.0</modelVersion><artifactId>a</artifactId>
+            <parent><groupId>g</groupId><artifactId>p</artifactId><version>1</version></parent>
+            <repositories><repository><id>central</id><url>https://127.0.0.1:8443</url></repository></repositories>
+          </project>
+    command: |
+      perl -MIO::Socket::INET -e '$proxy = IO::Socket::INET->new(LocalAddr => "127.0.0.1:3128", Listen => 1); fork and exit; $c = $proxy->accept; print scalar <$c>'
+      mvn -q validate >/dev/null; ls .cache/maven
+  stdout: "CONNECT 127.0.0.1:8443 HTTP/1.1\r\ng\n"
+
+- name: R reads its input, plots, and installs in the workspace
+  job:
+    language: R
+    files:
+      - {path: six/DESCRIPTION, content: "Package: six\nVersion: 1\n"}
+      - {path: six/NAMESPACE, content: "export(six)\n"}
+      - {path: six/R/six.R, content: "six <- 6\n"}
+    steps:
+      - command: [Rscript, -e, 'install.packages("six", repos = NULL, quiet = TRUE)']
+      - command: [Rscript, -e, 'png("a.png"); plot(MASS::cats$Bwt); cat(six::six * scan("stdin", quiet = TRUE))']
+    stdin: "7"
+  stdout: "42"
+
+- name: what gem installs is in the workspace, and ruby prints at once
+  job:
+    language: ruby
+    files:
+      - {path: six.gemspec, content: "Gem::Specification.new('six', '1') { |s| s.summary = s.author = 'a'; s.files = ['lib/six.rb'] }"}
+      - {path: lib/six.rb, content: "SIX = 6"}
+    steps:
+      - command: gem build six.gemspec && gem install --local six-1.gem && rm -r lib
+      - command: [ruby, -e, "require 'six'; puts SIX * 7; Process.kill(:KILL, $$)"]
+  stdout: "42\n"
+  signal: SIGKILL

@@ -7,12 +7,10 @@ mkdir -p "$HOME" /usr/local/bin /workspace /caches
 exec >&2
 
 echo "stage: setting up"
-cat >/etc/passwd <<'END'
-root:x:0:0:root:/root:/usr/sbin/nologin
-sandpit:x:1000:1000:Sandpit:/tmp/home:/bin/bash
-nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin
-END
-printf '%s\n' root:x:0: sandpit:x:1000: nogroup:x:65534: >/etc/group
+cp /usr/share/base-passwd/passwd.master /etc/passwd
+cp /usr/share/base-passwd/group.master /etc/group
+echo 'sandpit:*:1000:1000:Sandpit:/tmp/home:/bin/bash' >>/etc/passwd
+echo 'sandpit:*:1000:' >>/etc/group
 printf '%s\n' 'passwd: files' 'group: files' 'hosts: files dns' >/etc/nsswitch.conf
 printf '%s\n' '127.0.0.1 localhost sandpit' '::1 localhost' >/etc/hosts
 rm -f /etc/hostname /etc/resolv.conf
@@ -21,16 +19,36 @@ echo sandpit >/etc/hostname
 ln -sf /usr/share/zoneinfo/Etc/UTC /etc/localtime
 ln -sf /proc/mounts /etc/mtab
 
-# Debian's alternatives.
-for pair in awk=mawk which=which.debianutils cc=gcc c++=g++ c89=c89-gcc c99=c99-gcc; do
-	if [ -e "/usr/bin/${pair#*=}" ]; then ln -sf "${pair#*=}" "/usr/bin/${pair%=*}"; fi
-done
-for dir in /usr/lib/*/openblas-pthread; do
-	if [ -d "$dir" ]; then echo "$dir" >/etc/ld.so.conf.d/openblas.conf; fi
-done
+(cd /usr/share/ca-certificates && printf '%s\n' mozilla/*.crt) >/etc/ca-certificates.conf
+cat /usr/share/ca-certificates/mozilla/*.crt >/etc/ssl/certs/ca-certificates.crt
+perl -e 'symlink $_, s{.*/(.*)crt}{/etc/ssl/certs/$1pem}r or die $! for @ARGV' /usr/share/ca-certificates/mozilla/*.crt
+openssl rehash /etc/ssl/certs 2>/dev/null
+
+# A sandbox's files do not outlast a crash of the host, so dpkg need not wait for the disk.
+echo force-unsafe-io >/etc/dpkg/dpkg.cfg.d/sandpit
+perl /recipes/base/register.pl
+echo 'debconf debconf/frontend select Noninteractive' | debconf-set-selections
+# Scripts take these for granted, and dpkg configures in no order that would ensure them.
+ln -s mawk /usr/bin/awk
+mkdir -p /usr/share/man/man1
+if [ -f "/recipes/$1/prepare.sh" ]; then sh "/recipes/$1/prepare.sh"; fi
+DEBIAN_FRONTEND=noninteractive dpkg --configure --pending >/tmp/log 2>&1 || { grep -B3 -A1 '^dpkg: ' /tmp/log && exit 1; }
 ldconfig
 
-cat /usr/share/ca-certificates/mozilla/*.crt >/etc/ssl/certs/ca-certificates.crt
+sed -e '/^#/d' -e 's/^Components:.*/Components: main/' /usr/share/doc/apt/examples/debian.sources >/etc/apt/sources.list.d/debian.sources
+cat >/etc/apt/apt.conf.d/sandpit <<'END'
+// All that apt keeps counts against a job's disk, and stays in a template.
+Acquire::Languages "none";
+Acquire::GzipIndexes "true";
+Dir::Cache::pkgcache "";
+Dir::Cache::srcpkgcache "";
+APT::Keep-Downloaded-Packages "false";
+// A sandbox need have no other user or terminal.
+APT::Sandbox::User "root";
+Dpkg::Use-Pty "false";
+END
+install -m 440 /recipes/base/sudoers /etc/sudoers.d/sandpit
+install -m 644 /recipes/base/gitconfig /etc/gitconfig
 
 # All locales take 230 MB, so only the common ones stay. They share files with each other by links.
 mv /usr/lib/locale /tmp/locales
@@ -47,9 +65,10 @@ if [ -f "/recipes/$1/setup.sh" ]; then
 	(cd "/recipes/$1" && sh setup.sh)
 fi
 
-# Nothing of the host's apt set-up stays, and of the manuals only the licences.
-rm -rf /recipes /etc/apt /var/cache/apt /var/lib/apt /var/lib/dpkg /var/log/* /tmp/* /tmp/.[!.]* \
-	/usr/share/man /usr/share/info /usr/share/locale /usr/share/lintian /usr/share/bash-completion
+rm -rf /recipes /var/cache/apt/archives/* /var/cache/debconf/*-old /var/lib/dpkg/*-old /tmp/* /tmp/.[!.]*
+find /var/log -type f -delete
+# Of the manuals, only the licences stay.
 find /usr/share/doc -type f ! -name copyright -delete
-find / -xdev -type f -perm /6000 -exec chmod ug-s {} +
+# sudo's bit has no effect unless the sandbox has a writable root.
+find / -xdev -type f -perm /6000 ! -path /usr/bin/sudo -exec chmod ug-s {} +
 chown 1000:1000 /workspace

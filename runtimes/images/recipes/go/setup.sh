@@ -19,4 +19,6 @@ go mod init sample
 	echo '); func TestSample(*testing.T) {}'
 } >sample_test.go
 go test
+echo "stage: compiling for the race detector"
+go test -race -exec true
 chmod -R a+rX "$GOCACHE"

@@ -7,6 +7,15 @@
 
 delete require.cache[__filename];
 
+// What root installs with npm -g is for every user, as with pip, unless the image is read-only.
+if (process.getuid() === 0 && process.env.NPM_CONFIG_PREFIX === '/workspace/.local') {
+  try {
+    const fs = require('fs');
+    fs.accessSync('/usr/local/lib', fs.constants.W_OK);
+    process.env.NPM_CONFIG_PREFIX = '/usr/local';
+  } catch {}
+}
+
 for (const name of ['stdout', 'stderr']) {
   // A stream is made on first use, which is too slow to do at every start.
   const original = Object.getOwnPropertyDescriptor(process, name);

@@ -12,6 +12,12 @@ END
 chmod +x /usr/local/bin/npx
 
 install -m 755 node.cjs /usr/local/bin/node
+install -m 755 tsc.cjs /usr/local/bin/sandpit-tsc
+# Debian's TypeScript is older than its Node.
+types=/usr/share/nodejs/typescript/lib
+cat node20.d.ts >>"$types/lib.esnext.d.ts"
+mkdir -p /usr/local/lib
+sed -n '/^declare namespace WebAssembly {/,/^}/p' "$types/lib.dom.d.ts" | cat web.d.ts - >/usr/local/lib/web.d.ts
 
 echo "stage: checking"
 /usr/local/bin/node -e 'process.stdout.write("")'
