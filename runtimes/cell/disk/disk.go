@@ -10,11 +10,13 @@
 package disk
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -42,8 +44,10 @@ var (
 type Disk struct {
 	backing, mount *os.File
 	// device is the loop device's name.
-	device    string
-	megabytes int
+	device       string
+	megabytes    int
+	stopTrimming func()
+	trimming     sync.WaitGroup
 }
 
 // New makes an empty disk whose blocks come from the file system of dir, as they are written.
@@ -51,7 +55,8 @@ func New(dir string, megabytes int) (_ *Disk, err error) {
 	if megabytes < 1 || megabytes > MaxMB {
 		return nil, fmt.Errorf("a disk can have 1 to %d MB, and not %d", MaxMB, megabytes)
 	}
-	d := &Disk{}
+	ctx, stop := context.WithCancel(context.Background())
+	d := &Disk{stopTrimming: stop}
 	defer func() {
 		if errors.Is(err, unix.ENOSPC) {
 			err = fmt.Errorf("%w: %w", ErrHostFull, err)
@@ -75,13 +80,14 @@ func New(dir string, megabytes int) (_ *Disk, err error) {
 	}
 	defer func() { _ = loop.Close() }()
 	d.device = device
-	// Nothing here outlasts a crash, so the host need never flush. With discard, a removed file's blocks go back to the host.
-	if d.mount, err = mountDetached("ext4", pathOf(loop), unix.MOUNT_ATTR_NODEV, "nobarrier", "discard", "noauto_da_alloc"); err != nil {
+	// Nothing here outlasts a crash, so the host need never flush.
+	if d.mount, err = mountDetached("ext4", pathOf(loop), unix.MOUNT_ATTR_NODEV, "nobarrier", "noauto_da_alloc"); err != nil {
 		return nil, err
 	}
 	if err := d.Resize(megabytes); err != nil {
 		return nil, err
 	}
+	d.trimming.Go(func() { d.keepTrimmed(ctx) })
 	return d, nil
 }
 
@@ -129,5 +135,9 @@ func (d *Disk) Err() error {
 	})
 }
 
-// Close lets go of the disk, which lasts while it is mounted anywhere. If it is not, this waits for its dirty pages to be written.
-func (d *Disk) Close() error { return errors.Join(d.mount.Close(), d.backing.Close()) }
+// Close lets go of the disk, once no program writes to it. It lasts while it is mounted anywhere. If it is not, this waits for its dirty pages to be written.
+func (d *Disk) Close() error {
+	d.stopTrimming()
+	d.trimming.Wait()
+	return errors.Join(d.mount.Close(), d.backing.Close())
+}

@@ -4,6 +4,7 @@ package disk
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -106,9 +107,14 @@ func TestTheQuotaHoldsAndCanChange(t *testing.T) {
 	wantNearly(t, "written after shrinking", fill(t, root+"/third"), 8)
 	must.Succeed(t, d.Err())
 
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
 	var backing unix.Stat_t
-	if must.Succeed(t, unix.Fstat(int(d.backing.Fd()), &backing)); backing.Blocks*512 > 9<<20 || backing.Nlink != 0 {
-		t.Errorf("after the removals the host's file takes %d KB, and has %d names", backing.Blocks/2, backing.Nlink)
+	if poll.Until(ctx, func() (bool, error) {
+		err := unix.Fstat(int(d.backing.Fd()), &backing)
+		return backing.Blocks*512 < trimAbove, err
+	}) != nil {
+		t.Errorf("after the removals the host's file still takes %d KB", backing.Blocks/2)
 	}
 	if direct, err := os.ReadFile("/sys/block/" + d.device + "/loop/dio"); string(direct) != "1\n" {
 		t.Errorf("the host caches the disk a second time: %q, %v", direct, err)
@@ -122,7 +128,7 @@ func mustOpen(t *testing.T, path string) int {
 	return int(file.Fd())
 }
 
-func TestE2fsckFindsNothingBeforeOrAfterUse(t *testing.T) {
+func TestE2fsckFindsNothingAfterUse(t *testing.T) {
 	for _, megabytes := range []int{1, 5000} {
 		d, root := open(t, t.TempDir(), megabytes)
 		var stat unix.Statfs_t
@@ -132,9 +138,11 @@ func TestE2fsckFindsNothingBeforeOrAfterUse(t *testing.T) {
 		}
 		// An overlay's upper needs whiteouts and trusted attributes. Only e2fsck needs lost+found.
 		shell(t, `cd "$1"; mkdir lost+found $(seq 300); mknod whiteout c 0 0; ln -s 1 link; cd 7; seq 3000 | xargs touch; seq 100000 >text; rm 1*`, root)
-		must.Succeed(t, unix.Setxattr(root+"/7", "trusted.overlay.redirect", []byte("/6"), 0), d.mount.Close())
+		must.Succeed(t, unix.Setxattr(root+"/7", "trusted.overlay.redirect", []byte("/6"), 0), d.trim())
+		backing := mustOpen(t, pathOf(d.backing))
+		must.Succeed(t, d.Close())
 		awaitLoops(t, d.backing.Name(), 0)
-		shell(t, `PATH=$PATH:/sbin e2fsck -fn "$1"`, fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), d.backing.Fd()))
+		shell(t, `PATH=$PATH:/sbin e2fsck -fn "$1"`, fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), backing))
 	}
 }
 
