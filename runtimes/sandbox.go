@@ -29,7 +29,7 @@ type Life interface {
 	// It returns at once, and does its work off the job's path.
 	SetDeadline(deadline time.Time)
 	// Resize gives the sandbox the size of the step that comes next, and a job's share of the CPU. No program may be running.
-	// Once a step has run, it also removes all but the workspace, whose content then counts as carried in.
+	// Once a step has run, it also removes all but the workspace and the changes to the root, which then count as carried in.
 	// After ErrFixedSize the workspace is as it was, and can be exported.
 	Resize(ctx context.Context, size Size) error
 	// Done is closed once the sandbox has died or been destroyed.
@@ -53,7 +53,27 @@ type Steps interface {
 	// Past maxBytes it stops with ErrTooLarge, and the sandbox stays usable.
 	Export(ctx context.Context, to io.Writer, maxBytes int64) error
 	// Scrub kills every process, removes every trace of the last job, checks that, and starts Spec.Ahead again.
+	// It fails unless the spec is Reusable.
 	Scrub(ctx context.Context) error
+}
+
+// Copying is a Sandbox that takes files into any of its folders. It needs Storage.WritableRoot.
+type Copying interface {
+	// Copy is called like a method of Steps. A *LoadError blames the input, and may leave a part of it behind.
+	Copy(ctx context.Context, files Copy) error
+}
+
+// Copy is a Dockerfile's COPY. It follows the sandbox's links to folders, merges folders, and counts against Size.DiskMB.
+type Copy struct {
+	// Archive is a tar stream of folders, regular files and links, or nil. Their modes and times are kept.
+	Archive io.Reader
+	// To is the folder that gets them. It is made if it is absent, as are those above it.
+	To string
+	// File says that the archive holds one file, and that To is its new path unless To is a folder already.
+	File bool
+	// Owner gets all that is made: a user, perhaps with a colon and a group, or root if it is empty.
+	// A user alone gives the group with the same number.
+	Owner string
 }
 
 // Processes runs commands side by side. It is safe for concurrent use, as are Files and Dialer.
@@ -158,11 +178,12 @@ type File struct {
 
 // Exec is one command, run as Spec.User.
 type Exec struct {
-	// Dir is the working folder. A relative one starts at the workspace.
+	// Dir is the working folder. A relative one starts at the workspace. If it cannot be entered, a step
+	// has the exit code 126 and the reason on its stderr, and Start refuses.
 	Dir string
 	// Argv[0] is looked up in PATH. If it cannot be run, the outcome is exit code 127 or 126, as from a shell.
 	Argv []string
-	// Env holds KEY=value entries, laid over the image's environment and the guest's PATH, HOME, USER and LANG.
+	// Env holds KEY=value entries, laid over the image's environment and the guest's PATH, HOME, USER and LANG. With Dir, PWD is set too.
 	Env []string
 	// Stdin is given as a read-only file. Past SmallStdinMB, the sandbox needs Size.StdinMB for it.
 	Stdin   []byte
@@ -218,7 +239,7 @@ type Outcome struct {
 	// Limit is the limit that there is evidence of, if any. Time, CPU and memory decide the verdict.
 	// A program may cope with a full disk or a refused fork, so those only explain a failure.
 	Limit Limit
-	// SandboxEnded is set when the limit took the whole sandbox, and the workspace, with it.
+	// SandboxEnded is set when the limit, or a program that was root, took the whole sandbox, and the workspace, with it.
 	SandboxEnded   bool
 	Stdout, Stderr Captured
 
@@ -227,6 +248,7 @@ type Outcome struct {
 	Starved         time.Duration
 	PeakMemoryBytes int64
 	// WorkspaceBytes is the room that the workspace now takes, and would need elsewhere. Only Exec sets it.
+	// With layered storage, this and the next count only the private layers, of the workspace and of the root.
 	WorkspaceBytes int64
 	// WorkspaceEntries counts its files, folders and links, where the kernel does. Only Exec sets it.
 	WorkspaceEntries int

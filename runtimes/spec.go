@@ -36,6 +36,7 @@ type Spec struct {
 	// Storage is what its files are made of.
 	Storage Storage
 	// User is whom programs run as, in place of UID: a name or a number of the image's, perhaps with a colon and a group.
+	// Start fails with a *UserError if the sandbox cannot have that user.
 	User string
 	// Ahead, if set, is started before any job arrives.
 	Ahead *Ahead
@@ -55,12 +56,20 @@ type Spec struct {
 // Custom reports whether a job chose more than a language and a size. There is no end to such specs.
 func (s Spec) Custom() bool { return s.ChosenImage || s.Storage.Layered() || s.User != "" }
 
+// UserError blames a Spec.User that the image lacks, or that the runtime cannot give safely.
+type UserError struct{ Problem string }
+
+func (e *UserError) Error() string { return e.Problem }
+
+// Reusable reports whether a scrub can find all that a job leaves. It knows neither layers nor other users.
+func (s Spec) Reusable() bool { return !s.Storage.Layered() && s.User == "" }
+
 // Size is what a sandbox's programs may use. Whatever the guest or a guest kernel needs comes on top.
 type Size struct {
 	MemoryMB int
 	CPUs     float64
 	Pids     int
-	// DiskMB is what programs may add to /workspace and /tmp together.
+	// DiskMB is what programs may add to /workspace, /tmp and a writable root together.
 	DiskMB int
 	// CarryMB is room for what Load brings in. Programs never get what is left of it.
 	CarryMB int

@@ -34,6 +34,7 @@ func TestAbilities(t *testing.T) {
 			b := newBox(t, setUp(t), runtimes.Size{MemoryMB: 128, CPUs: 1, Pids: 24, DiskMB: 16, CarryMB: 1}, nil)
 			must.Succeed(t, b.Load(t.Context(), runtimes.Load{}))
 			t.Run("cancelled step", b.cancelledStep)
+			t.Run("working folder", b.workingFolder)
 			t.Run("side by side", b.sideBySide)
 			t.Run("cancelled step in a shared sandbox", b.cancelledStep)
 			t.Run("background", b.background)
@@ -70,6 +71,24 @@ func (b box) cancelledStep(t *testing.T) {
 		t.Fatalf("%+v, %v", outcome, err)
 	}
 	b.wantAlive(t, strings.Join(pids, " "), 0)
+}
+
+func (b box) workingFolder(t *testing.T) {
+	b.step(t, "mkdir -p a/b; echo 'echo found' >a/b/tool; chmod +x a/b/tool; touch file", "")
+	for _, dir := range []string{"a/b", "/workspace/a/b/"} {
+		exec := inFolder(dir, shell(""))
+		exec.Argv, exec.Env = []string{"python3", "-Sc", "import os; print(os.environ['PWD'] == os.getcwd(), flush=True); os.system('./tool')"}, []string{"PWD=/stale"}
+		if got, err := b.Exec(t.Context(), exec); err != nil || string(got.Stdout.Data) != "True\nfound\n" {
+			t.Errorf("in %s: %s%s, %v", dir, got.Stdout.Data, got.Stderr.Data, err)
+		}
+	}
+	for dir, reason := range map[string]string{"/absent": "/absent: no such file", "file": "/workspace/file: not a directory"} {
+		got, err := b.Exec(t.Context(), inFolder(dir, shell("echo ran")))
+		if said := string(got.Stderr.Data); err != nil || got.ExitCode != 126 || !strings.Contains(said, "working folder") || !strings.Contains(said, reason) {
+			t.Errorf("in %s: exit %d, %s, %v", dir, got.ExitCode, said, err)
+		}
+	}
+	b.step(t, "rm -r a file", "")
 }
 
 func (b box) sideBySide(t *testing.T) {

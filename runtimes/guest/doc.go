@@ -11,6 +11,7 @@
 //	worker                               guest
 //	Setup                            →   Reply, once an interpreter that starts ahead is waiting
 //	Load, a tar body, a files body   →   Reply
+//	Copy, a tar body                 →   Reply
 //	Start, perhaps a stdin body      →   Started or Progress..., Output..., Tail..., Reply with the outcome
 //	Collect or Export                →   a tar body, Reply
 //	Scrub, Clear or SetSize          →   Reply
@@ -23,7 +24,7 @@
 //	Dial                             →   Reply, and then a body each way
 //	a body each way                  ←   Proxy, for each connection that a program makes to the proxy
 //
-// Setup comes first. Load, Collect, Export, Scrub, Clear, SetSize and a job's step run one at a time, and all else runs
+// Setup comes first. Load, Copy, Collect, Export, Scrub, Clear, SetSize and a job's step run one at a time, and all else runs
 // at once. The worker cancels a request by closing its stream before the reply.
 //
 // # Commands

@@ -19,6 +19,8 @@ const (
 	UserName = "sandpit"
 	// ServerUID is the user of a fork server inside a sandbox.
 	ServerUID = 999
+	// MaxID is the highest user and group id of a sandbox that has layers or a user of its own choice.
+	MaxID = 65535
 	// Path is where a container has the guest.
 	Path = "/.sandpit/sandpit-guest"
 )
@@ -37,6 +39,19 @@ func Capabilities(kernel wire.Kernel) []string {
 		return append(names, "SYS_RESOURCE")
 	}
 	return names
+}
+
+// WritableRootCapabilities are what a guest on gVisor starts with beside those, if its root is writable.
+// It gives SYS_ADMIN up once its filter is installed, which takes that or no_new_privs.
+func WritableRootCapabilities() []string { return []string{"FSETID", "SYS_ADMIN"} }
+
+// InMemory is the part of a size that takes memory, for Caps and MemoryCap. Files on a disk need only some page cache.
+func InMemory(size runtimes.Size, onDisk bool) runtimes.Size {
+	if onDisk {
+		const pageCacheMB = 48
+		size.DiskMB, size.CarryMB, size.CarryEntries = pageCacheMB, 0, 0
+	}
+	return size
 }
 
 // Caps are the limits of the host's cgroup: bytes of memory, and processes and threads.
@@ -63,16 +78,29 @@ func PidsCap(size runtimes.Size) int64 { return int64(size.Pids + wire.GuestThre
 
 // Tmpfs gives the data options of each tmpfs, by path. Mount them nosuid and nodev, but not noexec.
 func Tmpfs(size runtimes.Size) map[string]string {
-	options := func(megabytes, entries int) string {
-		// runsc ignores nr_inodes.
-		return fmt.Sprintf("size=%d,nr_inodes=%d,mode=1777", int64(megabytes)<<20, megabytes*runtimes.EntriesPerMB+runtimes.SpareEntries+entries)
-	}
 	return map[string]string{
-		runtimes.WorkspaceDir: options(size.DiskMB+size.CarryMB, size.CarryEntries),
-		"/tmp":                options(size.DiskMB, 0),
+		runtimes.WorkspaceDir: LayeredTmpfs(size),
+		"/tmp":                tmpfsOptions(room(size.DiskMB, 0)),
 		// Larger than the memory limit, so that filling it is out of memory and not a full disk.
-		"/dev/shm": options(2*size.MemoryMB, 0),
+		"/dev/shm": tmpfsOptions(room(2*size.MemoryMB, 0)),
 	}
+}
+
+// LayeredRoom is the size of the one file system of a sandbox with layers. The guest refuses a larger one.
+func LayeredRoom(size runtimes.Size) (bytes int64, entries int) {
+	return room(size.DiskMB+size.CarryMB, size.CarryEntries)
+}
+
+// LayeredTmpfs gives the data options of a tmpfs with that room.
+func LayeredTmpfs(size runtimes.Size) string { return tmpfsOptions(LayeredRoom(size)) }
+
+func room(megabytes, moreEntries int) (bytes int64, entries int) {
+	return int64(megabytes) << 20, megabytes*runtimes.EntriesPerMB + runtimes.SpareEntries + moreEntries
+}
+
+func tmpfsOptions(bytes int64, entries int) string {
+	// runsc ignores nr_inodes.
+	return fmt.Sprintf("size=%d,nr_inodes=%d,mode=1777", bytes, entries)
 }
 
 // Passwd gives an image's /etc/passwd with the program's user in it.

@@ -44,6 +44,9 @@ func maxSharedDisks(monitor string) int {
 
 // Start is part of runtimes.Runtime. It first makes each disk that the host lacks.
 func (r *Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
+	if spec.Storage.Layered() {
+		return nil, fmt.Errorf("%w: a microVM has no layers and no writable disk", runtimes.ErrNoStorage)
+	}
 	driver, err := r.driver(ctx)
 	if err != nil {
 		return nil, err

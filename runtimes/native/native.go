@@ -37,6 +37,9 @@ func (r Runtime) Check(context.Context) (runtimes.Host, error) {
 
 // Start starts a guest in a new temporary folder.
 func (r Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
+	if spec.Storage.Layered() {
+		return nil, fmt.Errorf("%w: the native runtime has no layers and no disks", runtimes.ErrNoStorage)
+	}
 	root, err := os.MkdirTemp("", "sandpit-native-")
 	if err != nil {
 		return nil, err

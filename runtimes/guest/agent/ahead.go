@@ -41,7 +41,12 @@ type interpreter struct {
 }
 
 func (a *agent) startsAhead() bool {
-	return a.setup.Ahead != nil && a.children.confined && !searchesWorkspace(a.setup.Ahead.Env, a.storage.workspace.path)
+	ahead, workspace := a.setup.Ahead, a.storage.workspace.path
+	if ahead == nil || !a.children.confined || searchesWorkspace(ahead.Env, workspace) {
+		return false
+	}
+	// A workspace's layers are there already, and the job may yet change or remove what the start would read.
+	return !a.setup.Layered || !(&interpreter{env: ahead.Env, hook: hooks[ahead.Interpreter]}).missedFiles(workspace)
 }
 
 // startAhead leaves a.ahead unset if the interpreter does not reach its hook. Commands then start plainly.
@@ -127,7 +132,7 @@ func searchesWorkspace(env []string, workspace string) bool {
 }
 
 // takeAhead gives the waiting interpreter if the command would behave the same in it, and otherwise kills it.
-func (a *agent) takeAhead(request wire.Start) (*interpreter, error) {
+func (a *agent) takeAhead(request wire.Start, dir string) (*interpreter, error) {
 	if !request.Step {
 		return nil, nil
 	}
@@ -138,7 +143,8 @@ func (a *agent) takeAhead(request wire.Start) (*interpreter, error) {
 		return nil, nil
 	}
 	a.children.reap()
-	if waiting.process.first.hasEnded() || !slices.Equal(request.Argv, a.setup.Ahead.Argv) || !waiting.canTakeOn(request.Env) || waiting.missedFiles(a.storage.workspace.path) {
+	if waiting.process.first.hasEnded() || dir != a.storage.workspace.path || !slices.Equal(request.Argv, a.setup.Ahead.Argv) ||
+		!waiting.canTakeOn(request.Env) || waiting.missedFiles(dir) {
 		return nil, a.dropAhead()
 	}
 	a.ahead = nil

@@ -21,8 +21,11 @@ import (
 type children struct {
 	confined bool
 	kernel   wire.Kernel
-	// singleProcess is set if a command may have only one process.
-	singleProcess bool
+	user     account
+	// hasRoot is set if a program can have the guest's own user id.
+	hasRoot bool
+	// pids is the limit on processes.
+	pids int
 	// missingStack is how much of the stack's limit the kernel does not give by itself.
 	missingStack uint64
 	// capabilities are those that the guest keeps.
@@ -78,9 +81,9 @@ type reapedUsage struct {
 	largestRSS int64
 }
 
-func adoptChildren(setup wire.Setup) (*children, error) {
+func adoptChildren(setup wire.Setup, user account) (*children, error) {
 	c := &children{
-		confined: setup.Kernel != wire.Unconfined, kernel: setup.Kernel,
+		confined: setup.Kernel != wire.Unconfined, kernel: setup.Kernel, user: user, hasRoot: setup.WritableRoot || user.UID == 0,
 		exited: make(chan os.Signal, 1), firsts: map[int]*firstProcess{},
 	}
 	signal.Notify(c.exited, unix.SIGCHLD)
@@ -107,6 +110,14 @@ func adoptChildren(setup wire.Setup) (*children, error) {
 	}
 	if c.missingStack > 0 || (setup.Kernel == wire.GVisor && setup.Cell) {
 		c.capabilities |= 1 << unix.CAP_SYS_PTRACE
+	}
+	if setup.WritableRoot {
+		c.capabilities |= rootCapabilities
+	}
+	if c.hasRoot {
+		if err := guardAgainstRoot(); err != nil {
+			return nil, err
+		}
 	}
 	return c, confine(setup, c.capabilities)
 }

@@ -8,6 +8,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -86,14 +87,17 @@ func (a *agent) runCommand(r *request, start wire.Start) (wire.Reply, error) {
 // begin starts the command, and its clock, once all of its input is there.
 func (a *agent) begin(c *command, r *request) (err error) {
 	dir := a.storage.workspace.path
+	c.Env = a.children.user.addTo(c.Env)
+	var noDir error
 	if c.Dir != "" {
 		dir = a.locate(c.Dir)
+		c.Env = append(slices.DeleteFunc(c.Env, isVariable("PWD")), "PWD="+dir)
 		// Otherwise a missing folder would pass for a missing program.
-		if err := a.withUsersRights(func() error { _, err := os.Stat(dir + "/"); return err }); err != nil {
-			return err
+		if noDir = a.withUsersRights(func() error { _, err := os.Stat(dir + "/."); return err }); noDir != nil && !c.Step {
+			return noDir
 		}
 	}
-	ahead, err := a.takeAhead(c.Start)
+	ahead, err := a.takeAhead(c.Start, dir)
 	switch {
 	case err != nil:
 	case ahead != nil:
@@ -109,6 +113,9 @@ func (a *agent) begin(c *command, r *request) (err error) {
 	if c.HasStdin {
 		size, err := io.Copy(c.process.stdin, r.Body())
 		c.stdinBytes = runtimes.Footprint(size)
+		if err == nil && a.children.hasRoot {
+			err = seal(c.process.stdin)
+		}
 		if a.stdinBytes.Add(c.stdinBytes); err != nil {
 			return fmt.Errorf("store stdin: %w", err)
 		}
@@ -129,7 +136,11 @@ func (a *agent) begin(c *command, r *request) (err error) {
 		if c.Step {
 			a.children.resetUsage(0)
 		}
-		err = a.start(c.process, program{argv: c.Argv, env: c.Env, dir: dir, tree: c.tree, terminal: c.Terminal != nil})
+		if reason, _ := errors.AsType[unix.Errno](noDir); noDir != nil {
+			err = c.process.neverStart(126, fmt.Sprintf("cannot enter the working folder %.200s: %v", dir, reason))
+		} else {
+			err = a.start(c.process, program{argv: c.Argv, env: c.Env, dir: dir, tree: c.tree, terminal: c.Terminal != nil})
+		}
 	}
 	if err == nil {
 		a.commands.add(c)
@@ -283,7 +294,7 @@ func (a *agent) measure(c *command, outcome *wire.Outcome) error {
 		}
 	}
 	if c.Step {
-		outcome.WorkspaceBytes, outcome.WorkspaceEntries = a.storage.workspaceBytes(c.watch.disk), c.watch.disk.entries
+		outcome.WorkspaceBytes, outcome.WorkspaceEntries = a.storage.workspaceUse(c.watch.disk)
 	}
 	return err
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"os/signal"
 	"runtime"
 	"syscall"
 	"time"
@@ -15,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
@@ -22,6 +24,8 @@ const (
 	// keptCapabilities let the guest start programs as their user, kill them, and handle their files.
 	keptCapabilities = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER |
 		1<<unix.CAP_KILL | 1<<unix.CAP_SETGID | 1<<unix.CAP_SETUID
+	// rootCapabilities are all that a program can have, and only beside a writable root. They are over files and users.
+	rootCapabilities = keptCapabilities | 1<<unix.CAP_FSETID
 	// CellCapabilities are all that the guest of a cell starts with, in its own user namespace.
 	CellCapabilities = keptCapabilities | 1<<unix.CAP_SYS_RESOURCE
 	// Niceness keeps the guest on time while hundreds of processes compete for the sandbox's CPU.
@@ -30,19 +34,31 @@ const (
 	TimerSlack = time.Millisecond
 )
 
+// CellCapabilitySets gives the inheritable and the bounding set with which the guest of a cell is started.
+func CellCapabilitySets(writableRoot bool) (inheritable, bounding uint32) {
+	if writableRoot {
+		// Without no_new_privs, it takes SYS_ADMIN to install the filter.
+		return CellCapabilities | rootCapabilities | 1<<unix.CAP_SYS_ADMIN, rootCapabilities
+	}
+	return CellCapabilities, 0
+}
+
 // confine sets what every program will inherit, and gives up what the guest needed only for that.
 func confine(setup wire.Setup, kept uint32) error {
 	if os.Getpid() != 1 {
 		return errors.New("the guest is not the sandbox's first process")
 	}
 	runtime.GOMAXPROCS(1)
+	if setup.WritableRoot {
+		return confineWithRoot(setup.Kernel, kept)
+	}
 	if setup.Cell && setup.Kernel == wire.Linux {
 		// The spawner has done the rest before there were threads, each of which would now need a signal.
-		return errors.Join(checkProfile(), holdThreads(), installFilter())
+		return errors.Join(checkProfile(), forbidNewPrivileges(), holdThreads(), installFilter())
 	}
 	// Now or never: nothing can be made inheritable once it has left the bounding set.
 	err := setCapabilities(func(sets *unix.CapUserData) { sets.Inheritable = 1 << unix.CAP_SETUID })
-	if err := errors.Join(err, emptyBoundingSet(), forbidNewPrivileges()); err != nil {
+	if err := errors.Join(err, narrowBoundingSet(0), forbidNewPrivileges()); err != nil {
 		return fmt.Errorf("restrict programs: %w", err)
 	}
 	if setup.Kernel == wire.Linux {
@@ -57,6 +73,32 @@ func confine(setup wire.Setup, kept uint32) error {
 		return fmt.Errorf("drop capabilities: %w", err)
 	}
 	return installFilter()
+}
+
+// confineWithRoot lets a program that is root, or setuid root, have rootCapabilities and no others.
+func confineWithRoot(kernel wire.Kernel, kept uint32) error {
+	err := narrowBoundingSet(rootCapabilities)
+	if kernel == wire.Linux {
+		err = errors.Join(err, checkProfile(), holdThreads())
+	}
+	err = errors.Join(err, installFilter(), setCapabilities(func(sets *unix.CapUserData) { *sets = unix.CapUserData{Effective: kept, Permitted: kept} }))
+	if err != nil {
+		return fmt.Errorf("restrict root: %w", err)
+	}
+	return nil
+}
+
+// guardAgainstRoot closes what the kernel allows between processes of one user. What remains are the signals that Go
+// cannot catch, and the worker takes a guest that is lost to those for the program's doing.
+func guardAgainstRoot() error {
+	// Unlike a signal that is ignored, one that is caught has its usual effect in a program.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGILL, unix.SIGTRAP, unix.SIGABRT, unix.SIGBUS, unix.SIGFPE,
+		unix.SIGSEGV, unix.SIGPIPE, unix.SIGTERM, unix.SIGSTKFLT, unix.SIGTSTP, unix.SIGTTIN, unix.SIGTTOU, unix.SIGSYS)
+	// Only a process whose group is all three of the guest's may trace it or change its limits, and none can be two at once.
+	if err := errors.Join(syscall.Setresgid(-1, -1, guest.ServerUID), unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)); err != nil {
+		return fmt.Errorf("guard the guest against root: %w", err)
+	}
+	return nil
 }
 
 // checkProfile refuses an AppArmor label under which Docker's profile lets no signal through, so that no program could be killed.
@@ -101,13 +143,13 @@ func allThreads(call, first, second, third uintptr) error {
 	return nil
 }
 
-func emptyBoundingSet() error {
+func narrowBoundingSet(kept uint32) error {
 	for capability := uintptr(0); ; capability++ {
 		held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, capability, 0, 0, 0)
 		if errors.Is(err, unix.EINVAL) && capability > 0 { // Past the kernel's last one.
 			return nil
 		}
-		if held == 1 {
+		if held == 1 && kept&(1<<capability) == 0 {
 			err = allThreads(unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability, 0)
 		}
 		if err != nil {

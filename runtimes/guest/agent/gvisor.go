@@ -34,11 +34,12 @@ func (m *gvisorMeter) read(files int64) (reading, error) {
 	own, err := guestThreads()
 	err = errors.Join(err, m.err, unix.Sysinfo(&system))
 	// One short counts, as the process that was refused has often ended over it.
-	if tasks := int(system.Procs) - own; tasks > 1 && tasks >= m.size.Pids-1 {
+	tasks := int(system.Procs) - own
+	if tasks > 1 && tasks >= m.size.Pids-1 {
 		m.atLimit++
 	}
 	// Here AnonPages includes Shmem, and Shmem lacks what was allocated but never written.
-	return reading{programs: max(0, anonymous-min(shared, files)-guestMemory()), refusedForks: m.atLimit}, err
+	return reading{programs: max(0, anonymous-min(shared, files)-guestMemory()), refusedForks: m.atLimit, extraTasks: tasks - m.size.Pids}, err
 }
 
 // programCPU is capped at what the quota allowed: gVisor also counts time spent waiting for a CPU.

@@ -16,7 +16,7 @@ import (
 
 // meter is how one kind of kernel shows what programs use.
 type meter interface {
-	// read is told how many bytes stdin and the files in the workspace and /tmp take.
+	// read is told how many bytes stdin and the sandbox's files take of the memory that it reads.
 	read(files int64) (reading, error)
 	// programCPU is what programs used between two readings, given those that ended in between.
 	programCPU(first, last reading, reaped reapedUsage, wall time.Duration) time.Duration
@@ -37,6 +37,8 @@ type reading struct {
 	mapped, guestPeak int64
 	// These only rise. oomKills includes the host's, and capHits shows whether our own cap was the cause.
 	oomKills, capHits, refusedForks int64
+	// extraTasks counts processes and threads above the limit, which gVisor holds only for each user by itself.
+	extraTasks int
 }
 
 func openMeter(setup wire.Setup) (m meter, err error) {

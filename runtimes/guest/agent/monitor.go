@@ -104,6 +104,8 @@ func (m *monitor) look() (next time.Duration, grew bool, err error) {
 		// Nothing shows which program has written the files.
 		err = m.kill(everyTree, runtimes.LimitDisk)
 		m.diskExcess = max(0, -w.disk.left)
+	case w.hasTooManyTasks():
+		err = m.kill(everyTree, runtimes.LimitProcesses)
 	case w.last.programs > w.limit+m.memoryExcess:
 		if tree, found := m.agent.children.largestTree(); found {
 			err = m.kill(tree, runtimes.LimitMemory)

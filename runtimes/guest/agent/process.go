@@ -98,7 +98,7 @@ func (a *agent) openTerminal(size runtimes.TerminalSize) (*process, error) {
 // inputFile is in memory and in no folder, so it takes none of the disk and goes with its last descriptor.
 // Programs can only read it: one that could shrink it would gain the memory that is allowed for it.
 func inputFile() (ours *os.File, theirs int, err error) {
-	fd, err := unix.MemfdCreate("stdin", unix.MFD_CLOEXEC)
+	fd, err := unix.MemfdCreate("stdin", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -109,6 +109,12 @@ func inputFile() (ours *os.File, theirs int, err error) {
 		return nil, 0, errors.Join(err, unix.Close(fd))
 	}
 	return os.NewFile(uintptr(fd), "stdin"), theirs, nil
+}
+
+// seal keeps an input file as it is, also against root, whom its mode does not stop.
+func seal(input *os.File) error {
+	_, err := unix.FcntlInt(input.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_WRITE)
+	return err
 }
 
 // start runs a program on the process's streams. Its own files follow them, from descriptor 3 on.
@@ -135,11 +141,16 @@ func (a *agent) start(p *process, run program) (err error) {
 	case !fromKernel || errno == unix.EAGAIN || errno == unix.ENOMEM || errno == unix.EIO:
 		return fmt.Errorf("start the command: %w", err)
 	case errno == unix.ENOENT:
-		p.exitCode, err = 127, errors.New("command not found")
-	default:
-		p.exitCode = 126
+		return p.neverStart(127, fmt.Sprintf("%.200s: command not found", name))
 	}
-	_, err = unix.Write(p.childEnds[2], fmt.Appendf(nil, "%.200s: %v\n", name, err))
+	return p.neverStart(126, fmt.Sprintf("%.200s: %v", name, err))
+}
+
+// neverStart ends a command that cannot be run as a shell would.
+func (p *process) neverStart(exitCode int, reason string) error {
+	defer p.handedOver()
+	p.exitCode = exitCode
+	_, err := unix.Write(p.childEnds[2], []byte(reason+"\n"))
 	return err
 }
 

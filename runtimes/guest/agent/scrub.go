@@ -48,8 +48,11 @@ func (a *agent) empty(places ...string) error {
 	}
 	places = append(places, a.storage.tmp.path)
 	if a.children.confined {
-		places = append(places, "/dev/shm", "/dev/mqueue")
-		if err := a.children.removeIPC(); err != nil {
+		if places = append(places, "/dev/shm"); a.setup.Kernel == wire.Linux {
+			places = append(places, "/dev/mqueue")
+		}
+		// Root can leave objects of any user's. They count against the next step, and such a sandbox is never reused.
+		if err := a.children.removeIPC(); err != nil && !a.children.hasRoot {
 			return err
 		}
 	}

@@ -94,7 +94,7 @@ type request struct {
 }
 
 // stepKinds are on a job's path, where the end of a stream is not worth a write of its own.
-var stepKinds = []wire.Kind{wire.KindSetup, wire.KindLoad, wire.KindStart, wire.KindCollect, wire.KindExport, wire.KindScrub, wire.KindClear, wire.KindSetSize}
+var stepKinds = []wire.Kind{wire.KindSetup, wire.KindLoad, wire.KindCopy, wire.KindStart, wire.KindCollect, wire.KindExport, wire.KindScrub, wire.KindClear, wire.KindSetSize}
 
 // serve answers one request. It ignores a failed send, as Serve is then ending too.
 func (a *agent) serve(stream *wire.Stream) {
@@ -128,6 +128,8 @@ func (a *agent) handle(r *request) (wire.Reply, error) {
 		return decodeFor(r, a.prepare)
 	case wire.KindLoad:
 		return decodeFor(r, a.load)
+	case wire.KindCopy:
+		return decodeFor(r, a.copyIn)
 	case wire.KindCollect:
 		return decodeFor(r, a.collect)
 	case wire.KindExport:
@@ -194,25 +196,33 @@ func (a *agent) prepare(_ *request, setup wire.Setup) (reply wire.Reply, err err
 			return wire.Reply{Incomplete: true}, nil
 		}
 	}
+	user, err := chooseAccount(setup)
+	if err != nil {
+		return reply, refused(err)
+	}
+	if setup.Ahead != nil {
+		setup.Ahead.Env = user.addTo(setup.Ahead.Env)
+	}
 	a.setup = setup
 	if setup.Forks {
 		if a.forkServer, err = sharedForkServer(); err != nil {
 			return reply, err
 		}
 	}
-	if a.children, err = adoptChildren(setup); err != nil {
+	if a.children, err = adoptChildren(setup, user); err != nil {
 		return reply, err
 	}
 	if a.meter, err = openMeter(setup); err != nil {
 		return reply, err
 	}
-	if a.storage, err = openStorage(setup); err != nil {
+	if a.storage, err = openStorage(setup, user.owner()); err != nil {
 		return reply, err
 	}
 	a.monitor = &monitor{agent: a, woken: make(chan struct{}, 1)}
 	go a.monitor.run()
 	// Not sooner, as it would take the process that holds a forked interpreter's group open.
 	defer func() { go a.children.reapForever() }()
+	reply.Root = a.children.hasRoot
 	reply.OldGVisor = setup.Kernel == wire.GVisor && refusesNoAutomount()
 	warmUpJSON()
 	return reply, a.readyForJob()

@@ -33,7 +33,7 @@ func (c *children) limitPrograms(size runtimes.Size) error {
 	// The limit is finite because an infinite one gives glibc's threads 2 MB, and a process on gVisor 8 MB.
 	const usualStackMB = 8
 	stack.Cur = min(uint64(max(size.MemoryMB, usualStackMB))<<20, stack.Max)
-	c.singleProcess, c.missingStack = size.Pids == 1, 0
+	c.pids, c.missingStack = size.Pids, 0
 	if c.kernel == wire.GVisor && runtime.GOARCH == "amd64" && stack.Cur > gvisorStackBytes {
 		c.missingStack = stack.Cur - gvisorStackBytes
 	}
@@ -51,6 +51,19 @@ func (c *children) limitPrograms(size runtimes.Size) error {
 		fix(unix.RLIMIT_NPROC, uint64(max(0, size.Pids-1)))
 	}
 	return err
+}
+
+// makeRoomForRoot allows for the guest's threads, which gVisor counts among root's processes.
+func (c *children) makeRoomForRoot() error {
+	if c.kernel != wire.GVisor || c.user.UID != 0 {
+		return nil
+	}
+	threads, err := guestThreads()
+	if err != nil {
+		return err
+	}
+	limit := uint64(c.pids + threads)
+	return syscall.Setrlimit(unix.RLIMIT_NPROC, &syscall.Rlimit{Cur: limit, Max: limit})
 }
 
 // passLimitsOn gives a process the limits that it would inherit now.
@@ -72,7 +85,7 @@ func (a *agent) betweenSteps(work func() error) error {
 	a.exclusive.Lock()
 	defer a.exclusive.Unlock()
 	if !a.setup.Cell || a.children.shared.Load() {
-		return errors.New("only a cell that runs nothing but steps can change its size")
+		return errors.New("only a cell that runs nothing but steps can be resized or copied into")
 	}
 	return work()
 }
@@ -86,7 +99,7 @@ func (a *agent) setSize(_ *request, request wire.SetSize) (wire.Reply, error) {
 	return wire.Reply{}, a.betweenSteps(func() error {
 		size, s := request.Size, a.storage
 		a.setup.Size, s.disk, s.carry = size, int64(size.DiskMB)<<20, int64(size.CarryMB)<<20
-		if a.setup.Kernel == wire.Linux {
+		if a.setup.Kernel == wire.Linux || s.layered {
 			s.mounted = s.disk + s.carry
 		}
 		if err := errors.Join(a.children.limitPrograms(size), a.meter.expect(request), s.fillUnusedCarry()); err != nil {
@@ -108,7 +121,7 @@ func (a *agent) resizeAhead() error {
 	}
 	var err error
 	if a.ahead != nil {
-		err = passLimitsOn(a.ahead.pid)
+		err = errors.Join(a.children.makeRoomForRoot(), passLimitsOn(a.ahead.pid))
 	}
 	if a.forkServer != nil {
 		err = errors.Join(err, passLimitsOn(a.forkServer.pid))

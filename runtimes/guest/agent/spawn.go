@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -34,7 +35,7 @@ func (c *children) spawn(run program) (*firstProcess, error) {
 	}
 	attributes := processAttributes(run.env, run.dir, run.files)
 	attributes.Sys.Setpgid, attributes.Sys.Setsid, attributes.Sys.Setctty = !run.terminal, run.terminal, run.terminal
-	if !run.terminal && !c.singleProcess && !wantsToLead(run.argv) {
+	if !run.terminal && c.pids != 1 && !wantsToLead(run.argv) {
 		group, release, err := newGroup()
 		if err != nil {
 			return nil, fmt.Errorf("make a process group: %s", err.Error())
@@ -43,7 +44,10 @@ func (c *children) spawn(run program) (*firstProcess, error) {
 		attributes.Sys.Pgid = group
 	}
 	if c.confined {
-		attributes.Sys.Credential = &syscall.Credential{Uid: runtimes.UID, Gid: runtimes.UID}
+		attributes.Sys.Credential = c.user.credential()
+		if err := c.makeRoomForRoot(); err != nil {
+			return nil, fmt.Errorf("limit root's processes: %s", err.Error())
+		}
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
 		if err := passOnOnly(0, c.capabilities); err != nil {
@@ -136,13 +140,13 @@ func (c *children) asProgram(act func() error) error {
 		}
 		return nil
 	}
-	if err := become(runtimes.UID); err != nil {
+	if err := become(uintptr(c.user.UID)); err != nil {
 		return err
 	}
 	return errors.Join(act(), become(0))
 }
 
-// asProgramsUser is asProgram with their group too, and no other, for making and opening files.
+// asProgramsUser is asProgram with their groups too, and no others, for making and opening files.
 func (c *children) asProgramsUser(act func() error) error {
 	if !c.confined {
 		return act()
@@ -157,10 +161,11 @@ func (c *children) asProgramsUser(act func() error) error {
 		return nil
 	}
 	// The thread does not get root's other groups back, as its capabilities make up for them.
-	if _, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, 0, 0, 0); errno != 0 {
+	groups := c.user.Groups
+	if _, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, uintptr(len(groups)), uintptr(unsafe.Pointer(unsafe.SliceData(groups))), 0); errno != 0 {
 		return fmt.Errorf("leave root's groups: %w", errno)
 	}
-	if err := join(runtimes.UID); err != nil {
+	if err := join(uintptr(c.user.GID)); err != nil {
 		return err
 	}
 	return errors.Join(c.asProgram(act), join(0))

@@ -17,13 +17,18 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-// storage is the workspace and /tmp. When it is limited, each is a tmpfs of its own.
+// storage is the workspace and /tmp. When it is limited, each is a tmpfs of its own. When it is layered,
+// what is written to them and to the root all goes to the file system of /tmp.
 type storage struct {
 	workspace, tmp folder
 	home           string
 	writer         tree.Writer
 	limited        bool
-	disk, carry    int64
+	layered        bool
+	onDisk         bool
+	// metered is set if the files take memory that the meter reads. gVisor's does not see the host's.
+	metered     bool
+	disk, carry int64
 	// mounted is the most that the kernel may let each of the two hold. On gVisor that stays as it was at the start.
 	mounted int64
 	// filler is a nameless file that takes the part of Size.CarryMB which Load left unused, so that programs do not get it.
@@ -38,32 +43,42 @@ type folder struct {
 
 type diskUsage struct {
 	// files is all that the two hold, and workspace the part in the workspace. Both include the filler.
+	// With layers, both are all that the one file system holds.
 	files, workspace int64
-	left             int64
+	// inMemory is the part of files that the meter reads as memory.
+	inMemory int64
+	left     int64
 	// entries counts those of the workspace, where the kernel does.
 	entries int
 	// full means that the kernel refuses writes to one. exceeded means that together they hold too much.
 	full, exceeded bool
 }
 
-func openStorage(setup wire.Setup) (*storage, error) {
+func openStorage(setup wire.Setup, owner tree.Owner) (*storage, error) {
 	s := &storage{
 		workspace: folder{setup.Root + runtimes.WorkspaceDir, 0o755},
 		tmp:       folder{setup.Root + "/tmp", fs.ModeSticky | 0o777},
 		home:      setup.Root + runtimes.HomeDir,
 		limited:   setup.Kernel != wire.Unconfined,
+		layered:   setup.Layered,
+		onDisk:    setup.OnDisk,
+		metered:   !setup.Layered || (!setup.OnDisk && setup.Kernel == wire.Linux),
 		disk:      int64(setup.Size.DiskMB) << 20,
 		carry:     int64(setup.Size.CarryMB) << 20,
 	}
 	s.mounted = s.disk + s.carry
+	fillerDir := s.workspace.path
+	if s.layered {
+		fillerDir = s.tmp.path
+	}
 	root, err := os.OpenRoot(s.workspace.path)
 	if err != nil {
 		return nil, err
 	}
 	s.writer = tree.Writer{Root: root, Owner: tree.KeepOwner}
 	if s.limited {
-		s.writer.Owner = runtimes.UID
-		if s.filler, err = os.CreateTemp(s.workspace.path, ""); err != nil {
+		s.writer.Owner = owner
+		if s.filler, err = os.CreateTemp(fillerDir, ""); err != nil {
 			return nil, err
 		}
 		if err := os.Remove(s.filler.Name()); err != nil {
@@ -77,13 +92,13 @@ func openStorage(setup wire.Setup) (*storage, error) {
 	return s, s.makeReady()
 }
 
-// makeReady makes the two empty folders ready for a job.
+// makeReady makes the two folders ready for a job.
 func (s *storage) makeReady() error {
 	owner := s.writer.Owner
 	return errors.Join(
 		// runc gives a tmpfs the mode of the image's folder beneath it.
 		os.Chmod(s.workspace.path, s.workspace.mode), os.Chmod(s.tmp.path, s.tmp.mode),
-		os.Chown(s.workspace.path, owner, owner), os.Mkdir(s.home, 0o755), os.Chown(s.home, owner, owner))
+		owner.Give(s.workspace.path), os.Mkdir(s.home, 0o755), owner.Give(s.home))
 }
 
 // setFiller is cheap for a small change.
@@ -119,17 +134,30 @@ func (s *storage) usage() (diskUsage, error) {
 		return diskUsage{left: math.MaxInt64}, nil
 	}
 	var usage diskUsage
-	for _, place := range []folder{s.tmp, s.workspace} {
+	places := []folder{s.tmp, s.workspace}
+	if s.layered {
+		places = places[:1]
+	}
+	// A disk can refuse a write while it still has some blocks, and its own records can take it past its quota.
+	var lastBytes, pastBytes int64
+	if s.onDisk {
+		lastBytes, pastBytes = 2<<20, s.mounted/64+16<<20
+	}
+	for _, place := range places {
 		var stat unix.Statfs_t
 		if err := unix.Statfs(place.path, &stat); err != nil {
 			return usage, fmt.Errorf("measure %s: %w", place.path, err)
 		}
-		if size := int64(stat.Blocks) * stat.Bsize; size == 0 || size > s.mounted {
+		// A disk's quota is what it holds and will still take, which is less than its blocks.
+		if size := int64(stat.Blocks-stat.Bfree+stat.Bavail) * stat.Bsize; size == 0 || size > s.mounted+pastBytes {
 			return usage, fmt.Errorf("the host does not enforce the size of %s", place.path)
 		}
 		usage.workspace = int64(stat.Blocks-stat.Bfree) * stat.Bsize
 		usage.files, usage.entries = usage.files+usage.workspace, int(stat.Files-stat.Ffree)
-		usage.full = usage.full || stat.Bfree == 0 || (stat.Files > 0 && stat.Ffree == 0)
+		usage.full = usage.full || int64(stat.Bavail)*stat.Bsize <= lastBytes || (stat.Files > 0 && stat.Ffree == 0)
+	}
+	if s.metered {
+		usage.inMemory = usage.files
 	}
 	usage.left = s.disk + s.carry - usage.files
 	// The slack lets a program that fills one cope with ENOSPC, though it has a small file in the other.
@@ -137,9 +165,16 @@ func (s *storage) usage() (diskUsage, error) {
 	return usage, nil
 }
 
-func (s *storage) workspaceBytes(usage diskUsage) int64 {
-	if s.limited {
-		return usage.workspace - s.fillerBytes
+// workspaceUse is what the workspace takes, or with layers what all the private ones do.
+func (s *storage) workspaceUse(usage diskUsage) (bytes int64, entries int) {
+	bytes, entries = usage.workspace-s.fillerBytes, usage.entries
+	if s.layered {
+		// What a crowded /tmp has beyond these counts as the layers', which only gives the next step more room.
+		const mostLookedAt = 2000
+		tmpBytes, tmpEntries := tree.Measure(s.tmp.path, mostLookedAt)
+		return max(0, bytes-tmpBytes), max(0, entries-tmpEntries)
+	} else if s.limited {
+		return bytes, entries
 	}
 	var total int64
 	_ = filepath.WalkDir(s.workspace.path, func(_ string, entry fs.DirEntry, err error) error {
@@ -150,5 +185,5 @@ func (s *storage) workspaceBytes(usage diskUsage) int64 {
 		}
 		return nil
 	})
-	return total
+	return total, 0
 }

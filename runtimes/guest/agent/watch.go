@@ -46,16 +46,16 @@ func (w *watch) read() (err error) {
 		return err
 	}
 	// Input files take memory too, which is not the programs'.
-	if w.last, err = w.agent.meter.read(w.disk.files + w.agent.stdinBytes.Load()); err != nil {
+	if w.last, err = w.agent.meter.read(w.disk.inMemory + w.agent.stdinBytes.Load()); err != nil {
 		return err
 	}
 	if w.last.programs > w.peak {
 		// A file that grew in between must not pass for memory.
-		before := w.disk.files
+		before := w.disk.inMemory
 		if w.disk, err = w.agent.storage.usage(); err != nil {
 			return err
 		}
-		w.last.programs -= max(0, w.disk.files-before)
+		w.last.programs -= max(0, w.disk.inMemory-before)
 	}
 	w.peakOthers, w.peakMapped = max(w.peakOthers, w.last.charged-w.last.programs), max(w.peakMapped, w.last.mapped)
 	return nil
@@ -94,11 +94,19 @@ func (w *watch) sample() error {
 		w.exceeded = runtimes.LimitDisk
 	case w.peak > w.limit, killed && w.last.capHits > w.first.capHits:
 		w.exceeded = runtimes.LimitMemory
+	case w.hasTooManyTasks():
+		w.exceeded = runtimes.LimitProcesses
 	case killed:
 		return errors.New("the host ran out of memory and killed a process that was within its limit")
 	}
 	w.noteReached()
 	return nil
+}
+
+// hasTooManyTasks catches a root that spreads its processes over several users. The slack is for the guest's
+// threads, which are not counted at the same instant.
+func (w *watch) hasTooManyTasks() bool {
+	return w.agent.children.hasRoot && w.last.extraTasks > wire.GuestThreads
 }
 
 func (w *watch) noteReached() {
@@ -139,6 +147,8 @@ func (w *watch) unseenPeak(largestRSS int64) (estimate, certain int64) {
 		estimate = min(estimate, w.last.highWater-w.peakOthers)
 	}
 	switch {
+	case w.agent.setup.OnDisk:
+		// Both records may be those of a mapped file that has gone since.
 	case w.last.highWater > w.first.highWater:
 		return estimate, estimate
 	case w.last.peakIsStale && w.peakMapped > 0 && largestRSS > w.last.guestPeak:

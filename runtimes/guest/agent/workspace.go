@@ -5,7 +5,10 @@ package agent
 import (
 	"bufio"
 	"errors"
+	"fmt"
 	"io"
+	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -69,6 +72,47 @@ func layOver(overlay tree.Overlay, load wire.Load, contents io.Reader) error {
 		}
 	}
 	return nil
+}
+
+// copyIn acts as root, so no program may be there to change a path meanwhile.
+func (a *agent) copyIn(r *request, request wire.Copy) (reply wire.Reply, err error) {
+	if !a.setup.WritableRoot {
+		return reply, errors.New("files can be copied only into a writable root")
+	}
+	archive := r.Body()
+	err = a.betweenSteps(func() error {
+		if err := a.dropAhead(); err != nil {
+			return err
+		}
+		problem := copyIn(archive, a.locate(string(request.To)), request)
+		if problem != nil && !errors.Is(problem, unix.ENOMEM) {
+			reply.Refusal, problem = fmt.Sprintf("%.1000s", problem), nil
+		}
+		return errors.Join(problem, archive.Finish())
+	})
+	return reply, err
+}
+
+func copyIn(archive io.Reader, to string, request wire.Copy) error {
+	root, err := os.OpenRoot("/")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = root.Close() }()
+	writer := tree.Writer{Root: root}
+	if request.Owner != "" {
+		owner, err := lookUp(request.Owner)
+		if err != nil {
+			return err
+		}
+		if writer.Owner = owner.owner(); !strings.Contains(request.Owner, ":") {
+			writer.Owner.GID = owner.UID
+		}
+	}
+	if request.File {
+		return writer.CopyFile(archive, to)
+	}
+	return writer.CopyFolder(archive, to)
 }
 
 func (a *agent) collect(r *request, collect runtimes.Collect) (reply wire.Reply, err error) {

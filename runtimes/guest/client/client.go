@@ -63,7 +63,7 @@ func (c Config) WholeAhead() *runtimes.Ahead {
 		return nil
 	}
 	ahead := *c.Spec.Ahead
-	ahead.Env = overlay(baseEnv(c.ImageEnv, c.Root), ahead.Env)
+	ahead.Env = overlay(c.baseEnv(), ahead.Env)
 	return &ahead
 }
 
@@ -71,12 +71,16 @@ func (c Config) WholeAhead() *runtimes.Ahead {
 type Client struct {
 	// OldGVisor is true if the guest found a gVisor on which ls and stat fail.
 	OldGVisor bool
+	// HasRoot is true if programs can be root, and so can kill the guest, or on gVisor stop it.
+	HasRoot bool
 
 	conn     io.Closer
 	session  *wire.Session
 	env      []string
 	patience time.Duration
 	size     runtimes.Size
+	onDisk   bool
+	reusable bool
 	limit    func(ctx context.Context, size runtimes.Size, used bool) error
 	cpuUsed  func(ctx context.Context) (time.Duration, error)
 	starved  func(ctx context.Context, watch runtimes.Watch) (time.Duration, error)
@@ -88,6 +92,8 @@ type Client struct {
 	running map[uint32]*process
 	// lastStep is the command of the latest Exec.
 	lastStep *process
+	// hadCopy is set once Copy has been called.
+	hadCopy bool
 	// hadProxy is set once any command has had a proxy. Before that, the guest has no reason to open a stream.
 	hadProxy bool
 
@@ -99,10 +105,14 @@ type Client struct {
 // Connect returns once the guest is ready. It owns the connection, whose Close must end blocked reads
 // and writes, and closes it if it fails.
 func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Client, error) {
+	storage := config.Spec.Storage
+	if storage.Layered() && config.Limit == nil {
+		return nil, errors.Join(fmt.Errorf("%w: only a cell has layers or a disk", runtimes.ErrNoStorage), conn.Close())
+	}
 	c := &Client{
-		conn: conn, session: wire.WorkerEnd(conn), env: baseEnv(config.ImageEnv, config.Root), size: config.Spec.Size, limit: config.Limit,
+		conn: conn, session: wire.WorkerEnd(conn), env: config.baseEnv(), size: config.Spec.Size, limit: config.Limit,
 		patience: cmp.Or(config.Patience, defaultPatience), running: map[uint32]*process{}, done: make(chan struct{}),
-		cpuUsed: config.CPUUsed, starved: config.Starved,
+		cpuUsed: config.CPUUsed, starved: config.Starved, onDisk: storage.OnDisk, reusable: config.Spec.Reusable(),
 		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
 		inputs: make(slots, wire.MaxCommands), transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
 		// The guest may finish with a connection, and open the next, before we have.
@@ -110,15 +120,19 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 	}
 	setup := wire.Setup{
 		Version: wire.Version, Kernel: config.Kernel, Size: config.Spec.Size, Root: config.Root,
-		MemoryCap: guest.MemoryCap(config.Spec.Size), Expect: config.Expect, AheadWait: longPatience * c.patience / 2,
+		MemoryCap: c.memoryCap(), Expect: config.Expect, AheadWait: longPatience * c.patience / 2,
 		Ahead: config.WholeAhead(), Cell: config.Limit != nil, Forks: config.Forks,
+		User: config.Spec.User, Layered: storage.Layered(), WritableRoot: storage.WritableRoot, OnDisk: storage.OnDisk,
 	}
 	go func() { _ = c.fail(c.acceptProxied()) }()
 	err := c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {
 		reply, err := call.exchange(wire.Message(wire.KindSetup, setup))
-		c.OldGVisor = reply.OldGVisor
-		if err == nil && reply.Incomplete {
+		c.OldGVisor, c.HasRoot = reply.OldGVisor, reply.Root
+		switch {
+		case err == nil && reply.Incomplete:
 			return ErrIncomplete
+		case err == nil && reply.Refusal != "":
+			return &runtimes.UserError{Problem: reply.Refusal}
 		}
 		return err
 	})
@@ -128,6 +142,8 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 	}
 	return c, nil
 }
+
+func (c *Client) memoryCap() int64 { return guest.MemoryCap(guest.InMemory(c.size, c.onDisk)) }
 
 // fail ends the connection. The first cause stands, and is returned.
 func (c *Client) fail(cause error) error {

@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
-	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
@@ -29,7 +28,7 @@ func (c *Client) Resize(ctx context.Context, size runtimes.Size) error {
 		return err
 	}
 	c.size = size
-	return c.tell(ctx, c.patience, wire.Message(wire.KindSetSize, wire.SetSize{Size: size, MemoryCap: guest.MemoryCap(size)}))
+	return c.tell(ctx, c.patience, wire.Message(wire.KindSetSize, wire.SetSize{Size: size, MemoryCap: c.memoryCap()}))
 }
 
 // tell makes a request of a job's that has nothing but a reply.
@@ -40,9 +39,9 @@ func (c *Client) tell(ctx context.Context, budget time.Duration, request wire.Fr
 	})
 }
 
-// hasRun reports whether there has been a step since the start or the last scrub.
+// hasRun reports whether there has been a step or a copy since the start or the last scrub.
 func (c *Client) hasRun() bool {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	return c.lastStep != nil
+	return c.lastStep != nil || c.hadCopy
 }

@@ -49,6 +49,32 @@ func (c *Client) Load(ctx context.Context, load runtimes.Load) error {
 	return err
 }
 
+// Copy implements runtimes.Copying.
+func (c *Client) Copy(ctx context.Context, files runtimes.Copy) error {
+	if err := checkPaths(files.To); err != nil {
+		return &runtimes.LoadError{Problem: err.Error()}
+	}
+	c.mutex.Lock()
+	c.hadCopy = true
+	c.mutex.Unlock()
+	var reply wire.Reply
+	err := c.stepRequest(ctx, c.patience, func(call *call) (err error) {
+		err = call.send(wire.Message(wire.KindCopy, wire.Copy{To: []byte(files.To), File: files.File, Owner: files.Owner}))
+		if err == nil && files.Archive != nil {
+			_, err = io.Copy(wire.BodyWriter(call.send), files.Archive)
+		}
+		if err != nil {
+			return fmt.Errorf("send the files: %w", err)
+		}
+		reply, err = call.exchange(wire.EndOfBody)
+		return err
+	})
+	if err == nil && reply.Refusal != "" {
+		return &runtimes.LoadError{Problem: reply.Refusal}
+	}
+	return err
+}
+
 // Export writes the workspace as a tar stream of at most maxBytes.
 func (c *Client) Export(ctx context.Context, to io.Writer, maxBytes int64) error {
 	reply, err := c.fetch(ctx, wire.Message(wire.KindExport, wire.Export{MaxBytes: maxBytes}), func(body io.Reader) error {
@@ -133,6 +159,9 @@ func readArtifacts(body io.Reader, collect runtimes.Collect, each func(path stri
 
 // Scrub removes every trace of the last job, checks that, and starts the interpreter ahead again.
 func (c *Client) Scrub(ctx context.Context) error {
+	if !c.reusable {
+		return errors.New("a sandbox with layers, a disk or another user is never reused")
+	}
 	c.mutex.Lock()
 	c.lastStep = nil
 	c.mutex.Unlock()

@@ -63,7 +63,9 @@ func (o Overlay) writeFile(name string, executable bool, content io.Reader, size
 		if content, same, err = compare(file, content, size); err != nil {
 			return err
 		}
-		if same {
+		if same && mode == old.Mode().Perm() {
+			return nil // Even a chmod that changes nothing would copy a file up from a layer.
+		} else if same {
 			return file.Chmod(mode)
 		}
 		if hasBytecode(full) {

@@ -26,7 +26,7 @@ var (
 func Pack(to io.Writer, dir string, maxBytes int64) error {
 	room := &cappedWriter{to, maxBytes}
 	archive := tar.NewWriter(room)
-	firstNames := map[uint64]string{}
+	firstNames := map[fileID]string{}
 	err := filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
 		if err != nil || full == dir {
 			return err
@@ -37,7 +37,7 @@ func Pack(to io.Writer, dir string, maxBytes int64) error {
 		}
 		// PAX keeps fractions of a second, which build tools compare.
 		header := &tar.Header{Name: full[len(dir)+1:], Mode: int64(info.Mode().Perm()), ModTime: info.ModTime(), Format: tar.FormatPAX}
-		stat, _ := info.Sys().(*syscall.Stat_t)
+		id, links := identify(info)
 		switch {
 		case info.IsDir():
 			header.Typeflag, header.Name = tar.TypeDir, header.Name+"/"
@@ -48,11 +48,11 @@ func Pack(to io.Writer, dir string, maxBytes int64) error {
 			}
 		case !info.Mode().IsRegular():
 			return nil
-		case firstNames[stat.Ino] != "":
-			header.Typeflag, header.Linkname = tar.TypeLink, firstNames[stat.Ino]
+		case firstNames[id] != "":
+			header.Typeflag, header.Linkname = tar.TypeLink, firstNames[id]
 		default:
-			if stat.Nlink > 1 {
-				firstNames[stat.Ino] = header.Name
+			if links > 1 {
+				firstNames[id] = header.Name
 			}
 			// A huge sparse file is refused before a gigabyte of its zeros has been sent.
 			if header.Size = info.Size(); header.Size > room.left {
@@ -72,6 +72,47 @@ func Pack(to io.Writer, dir string, maxBytes int64) error {
 		return err
 	}
 	return archive.Close()
+}
+
+// fileID has the device too, as the layers of an overlay can repeat each other's inode numbers.
+type fileID struct{ device, inode uint64 }
+
+func identify(info fs.FileInfo) (id fileID, links int) {
+	stat, _ := info.Sys().(*syscall.Stat_t)
+	return fileID{uint64(stat.Dev), stat.Ino}, int(stat.Nlink) //nolint:unconvert // The device's type differs between systems.
+}
+
+// Measure gives the room and the number of what is below dir, as far as its first entries go.
+func Measure(dir string, mostEntries int) (bytes int64, entries int) {
+	const blockBytes = 512
+	seen := map[fileID]bool{}
+	var visit func(dir string)
+	visit = func(dir string) {
+		folder, err := openFile(dir, unix.O_RDONLY|unix.O_DIRECTORY)
+		if err != nil {
+			return
+		}
+		names, _ := folder.Readdirnames(mostEntries)
+		_ = folder.Close()
+		for _, name := range names {
+			if mostEntries--; mostEntries < 0 {
+				return
+			}
+			info, err := os.Lstat(dir + "/" + name)
+			if err != nil {
+				continue
+			}
+			if id, _ := identify(info); !seen[id] {
+				stat, _ := info.Sys().(*syscall.Stat_t)
+				seen[id], bytes = true, bytes+stat.Blocks*blockBytes
+			}
+			if info.IsDir() && mostEntries > 0 {
+				visit(dir + "/" + name)
+			}
+		}
+	}
+	visit(dir)
+	return bytes, len(seen)
 }
 
 func packFile(archive *tar.Writer, header *tar.Header, full string) error {

@@ -46,7 +46,7 @@ func resolve(dir, name string) (string, error) {
 	return at, nil
 }
 
-func within(dir, full string) bool { return strings.HasPrefix(full+"/", dir+"/") }
+func within(dir, full string) bool { return dir == "/" || strings.HasPrefix(full+"/", dir+"/") }
 
 func leadsOut(to string) error {
 	return fmt.Errorf("a link in its path leads out of the workspace, to %.200q", to)

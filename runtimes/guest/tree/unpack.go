@@ -17,8 +17,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// Owner is a user and a group.
+type Owner struct{ UID, GID int }
+
 // KeepOwner, as a Writer's Owner, leaves new files to this process's user.
-const KeepOwner = -1
+var KeepOwner = Owner{-1, -1}
+
+// Give hands over a path, and not what a link there names.
+func (o Owner) Give(full string) error { return os.Lchown(full, o.UID, o.GID) }
 
 const (
 	maxPathBytes = 4096
@@ -32,8 +38,8 @@ const (
 // O_NOFOLLOW, which gVisor ignores beside O_DIRECTORY, and they open every folder of every path.
 type Writer struct {
 	Root *os.Root
-	// Owner is the user and group of all that it makes.
-	Owner int
+	// Owner gets all that it makes.
+	Owner Owner
 }
 
 // Unpack lays out folders, regular files and links, with their permissions and modification times.
@@ -123,9 +129,7 @@ func (u *unpacker) unpack(name string, header *tar.Header, content io.Reader) (e
 		}
 		err = w.createFile(full, mode, content, header.Size)
 	case tar.TypeSymlink:
-		if err = replace(full, func() error { return os.Symlink(header.Linkname, full) }); err == nil {
-			err = os.Lchown(full, w.Owner, w.Owner)
-		}
+		err = w.createLink(full, header.Linkname)
 	case tar.TypeLink:
 		first, err := w.locate(header.Linkname)
 		if err != nil {
@@ -174,7 +178,14 @@ func (w Writer) makeFolders(known, full string) error {
 	if err != nil {
 		return err
 	}
-	return os.Lchown(full, w.Owner, w.Owner)
+	return w.Owner.Give(full)
+}
+
+func (w Writer) createLink(full, target string) error {
+	if err := replace(full, func() error { return os.Symlink(target, full) }); err != nil {
+		return err
+	}
+	return w.Owner.Give(full)
 }
 
 func (w Writer) createFile(full string, mode fs.FileMode, content io.Reader, size int64) error {
@@ -186,7 +197,7 @@ func (w Writer) createFile(full string, mode fs.FileMode, content io.Reader, siz
 	if err != nil {
 		return err
 	}
-	return errors.Join(copySparse(file, content, size), file.Chown(w.Owner, w.Owner), file.Chmod(mode), file.Close())
+	return errors.Join(copySparse(file, content, size), file.Chown(w.Owner.UID, w.Owner.GID), file.Chmod(mode), file.Close())
 }
 
 // replace tries create again after removing the file or link that is in the way. A folder stays.

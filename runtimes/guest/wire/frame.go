@@ -18,6 +18,7 @@ type Kind byte
 const (
 	KindSetup Kind = iota + 1
 	KindLoad
+	KindCopy
 	KindStart
 	KindCollect
 	KindExport

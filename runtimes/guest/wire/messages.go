@@ -9,7 +9,7 @@ import (
 )
 
 // Version changes whenever a worker and a guest of different builds would misunderstand each other.
-const Version = 5
+const Version = 6
 
 // ServeArg is the argument that has sandpit-guest serve its standard streams.
 const ServeArg = "serve"
@@ -65,6 +65,11 @@ type Setup struct {
 	AheadWait time.Duration
 	// Cell is set if the guest is a cell's, and Forks if its descriptor 3 leads to a fork server.
 	Cell, Forks bool
+
+	// User is the spec's. If the guest cannot give it, it replies with a refusal.
+	User string `json:",omitempty"`
+	// These describe the spec's Storage. With Layered, all that programs write goes to the file system of /tmp.
+	Layered, WritableRoot, OnDisk bool `json:",omitempty"`
 }
 
 // SetSize tells the guest of a cell the limits that the spawner has set.
@@ -84,6 +89,13 @@ type File struct {
 	Path       string
 	Size       int64
 	Executable bool
+}
+
+// Copy is a runtimes.Copy, whose archive follows as a body.
+type Copy struct {
+	To    []byte
+	File  bool
+	Owner string
 }
 
 // Start runs a command. With HasStdin, a body follows, which is its whole input.
@@ -181,6 +193,8 @@ type Reply struct {
 	Incomplete bool `json:",omitempty"`
 	// OldGVisor is set by a guest whose kernel refuses the way in which ls and stat look at a file.
 	OldGVisor bool `json:",omitempty"`
+	// Root is set in the reply to Setup if programs are root, or can become it.
+	Root bool `json:",omitempty"`
 	// Omitted counts the matching files that Collect left out.
 	Omitted int      `json:",omitempty"`
 	Outcome *Outcome `json:",omitempty"`
