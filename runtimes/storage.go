@@ -29,6 +29,8 @@ type Storage struct {
 	// WritableRoot sends changes to the image to a private layer, which counts against Size.DiskMB.
 	// It also lets setuid programs work.
 	WritableRoot bool
+	// RootTmp makes /tmp a folder of a writable root, and so part of its layers and its changes, apart from HomeDir.
+	RootTmp bool
 	// OnDisk keeps what programs write on the host's disk, and not in memory.
 	OnDisk bool
 }
@@ -40,7 +42,7 @@ func (s Storage) Layered() bool {
 
 func (s Storage) key() string {
 	var key strings.Builder
-	fmt.Fprintf(&key, "%t %t", s.WritableRoot, s.OnDisk)
+	fmt.Fprintf(&key, "%t %t %t", s.WritableRoot, s.RootTmp, s.OnDisk)
 	for _, layers := range [][]Layer{s.Root, s.Workspace} {
 		key.WriteString(" |")
 		for _, layer := range layers {

@@ -39,6 +39,9 @@ func run(args []string) error {
 	if len(args) == 2 && args[0] == cell.SpawnerArg {
 		return spawner.Run(args[1])
 	}
+	if len(args) == 2 && args[0] == cell.LayerArg {
+		return spawner.WorkOnLayer(args[1])
+	}
 	serve := agent.Serve
 	if slices.Equal(args, []string{cell.TunnelArg}) {
 		serve = spawner.Tunnel

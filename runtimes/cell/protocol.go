@@ -13,10 +13,12 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
-// The first arguments with which sandpit-guest is a spawner, followed by a Config in JSON, or a tunnel.
+// The first arguments with which sandpit-guest is a spawner, followed by a Config in JSON, or a tunnel,
+// or the spawner's confined process for a layer, followed by a Request in JSON.
 const (
 	SpawnerArg = "spawner"
 	TunnelArg  = "tunnel"
+	LayerArg   = "layer"
 )
 
 // The places in a spawner's container.
@@ -30,6 +32,8 @@ const (
 	AbstractSocket = "@sandpit-spawner"
 	// RunscDir holds gVisor's program.
 	RunscDir = PrivateDir + "/runsc"
+	// StoreDir is the volume in which the spawners of a host keep unpacked layers and the files of disks.
+	StoreDir = PrivateDir + "/store"
 )
 
 // LongestIdle is how long a spawner lasts with no cell. Its worker stops it sooner, if it can.
@@ -43,14 +47,37 @@ type Config struct {
 	AppArmor string
 	// SharedUser keeps the programs' user id the same on the host, so that they can read files that belong to it.
 	SharedUser bool
+	// Store is set if StoreDir is mounted. Only such a spawner makes cells with a Storage.
+	Store *StoreConfig `json:",omitempty"`
+}
+
+// StoreConfig is for a spawner of cells with a Storage.
+type StoreConfig struct {
+	// BudgetMB is the disk that the host's layers may take before those that are not in use are removed.
+	BudgetMB int
+	// Caches and Mounts are the paths of the container's mounts that a cell with a root of its own gets too.
+	Caches, Mounts []string
+}
+
+// Storage is a runtimes.Storage by the keys of its layers, with the user.
+type Storage struct {
+	// Root starts with the image's own layer, except on gVisor, where it lies over the container's root.
+	Root, Workspace []string
+	// OwnRoot gives the cell an overlay as its root, in which files have their true owners.
+	// Layered puts the workspace, /tmp and the root's changes on one file system.
+	OwnRoot, Layered              bool
+	WritableRoot, RootTmp, OnDisk bool
+	User                          string
+	// SharedUser takes the place of Config.SharedUser.
+	SharedUser bool
 }
 
 // Operation is what a Request asks for.
 type Operation string
 
-// The operations. All but List name a cell.
+// The operations. All but List, Hold and Check name a cell.
 const (
-	// Create takes Size, Spare, Deadline and ForkServer.
+	// Create takes Size, Spare, Deadline, ForkServer and Storage. It fails with Missing if the host lacks a layer.
 	Create Operation = "create"
 	// Resize takes Size and Used, and gives the cell a job's CPU weight.
 	Resize Operation = "resize"
@@ -64,6 +91,15 @@ const (
 	Remove Operation = "remove"
 	// List gives Cells.
 	List Operation = "list"
+	// Hold takes Tree, Layer and MaxBytes, and keeps that layer on the host until the connection closes.
+	// If the reply says Missing, the worker sends the layer as a body, and a second reply follows.
+	Hold Operation = "hold"
+	// Changes takes Tree and MaxBytes. A body with the layer comes before the reply. The body and the reply are hostile.
+	Changes Operation = "changes"
+	// CheckCell fails if the cell's disk has lost a write.
+	CheckCell Operation = "check-cell"
+	// Check takes Size and Storage, and mounts that with empty layers for a moment.
+	Check Operation = "check"
 )
 
 // Request is the first message of a connection.
@@ -77,13 +113,22 @@ type Request struct {
 	Watch             runtimes.Watch `json:",omitzero"`
 	// ForkServer, if set, is the Python to fork the cell's first interpreter from, with its whole environment.
 	ForkServer *runtimes.Ahead `json:",omitempty"`
+	Storage    *Storage        `json:",omitempty"`
+	Tree       runtimes.Tree   `json:",omitempty"`
+	Layer      string          `json:",omitempty"`
+	MaxBytes   int64           `json:",omitempty"`
 }
 
 // Reply answers a Request.
 type Reply struct {
 	Error string `json:",omitempty"`
 	// NoRoom is set if what the cell holds does not fit in the size that Resize asks for.
+	// After Changes, it means that they are above MaxBytes.
 	NoRoom bool `json:",omitempty"`
+	// Problem is that of a runtimes.ExportError.
+	Problem string `json:",omitempty"`
+	// Missing is set if the host lacks a layer.
+	Missing bool `json:",omitempty"`
 	// Forks is set if the new cell's guest has a socket to a fork server.
 	Forks   bool          `json:",omitempty"`
 	State   *State        `json:",omitempty"`

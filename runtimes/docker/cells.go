@@ -37,10 +37,11 @@ func (r runtime) Generalize(spec runtimes.Spec) runtimes.Spec {
 	}
 	asked := spec.Size
 	spec.Size = usualSize
-	if r.name == runtimes.GVisor {
-		// gVisor cannot resize a tmpfs.
+	// gVisor cannot resize a tmpfs of its own, and a disk can grow only so far.
+	if spec.Storage.OnDisk || (r.name == runtimes.GVisor && !spec.Storage.Layered()) {
 		spec.Size.DiskMB, spec.Size.CarryMB, spec.Size.CarryEntries = asked.DiskMB, asked.CarryMB, asked.CarryEntries
-	} else if spec.Ahead != nil && spec.Ahead.Interpreter == "python" {
+	}
+	if r.name != runtimes.GVisor && !needsStore(spec) && spec.Ahead != nil && spec.Ahead.Interpreter == "python" {
 		ahead := *spec.Ahead
 		ahead.Queue, ahead.Preload = spec.Queue, slices.Compact(slices.Sorted(slices.Values(slices.Concat(ahead.Preload, spec.Imports))))
 		spec.Ahead = &ahead
@@ -51,6 +52,9 @@ func (r runtime) Generalize(spec runtimes.Spec) runtimes.Spec {
 // enclose starts the sandbox in a cell, or in a container if cells are off or the host refuses them.
 // A refusal has many forms, so it is known by this: no cell has ever started, two fail, and a container works.
 func (r runtime) enclose(ctx context.Context, s *sandbox, made makings) error {
+	if needsStore(made.guest.Spec) {
+		return r.startStored(ctx, s, made)
+	}
 	key := imageOn{r.name, made.guest.Spec.Image}
 	if !r.usesCells(key.image) {
 		return r.startContainer(ctx, s, made)
@@ -85,7 +89,7 @@ func (r runtime) enclose(ctx context.Context, s *sandbox, made makings) error {
 type cellEnclosure struct {
 	spawner *spawner
 	name    string
-	// mounted is the room in a gVisor cell's workspace, which cannot change. It is 0 for others.
+	// mounted is the room in a workspace inside gVisor, which cannot change. It is 0 for others.
 	mounted runtimes.Size
 	release func()
 }
@@ -98,16 +102,23 @@ func (r runtime) startCell(ctx context.Context, s *sandbox, made makings) error 
 	spec := made.guest.Spec
 	c := &cellEnclosure{spawner: spawner, name: newName(), release: sync.OnceFunc(spawner.release)}
 	request := cell.Request{
-		Operation: cell.Create, Cell: c.name, Size: spec.Size, Spare: spec.Spare,
+		Operation: cell.Create, Cell: c.name, Size: spec.Size, Spare: spec.Spare, Storage: r.cellStorage(made),
 		Deadline: time.Now().Add(runtimes.MaxIdle + r.engine.config.LongestJob),
 	}
-	if s.gvisor {
+	if s.gvisor && !spec.Storage.Layered() {
 		c.mounted = spec.Size
-	} else if ahead := made.guest.WholeAhead(); mayForkFromOutside(ahead, made) {
+	} else if ahead := made.guest.WholeAhead(); !needsStore(spec) && mayForkFromOutside(ahead, made) {
 		request.ForkServer = ahead
 	}
 	s.enclosure = c
 	conn, reply, err := spawner.open(ctx, request)
+	if err != nil && reply.Missing {
+		var release func()
+		if release, err = spawner.holdLayers(ctx, r.layers(made)); err == nil {
+			conn, reply, err = spawner.open(ctx, request)
+		}
+		release()
+	}
 	if err == nil {
 		made.guest.Limit, made.guest.Starved, made.guest.Forks = c.limit, c.starved, reply.Forks
 		s.Client, err = client.Connect(ctx, conn, made.guest)

@@ -24,6 +24,9 @@ func (e *Engine) StopIdleSpawners() {
 }
 
 func spawnerOf(cell runtimes.Sandbox) *spawner {
+	if layered, isLayered := cell.(layeredSandbox); isLayered {
+		return layered.cell.spawner
+	}
 	return cell.(*sandbox).enclosure.(*cellEnclosure).spawner
 }
 

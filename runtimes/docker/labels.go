@@ -11,6 +11,8 @@ const (
 	labelDeployment = "sandpit.deployment"
 	// labelSpawner takes its place on a spawner, which janitors from before cells would remove.
 	labelSpawner = "sandpit.spawner"
+	// labelLayers takes its place on the volume of unpacked layers, which must outlast its spawners, and keeps its own budget.
+	labelLayers = "sandpit.layers"
 	// labelExpires is a container's hard maximum age, in Unix seconds.
 	labelExpires = "sandpit.expires"
 	// labelHelper marks a container that is in use although it does not run.

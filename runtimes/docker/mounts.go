@@ -43,7 +43,11 @@ func (e *Engine) mounts(ctx context.Context, image imageInfo, spec runtimes.Spec
 		if err != nil {
 			return nil, nil, fmt.Errorf("prepare %s: %w", target, err)
 		}
-		mounts, expect = append(mounts, e.volumeMount(filled.name, target)), append(expect, path.Join(target, completeMark))
+		mounts = append(mounts, e.volumeMount(filled.name, target))
+		// In a root of the cell's own, an image's volume is a folder like any other.
+		if content.imagePath == "" || !ownsRoot(spec) {
+			expect = append(expect, path.Join(target, completeMark))
+		}
 	}
 	return mounts, expect, nil
 }

@@ -83,18 +83,31 @@ func (r runtime) checkDaemon(info system.Info) error {
 }
 
 func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
-	started, err := r.start(ctx, spec)
+	var started *sandbox
+	err := r.afresh(func() (err error) {
+		started, err = r.start(ctx, spec)
+		return err
+	})
+	switch {
+	case err != nil:
+		r.engine.daemon.forgetAll()
+		return nil, err
+	case spec.Storage.Layered():
+		return layeredSandbox{started, started.enclosure.(*cellEnclosure), spec.Storage}, nil
+	}
+	return started, nil
+}
+
+// afresh tries once more if what the engine remembers of images and volumes may be out of date.
+func (r runtime) afresh(try func() error) error {
+	err := try()
 	if isStale(err) {
 		r.engine.images.forgetAll()
 		r.engine.volumes.forgetAll()
 		r.engine.guestMounts.forgetAll()
-		started, err = r.start(ctx, spec)
+		err = try()
 	}
-	if err != nil {
-		r.engine.daemon.forgetAll()
-		return nil, err
-	}
-	return started, nil
+	return err
 }
 
 // isStale is true if a janitor or an operator may have removed an image or a volume since we last looked.
@@ -125,21 +138,29 @@ type makings struct {
 }
 
 // sharesUser is true if programs may need files that only their user id may read.
-func (m makings) sharesUser() bool { return !m.image.isDefault || len(m.guest.Spec.Mounts) > 0 }
+func (m makings) sharesUser() bool {
+	return (!m.image.isDefault && !ownsRoot(m.guest.Spec)) || len(m.guest.Spec.Mounts) > 0
+}
 
-func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err error) {
-	made := makings{guest: client.Config{Kernel: r.kernel(), Spec: spec}}
+func (r runtime) gather(ctx context.Context, spec runtimes.Spec) (made makings, err error) {
+	made.guest = client.Config{Kernel: r.kernel(), Spec: spec}
 	if made.daemon, err = r.suitableDaemon(ctx); err != nil {
-		return nil, err
+		return made, err
 	}
-	defer func() { err = explainHost(made.daemon, err) }()
 	if made.image, err = r.engine.image(ctx, spec.Image); err != nil {
-		return nil, err
-	}
-	if made.mounts, made.guest.Expect, err = r.engine.mounts(ctx, made.image, spec); err != nil {
-		return nil, err
+		return made, err
 	}
 	made.guest.ImageEnv = made.image.env
+	made.mounts, made.guest.Expect, err = r.engine.mounts(ctx, made.image, spec)
+	return made, err
+}
+
+func (r runtime) start(ctx context.Context, spec runtimes.Spec) (_ *sandbox, err error) {
+	made, err := r.gather(ctx, spec)
+	defer func() { err = explainHost(made.daemon, err) }()
+	if err != nil {
+		return nil, err
+	}
 	s := &sandbox{digest: made.image.id, gvisor: r.name == runtimes.GVisor, sharedUser: made.sharesUser(), size: spec.Size}
 	if s.gvisor {
 		made.guest.CPUUsed = func(ctx context.Context) (time.Duration, error) { return s.enclosure.cpuUsed(ctx) }

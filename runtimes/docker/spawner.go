@@ -33,6 +33,9 @@ var spawnerCalls = []string{
 	"clone", "unshare", "setns", "mount", "umount2", "pivot_root", "open_tree", "move_mount", "fsopen", "fsconfig", "fsmount", "fspick",
 }
 
+// storeCall is one more, for a spawner that has the store of layers.
+const storeCall = "mount_setattr"
+
 var errGivenUp = errors.New("the spawner was given up")
 
 // spawner is a running container that makes cells.
@@ -57,6 +60,8 @@ type spawner struct {
 func (r runtime) holdSpawner(ctx context.Context, made makings) (*spawner, error) {
 	spec := made.guest.Spec
 	key := r.name + made.image.id + runtimes.Spec{Image: spec.Image, Caches: spec.Caches, Mounts: spec.Mounts}.Key()
+	// Those that need more privileges get spawners of their own.
+	key += fmt.Sprint(needsStore(spec), spec.Storage.OnDisk)
 	for {
 		s, err := r.engine.spawners.get(ctx, key, func() (*spawner, error) { return r.startSpawner(ctx, made) })
 		if err != nil || s.hold() {
@@ -243,10 +248,17 @@ func (r runtime) spawnerConfig(ctx context.Context, made makings) (*container.Co
 			host.Devices = []container.DeviceMapping{{PathOnHost: "/dev/kvm", PathInContainer: "/dev/kvm", CgroupPermissions: "rw"}}
 		}
 	} else {
-		host.SecurityOpt, host.CapAdd = append(host.SecurityOpt, seccompOption(spawnerCalls...)), append(host.CapAdd, "SYS_NICE")
+		calls := slices.Clone(spawnerCalls)
+		if needsStore(made.guest.Spec) {
+			calls = append(calls, storeCall)
+		}
+		host.SecurityOpt, host.CapAdd = append(host.SecurityOpt, seccompOption(calls...)), append(host.CapAdd, "SYS_NICE")
 		if strings.Contains(strings.Join(made.daemon.SecurityOptions, " "), "name=apparmor") {
 			settings.AppArmor = "docker-default"
 		}
+	}
+	if needsStore(made.guest.Spec) {
+		r.addStore(made.guest.Spec, &settings, host)
 	}
 	text, err := json.Marshal(settings)
 	config := r.containerConfig(made.daemon, made.image)

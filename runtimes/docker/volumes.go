@@ -85,11 +85,14 @@ func (e *Engine) findVolume(ctx context.Context, content volumeContent) (name st
 }
 
 // RemoveUnusedVolumes removes those of the deployment that no container mounts. An engine that needs one makes it again.
-func (e *Engine) RemoveUnusedVolumes(ctx context.Context) error {
-	list, err := e.client.VolumeList(ctx, volume.ListOptions{Filters: filters.NewArgs(
-		filters.Arg("label", labelDeployment+"="+e.config.Deployment), filters.Arg("dangling", "true"))})
-	for _, unused := range list.Volumes {
-		err = errors.Join(err, e.client.VolumeRemove(ctx, unused.Name, false))
+func (e *Engine) RemoveUnusedVolumes(ctx context.Context) (err error) {
+	for _, label := range []string{labelDeployment, labelLayers} {
+		list, listErr := e.client.VolumeList(ctx, volume.ListOptions{Filters: filters.NewArgs(
+			filters.Arg("label", label+"="+e.config.Deployment), filters.Arg("dangling", "true"))})
+		err = errors.Join(err, listErr)
+		for _, unused := range list.Volumes {
+			err = errors.Join(err, e.client.VolumeRemove(ctx, unused.Name, false))
+		}
 	}
 	return err
 }

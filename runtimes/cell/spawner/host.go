@@ -9,12 +9,10 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/cell"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/guest/agent"
@@ -27,11 +25,9 @@ import (
 // taken over has any capability over its mounts or its network.
 type hostKernel struct {
 	*spawner
-	config cell.Config
 	// namespace is the one from rootNamespace, and points the container's mounts.
-	namespace      int
-	points         []mountPoint
-	lastCapability int
+	namespace int
+	points    []mountPoint
 	// sysctls are the settings for a cell's network, by path.
 	sysctls map[string]string
 	users   userBlocks
@@ -39,7 +35,7 @@ type hostKernel struct {
 }
 
 func newHostKernel(s *spawner, config cell.Config) (k *hostKernel, err error) {
-	k = &hostKernel{spawner: s, config: config, sysctls: map[string]string{}}
+	k = &hostKernel{spawner: s, sysctls: map[string]string{}}
 	k.servers = forkServers{spawner: s, appArmor: config.AppArmor, byKey: map[string]*forkServer{}}
 	if k.points, err = readMounts(); err != nil {
 		return nil, err
@@ -77,17 +73,16 @@ func (k *hostKernel) readKernel() error {
 		}
 		k.sysctls["/proc/sys/net/ipv4/"+name] = string(value)
 	}
-	last, err := os.ReadFile("/proc/sys/kernel/cap_last_cap")
-	if err == nil {
-		_, err = fmt.Sscan(string(last), &k.lastCapability)
-	}
-	return err
+	return nil
 }
 
 func (k *hostKernel) name() wire.Kernel { return wire.Linux }
 
 func (k *hostKernel) start(c *sandbox, request cell.Request, conn, stderr int) (reply cell.Reply, err error) {
-	c.users = k.users.take()
+	if c.stage == nil {
+		c.users = k.users.take()
+		c.ids = k.users.ids(c.users, k.config.SharedUser)
+	}
 	entrances, err := c.cgroup.openEntrances()
 	if err != nil {
 		return reply, err
@@ -114,17 +109,21 @@ func (k *hostKernel) start(c *sandbox, request cell.Request, conn, stderr int) (
 		files, reply.Forks = append(files, link[0]), true
 	}
 
-	p, err := newProgram(slices.Concat(files, entrances, slices.Collect(maps.Values(mounts)), []int{k.namespace})...)
+	namespace := k.namespace
+	if c.storage.OwnRoot {
+		namespace = c.stage.namespace
+	}
+	p, err := newProgram(slices.Concat(files, entrances, slices.Collect(maps.Values(mounts)), []int{namespace})...)
 	if err != nil {
 		return reply, err
 	}
 	p.join(entrances) // First, so that the rest is the cell's own CPU time and memory.
-	k.isolate(p, mounts)
-	k.confine(p, k.users.first(c.users))
+	k.isolate(p, namespace, c.storage.OwnRoot, mounts)
+	k.confine(p, c)
 	if err = p.exec([]string{guest.Path, wire.ServeArg}, guest.Env(), files...); err == nil {
 		err = k.launch(c, p)
 	}
-	if err = errors.Join(err, p.finish(func() error { return k.mapUsers(c) })); err != nil || c.server == nil {
+	if err = errors.Join(err, p.finish(func() error { return k.mapUsers(c.first, c.ids, c.ids) })); err != nil || c.server == nil {
 		return reply, err
 	}
 	return reply, k.withPid(c.first, func(pid int) error { return c.server.offer(pid, link[1], entrances) })
@@ -134,8 +133,15 @@ func (k *hostKernel) start(c *sandbox, request cell.Request, conn, stderr int) (
 func (k *hostKernel) makeMounts(c *sandbox) (map[string]int, error) {
 	mounts := map[string]int{}
 	c.tmpfs = map[string]int{}
+	if c.stage != nil {
+		maps.Copy(mounts, c.stage.detached)
+		clear(c.stage.detached)
+	}
 	for path, options := range guest.Tmpfs(c.size) {
-		mount, err := newTmpfs(fmt.Sprintf("%s,uid=%d,gid=%[2]d", options, k.users.first(c.users)))
+		if _, staged := mounts[path]; staged {
+			continue
+		}
+		mount, err := newTmpfs(fmt.Sprintf("%s,uid=%d,gid=%[2]d", options, c.ids.host(0)))
 		if err != nil {
 			return mounts, fmt.Errorf("make %s: %w", path, err)
 		}
@@ -152,9 +158,12 @@ func (k *hostKernel) makeMounts(c *sandbox) (map[string]int, error) {
 }
 
 // isolate gives the process the namespaces and the mounts that a container would have.
-func (k *hostKernel) isolate(p *program, mounts map[string]int) {
-	p.add("enter the cells' root", unix.SYS_SETNS, k.namespace, unix.CLONE_NEWNS)
+func (k *hostKernel) isolate(p *program, namespace int, ownRoot bool, mounts map[string]int) {
+	p.add("enter the cell's mounts", unix.SYS_SETNS, namespace, unix.CLONE_NEWNS)
 	p.add("make namespaces", unix.SYS_UNSHARE, unix.CLONE_NEWNS|unix.CLONE_NEWNET|unix.CLONE_NEWIPC|unix.CLONE_NEWUTS|unix.CLONE_NEWCGROUP)
+	if ownRoot {
+		p.enterRoot(ownRootDir)
+	}
 	p.mount("proc", "/proc", "proc", inertFlags, "")
 	for path, value := range k.sysctls {
 		p.writeFile(path, value)
@@ -176,45 +185,18 @@ func (k *hostKernel) isolate(p *program, mounts map[string]int) {
 }
 
 // confine makes the process root of a user namespace, and nobody outside it.
-func (k *hostKernel) confine(p *program, root int) {
-	if k.config.AppArmor != "" {
-		p.writeFile("/proc/self/attr/apparmor/exec", "exec "+k.config.AppArmor)
-	}
+func (k *hostKernel) confine(p *program, c *sandbox) {
+	p.takeProfile(k.config.AppArmor)
 	// In there the guest could not raise its priority itself.
 	p.add("raise the guest's priority", unix.SYS_SETPRIORITY, unix.PRIO_PROCESS, 0, agent.Niceness)
 	p.add("slacken the guest's timers", unix.SYS_PRCTL, unix.PR_SET_TIMERSLACK, int(agent.TimerSlack))
-	// The kernel's quotas are also counted against a namespace's maker, so that is the cell's own user.
-	// It keeps its capabilities, as a host may forbid others to make one.
-	const noSetuidFixup = 1 << 2
-	p.add("keep capabilities", unix.SYS_PRCTL, unix.PR_SET_SECUREBITS, noSetuidFixup)
-	p.add("leave root's groups", unix.SYS_SETGROUPS, 0, 0)
-	p.add("take the cell's group id", unix.SYS_SETRESGID, root, root, root)
-	p.add("take the cell's user id", unix.SYS_SETRESUID, root, root, root)
-	p.add("make a user namespace", unix.SYS_UNSHARE, unix.CLONE_NEWUSER)
-	p.pause()
-	// With nothing in the bounding set, exec gives root what is inheritable.
-	sets := &[2]unix.CapUserData{{Effective: agent.CellCapabilities | 1<<unix.CAP_SETPCAP, Inheritable: agent.CellCapabilities}}
-	sets[0].Permitted = sets[0].Effective
-	p.add("drop capabilities", unix.SYS_CAPSET, unsafe.Pointer(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}), unsafe.Pointer(sets))
-	for capability := range k.lastCapability + 1 {
-		p.add("empty the bounding set", unix.SYS_PRCTL, unix.PR_CAPBSET_DROP, capability)
+	p.enterUserNamespace(c.ids.host(0))
+	// Exec gives root what is inheritable or in the bounding set.
+	inheritable, bounding := agent.CellCapabilitySets(c.storage.WritableRoot)
+	p.keepCapabilities(inheritable, bounding, k.lastCapability)
+	if k.store != nil && !c.storage.WritableRoot {
+		p.forbidNewPrivileges() // Other spawners pass that on.
 	}
-}
-
-func (k *hostKernel) mapUsers(c *sandbox) error {
-	root := k.users.first(c.users)
-	program := root + 2
-	if k.config.SharedUser {
-		program = runtimes.UID
-	}
-	ids := fmt.Sprintf("0 %d 1\n%d %d 1\n%d %d 1\n", root, guest.ServerUID, root+1, runtimes.UID, program)
-	err := k.withPid(c.first, func(pid int) error {
-		return errors.Join(writeSetting(fmt.Sprintf("/proc/%d/uid_map", pid), ids), writeSetting(fmt.Sprintf("/proc/%d/gid_map", pid), ids))
-	})
-	if err != nil {
-		k.kill(c.first)
-	}
-	return err
 }
 
 func (k *hostKernel) release(c *sandbox) error {
@@ -222,44 +204,4 @@ func (k *hostKernel) release(c *sandbox) error {
 	k.servers.release(c.server)
 	c.users, c.server = 0, nil
 	return nil
-}
-
-// userBlocks hands out the host's ids for the users of cells.
-type userBlocks struct {
-	base int
-
-	mutex sync.Mutex
-	taken [maxCells + 1]bool
-	last  int
-}
-
-const idsPerCell = 3
-
-// open chooses ids that no other spawner on the host has, by the number of its PID namespace.
-// The kernel hands those out from the lowest free one. The range is one that systemd leaves unassigned.
-func (u *userBlocks) open() error {
-	const firstID, spawners, idsPerSpawner = 0x7000_0000, 32_000, 8192
-	var namespace unix.Stat_t
-	err := unix.Stat("/proc/self/ns/pid", &namespace)
-	u.base = firstID + int(namespace.Ino%spawners)*idsPerSpawner
-	return err
-}
-
-func (u *userBlocks) first(block int) int { return u.base + block*idsPerCell }
-
-// take goes round, so that what the kernel frees late is gone before an id is used again.
-func (u *userBlocks) take() int {
-	u.mutex.Lock()
-	defer u.mutex.Unlock()
-	for u.last = u.last%maxCells + 1; u.taken[u.last]; {
-		u.last = u.last%maxCells + 1
-	}
-	u.taken[u.last] = true
-	return u.last
-}
-
-func (u *userBlocks) free(block int) {
-	u.mutex.Lock()
-	defer u.mutex.Unlock()
-	u.taken[block] = false
 }

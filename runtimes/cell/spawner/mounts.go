@@ -54,7 +54,7 @@ func makeRoot(without ...string) error {
 		// An image's links must not lead out of it.
 		fd, err := unix.Openat2(root, place, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT})
 		if err == nil {
-			err = unix.Unmount(fmt.Sprint("/proc/self/fd/", fd), unix.MNT_DETACH)
+			err = unix.Unmount(fdPath(fd), unix.MNT_DETACH)
 			closeAll(fd)
 		}
 		// What is no mount point has nothing to hide.
@@ -105,7 +105,22 @@ func remount(target string, flags uintptr) error {
 }
 
 // rootNamespace gives a mount namespace that has only rootDir, as its root. A copy of it costs a cell no unmount.
-func rootNamespace() (fd int, err error) {
+func rootNamespace() (int, error) {
+	fd, err := newMountNamespace(func() error {
+		if err := errors.Join(unix.Chdir(rootDir), unix.PivotRoot(".", ".")); err != nil {
+			return err
+		}
+		return unix.Unmount(".", unix.MNT_DETACH)
+	})
+	if err != nil {
+		return 0, fmt.Errorf("make the cells' root: %w", err)
+	}
+	return fd, nil
+}
+
+// newMountNamespace gives a copy of the spawner's, after fill has changed it. It lasts as long as the descriptor, which is -1 after a failure.
+func newMountNamespace(fill func() error) (fd int, err error) {
+	fd = -1
 	done := make(chan struct{})
 	var enter func()
 	enter = func() {
@@ -121,19 +136,27 @@ func rootNamespace() (fd int, err error) {
 		if err = unix.Unshare(unix.CLONE_NEWNS); err != nil {
 			return
 		}
-		if fd, err = unix.Open("/proc/thread-self/ns/mnt", unix.O_RDONLY|unix.O_CLOEXEC, 0); err != nil {
-			return
-		}
-		if err = errors.Join(unix.Chdir(rootDir), unix.PivotRoot(".", ".")); err == nil {
-			err = unix.Unmount(".", unix.MNT_DETACH)
+		if fd, err = unix.Open("/proc/thread-self/ns/mnt", unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
+			err = fill()
 		}
 	}
 	go enter()
 	if <-done; err != nil {
-		return 0, fmt.Errorf("make the cells' root: %w", err)
+		closeAll(fd)
+		return -1, err
 	}
 	return fd, nil
 }
+
+// enterRoot makes a mount the process's root, and lets go of all that is not below it.
+func (p *program) enterRoot(dir string) {
+	p.add("enter "+dir, unix.SYS_CHDIR, dir)
+	p.add("make it the root", unix.SYS_PIVOT_ROOT, ".", ".")
+	p.add("leave the old root", unix.SYS_UMOUNT2, ".", unix.MNT_DETACH)
+	p.add("enter the root", unix.SYS_CHDIR, "/")
+}
+
+func fdPath(fd int) string { return fmt.Sprint("/proc/self/fd/", fd) }
 
 // maskProc repeats on the cell's /proc what Docker has done to the container's.
 func (p *program) maskProc(points []mountPoint) {

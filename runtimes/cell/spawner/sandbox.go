@@ -47,7 +47,11 @@ type sandbox struct {
 	stderr int
 	// tmpfs holds the mounts that Resize changes, by path.
 	tmpfs map[string]int
-	// users is the number of its block of host ids, from 1 on, and server the fork server that it has been given to.
+	// storage is what was asked for, and stage holds its mounts, or is nil for a plain cell. ids are its users' on the host.
+	storage cell.Storage
+	stage   *stage
+	ids     idMap
+	// users is the number of a plain cell's block of host ids, from 1 on, and server the fork server that it has been given to.
 	users  int
 	server *forkServer
 	// watch is on the latest step that has lasted. mark is from its last look, or from when a job took the cell.
@@ -83,7 +87,7 @@ func (s *spawner) enter(c *sandbox) error {
 		return fmt.Errorf("a spawner holds at most %d cells", maxCells)
 	}
 	s.cells[c.name] = c
-	s.idle.Stop()
+	s.noteIdleness()
 	return nil
 }
 
@@ -91,6 +95,13 @@ func (s *spawner) start(c *sandbox, request cell.Request, conn *net.UnixConn) (r
 	c.kernel = s.kernel.name()
 	if c.cgroup, err = s.cgroups.create(c.name); err != nil {
 		return reply, err
+	}
+	if request.Storage != nil {
+		c.storage = *request.Storage
+		if c.stage, err = s.newStage(c.storage, c.size); err != nil {
+			return reply, err
+		}
+		c.ids = c.stage.ids
 	}
 	if err := errors.Join(c.cgroup.limit(c.limits(c.size)), c.cgroup.yield(request.Spare)); err != nil {
 		return reply, err
@@ -125,7 +136,7 @@ func (s *spawner) launch(c *sandbox, p *program) (err error) {
 }
 
 func (c *sandbox) limits(size runtimes.Size) limits {
-	memory, pids := guest.Caps(c.kernel, size)
+	memory, pids := guest.Caps(c.kernel, guest.InMemory(size, c.storage.OnDisk))
 	return limits{memory: memory, pids: pids, cpus: size.CPUs}
 }
 
@@ -143,8 +154,17 @@ func (c *sandbox) resize(size runtimes.Size, used bool) error {
 	wanted := c.limits(size)
 	if used {
 		// The next step must be able to use all of its memory and disk.
-		if err := c.cgroup.awaitUseBelow(wanted.memory - int64(size.MemoryMB+size.DiskMB)<<20); err != nil {
+		if err := c.cgroup.awaitUseBelow(wanted.memory - int64(size.MemoryMB+guest.InMemory(size, c.storage.OnDisk).DiskMB)<<20); err != nil {
 			return err
+		}
+	}
+	if c.storage.Layered {
+		err := c.checkStorage()
+		if err == nil {
+			err = c.stage.data.resize(size)
+		}
+		if err != nil {
+			return fmt.Errorf("resize the cell's storage: %w", err)
 		}
 	}
 	before := guest.Tmpfs(c.size)
@@ -160,6 +180,14 @@ func (c *sandbox) resize(size runtimes.Size, used bool) error {
 	}
 	c.size = size
 	return c.cgroup.resetPeak()
+}
+
+// checkStorage fails unless the cell has layered storage that can be relied on. It needs the mutex.
+func (c *sandbox) checkStorage() error {
+	if c.stage == nil || c.stage.data == nil {
+		return errors.New("the cell has been removed, or has no layers")
+	}
+	return c.stage.data.fault()
 }
 
 func (c *sandbox) inspect(wait bool) (*cell.State, error) {
@@ -195,6 +223,7 @@ func (s *spawner) remove(c *sandbox) error {
 		closeAll(mount)
 	}
 	c.tmpfs = nil
+	c.stage.unmount()
 	if c.first != nil {
 		_ = c.cgroup.yield(true) // A cell that keeps its weight only goes sooner.
 		// The first process takes all others of its PID namespace with it, and ends last.
@@ -206,14 +235,23 @@ func (s *spawner) remove(c *sandbox) error {
 	if err := errors.Join(c.cgroup.remove(), s.kernel.release(c)); err != nil {
 		return err
 	}
+	c.stage.release()
 	closeAll(c.stderr)
 	c.removed = true
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
-	if delete(s.cells, c.name); len(s.cells) == 0 {
-		s.idle.Reset(cell.LongestIdle)
-	}
+	delete(s.cells, c.name)
+	s.noteIdleness()
 	return nil
+}
+
+// noteIdleness needs the mutex.
+func (s *spawner) noteIdleness() {
+	if len(s.cells) == 0 && s.holds == 0 {
+		s.idle.Reset(cell.LongestIdle)
+	} else {
+		s.idle.Stop()
+	}
 }
 
 func closeAll(fds ...int) {

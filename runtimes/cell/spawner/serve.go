@@ -2,7 +2,7 @@
 
 // Package spawner makes cells, as the first process of a container that may mount and make namespaces.
 // It is trusted: it reads nothing that a cell writes, apart from passing on a dead guest's last words unparsed,
-// and skipping a thread's name to find its state.
+// and skipping a thread's name to find its state. Of a layer it reads only the few files of /etc that it completes.
 // Package cell describes the protocol.
 package spawner
 
@@ -26,8 +26,12 @@ import (
 )
 
 type spawner struct {
-	cgroups *cgroupTree
-	kernel  kernel
+	config         cell.Config
+	cgroups        *cgroupTree
+	kernel         kernel
+	lastCapability int
+	// store is nil unless the spawner makes cells with a Storage.
+	store *store
 	// idle ends the spawner once it has had no cell for long.
 	idle *time.Timer
 
@@ -35,6 +39,8 @@ type spawner struct {
 	mutex    sync.Mutex
 	cells    map[string]*sandbox
 	children map[int]*child
+	// holds counts the connections that hold a layer.
+	holds int
 }
 
 // kernel is what differs between a cell on the host's kernel and one on gVisor.
@@ -95,12 +101,26 @@ func (s *spawner) prepare(config cell.Config) (err error) {
 	if s.cgroups, err = openCgroupTree(); err != nil {
 		return fmt.Errorf("take over the container's cgroup: %w", err)
 	}
-	if len(config.Runsc) > 0 {
+	last, err := os.ReadFile("/proc/sys/kernel/cap_last_cap")
+	if err == nil {
+		_, err = fmt.Sscan(string(last), &s.lastCapability)
+	}
+	if err != nil {
+		return err
+	}
+	if s.config = config; len(config.Runsc) > 0 {
 		s.kernel, err = newGVisor(s, config)
 	} else {
 		s.kernel, err = newHostKernel(s, config)
 	}
-	return err
+	if err != nil || config.Store == nil {
+		return err
+	}
+	if s.store, err = openStore(cell.StoreDir, int64(config.Store.BudgetMB)<<20); err != nil {
+		return fmt.Errorf("open the host's layers: %w", err)
+	}
+	go s.store.tidy()
+	return errors.Join(os.Mkdir(stageDir, 0o700), os.Mkdir(viewDir, 0o700))
 }
 
 func (s *spawner) accept(listener net.Listener) error {
@@ -119,11 +139,28 @@ func (s *spawner) serve(conn *net.UnixConn) {
 	if cell.Receive(conn, &request) != nil {
 		return
 	}
-	reply, err := s.handle(request, conn)
+	switch request.Operation {
+	case cell.Hold:
+		s.hold(request, conn)
+	case cell.Changes:
+		s.changes(request, conn)
+	default:
+		reply, err := s.handle(request, conn)
+		answer(conn, reply, err)
+	}
+}
+
+func answer(conn io.Writer, reply cell.Reply, err error) {
 	if err != nil {
-		reply = cell.Reply{Error: err.Error(), NoRoom: errors.Is(err, errNoRoom)}
+		reply = cell.Reply{Error: err.Error(), NoRoom: errors.Is(err, errNoRoom), Missing: errors.Is(err, errMissing)}
 	}
 	_ = cell.Send(conn, reply) // A guest whose worker has gone exits by itself.
+}
+
+func (s *spawner) find(name string) *sandbox {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	return s.cells[name]
 }
 
 func (s *spawner) handle(request cell.Request, conn *net.UnixConn) (reply cell.Reply, err error) {
@@ -132,10 +169,10 @@ func (s *spawner) handle(request cell.Request, conn *net.UnixConn) (reply cell.R
 		return s.create(request, conn)
 	case cell.List:
 		return cell.Reply{Cells: s.list()}, nil
+	case cell.Check:
+		return reply, s.check(request)
 	}
-	s.mutex.Lock()
-	c := s.cells[request.Cell]
-	s.mutex.Unlock()
+	c := s.find(request.Cell)
 	switch {
 	case request.Operation == cell.Remove && c == nil:
 	case c == nil:
@@ -150,6 +187,10 @@ func (s *spawner) handle(request cell.Request, conn *net.UnixConn) (reply cell.R
 		s.mutex.Unlock()
 	case request.Operation == cell.WatchStep:
 		reply.Starved, err = c.watchStep(request.Watch)
+	case request.Operation == cell.CheckCell:
+		c.mutex.Lock()
+		err = c.checkStorage()
+		c.mutex.Unlock()
 	case request.Operation == cell.Inspect:
 		reply.State, err = c.inspect(request.Wait)
 	default:

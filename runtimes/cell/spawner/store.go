@@ -1,0 +1,212 @@
+//go:build linux
+
+package spawner
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+var errMissing = errors.New("the host lacks a layer")
+
+// store is the folder in which the spawners of one host keep unpacked layers. They agree by flock alone,
+// so one that is killed holds nothing up, and what it leaves is known by having no lock.
+//
+// A layer's folder is filled in partial under an exclusive lock, and renamed to ready. There, a shared lock
+// marks it as in use, and its time is that of its last use. It is renamed back to be removed.
+type store struct {
+	// ready and partial are this boot's. Nothing is synced, so what an earlier boot has left may be damaged.
+	layers, ready, partial string
+	// disks is for the files of cells' disks.
+	disks  string
+	budget int64
+}
+
+// The entries of a layer's folder.
+const (
+	filesName = "files"
+	sizeName  = "bytes"
+)
+
+func openStore(dir string, budget int64) (*store, error) {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return nil, err
+	}
+	s := &store{layers: dir + "/layers", disks: dir + "/disks", budget: budget}
+	current := path.Join(s.layers, strings.TrimSpace(string(boot)))
+	s.ready, s.partial = current+"/ready", current+"/partial"
+	// Through a mount that maps ids, not even root may pass a closed folder that is not mapped. So only the top is closed.
+	return s, errors.Join(os.Chmod(dir, 0o700), os.MkdirAll(s.ready, 0o755), os.MkdirAll(s.partial, 0o700), os.MkdirAll(s.disks, 0o700))
+}
+
+var layerKey = regexp.MustCompile(`^[0-9a-f]{64}$`)
+
+// layerName has the tree in it, as the two are unpacked by different rules.
+func layerName(tree runtimes.Tree, key string) (string, error) {
+	if !layerKey.MatchString(key) || (tree != runtimes.TreeRoot && tree != runtimes.TreeWorkspace) {
+		return "", fmt.Errorf("%.20q and %.80q name no layer", tree, key)
+	}
+	return string(tree) + "-" + key, nil
+}
+
+// lockFolder fails with fs.ErrNotExist also if the folder has moved before the lock was had.
+func lockFolder(dir string, how int) (int, error) {
+	fd, err := unix.Open(dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, err
+	}
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		err = unix.Flock(fd, how)
+	}
+	var locked, named unix.Stat_t
+	if err == nil {
+		err = errors.Join(unix.Fstat(fd, &locked), unix.Lstat(dir, &named))
+	}
+	if err == nil && locked.Ino != named.Ino {
+		err = fs.ErrNotExist
+	}
+	if err != nil {
+		closeAll(fd)
+		return -1, err
+	}
+	return fd, nil
+}
+
+// use keeps a layer until the descriptor is closed, or fails with errMissing.
+func (s *store) use(name string) (int, error) {
+	dir := path.Join(s.ready, name)
+	fd, err := lockFolder(dir, unix.LOCK_SH)
+	if errors.Is(err, fs.ErrNotExist) {
+		return -1, errMissing
+	}
+	if err == nil {
+		now := time.Now()
+		_ = os.Chtimes(dir, now, now) // Without it, the layer only goes sooner.
+	}
+	return fd, err
+}
+
+// obtain is use, but has a missing layer unpacked into an empty folder, by one caller on the host at a time.
+func (s *store) obtain(name string, unpack func(dir string) (bytes int64, err error)) (int, error) {
+	dir := path.Join(s.partial, name)
+	for {
+		if fd, err := s.use(name); !errors.Is(err, errMissing) {
+			return fd, err
+		}
+		if err := os.Mkdir(dir, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+			return -1, err
+		}
+		// It cannot wait for the lock, which goes on as a shared one once the layer is ready.
+		fd, err := lockFolder(dir, unix.LOCK_EX|unix.LOCK_NB)
+		if errors.Is(err, unix.EWOULDBLOCK) || errors.Is(err, fs.ErrNotExist) {
+			time.Sleep(10 * time.Millisecond)
+			continue
+		} else if err != nil {
+			return -1, err
+		}
+		_, err = os.Lstat(path.Join(s.ready, name))
+		if errors.Is(err, fs.ErrNotExist) {
+			if err = s.publish(name, fd, unpack); err == nil {
+				return fd, nil
+			}
+		}
+		err = errors.Join(err, os.RemoveAll(dir))
+		if closeAll(fd); err != nil {
+			return -1, err
+		}
+	}
+}
+
+func (s *store) publish(name string, lock int, unpack func(dir string) (int64, error)) error {
+	dir := path.Join(s.partial, name)
+	files := path.Join(dir, filesName)
+	if err := errors.Join(os.RemoveAll(files), os.Mkdir(files, 0o755)); err != nil {
+		return err
+	}
+	bytes, err := unpack(files)
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(path.Join(dir, sizeName), strconv.AppendInt(nil, bytes, 10), 0o644); err != nil {
+		return err
+	}
+	// Linux changes a lock's kind in one step if no other is in the way.
+	if err := unix.Flock(lock, unix.LOCK_SH); err != nil {
+		return err
+	}
+	return unix.Rename(dir, path.Join(s.ready, name))
+}
+
+// tidy removes the least recently used layers past the budget, and what killed spawners and earlier boots have left.
+// What it cannot remove is left for the next time.
+func (s *store) tidy() {
+	s.evict()
+	boots, _ := os.ReadDir(s.layers)
+	for _, boot := range boots {
+		if dir := path.Join(s.layers, boot.Name()); dir != path.Dir(s.ready) {
+			removeUnlocked(dir)
+		}
+	}
+	left, _ := os.ReadDir(s.partial)
+	for _, entry := range left {
+		removeUnlocked(path.Join(s.partial, entry.Name()))
+	}
+}
+
+func removeUnlocked(dir string) {
+	if fd, err := lockFolder(dir, unix.LOCK_EX|unix.LOCK_NB); err == nil {
+		_ = os.RemoveAll(dir)
+		closeAll(fd)
+	}
+}
+
+func (s *store) evict() {
+	// Two at once would each remove enough.
+	turn, err := lockFolder(s.ready, unix.LOCK_EX)
+	if err != nil {
+		return
+	}
+	defer closeAll(turn)
+	type stored struct {
+		dir   string
+		bytes int64
+		used  time.Time
+	}
+	var all []stored
+	var total int64
+	entries, _ := os.ReadDir(s.ready)
+	for _, entry := range entries {
+		dir := path.Join(s.ready, entry.Name())
+		text, _ := os.ReadFile(path.Join(dir, sizeName))
+		bytes, _ := strconv.ParseInt(string(text), 10, 64)
+		if info, err := entry.Info(); err == nil {
+			all, total = append(all, stored{dir, bytes, info.ModTime()}), total+bytes
+		}
+	}
+	slices.SortFunc(all, func(a, b stored) int { return a.used.Compare(b.used) })
+	for _, layer := range all {
+		if total <= s.budget {
+			return
+		}
+		if fd, err := lockFolder(layer.dir, unix.LOCK_EX|unix.LOCK_NB); err == nil {
+			if unix.Rename(layer.dir, path.Join(s.partial, rand.Text())) == nil {
+				total -= layer.bytes
+			}
+			closeAll(fd)
+		}
+	}
+}
