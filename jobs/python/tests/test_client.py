@@ -4,7 +4,9 @@ import asyncio
 import inspect
 import os
 import socket
+import tempfile
 import unittest
+from pathlib import Path
 
 import sandpit
 
@@ -57,6 +59,29 @@ class ClientTest(unittest.TestCase):
         self.assertEqual(client.run(bash("cat small"), from_=result.id).stdout, "s\n")
         client.release(result.id)
         self.assertEqual(client.run(bash(":"), from_=result.id).status, "rejected")
+
+    def test_a_folder_goes_in_and_comes_out(self) -> None:
+        client, scratch = self.connect(), tempfile.TemporaryDirectory()
+        self.addCleanup(scratch.cleanup)
+        source, plain, whole = (Path(scratch.name, name) for name in ("source", "plain", "whole"))
+        for name in ("a/b é/empty", ".git/refs"):
+            (source / name).mkdir(parents=True)
+        for name in ("a/b é/data", ".git/HEAD", ".env"):
+            (source / name).write_bytes(b"\0\xff\r\n")
+        (source / "a/b é/data").chmod(0o755)
+        (source / "link").symlink_to("a/b é/data")
+        uploaded = client.upload(source, "app", git=True, exclude=[".env"])
+        changed = client.run(language="bash", command="test -x link && ln link hard && ln -s /etc/passwd out",
+                             cwd="app", from_=uploaded.id, keep_workspace=True)
+        self.assertEqual(list(client.download(changed, plain, "app")), ["out"])
+        self.assertEqual(sorted(os.listdir(plain)), ["a", "hard", "link"])
+        self.assertEqual((plain / "hard").read_bytes(), b"\0\xff\r\n")
+        self.assertEqual((plain / "link").stat().st_mode & 0o777, 0o755)
+        self.assertTrue((plain / "a/b é/empty").is_dir())
+        self.assertEqual(client.download(uploaded.id, whole, git=True), {})
+        self.assertEqual((os.listdir(whole), sorted(os.listdir(whole / "app/.git"))), (["app"], ["HEAD", "refs"]))
+        with self.assertRaisesRegex(sandpit.SandpitError, "absent"):
+            client.download(uploaded, whole, "absent")
 
     def test_each_test_has_its_result(self):
         tests = [{"stdin": b"\xff", "expect": b"\xff"}, {"name": "near", "stdin": "0.5001", "expect": "0.5"},

@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from . import _folders as folders
 from . import _protocol as protocol
 from ._errors import InvalidJobError, check
 from ._job import Job, prepare
@@ -57,6 +58,17 @@ class AsyncClient:
     async def artifact(self, result: Result, path: str) -> bytes:
         found = protocol.artifact(result, path)
         return found if isinstance(found, bytes) else (await self._send(found)).content
+
+    async def upload(self, folder: folders.Folder, to: str = ".", *, git: bool = False, exclude: Iterable[str] = (),
+                     **fields: Any) -> Result:
+        job = await asyncio.to_thread(folders.upload_job, folder, to, git, exclude, fields)
+        return folders.check_uploaded(await self.run(**job))
+
+    async def download(self, origin: Result | str, folder: folders.Folder, path: str = ".", *, git: bool = False,
+                       max_mb: int = 4096, **fields: Any) -> dict[str, str]:
+        packed = folders.check_packed(await self.run(**folders.download_job(origin, path, git, fields)))
+        archive = await self.artifact(packed, folders.ARCHIVE)
+        return await asyncio.to_thread(folders.unpack, archive, folder, git, max_mb)
 
     async def stream(self, job_id: str, *, queue: str | None = None, after: int = 0) -> AsyncIterator[Frame]:
         events = protocol.Events(job_id, queue or self._queue, after)

@@ -10,6 +10,7 @@ from typing import Any
 
 import httpx
 
+from . import _folders as folders
 from . import _protocol as protocol
 from ._errors import InvalidJobError, check
 from ._job import Job, prepare
@@ -68,6 +69,17 @@ class Client:
         """Give one of a result's artifacts, large or small."""
         found = protocol.artifact(result, path)
         return found if isinstance(found, bytes) else self._send(found).content
+
+    def upload(self, folder: folders.Folder, to: str = ".", *, git: bool = False, exclude: Iterable[str] = (),
+               **fields: Any) -> Result:
+        """Put a folder into a kept workspace, for later jobs' `from_`. `fields` are those of the job that does it."""
+        return folders.check_uploaded(self.run(**folders.upload_job(folder, to, git, exclude, fields)))
+
+    def download(self, origin: Result | str, folder: folders.Folder, path: str = ".", *, git: bool = False,
+                 max_mb: int = 4096, **fields: Any) -> dict[str, str]:
+        """Save a folder that a job kept. Give the entries that were unsafe and so left out, each with the reason."""
+        packed = folders.check_packed(self.run(**folders.download_job(origin, path, git, fields)))
+        return folders.unpack(self.artifact(packed, folders.ARCHIVE), folder, git, max_mb)
 
     def stream(self, job_id: str, *, queue: str | None = None, after: int = 0) -> Iterator[Frame]:
         """Yield a job's output as it is written, up to the end frame. A dropped connection is resumed."""

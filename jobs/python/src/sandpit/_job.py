@@ -67,6 +67,11 @@ class Job(_Origin, total=False):
     kind: Literal["build", "run"]
     build_only: bool
     steps: list[Step]
+    template: str
+    image: str
+    cwd: str
+    user: str
+    writable_root: bool
     files: list[File]
     stdin: str | bytes
     stdin_base64: str

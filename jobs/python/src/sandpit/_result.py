@@ -8,8 +8,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+class _Output:
+    """Gives the exact bytes of the two streams. It is no dataclass, so it adds no arguments."""
+
+    stdout: str
+    stderr: str
+    raw: dict[str, Any]
+
+    @property
+    def stdout_bytes(self) -> bytes:
+        return _exact(self.stdout, self.raw.get("stdout_base64"))
+
+    @property
+    def stderr_bytes(self) -> bytes:
+        return _exact(self.stderr, self.raw.get("stderr_base64"))
+
+
 @dataclass(frozen=True)
-class TestResult:
+class TestResult(_Output):
     """The outcome of one of a job's tests. Every field, newer ones too, is in `raw`."""
 
     # Otherwise pytest takes the class for a test, wherever it is imported.
@@ -30,17 +46,9 @@ class TestResult:
     peak_memory_mb: float = 0
     raw: dict[str, Any] = field(default_factory=dict, repr=False)
 
-    @property
-    def stdout_bytes(self) -> bytes:
-        return _exact(self.stdout, self.raw.get("stdout_base64"))
-
-    @property
-    def stderr_bytes(self) -> bytes:
-        return _exact(self.stderr, self.raw.get("stderr_base64"))
-
 
 @dataclass(frozen=True)
-class Result:
+class Result(_Output):
     """A job's outcome, or its state while it is queued or running. Every field, newer ones too, is in `raw`."""
 
     id: str
@@ -73,16 +81,13 @@ class Result:
         return self.status == "succeeded"
 
     @property
+    def template(self) -> str:
+        """The template that the job ran in, as name:version, or empty."""
+        return str(self.raw.get("template", ""))
+
+    @property
     def finished(self) -> bool:
         return self.status not in ("queued", "running")
-
-    @property
-    def stdout_bytes(self) -> bytes:
-        return _exact(self.stdout, self.raw.get("stdout_base64"))
-
-    @property
-    def stderr_bytes(self) -> bytes:
-        return _exact(self.stderr, self.raw.get("stderr_base64"))
 
 
 @dataclass(frozen=True)
