@@ -115,8 +115,7 @@ func (p *Pool) enqueue(request Request) (*waiter, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A scrub cannot undo changes to layers, nor be trusted after another user.
-	if request.Spec.Storage.Layered() || request.Spec.User != "" {
+	if !request.Spec.Reusable() {
 		request.ReuseKey = ""
 	}
 	p.mu.Lock()
