@@ -170,7 +170,7 @@ java:
 r:
   aliases: [rscript]
   extensions: [.r]
-  image: sandpit/r:319414bc0832
+  image: sandpit/r:b222250e35e9
   shell: bash
   main: main.R
   check: [Rscript, -e, 'invisible(parse("main.R"))']

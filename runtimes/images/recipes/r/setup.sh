@@ -9,6 +9,7 @@ setHook(packageEvent("utils", "onLoad"), function(...) local({
         dir.create(Sys.getenv("R_LIBS_USER"), showWarnings = FALSE, recursive = TRUE)
         .libPaths(c(Sys.getenv("R_LIBS_USER"), .libPaths()))
     }), body(install))
+    unlockBinding("install.packages", asNamespace("utils"))
     assign("install.packages", install, asNamespace("utils"))
 }))
 END
