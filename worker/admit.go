@@ -12,6 +12,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
@@ -24,6 +25,8 @@ type queueReader interface {
 
 type recordReader interface {
 	Summary(ctx context.Context, queue, id string) (store.Record, error)
+	Workspace(ctx context.Context, queue, name string) (store.Workspace, error)
+	Template(ctx context.Context, queue, name string, version int) (store.Template, error)
 }
 
 // admitter decides whether this worker may run a job now, and looks up all that the job refers to. It writes nothing.
@@ -35,13 +38,14 @@ type admitter struct {
 	offer  plan.Offer
 	caches Caches
 	images Images
+	layers *layers.Store
 }
 
 // admitted is a job that is ready to be claimed.
 type admitted struct {
 	ledger.Submission
 	request runner.Request
-	// origin names the stored workspace to start from, or is empty.
+	// origin names the archive to start from, if the workspace was kept as one, or is empty.
 	origin string
 }
 
@@ -105,7 +109,11 @@ func (a *admitter) checkDeadline(ctx context.Context, job ledger.Submission) err
 // prepare plans the job's steps, and finds its workspace, environment and caches.
 func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	job := admitted.Job
-	env, err := a.findEnvironment(job)
+	parent, archiveBytes, err := a.findParent(ctx, admitted)
+	if err != nil {
+		return err
+	}
+	env, base, err := a.findEnvironment(ctx, job, parent)
 	if err != nil {
 		return err
 	}
@@ -116,6 +124,7 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	request := &admitted.request
 	*request = runner.Request{
 		Plan: steps, Remove: job.Remove, Artifacts: job.Artifacts, KeepWorkspace: job.KeepWorkspace, OperatorAllow: a.offer.Egress[job.Queue],
+		Base: base, CanMount: a.offer.Storage[steps.Runtime].Layers, InputBytes: archiveBytes,
 	}
 	// A job's own commands may be tests, or anything else whose outcome is meant to be new each time.
 	ownSteps := !job.Command.IsZero() || len(job.Steps) > 0
@@ -132,14 +141,13 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	for _, file := range steps.Files {
 		request.InputBytes += runtimes.Footprint(int64(len(file.Content)))
 	}
-	if job.From != "" {
-		record, err := a.findOrigin(ctx, admitted.Submission)
-		if err != nil {
+	// An archive cannot say where it was made.
+	if job.KeepWorkspace && !steps.Environment.Custom() {
+		if request.KeepArchive, err = a.fleet.keepsArchives(ctx, job.Queue); err != nil {
 			return err
 		}
-		admitted.origin = record.WorkspaceObject
-		request.InputBytes += record.Result.Workspace.Bytes
 	}
+	request.Arrange()
 	if len(steps.Caches) == 0 {
 		return nil
 	}
@@ -157,6 +165,25 @@ func (a *admitter) plan(ctx context.Context, job jobs.Job, env plan.Environment)
 		return steps, cmp.Or(a.fleet.checkElsewhere(ctx, job, env), err)
 	}
 	return steps, err
+}
+
+// findParent gives the layers that the job named by from has kept. For an archive it gives the size, and sets the origin.
+func (a *admitter) findParent(ctx context.Context, job *admitted) (parent store.Workspace, archiveBytes int64, err error) {
+	if job.Job.From == "" {
+		return parent, 0, nil
+	}
+	record, err := a.findOrigin(ctx, job.Submission)
+	if err != nil {
+		return parent, 0, err
+	}
+	if !store.IsLayered(record.WorkspaceObject) {
+		job.origin = record.WorkspaceObject
+		return parent, record.Result.Workspace.Bytes, nil
+	}
+	if parent, err = a.store.Workspace(ctx, job.Queue, record.WorkspaceObject); errors.Is(err, store.ErrNotFound) {
+		err = badOrigin(job.Job.From, originExpired)
+	}
+	return parent, 0, err
 }
 
 // findOrigin looks up the job named by from. A workspace that was there at submission is still good.

@@ -29,6 +29,7 @@ const (
 )
 
 type claimStore interface {
+	layerRecords
 	Claim(ctx context.Context, request store.ClaimRequest) (store.Claim, error)
 	Renew(ctx context.Context, claim store.Claim, lease time.Duration) error
 	Release(ctx context.Context, claim store.Claim, fault store.Fault, refund bool) error
@@ -220,11 +221,14 @@ func (a *attempt) takeClaim(ctx context.Context) (claim store.Claim, err error) 
 
 // execute fetches the workspace that the job starts from, runs its steps, and stores what they leave.
 func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
-	objects := objects{store: a.broker, retrier: a.retrier, claim: claim}
+	objects := objects{store: a.broker, records: a.store, retrier: a.retrier, claim: claim}
 	request := a.job.request
 	request.Builds = a.builds.For(claim)
 	request.OnStart, request.OnOutput, request.OnStage = a.live.Start, a.live.Write, a.stages.lap
 	request.OnExec = a.slot.Begin
+	if err := objects.holdBase(ctx, a.job); err != nil {
+		return err
+	}
 	if a.job.origin != "" {
 		origin, err := objects.fetchOrigin(ctx, a.job, a.runner.WorkspaceMB)
 		a.stages.lap("load")
@@ -244,7 +248,7 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	if err := objects.storeArtifacts(ctx, a.run.Artifacts, &a.outcome.Result); err != nil {
 		return err
 	}
-	a.outcome.WorkspaceObject, err = objects.storeWorkspace(ctx, a.run.Workspace, a.outcome.Result.Workspace, a.workspaceLifetime)
+	a.outcome.WorkspaceObject, err = objects.storeWorkspace(ctx, a.run, a.outcome.Result.Workspace, a.workspaceLifetime)
 	return err
 }
 

@@ -27,7 +27,8 @@ import (
 const (
 	DefaultGrace             = 30 * time.Second
 	DefaultWorkspaceLifetime = 24 * time.Hour
-	DefaultWorkspaceMB       = 1024
+	DefaultWorkspaceMB       = 16384
+	DefaultLayerCacheMB      = 4096
 	DefaultArtifactsMB       = 256
 )
 
@@ -66,6 +67,9 @@ type Config struct {
 	WorkspaceLifetime time.Duration
 	WorkspaceMB       int
 	ArtifactsMB       int
+	// LayerDir holds up to LayerCacheMB of copies of layers, and those on their way. By default it is the temporary folder.
+	LayerDir     string
+	LayerCacheMB int
 
 	Hooks Hooks
 
@@ -157,6 +161,7 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	c.Grace = cmp.Or(c.Grace, DefaultGrace)
 	c.WorkspaceLifetime = cmp.Or(c.WorkspaceLifetime, DefaultWorkspaceLifetime)
 	c.WorkspaceMB = cmp.Or(c.WorkspaceMB, DefaultWorkspaceMB)
+	c.LayerCacheMB = cmp.Or(c.LayerCacheMB, DefaultLayerCacheMB)
 	c.ArtifactsMB = cmp.Or(c.ArtifactsMB, DefaultArtifactsMB)
 	if c.readCPU == nil {
 		c.readCPU = capacity.ReadCPU

@@ -3,6 +3,7 @@ package worker
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,6 +14,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/images"
+	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -24,13 +26,58 @@ type Images interface {
 // errNoImage marks a failed pull that another try may mend.
 var errNoImage = errors.New("its image could not be pulled")
 
-// findEnvironment says where a job runs. What an image says of itself is left to describe.
-func (a *admitter) findEnvironment(job jobs.Job) (plan.Environment, error) {
-	if job.Template != "" {
-		return plan.Environment{}, &jobs.InvalidError{Field: "template", Problem: fmt.Sprintf("%q is unknown in queue %q", job.Template, job.Queue)}
+// findEnvironment says where a job runs, and from which stored files. What an image says of itself is left to describe.
+func (a *admitter) findEnvironment(ctx context.Context, job jobs.Job, parent store.Workspace) (env plan.Environment, base store.Workspace, err error) {
+	if len(parent.Environment) > 0 {
+		if err := json.Unmarshal(parent.Environment, &env); err != nil {
+			return env, base, badOrigin(job.From, "kept an environment that this worker cannot read: "+err.Error())
+		}
 	}
-	name := plan.FullImageName(job.Image)
-	return plan.Environment{Image: name, Named: name}, nil
+	inherits, err := a.offer.Inherits(job, env)
+	switch base = parent; {
+	case err != nil:
+		return env, base, err
+	case inherits:
+	case job.Template != "":
+		var files store.Workspace
+		if env, files, err = a.findTemplate(ctx, job); err != nil {
+			return env, base, err
+		}
+		if base.Root = files.Root; job.From == "" {
+			base.Layers = files.Layers
+		}
+	default:
+		name := plan.FullImageName(job.Image)
+		env, base.Root = plan.Environment{Image: name, Named: name}, nil
+	}
+	env.Image, env.Root = currentImage(env.Image), a.layers.Mountable(job.Queue, base.Root)
+	return env, base, nil
+}
+
+// findTemplate answers alike for another queue's template and for none.
+func (a *admitter) findTemplate(ctx context.Context, job jobs.Job) (plan.Environment, store.Workspace, error) {
+	name, version := jobs.SplitTemplate(job.Template)
+	found, err := a.store.Template(ctx, job.Queue, name, version)
+	if errors.Is(err, store.ErrNotFound) {
+		problem := fmt.Sprintf("%q is unknown in queue %q; `sandpit template list` shows its templates", job.Template, job.Queue)
+		err = &jobs.InvalidError{Field: "template", Problem: problem}
+	}
+	env := plan.Environment{Image: found.Image, Named: found.Named, Template: found.Ref(), Env: found.Env, Dir: found.Dir}
+	return env, store.Workspace{Root: found.Root, Layers: found.Workspace}, err
+}
+
+// currentImage gives this release's version of a default image, and any other as it is.
+func currentImage(image string) string {
+	if !plan.IsDefaultImage(image) {
+		return image
+	}
+	name, _, _ := strings.Cut(image, ":")
+	for _, ref := range images.Refs() {
+		if strings.HasPrefix(ref, name+":") {
+			return ref
+		}
+	}
+	return image
 }
 
 // planInImage plans a job again, now with its image's ENV and WORKDIR. It lasts as long as a pull.
@@ -91,7 +138,7 @@ func findStorage(ctx context.Context, offered []runtimes.Runtime, image string) 
 					return fmt.Errorf("runtime %s: %w", runtime.Name(), err)
 				}
 			}
-			if found[i] = (plan.StorageOffer{Layers: layersErr == nil, Disk: diskErr == nil}); layersErr != nil {
+			if found[i] = (plan.StorageOffer{Layers: layersErr == nil, Disk: layersErr == nil && diskErr == nil}); layersErr != nil {
 				found[i].Lacks = layersErr.Error()
 			}
 			return nil

@@ -53,12 +53,14 @@ func awaitReady(t *testing.T, w *worker.Worker) {
 func TestDeletedStreamsAreMadeAgain(t *testing.T) {
 	r, w := twoQueues(t)
 	js := r.Broker.JetStream()
-	for _, stream := range []string{"SANDPIT_RESULTS_default", "SANDPIT_CANCEL_default", "SANDPIT_OUTPUT_default", "OBJ_sandpit-default"} {
+	for _, stream := range []string{"SANDPIT_RESULTS_default", "SANDPIT_CANCEL_default", "SANDPIT_OUTPUT_default", "OBJ_sandpit-default", "OBJ_sandpit_layers-default"} {
 		must.Succeed(t, js.DeleteStream(t.Context(), stream))
 		job := oneTry(stream)
 		job.KeepWorkspace = true
 		wantRanOnce(t, r.Run(t, job))
-		testenv.Eventually(t, stream+" is back", func() bool { return r.Broker.CheckQueue(t.Context(), queue) == nil })
+		testenv.Eventually(t, stream+" is back", func() bool {
+			return r.Broker.CheckQueue(t.Context(), queue) == nil && r.Broker.CheckLayers(t.Context(), queue) == nil
+		})
 	}
 	for _, stream := range []string{"SANDPIT_JOBS_default", "SANDPIT_CANCEL_default"} {
 		must.Succeed(t, js.DeleteConsumer(t.Context(), stream, "workers"))

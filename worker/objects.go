@@ -5,32 +5,62 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/internal/spool"
 )
 
 type objectStore interface {
+	layers.Buckets
 	OpenObject(ctx context.Context, queue, name string) (content io.ReadCloser, size int64, err error)
 	PutObject(ctx context.Context, queue, name string, content io.Reader) error
 }
 
-// objects moves one attempt's workspaces and large artifacts to and from its queue's bucket.
+type layerRecords interface {
+	layers.Records
+	SaveWorkspace(ctx context.Context, claim store.Claim, workspace store.Workspace) (name string, err error)
+}
+
+// objects moves one attempt's workspaces and large artifacts to and from its queue's buckets.
 // What it stores is named by the claim's epoch, so an attempt that has lost its claim can overwrite nothing.
 type objects struct {
 	store   objectStore
+	records layerRecords
 	retrier retrier
 	claim   store.Claim
 }
 
 func objectPatience(error) time.Duration { return 30 * time.Second }
 
-// fetchOrigin downloads the kept workspace that the job starts from.
+// holdBase keeps the layers that the job starts from until it has finished, whatever becomes of their workspace or template.
+func (o objects) holdBase(ctx context.Context, job admitted) error {
+	base := job.request.Base.All()
+	if len(base) == 0 {
+		return nil
+	}
+	err := o.retrier.do(ctx, "hold the job's layers", sqlPatience, func() error {
+		ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+		defer cancel()
+		return o.records.HoldLayers(ctx, o.claim.Holder(), base)
+	}, store.ErrLayerGone)
+	switch {
+	case !errors.Is(err, store.ErrLayerGone):
+		return err
+	case job.Job.Template != "":
+		return &jobs.InvalidError{Field: "template", Problem: fmt.Sprintf("%q has been removed", job.Job.Template)}
+	}
+	return badOrigin(job.Job.From, originExpired)
+}
+
+// fetchOrigin downloads a workspace that was kept as one archive.
 func (o objects) fetchOrigin(ctx context.Context, job admitted, workspaceMB int) (*spool.Spool, error) {
 	origin := &spool.Spool{}
 	err := o.retrier.do(ctx, "fetch the kept workspace", objectPatience, func() error {
@@ -77,13 +107,28 @@ func (o objects) storeArtifacts(ctx context.Context, artifacts []runner.Artifact
 	return nil
 }
 
-// storeWorkspace stores an archive, if there is one, and notes in kept whether it could.
-func (o objects) storeWorkspace(ctx context.Context, archive *io.SectionReader, kept *jobs.Workspace, lifetime time.Duration) (name string, err error) {
-	if archive == nil {
+// storeWorkspace stores what the run has kept, if anything, and notes in kept whether it could.
+func (o objects) storeWorkspace(ctx context.Context, run *runner.Run, kept *jobs.Workspace, lifetime time.Duration) (name string, err error) {
+	refusals := []error{broker.ErrBucketFull, layers.ErrLost, runtimes.ErrTooLarge}
+	switch {
+	case run.Workspace != nil:
+		name, err = o.put(ctx, broker.ObjectWorkspace, ".tar.zst", run.Workspace)
+	case run.Keepable():
+		err = o.retrier.do(ctx, "store the workspace", objectPatience, func() error {
+			workspace, err := run.Keep(ctx, o.claim.Holder())
+			if err != nil {
+				return err
+			}
+			ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+			defer cancel()
+			name, err = o.records.SaveWorkspace(ctx, o.claim, workspace)
+			return err
+		}, refusals...)
+	default:
 		return "", nil
 	}
-	if name, err = o.put(ctx, broker.ObjectWorkspace, ".tar.zst", archive); errors.Is(err, broker.ErrBucketFull) {
-		kept.Reason = broker.ErrBucketFull.Error()
+	if i := slices.IndexFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }); i >= 0 {
+		kept.Reason = refusals[i].Error()
 		return "", nil
 	} else if err != nil {
 		return "", err

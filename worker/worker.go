@@ -20,6 +20,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/builds"
 	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
+	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
@@ -195,6 +196,8 @@ func (w *Worker) work(ctx context.Context) {
 	context.AfterFunc(ctx, drain)
 
 	shared := w.newServices()
+	defer shared.runner.Layers.Close()
+	defer shared.runner.Close()
 	var attempts sync.WaitGroup
 	w.dispatcher.run(ctx, func(delivery *broker.Delivery, slot *capacity.Slot, done func()) {
 		attempts.Go(func() {
@@ -212,16 +215,17 @@ func (w *Worker) work(ctx context.Context) {
 
 func (w *Worker) newServices() *services {
 	config, lease := w.config, w.config.Topology.Lease
+	stored := &layers.Store{Records: config.Store, Buckets: config.Broker, Dir: config.LayerDir, CacheBytes: int64(config.LayerCacheMB) << 20}
 	return &services{
 		workerID: config.ID, lease: lease, workspaceLifetime: config.WorkspaceLifetime, hooks: config.Hooks,
 		store: config.Store, broker: config.Broker, ledger: w.ledger, budget: w.budget, health: w.health, active: w.active,
 		admitter: &admitter{
-			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches, images: config.Images,
+			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches, images: config.Images, layers: stored,
 			fleet: &fleet{store: config.Store, self: config.ID, began: time.Now(), recovering: func() bool { return w.health.Recovering(lease) }},
 		},
 		builds: &builds.Shared{Store: config.Store, Log: config.Log},
 		runner: &runner.Runner{
-			Pool: w.pool, Proxy: config.Proxy, Health: w.checker,
+			Pool: w.pool, Runtimes: config.Runtimes, Layers: stored, Proxy: config.Proxy, Health: w.checker,
 			Slots: config.Slots, CapacityMB: config.Offer.CapacityMB, WorkspaceMB: config.WorkspaceMB, ArtifactsMB: config.ArtifactsMB,
 			Room: w.budget, CPUs: config.Offer.CPUs,
 		},

@@ -77,7 +77,7 @@ func (s BackendSettings) open(p *Process, deployment string) (*backends, error) 
 	}
 	b.docker = docker.Config{
 		Host: s.DockerHost, Deployment: deployment, GuestPath: b.guestPath, LongestJob: b.config.Offer().LongestJob(),
-		CurrentImages: images.Refs(), PullTimeout: s.ImagePullTimeout, Log: p.Log,
+		CurrentImages: images.Refs(), PullTimeout: s.ImagePullTimeout, LayerBudgetMB: s.LayersMaxMB, Log: p.Log,
 		NoCells: s.Cells == "off", Runsc: runsc, RunscOnlyFound: s.Runsc == "", RunscPlatform: string(s.RunscPlatform),
 		BuildImage: func(ctx context.Context, ref string) (bool, error) {
 			return images.Builder{Store: b.engine, Progress: p.buildOutput(), Mirror: s.DebianMirror}.Build(ctx, ref)

@@ -121,6 +121,7 @@ func (s ReplicaSettings) workerConfig(ctx context.Context, p *Process, b *backen
 		// To the worker, zero means its default.
 		Grace:             max(s.Work.Drain, time.Nanosecond),
 		WorkspaceLifetime: s.Work.WorkspaceLifetime, WorkspaceMB: s.Work.WorkspaceMB, ArtifactsMB: s.Work.ArtifactsMB,
+		LayerDir: s.Work.LayerDir, LayerCacheMB: s.Work.LayerCacheMB,
 	}
 	if config.Proxy, err = s.Egress.proxy(p.Metrics.Egress); err != nil {
 		return config, err

@@ -104,7 +104,7 @@ type QueueSettings struct {
 	Queues          queueList     `env:"SANDPIT_QUEUES" default:"default" help:"The queues to create and serve, as name[:weight[:cap]],... The cap is the most of a queue's jobs that run at once."`
 	QueueMaxJobs    int64         `env:"SANDPIT_QUEUE_MAX_JOBS" min:"1" placeholder:"N" help:"The most unfinished jobs in a queue; 1000000 for a new one."`
 	QueueMaxMB      int64         `name:"queue-max-mb" env:"SANDPIT_QUEUE_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's unfinished jobs may take; 512 for a new one."`
-	ObjectsMaxMB    int64         `name:"objects-max-mb" env:"SANDPIT_OBJECTS_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's large jobs, artifacts and workspaces may take; a new one has only the server's limit."`
+	ObjectsMaxMB    int64         `name:"objects-max-mb" env:"SANDPIT_OBJECTS_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's large jobs and artifacts may take, and as much again for its workspaces and templates; a new queue has only the server's limit."`
 	ResultRetention time.Duration `env:"SANDPIT_RESULT_RETENTION" min:"1s" placeholder:"TIME" help:"How long results stay in their NATS stream; 24h for a new queue."`
 	Lease           time.Duration `env:"SANDPIT_LEASE" min:"1s" placeholder:"TIME" help:"How long a job stays with a silent worker; 15s. Give every replica the same."`
 	NATSReplicas    int           `name:"nats-replicas" env:"SANDPIT_NATS_REPLICAS" min:"1" max:"5" placeholder:"N" help:"How many nodes of a NATS cluster hold each stream; 1 for a new queue."`
@@ -118,7 +118,9 @@ type workSettings struct {
 	Warm              List          `env:"SANDPIT_WARM" placeholder:"LANGUAGES" help:"The languages that are kept warm even while no job uses them, or none; by default python."`
 	Drain             time.Duration `env:"SANDPIT_DRAIN" default:"30s" help:"How long running jobs get to finish after SIGTERM, before they are handed back."`
 	WorkspaceLifetime time.Duration `env:"SANDPIT_WORKSPACE_LIFETIME" min:"1s" default:"24h" help:"How long a kept workspace lasts."`
-	WorkspaceMB       int           `name:"workspace-max-mb" env:"SANDPIT_WORKSPACE_MAX_MB" min:"1" max:"1048576" default:"1024" help:"The largest workspace that is kept."`
+	WorkspaceMB       int           `name:"workspace-max-mb" env:"SANDPIT_WORKSPACE_MAX_MB" min:"1" max:"1048576" default:"16384" help:"The largest workspace that is kept, and the most that one job's kept changes to its root may take."`
+	LayerDir          string        `env:"SANDPIT_LAYER_DIR" default:"/var/tmp" placeholder:"FOLDER" help:"A folder on a disk, where the layers of workspaces and templates lie in nameless files."`
+	LayerCacheMB      int           `name:"layer-cache-mb" env:"SANDPIT_LAYER_CACHE_MB" min:"1" max:"1073741824" default:"4096" help:"How much of those layers a worker keeps, compressed, so as not to fetch them again."`
 	ArtifactsMB       int           `name:"artifacts-max-mb" env:"SANDPIT_ARTIFACTS_MAX_MB" min:"1" max:"1048576" default:"256" help:"The most that a job's artifacts may take together."`
 }
 
@@ -141,6 +143,7 @@ type ImageSettings struct {
 	DockerHost       string        `env:"SANDPIT_DOCKER_HOST" placeholder:"ADDRESS" help:"The Docker daemon; by default DOCKER_HOST, or else Docker's current context."`
 	DebianMirror     string        `env:"SANDPIT_DEBIAN_MIRROR" placeholder:"URL" help:"The Debian archive that default images are built from; by default the host's own, or else Debian's."`
 	ImagePullTimeout time.Duration `env:"SANDPIT_IMAGE_PULL_TIMEOUT" min:"1s" default:"30m" help:"How long the pull of an image may take, with its wait for a turn."`
+	LayersMaxMB      int           `name:"layers-max-mb" env:"SANDPIT_LAYERS_MAX_MB" min:"1" max:"1073741824" default:"20480" help:"What unpacked layers may take on a host, before the least recently used go."`
 }
 
 // BackendSettings configure Docker and the microVMs.

@@ -78,6 +78,7 @@ var suites = []suite{
 	{"builds", builds},
 	{"compiles", compiles},
 	{"tests", judging},
+	{"workspaces", workspaces},
 	{"caches", packageCaches},
 	{"network", network},
 	{"http", overHTTP},

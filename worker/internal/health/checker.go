@@ -25,6 +25,7 @@ const (
 type Broker interface {
 	Check() error
 	CheckQueue(ctx context.Context, queue string) error
+	CheckLayers(ctx context.Context, queue string) error
 	Ensure(ctx context.Context, queue string, topology broker.Topology) error
 }
 
@@ -120,6 +121,9 @@ func (c *Checker) checkQueues(ctx context.Context) error {
 	for i, queue := range c.Queues {
 		group.Go(func() {
 			err := c.Broker.CheckQueue(ctx, queue)
+			if err == nil {
+				err = c.Broker.CheckLayers(ctx, queue)
+			}
 			if errors.Is(err, broker.ErrUnknownQueue) {
 				c.Log.Warn("a part of the queue is gone from NATS; creating it again", "queue", queue, "error", err)
 				err = c.Broker.Ensure(ctx, queue, c.Topology)

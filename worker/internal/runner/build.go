@@ -16,6 +16,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/worker/internal/builds"
+	"github.com/sandpit-run/sandpit/worker/internal/layers"
 )
 
 // stageSharing is the time spent looking for a shared build, waiting for it, or storing it.
@@ -43,10 +44,11 @@ func (r *Run) start(ctx context.Context) (done int, err error) {
 
 // mayShareBuild refuses a build that could read what no key can describe: the network, or the host's
 // folders. Those can change at any time, and a worker need not see them as its sandboxes do.
+// Nor is an overlaid sandbox's build shared: it may have changed the root, or hold far more than it shows as carried.
 func (r *Run) mayShareBuild() bool {
 	request := &r.request
 	return request.Compiles && len(request.Steps[0].Allow) == 0 && len(request.Mounts) == 0 && request.Runtime != runtimes.Native &&
-		request.InputBytes <= builds.MaxBytes
+		request.InputBytes <= builds.MaxBytes && !request.overlaid()
 }
 
 // loadShared fills the last step's sandbox with a shared build, or else the first step's with the input.
@@ -173,15 +175,10 @@ func (r *Run) exportBuild(ctx context.Context, outcome runtimes.Outcome) (*build
 	if r.result.Status != jobs.StatusSucceeded || outcome.Limit != "" || r.sandbox == nil || r.sandbox.Reused || outcome.WorkspaceBytes >= room {
 		return nil, nil
 	}
-	r.sandbox.SetDeadline(time.Now().Add(TransferTimeout))
-	ctx, cancel := context.WithTimeout(ctx, TransferTimeout)
+	ctx, cancel := r.beginTransfer(ctx)
 	defer cancel()
 	var archive bytes.Buffer
-	compressor, err := compress(&archive)
-	if err != nil {
-		return nil, err
-	}
-	err = errors.Join(r.sandbox.Export(ctx, compressor, room), compressor.Close())
+	err := layers.Compress(&archive, func(to io.Writer) error { return r.sandbox.Export(ctx, to, room) })
 	if _, refused := errors.AsType[*runtimes.ExportError](err); refused || errors.Is(err, runtimes.ErrTooLarge) {
 		return nil, nil
 	}

@@ -13,14 +13,16 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/pool"
+	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/egress"
 	"github.com/sandpit-run/sandpit/worker/internal/builds"
+	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/internal/spool"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
 const (
-	// TransferTimeout bounds the moving of a workspace or of artifacts.
+	// TransferTimeout bounds the moving of a workspace or of artifacts. Large ones get more.
 	TransferTimeout = 5 * time.Minute
 	// janitorSlack is how long after a step's own timeout, and the starved time that is allowed for, a janitor may kill its sandbox.
 	janitorSlack = 15 * time.Second
@@ -39,9 +41,12 @@ type Health interface {
 
 // Runner is safe for concurrent use.
 type Runner struct {
-	Pool   *pool.Pool
-	Proxy  *egress.Proxy
-	Health Health
+	Pool *pool.Pool
+	// Runtimes are the pool's.
+	Runtimes []runtimes.Runtime
+	Layers   *layers.Store
+	Proxy    *egress.Proxy
+	Health   Health
 	// Slots is how many jobs run at once, and CapacityMB the most memory that one can have.
 	Slots, CapacityMB int
 	// WorkspaceMB and ArtifactsMB limit what one job may take out of its sandbox.
@@ -51,6 +56,7 @@ type Runner struct {
 	CPUs int
 
 	testCPUs cpuTally
+	prepared preparations
 	// digests holds the digest that each runtime last showed for each image that compiles.
 	digests sync.Map
 }
@@ -58,10 +64,17 @@ type Runner struct {
 // Request is a plan, with what goes into its sandbox and what comes out.
 type Request struct {
 	plan.Plan
-	// Origin is the kept workspace to start from, or nil. The paths in Remove are taken out of it.
+	// Base is the stored files to start from: a kept workspace, or a template's. Storage.Root holds its Root already.
+	Base store.Workspace
+	// CanMount is set if the runtime can mount layers on this host.
+	CanMount bool
+	// Origin is a workspace that was kept as one archive, in place of Base.Layers, or nil.
 	Origin *io.SectionReader
+	// Remove lists paths that are taken out of either.
 	Remove []string
-	// InputBytes is the room that the origin and the files take.
+	// Fill, if set, is called once the input is in the sandbox. A step with no command is then left out.
+	Fill func(context.Context, runtimes.Sandbox) error
+	// InputBytes is the room that what is loaded takes.
 	InputBytes  int64
 	CacheMounts []runtimes.Cache
 	// CacheEnv, if set, adds to a step's environment what its tools need to find the caches.
@@ -72,6 +85,10 @@ type Request struct {
 	ReuseKey      string
 	Artifacts     []string
 	KeepWorkspace bool
+	// KeepArchive keeps it as one archive, which is all that workers of the first release can read.
+	KeepArchive bool
+	// KeepMB, unless 0, replaces the runner's WorkspaceMB.
+	KeepMB int
 	// Compiles is set if the first step is the profile's own compile step, which may be shared through Builds.
 	Compiles bool
 	Builds   builds.Job
@@ -82,6 +99,9 @@ type Request struct {
 	OnOutput func(step int, stderr bool, data []byte)
 	// OnExec, if set, is called as each step or test starts, with its sandbox's meter or nil. Tests call it concurrently.
 	OnExec func(runtimes.Meter)
+
+	// mounts is set if Base.Layers are mounted.
+	mounts bool
 }
 
 // Run is one pass through a request's steps. It holds their last sandbox until Close.
@@ -89,7 +109,7 @@ type Run struct {
 	// Started is set once a program may have begun.
 	Started   bool
 	Artifacts []Artifact
-	// Workspace is the archive to keep, or nil.
+	// Workspace is the archive that KeepArchive asks for, or nil.
 	Workspace *io.SectionReader
 
 	runner  *Runner
@@ -103,6 +123,11 @@ type Run struct {
 	workspaceBytes int64
 	// waited is set once the job has waited for a start that was of no use.
 	waited bool
+	// before is the base's workspace, if it was loaded as an archive.
+	before *io.SectionReader
+	// The drafts hold what the job has changed. sealed is set once they include the changes in this sandbox.
+	rootDrafts, workspaceDrafts []*layers.Draft
+	sealed, keepable            bool
 	// turn is set while the job makes a build that others may use.
 	turn *builds.Turn
 	// onOutcome, if set, may change a step's outcome before it enters the result.
@@ -114,7 +139,10 @@ type Run struct {
 func (r *Runner) Run(ctx context.Context, request Request, result *jobs.Result) (*Run, error) {
 	run := &Run{runner: r, request: request, result: result, workspaceBytes: request.InputBytes}
 	run.listTests()
-	err := run.runSteps(ctx)
+	err := run.openBase(ctx)
+	if err == nil {
+		err = run.runSteps(ctx)
+	}
 	run.turn.Abandon(ctx)
 	if err == nil {
 		err = run.collect(ctx)
@@ -133,7 +161,12 @@ func (r *Runner) Run(ctx context.Context, request Request, result *jobs.Result) 
 }
 
 // DropFiles frees the room that the artifacts and the workspace take, once they are stored.
-func (r *Run) DropFiles() { r.spool.Close() }
+func (r *Run) DropFiles() {
+	r.spool.Close()
+	for _, draft := range slices.Concat(r.rootDrafts, r.workspaceDrafts) {
+		draft.Close()
+	}
+}
 
 // Close gives the sandbox back, and drops the files. It may be called twice, or on nil.
 func (r *Run) Close() {
@@ -152,6 +185,10 @@ func (r *Run) runSteps(ctx context.Context) error {
 	done, err := r.start(ctx)
 	if err != nil {
 		return err
+	}
+	if r.request.Fill != nil && steps[0].Argv == nil {
+		r.conclude(verdict{status: jobs.StatusSucceeded})
+		done = 1
 	}
 	for i := done; i < len(steps); i++ {
 		step, before := steps[i], r.workspaceBytes
@@ -185,16 +222,19 @@ func (r *Run) loadInput(ctx context.Context, step plan.Step) (err error) {
 		r.result.Warm, r.result.Reused, r.result.Image = sandbox.Warm && !r.waited, sandbox.Reused, sandbox.ImageDigest()
 		load := runtimes.Load{Remove: r.request.Remove, Files: r.request.Files}
 		if r.request.Origin != nil {
-			archive, err := decompress(r.request.Origin)
-			if err != nil {
-				return err
-			}
+			archive := layers.Decompress(r.request.Origin)
 			defer archive.Close()
 			load.Archive = archive
 		}
 		err := sandbox.Load(ctx, load)
 		if refused, ok := errors.AsType[*runtimes.LoadError](err); ok {
 			return final{&jobs.InvalidError{Field: "files", Problem: refused.Problem}}
+		}
+		if err == nil && r.request.Fill != nil {
+			err = r.request.Fill(ctx, sandbox.Sandbox)
+		}
+		if _, invalid := errors.AsType[*jobs.InvalidError](err); invalid {
+			return final{err}
 		}
 		return err
 	})
@@ -213,11 +253,13 @@ func (r *Run) openSandbox(ctx context.Context, step plan.Step, load func(context
 		spec := r.spec(step)
 		sandbox, err := r.runner.Pool.Acquire(ctx, pool.Request{Runtime: r.request.Runtime, Spec: spec, ReuseKey: r.request.ReuseKey})
 		r.request.OnStage("sandbox")
-		if err != nil {
+		if invalid := r.blame(err); invalid != nil {
+			return nil, invalid
+		} else if err != nil {
 			err = fmt.Errorf("no sandbox could be started: %w", err)
 		} else {
 			r.runner.Health.SandboxStarted(r.request.Runtime, spec)
-			loadCtx, cancel := context.WithTimeout(ctx, TransferTimeout)
+			loadCtx, cancel := context.WithTimeout(ctx, r.transferTime())
 			// A sandbox that refuses was started before its runtime lost the means to resize. The next will fit.
 			if err = sandbox.Resize(loadCtx, spec.Size); err != nil {
 				err = fmt.Errorf("the sandbox could not be given its limits: %w", err)
@@ -328,5 +370,5 @@ func (r *Run) releaseSandbox(clean bool) {
 	if r.sandbox != nil {
 		r.sandbox.Release(clean)
 	}
-	r.sandbox, r.hitLimit = nil, false
+	r.sandbox, r.hitLimit, r.sealed = nil, false, false
 }

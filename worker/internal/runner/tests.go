@@ -8,7 +8,6 @@ import (
 	"math"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -65,11 +64,11 @@ func (r Request) onlyTests() bool {
 }
 
 // testMB is the memory that a test can hold in its sandbox, and that its output can take in the worker.
-func testMB(test plan.Test, carriedMB int) int {
+func (r Request) testMB(test plan.Test, carriedMB int) int {
 	// Each of two streams is read as a head and half as much of a tail, into buffers that grow by a quarter.
 	// What output_bytes keeps of each is held as bytes, and as text of up to twice their size.
 	outputBytes := 4*comparedBytes(test) + 6*test.Limits.OutputBytes
-	return carriedMB + test.Limits.MemoryMB + test.Limits.DiskMB + len(test.Stdin)>>20 + outputBytes>>20
+	return r.filesMB(carriedMB, test.Limits.DiskMB) + test.Limits.MemoryMB + len(test.Stdin)>>20 + outputBytes>>20
 }
 
 // comparedBytes is how much of a test's output the worker reads. Whatever output_bytes says, it leaves room for more
@@ -139,12 +138,15 @@ func (r *Run) reachedTests() bool {
 }
 
 // saveBuilt copies the workspace out. It stays uncompressed, as every test reads it.
+// Of an overlaid sandbox it copies nothing: each test gets its changes as layers, under a private one of its own.
 func (r *Run) saveBuilt(ctx context.Context, to *spool.Spool) error {
 	last := r.request.Steps[max(len(r.request.Steps)-2, 0)]
 	limit := r.moveLimit(last)
-	r.sandbox.SetDeadline(time.Now().Add(TransferTimeout))
-	ctx, cancel := context.WithTimeout(ctx, TransferTimeout)
+	ctx, cancel := r.beginTransfer(ctx)
 	defer cancel()
+	if r.request.overlaid() {
+		return r.handOn(ctx, limit)
+	}
 	if err := r.sandbox.Export(ctx, to, limit); err != nil {
 		return explainExport(err, limit)
 	}
@@ -162,7 +164,7 @@ func (r *Run) saveBuilt(ctx context.Context, to *spool.Spool) error {
 // suite is the tests of one run. Only runAll's goroutine changes it.
 type suite struct {
 	run *Run
-	// built is the workspace that each test starts from. If it is empty, that is the job's files.
+	// built is the workspace that each test starts from. If it is empty, that is the request's layers and files.
 	built spool.Spool
 	// spareMB is the part of the job's own reservation that no test holds.
 	spareMB int
@@ -234,7 +236,7 @@ func (s *suite) start(ctx context.Context, index int) bool {
 	if !ok {
 		return false
 	}
-	needMB := testMB(test, int((r.workspaceBytes+int64(r.request.CarriedEntries)*runtimes.EntryBytes)>>20))
+	needMB := r.request.testMB(test, int((r.workspaceBytes+int64(r.request.CarriedEntries)*runtimes.EntryBytes)>>20))
 	ownMB, releaseMemory := min(needMB, s.spareMB), func() {}
 	if ownMB < needMB && !alone {
 		if releaseMemory, ok = r.runner.Room.TryReserve(needMB - ownMB); !ok {

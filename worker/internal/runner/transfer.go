@@ -6,13 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
-
-	"github.com/klauspost/compress/zstd"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/pool"
+	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -21,8 +20,6 @@ const (
 	// An artifact beyond the inline limits, each or together, does not travel in the result.
 	inlineArtifactBytes  = 1 << 20
 	inlineArtifactsBytes = 4 << 20
-	// archiveWindow is the zstd window of a kept workspace, which is a tar archive compressed with zstd.
-	archiveWindow = 1 << 20
 )
 
 // Artifact is a file that the job asked for. Content is nil if its bytes are inline.
@@ -48,8 +45,7 @@ func (r *Run) collect(ctx context.Context) error {
 		}
 		return nil
 	}
-	r.sandbox.SetDeadline(time.Now().Add(TransferTimeout))
-	ctx, cancel := context.WithTimeout(ctx, TransferTimeout)
+	ctx, cancel := r.beginTransfer(ctx)
 	defer cancel()
 	if wantsArtifacts {
 		if err := r.readArtifacts(ctx); err != nil {
@@ -84,42 +80,6 @@ func (r *Run) readArtifacts(ctx context.Context) (err error) {
 	return err
 }
 
-// readWorkspace says in the result why a workspace cannot be kept.
-func (r *Run) readWorkspace(ctx context.Context) error {
-	kept, limit, start := r.result.Workspace, int64(r.runner.WorkspaceMB)<<20, r.spool.Size()
-	tooLarge := fmt.Sprintf("the workspace is larger than the limit of %d MB", r.runner.WorkspaceMB)
-	if kept.Bytes = r.workspaceBytes; kept.Bytes > limit {
-		kept.Reason = tooLarge
-		return nil
-	}
-	compressor, err := compress(&r.spool)
-	if err != nil {
-		return err
-	}
-	err = r.sandbox.Export(ctx, compressor, limit)
-	if refusal, ok := errors.AsType[*runtimes.ExportError](err); ok {
-		kept.Reason = refusal.Problem
-		return compressor.Close()
-	}
-	if errors.Is(err, runtimes.ErrTooLarge) {
-		kept.Reason = tooLarge + ", counting the holes in sparse files and a header for each entry"
-		return compressor.Close()
-	}
-	if err = errors.Join(err, compressor.Close()); err == nil {
-		r.Workspace = r.spool.Section(start)
-	}
-	return err
-}
-
-func compress(archive io.Writer) (*zstd.Encoder, error) {
-	return zstd.NewWriter(archive, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(archiveWindow))
-}
-
-// decompress reads a kept workspace from its start. It bounds its memory, as a queue's publishers can write to its bucket.
-func decompress(archive *io.SectionReader) (*zstd.Decoder, error) {
-	return zstd.NewReader(io.NewSectionReader(archive, 0, archive.Size()), zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(8*archiveWindow))
-}
-
 var (
 	// errUnmovable is the program's doing, and so a verdict.
 	errUnmovable = errors.New("the workspace cannot move to the next step's sandbox")
@@ -141,17 +101,23 @@ func (r Request) PeakMB() (peak int) {
 	for i, step := range steps {
 		if i > 0 && needsMove(r.Steps[i-1], step, true) {
 			carried += r.Steps[i-1].Limits.DiskMB
-			peak = max(peak, 2*carried)
+			peak = max(peak, r.filesMB(carried, carried))
 		}
-		peak = max(peak, carried+step.Limits.MemoryMB+step.Limits.DiskMB+len(step.Stdin)>>20+step.OutputMB())
+		peak = max(peak, r.filesMB(carried, step.Limits.DiskMB)+step.Limits.MemoryMB+len(step.Stdin)>>20+step.OutputMB())
 	}
 	if len(steps) > 0 {
 		carried += steps[len(steps)-1].Limits.DiskMB
 	}
 	for _, test := range r.Tests {
-		peak = max(peak, testMB(test, carried))
+		peak = max(peak, r.testMB(test, carried))
 	}
 	return peak
+}
+
+// filesMB is the memory that a sandbox's files can take. Mounted layers take none.
+func (r Request) filesMB(carriedMB, diskMB int) int {
+	size := guest.InMemory(runtimes.Size{CarryMB: carriedMB, DiskMB: diskMB}, r.Storage.OnDisk)
+	return size.CarryMB + size.DiskMB
 }
 
 // changeSize gives the next step a sandbox of its size with the workspace in it: this one, if it can be resized.
@@ -159,10 +125,14 @@ func (r *Run) changeSize(ctx context.Context, step, next plan.Step) error {
 	if err := r.checkRoomToCarry(step, next); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, TransferTimeout)
+	ctx, cancel := r.beginTransfer(ctx)
 	defer cancel()
-	r.sandbox.SetDeadline(time.Now().Add(TransferTimeout))
 	switch err := r.sandbox.Resize(ctx, r.spec(next).Size); {
+	case errors.Is(err, runtimes.ErrFixedSize) && r.request.overlaid():
+		if err = r.handOn(ctx, r.moveLimit(step)); err == nil {
+			r.sandbox, err = r.openSandbox(ctx, next, func(ctx context.Context, target *pool.Lease) error { return target.Load(ctx, runtimes.Load{}) })
+		}
+		return err
 	case errors.Is(err, runtimes.ErrFixedSize):
 		return r.moveWorkspace(ctx, step, next)
 	case err != nil:
@@ -173,6 +143,9 @@ func (r *Run) changeSize(ctx context.Context, step, next plan.Step) error {
 }
 
 func (r *Run) checkRoomToCarry(step, next plan.Step) error {
+	if r.request.Storage.OnDisk {
+		return nil
+	}
 	// The reservation was cut to the worker's capacity, so that is the bound.
 	heldMB := int((r.workspaceBytes + r.entryBytes(next)) >> 20)
 	if room := max(r.runner.CapacityMB-next.Limits.MemoryMB-next.Limits.DiskMB, step.Limits.DiskMB+int(r.request.InputBytes>>20)); heldMB > room {
@@ -254,10 +227,7 @@ func (r *Run) entryBytes(step plan.Step) int64 {
 
 // countOrigin has the first sandbox made with room for the entries of a kept workspace, which its recorded size leaves out.
 func (r *Run) countOrigin() error {
-	archive, err := decompress(r.request.Origin)
-	if err != nil {
-		return err
-	}
+	archive := layers.Decompress(r.request.Origin)
 	defer archive.Close()
 	// No larger archive is kept, but a queue's publishers can write to its bucket.
 	r.request.CarriedEntries = countEntries(io.LimitReader(archive, int64(r.runner.WorkspaceMB)<<20))
