@@ -19,8 +19,14 @@ type ending struct {
 	lastWords             []byte
 }
 
+// maybeSignalled is false of a guest that was cut off from us, which exits with 0, and of one that lacked memory.
+func (e *ending) maybeSignalled() bool { return e != nil && e.exitCode != 0 && !e.oomKilled }
+
+const endedByRoot = "sandpit: the sandbox's first process was killed or stopped, which ends the sandbox\n"
+
 // Exec also recognises a command that took its guest down with it, as happens under gVisor.
-// Without evidence of that, a lost sandbox is an error.
+// Without evidence of that, a lost sandbox is an error. Root can signal the guest and leave
+// no evidence, so it gets the blame if all else is well, or it could have its job run again.
 func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
 	outcome, err := s.Client.Exec(ctx, exec)
 	select {
@@ -33,18 +39,26 @@ func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcom
 	}
 	s.Close()
 	var end *ending
+	var byRoot bool
 	reached := outcome.Limit
 	outcome.Limit = ""
 	switch {
 	case errors.Is(err, client.ErrLost):
 		end = s.inquest(ctx)
 		outcome.Limit = s.causeOfDeath(end, s.NearLimit)
+		byRoot = outcome.Limit == "" && s.HasRoot && end.maybeSignalled()
 	case errors.Is(err, client.ErrSilent) && s.gvisor && reached == runtimes.LimitCPU:
 		outcome.Limit = reached
 	case errors.Is(err, client.ErrSilent) && s.gvisor && s.keptBusy(ctx, outcome.Wall-outcome.Starved):
 		outcome.Limit = runtimes.LimitTime
+	case errors.Is(err, client.ErrSilent) && s.gvisor && s.HasRoot && s.canBeInspected(ctx):
+		if byRoot = true; outcome.Wall-outcome.Starved >= exec.Timeout {
+			outcome.Limit = runtimes.LimitTime
+		}
 	}
-	if outcome.Limit == "" {
+	if byRoot {
+		outcome.Stderr.Data = append(outcome.Stderr.Data, endedByRoot...)
+	} else if outcome.Limit == "" {
 		return outcome, explain(err, end)
 	}
 	outcome.Signal, outcome.SandboxEnded = "SIGKILL", true
@@ -71,6 +85,14 @@ func (s *sandbox) causeOfDeath(end *ending, nearLimit func(runtimes.Limit) bool)
 		return runtimes.LimitMemory
 	}
 	return ""
+}
+
+// canBeInspected is false if the way to the sandbox may be what has stalled.
+func (s *sandbox) canBeInspected(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, inquestTimeout)
+	defer cancel()
+	_, err := s.enclosure.cpuUsed(ctx)
+	return err == nil
 }
 
 // keptBusy reports whether the sandbox has been competing for CPU all along. gVisor has no

@@ -115,7 +115,7 @@ func adoptChildren(setup wire.Setup, user account) (*children, error) {
 		c.capabilities |= rootCapabilities
 	}
 	if c.hasRoot {
-		if err := guardAgainstRoot(); err != nil {
+		if err := guardAgainstRoot(setup.Kernel); err != nil {
 			return nil, err
 		}
 	}

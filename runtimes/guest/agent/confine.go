@@ -90,7 +90,16 @@ func confineWithRoot(kernel wire.Kernel, kept uint32) error {
 
 // guardAgainstRoot closes what the kernel allows between processes of one user. What remains are the signals that Go
 // cannot catch, and the worker takes a guest that is lost to those for the program's doing.
-func guardAgainstRoot() error {
+func guardAgainstRoot(kernel wire.Kernel) error {
+	if kernel == wire.GVisor {
+		// gVisor lets root stop the first process. What ran meanwhile was not watched, so the guest does not go on.
+		resumed := make(chan os.Signal, 1)
+		signal.Notify(resumed, unix.SIGCONT)
+		go func() {
+			<-resumed
+			os.Exit(1)
+		}()
+	}
 	// Unlike a signal that is ignored, one that is caught has its usual effect in a program.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGILL, unix.SIGTRAP, unix.SIGABRT, unix.SIGBUS, unix.SIGFPE,
 		unix.SIGSEGV, unix.SIGPIPE, unix.SIGTERM, unix.SIGSTKFLT, unix.SIGTSTP, unix.SIGTTIN, unix.SIGTTOU, unix.SIGSYS)

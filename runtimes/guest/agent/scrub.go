@@ -46,7 +46,11 @@ func (a *agent) empty(places ...string) error {
 	if err := a.dropAhead(); err != nil {
 		return err
 	}
-	places = append(places, a.storage.tmp.path)
+	if !a.setup.RootTmp {
+		places = append(places, a.storage.tmp.path)
+	} else if err := tree.RemoveAll(a.storage.home); err != nil {
+		return err
+	}
 	if a.children.confined {
 		if places = append(places, "/dev/shm"); a.setup.Kernel == wire.Linux {
 			places = append(places, "/dev/mqueue")

@@ -22,10 +22,12 @@ import (
 type storage struct {
 	workspace, tmp folder
 	home           string
-	writer         tree.Writer
-	limited        bool
-	layered        bool
-	onDisk         bool
+	// scratch holds all that is in neither the workspace nor the root: /tmp, or only the home folder if /tmp is the root's.
+	scratch string
+	writer  tree.Writer
+	limited bool
+	layered bool
+	onDisk  bool
 	// metered is set if the files take memory that the meter reads. gVisor's does not see the host's.
 	metered     bool
 	disk, carry int64
@@ -67,6 +69,9 @@ func openStorage(setup wire.Setup, owner tree.Owner) (*storage, error) {
 		carry:     int64(setup.Size.CarryMB) << 20,
 	}
 	s.mounted = s.disk + s.carry
+	if s.scratch = s.tmp.path; setup.RootTmp {
+		s.scratch = s.home
+	}
 	fillerDir := s.workspace.path
 	if s.layered {
 		fillerDir = s.tmp.path
@@ -171,7 +176,7 @@ func (s *storage) workspaceUse(usage diskUsage) (bytes int64, entries int) {
 	if s.layered {
 		// What a crowded /tmp has beyond these counts as the layers', which only gives the next step more room.
 		const mostLookedAt = 2000
-		tmpBytes, tmpEntries := tree.Measure(s.tmp.path, mostLookedAt)
+		tmpBytes, tmpEntries := tree.Measure(s.scratch, mostLookedAt)
 		return max(0, bytes-tmpBytes), max(0, entries-tmpEntries)
 	} else if s.limited {
 		return bytes, entries

@@ -122,7 +122,7 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 		Version: wire.Version, Kernel: config.Kernel, Size: config.Spec.Size, Root: config.Root,
 		MemoryCap: c.memoryCap(), Expect: config.Expect, AheadWait: longPatience * c.patience / 2,
 		Ahead: config.WholeAhead(), Cell: config.Limit != nil, Forks: config.Forks,
-		User: config.Spec.User, Layered: storage.Layered(), WritableRoot: storage.WritableRoot, OnDisk: storage.OnDisk,
+		User: config.Spec.User, Layered: storage.Layered(), WritableRoot: storage.WritableRoot, RootTmp: storage.RootTmp, OnDisk: storage.OnDisk,
 	}
 	go func() { _ = c.fail(c.acceptProxied()) }()
 	err := c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {

@@ -111,7 +111,9 @@ func Measure(dir string, mostEntries int) (bytes int64, entries int) {
 			}
 		}
 	}
-	visit(dir)
+	if info, err := os.Lstat(dir); err == nil && info.IsDir() {
+		visit(dir)
+	}
 	return bytes, len(seen)
 }
 

@@ -69,7 +69,7 @@ type Setup struct {
 	// User is the spec's. If the guest cannot give it, it replies with a refusal.
 	User string `json:",omitempty"`
 	// These describe the spec's Storage. With Layered, all that programs write goes to the file system of /tmp.
-	Layered, WritableRoot, OnDisk bool `json:",omitempty"`
+	Layered, WritableRoot, RootTmp, OnDisk bool `json:",omitempty"`
 }
 
 // SetSize tells the guest of a cell the limits that the spawner has set.
