@@ -39,6 +39,8 @@ type commandLine struct {
 	Jobs    jobsCommand    `cmd:"" group:"Jobs" help:"List the history."`
 	Status  statusCommand  `cmd:"" group:"Jobs" help:"Show the queues and the workers."`
 
+	Template templateCommand `cmd:"" group:"Jobs" help:"Build, list and remove templates, which are environments for jobs."`
+
 	Dev    devCommand    `cmd:"" group:"Services" help:"Run everything in one process, on loopback."`
 	Worker workerCommand `cmd:"" group:"Services" help:"Run one replica."`
 	Serve  serveCommand  `cmd:"" group:"Services" help:"Run the HTTP gateway."`

@@ -81,6 +81,7 @@ var suites = []suite{
 	{"workspaces", workspaces},
 	{"caches", packageCaches},
 	{"network", network},
+	{"templates", templateCosts},
 	{"http", overHTTP},
 	{"sleepers", besideSleepers},
 	{"fleet", fleet},

@@ -68,7 +68,7 @@ type Config struct {
 	Store   Store
 	Log     *slog.Logger
 	Version string
-	// BodiesMB is the size of each of three memory budgets: for decoding bodies, for MCP calls and for results. It defaults to 128.
+	// BodiesMB is the size of each of four memory budgets: for decoding bodies, for MCP calls, for results and for templates' contexts. It defaults to 128.
 	BodiesMB int
 	// Patience is how long a client may stall while it sends or reads, and how long it waits for memory. It defaults to 10 s.
 	Patience time.Duration
@@ -110,7 +110,7 @@ func New(config Config) (*Gateway, error) {
 	offers := &intake.Offers{Store: config.Store}
 	submitter := intake.Submitter{Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Offers: offers}
 	routes := slices.Concat(
-		api.API{Submitter: submitter, Broker: config.Broker, Store: config.Store}.Routes(),
+		api.API{Submitter: submitter, Broker: config.Broker, Store: config.Store, Uploads: newBudget()}.Routes(),
 		fusion.API{Submitter: submitter, Broker: config.Broker, Shares: &g.shares, Log: config.Log}.Routes(),
 		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Version: config.Version, Log: config.Log}.Routes(newBudget()),
 		g.healthRoutes(),

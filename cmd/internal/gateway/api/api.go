@@ -1,4 +1,4 @@
-// Package api is Sandpit's own HTTP API for jobs, under /v1, and the OpenAPI description of all the gateway's routes.
+// Package api is Sandpit's own HTTP API for jobs and templates, under /v1, and the OpenAPI description of all the gateway's routes.
 package api
 
 import (
@@ -23,10 +23,13 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/templates"
 )
 
 // Broker is what the API needs of NATS.
 type Broker interface {
+	templates.Uploader
+	DeleteObject(ctx context.Context, queue, name string) error
 	Wait(ctx context.Context, queue, id string, lookup broker.Lookup) (jobs.Result, error)
 	Follow(ctx context.Context, queue, id string, after uint64, lookup broker.Lookup, each func(jobs.Frame) error) error
 	Cancel(ctx context.Context, queue, id string) error
@@ -36,6 +39,7 @@ type Broker interface {
 // Store is what the API needs of Postgres.
 type Store interface {
 	search.Store
+	TemplateStore
 	ExpireWorkspace(ctx context.Context, queue, id string, at time.Time) error
 }
 
@@ -44,6 +48,8 @@ type API struct {
 	Submitter intake.Submitter
 	Broker    Broker
 	Store     Store
+	// Uploads bounds the contexts of templates that are on their way at once.
+	Uploads *memory.Budget
 }
 
 // Receipt says how an accepted job stands.
@@ -90,7 +96,7 @@ var (
 
 // Routes lists the API's operations.
 func (a API) Routes() []web.Route {
-	return []web.Route{{
+	return append([]web.Route{{
 		Pattern: "POST /v1/jobs", Name: "submitJob", Summary: "Submit a job", Handle: a.submit,
 		Query: waitParameters, Body: jobs.Job{}, Replies: map[int]any{200: jobs.Result{}, 202: Receipt{}},
 	}, {
@@ -114,7 +120,7 @@ func (a API) Routes() []web.Route {
 	}, {
 		Pattern: "GET /v1/languages", Name: "listLanguages", Summary: "List what a queue's live workers offer", Handle: a.languages,
 		Query: queueOnly, Replies: map[int]any{200: Languages{}},
-	}}
+	}}, a.templateRoutes()...)
 }
 
 func (a API) submit(c *web.Call) error {
@@ -128,6 +134,11 @@ func (a API) submit(c *web.Call) error {
 		return err
 	}
 	defer job.Close()
+	return replySubmitted(c, job, wait)
+}
+
+// replySubmitted answers with a receipt, or with the result if wait is not nil and lasts that long.
+func replySubmitted(c *web.Call, job *intake.Submitted, wait context.Context) error {
 	if wait != nil {
 		result, err := job.Result(wait, c.Results.Load)
 		if err != nil && errors.Is(context.Cause(wait), errWaitOver) {
@@ -235,7 +246,6 @@ func replyResultOrReceipt(c *web.Call, result jobs.Result) error {
 	return c.Reply(http.StatusAccepted, Receipt{ID: result.ID, Queue: result.Queue, Status: result.Status})
 }
 
-// output sends a job's frames as server-sent events. It reads the stored stream at the caller's own pace.
 func (a API) output(c *web.Call) error {
 	lastSeen := cmp.Or(c.Request.Header.Get("Last-Event-ID"), c.Query.Get("after"), "0")
 	after, err := strconv.ParseUint(lastSeen, 10, 63)
@@ -246,8 +256,13 @@ func (a API) output(c *web.Call) error {
 	if err != nil {
 		return err
 	}
+	return a.streamOutput(c, job.Queue, job.ID, after)
+}
+
+// streamOutput sends a job's frames as server-sent events. It reads the stored stream at the caller's own pace.
+func (a API) streamOutput(c *web.Call, queue, id string, after uint64) error {
 	return c.StreamEvents(func(ctx context.Context, send func([]byte) error) error {
-		return a.Broker.Follow(ctx, job.Queue, job.ID, after, c.Results.Load, func(frame jobs.Frame) error {
+		return a.Broker.Follow(ctx, queue, id, after, c.Results.Load, func(frame jobs.Frame) error {
 			// As JSON the output is one line, so it cannot forge an event.
 			data, err := json.Marshal(frame)
 			if err != nil {

@@ -117,7 +117,7 @@ func (s Submitter) publish(ctx context.Context, job jobs.Job, traceParent string
 			return submitted, err
 		}
 	}
-	if err := s.Offers.check(ctx, job); err != nil {
+	if err := s.Offers.Check(ctx, job); err != nil {
 		return nil, err
 	}
 	if subscribe {

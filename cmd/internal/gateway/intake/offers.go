@@ -14,6 +14,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/templates"
 )
 
 // WorkerLister lists the live workers.
@@ -93,8 +94,8 @@ func (o *Offers) readSince(ctx context.Context, oldest time.Time) (*snapshot, er
 	return found, nil
 }
 
-// check returns an error if no live worker of the job's queue would take it. With no worker up, any job may wait for one.
-func (o *Offers) check(ctx context.Context, job jobs.Job) error {
+// Check returns an error if no live worker of the job's queue would take it. With no worker up, any job may wait for one.
+func (o *Offers) Check(ctx context.Context, job jobs.Job) error {
 	// An old snapshot may accept a job, as the worker checks it again. A refusal is final, so it needs a new snapshot.
 	now := time.Now()
 	var refusal error
@@ -140,7 +141,7 @@ func (s *snapshot) check(job jobs.Job) (first error) {
 		return nil
 	}
 	for _, offer := range s.byQueue[job.Queue].Offers {
-		_, err := plan.Make(job, offer)
+		err := templates.Offered(job, offer)
 		if err == nil {
 			return nil
 		}

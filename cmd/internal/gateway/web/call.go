@@ -83,6 +83,20 @@ func (c *Call) ReadBody(limit int64) (upload.Body, error) {
 	return c.router.Bodies.Receive(c.Context(), c.Caller.ID, &timedBody{call: c}, c.Request.ContentLength, limit)
 }
 
+// Body is the request's body as a stream, for a caller that bounds its size.
+func (c *Call) Body() io.Reader { return streamedBody{&timedBody{call: c}} }
+
+// streamedBody marks its errors as the client's.
+type streamedBody struct{ *timedBody }
+
+func (b streamedBody) Read(p []byte) (int, error) {
+	n, err := b.timedBody.Read(p)
+	if err != nil && err != io.EOF {
+		err = fmt.Errorf("%w: %w", upload.ErrIncomplete, err)
+	}
+	return n, err
+}
+
 // timedBody times out on a client that stalls, or that sends slower than minRate.
 type timedBody struct {
 	call *Call

@@ -237,6 +237,7 @@ var knownErrors = []struct {
 	{broker.ErrUnknownQueue, http.StatusNotFound, "queue"},
 	{broker.ErrNotFound, http.StatusNotFound, ""},
 	{broker.ErrQueueFull, http.StatusTooManyRequests, ""},
+	{broker.ErrBucketFull, http.StatusInsufficientStorage, ""},
 	{broker.ErrDisconnected, http.StatusServiceUnavailable, ""},
 	{upload.ErrTooLarge, http.StatusRequestEntityTooLarge, ""},
 	{upload.ErrTooDeep, http.StatusBadRequest, ""},
