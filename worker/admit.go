@@ -16,6 +16,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/templates"
 )
 
 type queueReader interface {
@@ -47,6 +48,8 @@ type admitted struct {
 	request runner.Request
 	// origin names the archive to start from, if the workspace was kept as one, or is empty.
 	origin string
+	// template is nil unless the job builds one.
+	template *templates.Planned
 }
 
 // admit fills in the submission even with an error, as a rejected job is answered too.
@@ -109,6 +112,9 @@ func (a *admitter) checkDeadline(ctx context.Context, job ledger.Submission) err
 // prepare plans the job's steps, and finds its workspace, environment and caches.
 func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	job := admitted.Job
+	if job.BuildTemplate != nil {
+		return a.prepareTemplateBuild(ctx, admitted)
+	}
 	parent, archiveBytes, err := a.findParent(ctx, admitted)
 	if err != nil {
 		return err

@@ -19,6 +19,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/templates"
 )
 
 const (
@@ -30,6 +31,7 @@ const (
 
 type claimStore interface {
 	layerRecords
+	templates.Store
 	Claim(ctx context.Context, request store.ClaimRequest) (store.Claim, error)
 	Renew(ctx context.Context, claim store.Claim, lease time.Duration) error
 	Release(ctx context.Context, claim store.Claim, fault store.Fault, refund bool) error
@@ -38,6 +40,7 @@ type claimStore interface {
 
 type jobChannels interface {
 	objectStore
+	DeleteObject(ctx context.Context, queue, name string) error
 	Cancelled(ctx context.Context, queue, id string) (bool, error)
 	PublishFrame(queue, id string, frame jobs.Frame) error
 }
@@ -124,6 +127,7 @@ func (a *attempt) handle(phases shutdown) {
 	case finish, answerDuplicate:
 		a.health.SetFailure(a.delivery.Queue, nil)
 		a.delivery.Ack()
+		a.dropContext(phases.writing)
 	case retry, handBack:
 		if fate.unexpected {
 			a.log.Warn("job handed back", "error", fate.cause)
@@ -169,6 +173,9 @@ func (a *attempt) work(phases shutdown) (err error) {
 	if imageErr != nil {
 		return imageErr
 	}
+	if a.job.template != nil {
+		return a.buildTemplate(phases.running, claim)
+	}
 	return a.execute(phases.running, claim)
 }
 
@@ -181,7 +188,7 @@ func (phases shutdown) waiting() (ctx context.Context, done func()) {
 
 // awaitImage waits for an image that the job has chosen, which may have to be pulled. It holds no memory meanwhile.
 func (a *attempt) awaitImage(phases shutdown) error {
-	if a.job.request.Environment.Named == "" {
+	if a.job.request.Environment.Named == "" && a.job.template == nil {
 		return nil
 	}
 	ctx, done := phases.waiting()

@@ -82,6 +82,9 @@ func currentImage(image string) string {
 
 // planInImage plans a job again, now with its image's ENV and WORKDIR. It lasts as long as a pull.
 func (a *admitter) planInImage(ctx context.Context, admitted *admitted) error {
+	if admitted.template != nil {
+		return a.describeBase(ctx, admitted)
+	}
 	request := &admitted.request
 	env, err := a.describe(ctx, plan.EnvironmentField(admitted.Job), request.Environment)
 	if err != nil {
