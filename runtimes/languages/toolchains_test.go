@@ -24,6 +24,9 @@ var toolchainCases []byte
 //go:embed testdata/printing.yaml
 var printingCases []byte
 
+//go:embed testdata/root.yaml
+var rootCases []byte
+
 type toolchainCase struct {
 	Name string
 	Job  jobs.Job
@@ -44,9 +47,13 @@ func (c toolchainCase) wantedStdout() string {
 
 func TestToolchains(t *testing.T) { runCases(t, runtimes.Docker, toolchainCases) }
 
-func TestPrinting(t *testing.T) {
+func TestPrinting(t *testing.T) { runOnBoth(t, printingCases) }
+
+func TestRoot(t *testing.T) { runOnBoth(t, rootCases) }
+
+func runOnBoth(t *testing.T, cases []byte) {
 	for _, name := range []string{runtimes.Docker, runtimes.GVisor} {
-		t.Run(name, func(t *testing.T) { runCases(t, name, printingCases) })
+		t.Run(name, func(t *testing.T) { runCases(t, name, cases) })
 	}
 }
 
@@ -57,6 +64,7 @@ func runCases(t *testing.T, runtimeName string, cases []byte) {
 		t.Fatal(err)
 	}
 	offer := plan.Offer{Policy: plan.DefaultPolicy(), Runtimes: []string{runtime.Name()}, DefaultRuntime: runtime.Name(), CPUs: host.CPUs}
+	offer.Storage = map[string]plan.StorageOffer{runtime.Name(): {Layers: true}}
 	offer.Limits.TimeoutS = 120 // The machine may be busy.
 	for _, c := range languages.FromYAML[[]toolchainCase](cases) {
 		t.Run(c.Name, func(t *testing.T) {
@@ -94,7 +102,8 @@ func runSteps(t *testing.T, runtime runtimes.Runtime, made plan.Plan) (outcome r
 			break
 		}
 		if outcome.ExitCode != 0 || outcome.Signal != "" {
-			t.Fatalf("%s failed: %s%s", step.Name, outcome.Stdout.Data, outcome.Stderr.Data)
+			t.Fatalf("%s failed with exit %d, signal %q, limit %q: %s%s",
+				step.Name, outcome.ExitCode, outcome.Signal, outcome.Limit, outcome.Stdout.Data, outcome.Stderr.Data)
 		}
 		var workspace bytes.Buffer
 		must.Succeed(t, sandbox.Export(t.Context(), &workspace, 1<<30))

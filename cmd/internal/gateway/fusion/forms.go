@@ -3,6 +3,7 @@ package fusion
 import (
 	"crypto/rand"
 	"reflect"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -27,6 +28,9 @@ var defaultPolicy = sync.OnceValue(plan.DefaultPolicy)
 
 // fit makes the job run as SandboxFusion would run it, as far as all of the offers allow.
 func fit(job *jobs.Job, offers []plan.Offer) {
+	if fitJUnit(job, offers) {
+		return
+	}
 	form, isTest := testForms[strings.ToLower(job.Language)]
 	if isTest {
 		job.Language = form.language
@@ -45,6 +49,42 @@ func fit(job *jobs.Job, offers []plan.Offer) {
 		job.Command = jobs.Command{Argv: slices.Clone(profile.Run.Argv)}
 		job.Command.Argv[slices.Index(profile.Run.Argv, profile.Main)] = saveAsFile(job, profile.Main)
 	}
+}
+
+// junitPath is the class path of a junit request. Its first jar names the rest of JUnit.
+const junitPath = `"/usr/share/java/junit-platform-console-standalone.jar:.$(find . -name '*.jar' -printf :%p)"`
+
+// publicClass is as simple as SandboxFusion's search, so that the same programs compile.
+var publicClass = regexp.MustCompile(`\bpublic\s+(?:abstract\s+|final\s+)?class\s+(\w+)`)
+
+// fitJUnit fits a junit request, unless an operator has a profile of that name, or a java that may lack JUnit.
+func fitJUnit(job *jobs.Job, offers []plan.Offer) bool {
+	isOperators := func(offer plan.Offer) bool {
+		_, hasOwn := offer.Profiles.Find("junit")
+		java, offered := offer.Profiles.Find("java")
+		return hasOwn || offered && !strings.HasPrefix(offer.Profiles[java].Image, "sandpit/java:")
+	}
+	if !strings.EqualFold(job.Language, "junit") || slices.ContainsFunc(offers, isOperators) {
+		return false
+	}
+	job.Language, job.Kind = "java", ""
+	raiseLimits(job, offers)
+	// The tests may all be among the files.
+	if strings.TrimSpace(job.Code) != "" {
+		name := "Main.java"
+		if found := publicClass.FindStringSubmatch(job.Code); found != nil {
+			name = found[1] + ".java"
+		}
+		job.Files = slices.DeleteFunc(job.Files, func(file jobs.File) bool { return file.Path == name })
+		saveAsFile(job, name)
+	}
+	job.Code, job.Steps = "", []jobs.Step{
+		{Name: string(jobs.KindBuild), Kind: jobs.KindBuild, Command: jobs.Command{Shell: "javac -cp " + junitPath + " *.java"}},
+		{Name: string(jobs.KindRun), Kind: jobs.KindRun, Command: jobs.Command{
+			Shell: "java -cp " + junitPath + " org.junit.platform.console.ConsoleLauncher --scan-class-path .",
+		}},
+	}
+	return true
 }
 
 // raiseLimits gives the program a whole CPU and all the output that it may have. It returns the language's

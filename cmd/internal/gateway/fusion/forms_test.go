@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/runtimes/languages"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -49,6 +50,16 @@ func TestAJobAsksForNoMoreThanEveryWorkerGives(t *testing.T) {
 				run.Limits.CPUs != c.cpus || run.Limits.OutputBytes != c.outputBytes {
 				t.Errorf("%s: got %+v", name, planned.Steps)
 			}
+		}
+	}
+}
+
+func TestJUnitRunsOnlyOnTheDefaultJava(t *testing.T) {
+	for own, want := range map[string]string{"kotlin": "java", "junit": "junit", "java": "junit"} {
+		job := jobs.Job{Language: "junit", Code: "public final class SumTest {}"}
+		fit(&job, []plan.Offer{offer(func(o *plan.Offer) { o.Profiles[own] = languages.Profile{Image: "own"} })})
+		if job.Language != want || hasFile(&job, "SumTest.java") != (want == "java") {
+			t.Errorf("with an operator's %s: got %+v", own, job)
 		}
 	}
 }

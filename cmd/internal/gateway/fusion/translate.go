@@ -35,7 +35,7 @@ const (
 // RunCodeRequest is the body of POST /run_code. Unknown fields are ignored, and null is as good as absent.
 type RunCodeRequest struct {
 	Code           *string            `json:"code" nullable:"false"`
-	Language       string             `json:"language" doc:"python, pytest, bash, cpp, go, go_test, rust, nodejs, typescript, or any other profile."`
+	Language       string             `json:"language" doc:"python, pytest, bash, cpp, go, go_test, rust, nodejs, typescript, java, junit, R, ruby, or any other profile."`
 	CompileTimeout float64            `json:"compile_timeout,omitempty" default:"10" doc:"Seconds."`
 	RunTimeout     float64            `json:"run_timeout,omitempty" default:"10" doc:"Seconds."`
 	MemoryLimitMB  float64            `json:"memory_limit_MB,omitempty" default:"-1" doc:"-1 is the worker's default."`
