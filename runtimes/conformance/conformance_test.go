@@ -23,6 +23,7 @@ func TestConformance(t *testing.T) {
 			t.Run("ordinary", func(t *testing.T) { s.each(t, "ordinary.jsonl", s.ordinary) })
 			t.Run("surprises", func(t *testing.T) { s.each(t, "surprises.jsonl", s.ordinary) })
 			if !s.emulated || *allEmulated {
+				t.Run("environments", func(t *testing.T) { s.each(t, "environments.jsonl", s.ordinary) })
 				t.Run("processes", func(t *testing.T) { s.each(t, "processes.yaml", s.everyStart) })
 				t.Run("exits", func(t *testing.T) { s.each(t, "exits.yaml", s.forkedExit) })
 				t.Run("forks", s.forks)

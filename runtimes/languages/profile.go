@@ -61,6 +61,10 @@ var builtIn []byte
 // BuiltIn returns a new copy of the profiles that need no config file.
 func BuiltIn() Profiles { return FromYAML[Profiles](builtIn) }
 
+// GivesWay is true of the profiles that were not built in at first. Config files may have their own use for the
+// names, aliases and extensions of these, and projects in other languages may hold such files.
+func GivesWay(name string) bool { return name == "java" || name == "r" || name == "ruby" }
+
 // FromYAML reads data that is embedded in the program, by its type's JSON names. It panics on a mistake.
 func FromYAML[T any](text []byte) (value T) {
 	var tree any

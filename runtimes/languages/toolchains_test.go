@@ -33,6 +33,7 @@ type toolchainCase struct {
 	// Count is how many numbered lines come before Stdout.
 	Count  int
 	Stdout string
+	Exit   int
 	Signal string
 	Limit  runtimes.Limit
 }
@@ -74,7 +75,7 @@ func runCases(t *testing.T, runtimeName string, cases []byte) {
 				t.Fatal(err)
 			}
 			got := runSteps(t, runtime, made)
-			clean := (got.ExitCode == 0 || c.Signal != "") && got.Signal == c.Signal && len(got.Stderr.Data) == 0
+			clean := (got.ExitCode == c.Exit || c.Signal != "") && got.Signal == c.Signal && len(got.Stderr.Data) == 0
 			if got.Limit != c.Limit || string(got.Stdout.Data) != c.wantedStdout() || c.Limit == "" && !clean {
 				end := got.Stdout.Data[max(0, len(got.Stdout.Data)-500):]
 				t.Errorf("exit %d, signal %q, limit %q\nstdout, %d bytes, ends: %s\nstderr: %s",

@@ -214,7 +214,7 @@ var (
 func readProfiles(node *yaml.Node, policy *plan.Policy) error {
 	var disabled, written []string
 	// yielding holds the later built-in profiles that the file has not yet touched.
-	yielding := slices.Clone(laterProfiles)
+	yielding := slices.DeleteFunc(policy.Profiles.Names(), func(name string) bool { return !languages.GivesWay(name) })
 	err := eachEntry("languages", node, func(field string, key, value *yaml.Node) error {
 		name := strings.ToLower(key.Value)
 		if !profileName.MatchString(name) {
@@ -248,9 +248,6 @@ func readProfiles(node *yaml.Node, policy *plan.Policy) error {
 	return cmp.Or(err, checkDistinct(policy.Profiles))
 }
 
-// laterProfiles were not built in at first, so a config file may have its own use for their names.
-var laterProfiles = []string{"java", "r", "ruby"}
-
 // giveWay takes from the yielding profiles each name, alias and extension that the operator's profile has.
 func giveWay(profiles languages.Profiles, yielding []string, operators string) {
 	words := slices.Concat([]string{operators}, profiles[operators].Aliases, profiles[operators].Extensions)
@@ -271,7 +268,7 @@ func readProfile(field, name string, node *yaml.Node, known languages.Profiles) 
 		return own, err
 	}
 	previous := known[name]
-	if parent, _ := known.Find(own.Extends); slices.Contains(laterProfiles, name) && parent != name && own.Image+own.Extends != "" {
+	if parent, _ := known.Find(own.Extends); languages.GivesWay(name) && parent != name && own.Image+own.Extends != "" {
 		// This was a whole profile before there was a built-in one, and it still is.
 		previous = languages.Profile{}
 	}

@@ -43,6 +43,9 @@ func testRunCode(t *testing.T, client apiClient) {
 		{"typescript", "let = = 1", nil, "Failed Finished:1 null", "main.ts(1,"},
 		{"rust", "fn main() { let async = std::env::args().count() as u8; print!(\"{}\", async + 255) }", nil, "Failed Finished:0 Finished:101", ""},
 		{"cpp", "extern \"C\" int puts(const char*);\nint main() { puts(\"hi\"); }", nil, "Success Finished:0 Finished:0", "hi\n"},
+		{"java", "class Main { public static void main(String[] a) { System.out.print(org.javatuples.Pair.with(6, 7)); assert false; } }", nil, "Failed Finished:0 Finished:1", "[6, 7]"},
+		{"java", "public class Solution {}", nil, "Failed Finished:1 null", "Solution.java"},
+		{"junit", "import org.junit.jupiter.api.*;\npublic class SumTest { @Test void sums() { Assertions.assertEquals(1, 2); } }", nil, "Failed Finished:0 Finished:1", "1 tests failed"},
 		{"cpp", "int main() { nonsense }", nil, "Failed Finished:1 null", "nonsense"},
 	} {
 		// As verl sends it, with no header.

@@ -257,6 +257,7 @@ func (d *Draft) guessLanguage(job *jobs.Job) (string, error) {
 			present = append(present, name)
 		}
 	}
+	withMain, present = withoutYielding(withMain), withoutYielding(present)
 	switch {
 	case len(withMain) == 1:
 		return withMain[0], nil
@@ -270,6 +271,14 @@ func (d *Draft) guessLanguage(job *jobs.Job) (string, error) {
 		return present[0], nil
 	}
 	return "bash", nil
+}
+
+// withoutYielding drops the languages that give way, unless there are no others.
+func withoutYielding(names []string) []string {
+	if others := slices.DeleteFunc(slices.Clone(names), languages.GivesWay); len(others) > 0 {
+		return others
+	}
+	return names
 }
 
 // runInPlace keeps a source file that is also among the job's files under its own name, so that it

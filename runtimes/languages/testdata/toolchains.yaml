@@ -1,5 +1,5 @@
 # Jobs that use each default image as an agent would. The last step must succeed with this
-# stdout and no stderr, unless `limit` names what must stop it.
+# stdout and no stderr, unless `exit`, `signal` or `limit` says how it must end.
 
 - name: python plots with pandas and matplotlib
   job:
@@ -258,6 +258,11 @@
       console.log(basename(import.meta.url), require.main === module, [3, 1, 2].toSorted().findLast(n => n < 3), fs.existsSync('six.ts'));
     files: [{path: six.ts, content: "export const six = 6"}]
   stdout: "42\nmain.js true 2 true\n"
+
+- name: a type error fails the build, beside await at the top level too
+  job: {language: ts, code: "const n: string = await 1", build_only: true}
+  exit: 2
+  stdout: "main.ts(1,7): error TS2322: Type 'number' is not assignable to type 'string'.\n"
 
 - name: typescript has a type for every global of its Node, and for each of their members
   job:

@@ -99,7 +99,7 @@ func (r RunInput) job(language string) jobs.Job {
 }
 
 type runCodeInput struct {
-	Language string `json:"language,omitempty" jsonschema:"python (the default), bash, node, typescript, c, cpp, go, rust, or another from list_languages."`
+	Language string `json:"language,omitempty" jsonschema:"python (the default), bash, node, typescript, c, cpp, go, rust, java, r, ruby, or another from list_languages."`
 	Code     string `json:"code" jsonschema:"The program's source."`
 	RunInput
 	WorkspaceInput
@@ -120,7 +120,7 @@ func (c toolCall) runCode(ctx context.Context, input runCodeInput) (*sdk.CallToo
 
 type runCommandInput struct {
 	Command  string `json:"command" jsonschema:"A line or a script for bash."`
-	Language string `json:"language,omitempty" jsonschema:"Whose tools are installed: python (the default), node for npm, go, rust for cargo, c or cpp for gcc and make."`
+	Language string `json:"language,omitempty" jsonschema:"Whose tools are installed: python (the default), node for npm, go, rust for cargo, c or cpp for gcc, make and cmake, java for mvn."`
 	RunInput
 	WorkspaceInput
 }

@@ -73,8 +73,9 @@ func list(values []string) []string {
 }
 
 // Language turns an alias of a built-in language into the name that history holds.
+// It leaves one that may be the name of an operator's profile.
 func Language(text string) string {
-	if name, known := languages.BuiltIn().Find(text); known {
+	if name, known := languages.BuiltIn().Find(text); known && (!languages.GivesWay(name) || strings.EqualFold(name, text)) {
 		return name
 	}
 	return text
