@@ -40,6 +40,8 @@ type Config struct {
 	ProfileImages []string
 	// PullTimeout bounds a pull, with its wait for a turn. The default is 30 minutes.
 	PullTimeout time.Duration
+	// PullBytes bounds what one pull downloads. The default is 32 GiB.
+	PullBytes int64
 	// Credentials is the config.json with the logins for registries. By default it is the docker command's.
 	Credentials string
 	// LayerBudgetMB is the disk that unpacked layers may take on the host before the least recently used go. The default is 20 GB.
@@ -108,7 +110,7 @@ func New(config Config) (*Engine, error) {
 	if config.Log == nil {
 		config.Log = slog.New(slog.DiscardHandler)
 	}
-	config.PullTimeout = cmp.Or(config.PullTimeout, 30*time.Minute)
+	config.PullTimeout, config.PullBytes = cmp.Or(config.PullTimeout, 30*time.Minute), cmp.Or(config.PullBytes, 32<<30)
 	config.Credentials = cmp.Or(config.Credentials, filepath.Join(configDir(), "config.json"))
 	e := &Engine{config: config, client: api, patience: 15 * time.Second, pullTurns: semaphore.NewWeighted(parallelPulls), recheck: 10 * time.Second}
 	e.life, e.end = context.WithCancel(context.Background())

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -62,7 +63,7 @@ func (e *Engine) ImportImage(ctx context.Context, ref string, rootfs io.Reader, 
 	}
 	progress, err := e.client.ImageImport(ctx, image.ImportSource{Source: rootfs, SourceName: "-"}, ref, image.ImportOptions{Changes: changes})
 	if err == nil {
-		err = awaitProgress(progress)
+		err = awaitProgress(progress, math.MaxInt64)
 	}
 	if err != nil {
 		return e.failed("import the image "+ref, err)
@@ -232,10 +233,15 @@ func (e *Engine) makeRoomFor(ref string) {
 }
 
 // awaitProgress reads a progress stream to its end. Docker reports late failures only in there.
-func awaitProgress(progress io.ReadCloser) error {
+// It gives up, and so Docker does, once the layers that are being downloaded come to over maxBytes.
+func awaitProgress(progress io.ReadCloser, maxBytes int64) error {
 	defer func() { _ = progress.Close() }()
+	sizes, total := map[string]int64{}, int64(0)
 	for decoder := json.NewDecoder(progress); ; {
-		var message struct{ Error string }
+		var message struct {
+			ID, Status, Error string
+			ProgressDetail    struct{ Current, Total int64 }
+		}
 		switch err := decoder.Decode(&message); {
 		case errors.Is(err, io.EOF):
 			return nil
@@ -243,6 +249,12 @@ func awaitProgress(progress io.ReadCloser) error {
 			return err
 		case message.Error != "":
 			return errors.New(message.Error)
+		case message.Status == "Downloading":
+			grown := max(0, max(message.ProgressDetail.Current, message.ProgressDetail.Total)-sizes[message.ID])
+			if grown > maxBytes-total {
+				return errLargeDownload
+			}
+			sizes[message.ID], total = sizes[message.ID]+grown, total+grown
 		}
 	}
 }

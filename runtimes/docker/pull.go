@@ -27,6 +27,8 @@ import (
 // parallelPulls is how many images an engine pulls at once.
 const parallelPulls = 4
 
+var errLargeDownload = errors.New("the download is too large")
+
 // parseName gives the full name, with either a tag or a digest.
 func parseName(ref string) (reference.Named, error) {
 	name, err := reference.ParseDockerRef(ref)
@@ -95,7 +97,7 @@ func (e *Engine) pullInTurn(ctx context.Context, name reference.Named) error {
 	}
 	progress, err := e.client.ImagePull(ctx, ref, image.PullOptions{RegistryAuth: encoded})
 	if err == nil {
-		err = awaitProgress(progress)
+		err = awaitProgress(progress, e.config.PullBytes)
 	}
 	if err != nil {
 		return e.explainPull(ref, err, login, loginErr)
@@ -156,6 +158,8 @@ func (e *Engine) explainPull(ref string, err error, login registry.AuthConfig, l
 	switch {
 	case dockerclient.IsErrConnectionFailed(err):
 		return e.failed("pull "+ref, err)
+	case errors.Is(err, errLargeDownload):
+		return fmt.Errorf("%w: the download of %s is larger than the limit of %d MB", runtimes.ErrBadImage, ref, e.config.PullBytes>>20)
 	case wrongPlatform.MatchString(text):
 		return fmt.Errorf("%w: %s is not made for this host's system or processor", runtimes.ErrBadImage, ref)
 	case notAnImage.MatchString(text):

@@ -182,6 +182,19 @@ func TestPullsTakeTurnsOutlastTheirCallersAndTimeOut(t *testing.T) {
 	testenv.Eventually(t, "all are pulled", func() bool { return len(pulledImages(t, engine)) == docker.ParallelPulls+2 })
 }
 
+func TestAPullPastItsSizeIsRefused(t *testing.T) {
+	t.Parallel()
+	registry, config := withRegistry(t)
+	config.PullBytes = 10 << 10
+	engine := testenv.EngineWith(t, config)
+	small, _ := registry.Push("small:1", holding("small"))
+	describe(t, engine, small)
+	large, _ := registry.Push("large:1", oci.Image{Shell: true})
+	if _, err := engine.DescribeImage(t.Context(), large); !errors.Is(err, runtimes.ErrBadImage) || !strings.Contains(err.Error(), "larger than the limit") {
+		t.Errorf("a pull past its size gave %v", err)
+	}
+}
+
 func TestOnlyWhatWasPulledForJobsCanBeRemoved(t *testing.T) {
 	t.Parallel()
 	registry, config := withRegistry(t)

@@ -128,7 +128,7 @@ type workSettings struct {
 type environmentSettings struct {
 	ImageAllow         List `env:"SANDPIT_IMAGE_ALLOW" placeholder:"PATTERNS" help:"The images that jobs and templates may name, such as python:3.*,ghcr.io/acme/*; by default none."`
 	ForbidWritableRoot bool `env:"SANDPIT_FORBID_WRITABLE_ROOT" help:"Refuse jobs that have writable_root, or go on from one that had."`
-	ForbidUser         bool `env:"SANDPIT_FORBID_USER" help:"Refuse jobs that name a user other than sandpit."`
+	ForbidUser         bool `env:"SANDPIT_FORBID_USER" help:"Refuse jobs that name a user other than sandpit. With writable_root a job can still become root, through sudo."`
 }
 
 // ConfigSettings name the config file. A client command reads it only for the operator's own languages,
