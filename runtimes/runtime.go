@@ -18,8 +18,8 @@ const (
 // ErrNoImage is the cause of a failed Start whose image is absent, and could be neither built nor pulled.
 var ErrNoImage = errors.New("the image is not available")
 
-// ErrBadImage comes with ErrNoImage if another try would not help: the name is malformed, or its registry lacks or denies the image.
-var ErrBadImage = errors.New("it cannot be pulled")
+// ErrBadImage comes with ErrNoImage if another try would not help: the name is malformed, its registry lacks or denies the image, or no sandbox can be made of it.
+var ErrBadImage = errors.New("it cannot be used")
 
 // ErrInUse is the cause of a refused removal of something that has come into use since it was listed.
 var ErrInUse = errors.New("it is in use")

@@ -78,7 +78,9 @@ func (r runtime) enclose(ctx context.Context, s *sandbox, made makings) error {
 		return err
 	}
 	if _, known := r.engine.cellsWork.LoadOrStore(key, false); !known {
-		r.engine.anyRefused.Store(true)
+		if r.engine.isOperators(key.image) {
+			r.engine.anyRefused.Store(true)
+		}
 		r.engine.config.Log.Warn("this host refuses cells, so each sandbox gets a container of its own, which costs about 400 ms of CPU time for each job "+
 			"and competes with running jobs; set SANDPIT_CELLS=off to accept that", "runtime", r.name, "image", key.image, "cause", err)
 	}

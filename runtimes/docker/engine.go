@@ -66,6 +66,8 @@ type Engine struct {
 	daemon      lazyCache[system.Info]
 	guestMounts lazyCache[guestMounts]
 	volumes     lazyCache[filledVolume]
+	// vetted has what is wrong with each image that a job has brought, or nothing.
+	vetted lazyCache[string]
 	// identity is the first description of the daemon, which is never forgotten.
 	identity lazyCache[system.Info]
 	// guestDigest checks and hashes the guest binary.

@@ -103,12 +103,15 @@ func (e *Engine) ExportImage(ctx context.Context, digest string, rootfsTar io.Wr
 }
 
 // DescribeImage builds or pulls the image if it is missing, and counts as a use of it.
-// Its error is runtimes.ErrBadImage if the name is to blame, and is fit for a job's result.
+// Its error is runtimes.ErrBadImage if the name or the image is to blame, and is fit for a job's result.
 func (e *Engine) DescribeImage(ctx context.Context, ref string) (runtimes.ImageConfig, error) {
 	if _, err := parseName(ref); err != nil {
 		return runtimes.ImageConfig{}, fmt.Errorf("%w: %w", runtimes.ErrNoImage, err)
 	}
 	info, err := e.image(ctx, ref)
+	if err == nil && !e.isOperators(ref) {
+		err = e.vet(ctx, ref, info)
+	}
 	return runtimes.ImageConfig{Pinned: info.pinned, Env: slices.Clone(info.env), Dir: info.dir}, err
 }
 
@@ -214,7 +217,7 @@ func (e *Engine) makeRoomFor(ref string) {
 		e.images.forgetIf(func(name string, _ imageInfo) bool { return dropped[name] })
 		e.guestMounts.forgetAll()
 		e.volumes.forgetAll()
-		e.storageChecks.forgetAll()
+		e.vetted.forgetAll()
 		for key := range e.cellsWork.Range {
 			if on, ok := key.(imageOn); ok && dropped[on.image] {
 				e.cellsWork.Delete(key)

@@ -23,5 +23,5 @@ func (e *Engine) Remembered() (count int) {
 	for range e.cellsWork.Range {
 		count++
 	}
-	return count + len(e.images.entries) + len(e.guestMounts.entries) + len(e.volumes.entries)
+	return count + len(e.images.entries) + len(e.guestMounts.entries) + len(e.volumes.entries) + len(e.vetted.entries)
 }

@@ -247,7 +247,8 @@ func (r runtime) tryStorage(ctx context.Context, image string, onDisk bool) erro
 		if used != nil {
 			used.stopIfIdle()
 		}
-		if mayBeRefusal(err) {
+		// What a job's image does must not be held against the host.
+		if mayBeRefusal(err) && r.engine.isOperators(image) {
 			return fmt.Errorf("%w: this host refuses it: %s", runtimes.ErrNoStorage, strings.TrimPrefix(err.Error(), errAnswered.Error()+": ")), nil
 		}
 		return nil, err

@@ -134,9 +134,12 @@ func (g *stage) makeAdditions(view string, mounts []sharedMount) error {
 	}
 	named := g.storage.User != ""
 	passwd, passwdErr := a.complete("/etc/passwd", func(text string) string {
+		// A job may be root in any image, also in one that names no user.
+		text = withAccount(text, "root:*:0:0::/root:/bin/sh\n", true)
 		return withAccount(text, fmt.Sprintf("%s:*:%d:%[2]d::%s:/bin/sh\n", guest.UserName, runtimes.UID, runtimes.HomeDir), named)
 	})
 	group, groupErr := a.complete("/etc/group", func(text string) string {
+		text = withAccount(text, "root:*:0:\n", true)
 		return withAccount(text, fmt.Sprintf("%s:*:%d:\n", guest.UserName, runtimes.UID), named)
 	})
 	_, hostsErr := a.complete("/etc/hosts", func(text string) string {

@@ -116,8 +116,11 @@ type Image struct {
 	Shell bool
 	// Files are executable, and root's.
 	Files map[string]string
-	Env   []string
-	Dir   string
+	// Links has each symbolic link's target.
+	Links   map[string]string
+	Volumes []string
+	Env     []string
+	Dir     string
 	// Labels are the image's own.
 	Labels map[string]string
 }
@@ -125,10 +128,14 @@ type Image struct {
 // Push adds an image as repository:tag. It gives its full name, and its name by digest.
 func (r *Registry) Push(name string, content Image) (ref, pinned string) {
 	r.t.Helper()
+	volumes := map[string]struct{}{}
+	for _, volume := range content.Volumes {
+		volumes[volume] = struct{}{}
+	}
 	// The address keeps the images of tests that run at once apart.
 	image, err := mutate.ConfigFile(empty.Image, &v1.ConfigFile{
 		OS: "linux", Architecture: runtime.GOARCH, Author: r.Host, RootFS: v1.RootFS{Type: "layers"},
-		Config: v1.Config{Env: content.Env, WorkingDir: content.Dir, Labels: content.Labels},
+		Config: v1.Config{Env: content.Env, WorkingDir: content.Dir, Labels: content.Labels, Volumes: volumes},
 	})
 	must.Succeed(r.t, err)
 	files := r.archive(content)
@@ -169,6 +176,9 @@ func (r *Registry) archive(content Image) []byte {
 	}
 	for _, name := range slices.Sorted(maps.Keys(content.Files)) {
 		add(name, []byte(content.Files[name]))
+	}
+	for _, name := range slices.Sorted(maps.Keys(content.Links)) {
+		must.Succeed(r.t, archive.WriteHeader(&tar.Header{Typeflag: tar.TypeSymlink, Name: strings.TrimPrefix(name, "/"), Linkname: content.Links[name]}))
 	}
 	must.Succeed(r.t, archive.Close())
 	return packed.Bytes()
