@@ -5,21 +5,43 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"math"
+	"sync"
+	"time"
 )
 
-// chunkBytes is what a body's writer gathers before it sends.
-const chunkBytes = 128 << 10
+const (
+	// chunkBytes is what a body's writer gathers before it sends.
+	chunkBytes = 128 << 10
+	// LongestSilence tells a writer that has stopped from one that waits for its source, which sends stillHere in place of a chunk's length.
+	LongestSilence = 2 * time.Minute
+	stillHere      = math.MaxUint32
+)
 
 // WriteBody sends what write writes. The body ends only if write succeeds, so that the other side cannot take a part for the whole.
 func WriteBody(to io.Writer, write func(body io.Writer) error) error {
-	body := bufio.NewWriterSize(chunkWriter{to}, chunkBytes)
+	chunks := &chunkWriter{to: to}
+	done := make(chan struct{})
+	defer close(done)
+	go func() {
+		for {
+			select {
+			case <-done:
+				return
+			case <-time.After(LongestSilence / 8):
+				_, _ = chunks.send(stillHere, nil) // The next chunk fails too.
+			}
+		}
+	}()
+	body := bufio.NewWriterSize(chunks, chunkBytes)
 	if err := write(body); err != nil {
 		return err
 	}
 	if err := body.Flush(); err != nil {
 		return err
 	}
-	return EndBody(to)
+	_, err := chunks.send(0, nil)
+	return err
 }
 
 // EndBody sends the empty chunk.
@@ -28,16 +50,30 @@ func EndBody(to io.Writer) error {
 	return err
 }
 
-type chunkWriter struct{ io.Writer }
+type chunkWriter struct {
+	mutex sync.Mutex
+	to    io.Writer
+	ended bool
+}
 
-func (w chunkWriter) Write(data []byte) (int, error) {
+func (w *chunkWriter) Write(data []byte) (int, error) {
 	if len(data) == 0 {
 		return 0, nil
 	}
-	if _, err := w.Writer.Write(binary.BigEndian.AppendUint32(nil, uint32(len(data)))); err != nil {
+	return w.send(uint32(len(data)), data)
+}
+
+func (w *chunkWriter) send(header uint32, data []byte) (int, error) {
+	w.mutex.Lock()
+	defer w.mutex.Unlock()
+	if w.ended {
+		return 0, io.ErrClosedPipe
+	}
+	w.ended = header == 0
+	if _, err := w.to.Write(binary.BigEndian.AppendUint32(nil, header)); err != nil || len(data) == 0 {
 		return 0, err
 	}
-	return w.Writer.Write(data)
+	return w.to.Write(data)
 }
 
 // ErrCutShort reports a connection that ended within a body.
@@ -53,11 +89,10 @@ type chunkReader struct {
 }
 
 func (r *chunkReader) Read(into []byte) (n int, err error) {
-	if r.left == 0 && !r.ended {
-		var header [4]byte
-		if _, err = io.ReadFull(r.from, header[:]); err == nil {
-			r.left = int64(binary.BigEndian.Uint32(header[:]))
-			r.ended = r.left == 0
+	for r.left == 0 && !r.ended && err == nil {
+		var header uint32
+		if err = binary.Read(r.from, binary.BigEndian, &header); err == nil && header != stillHere {
+			r.left, r.ended = int64(header), header == 0
 		}
 	}
 	if r.ended {

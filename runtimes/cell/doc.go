@@ -8,7 +8,8 @@
 // length, and JSON. After the reply to Create, the spawner has given that connection to the guest and
 // closed its own copy. So no byte of a job passes through it.
 //
-// A layer travels as a body: chunks with the same kind of length, the last of which is empty. The spawner
+// A layer travels as a body: chunks with the same kind of length, the last of which is empty.
+// A length of all ones has no chunk, and only shows that the sender is still there. The spawner
 // lends the connection to a confined process for that.
 //
 // A worker on the daemon's machine connects to a socket in a folder that it has had mounted. Anyone else

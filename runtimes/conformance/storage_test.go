@@ -21,6 +21,8 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
 var storedSize = runtimes.Size{MemoryMB: 64, CPUs: 1, Pids: 32, DiskMB: 8, CarryMB: 1}
@@ -212,16 +214,21 @@ func rootTmp(t *testing.T, runtime runtimes.Runtime) {
 
 // oneQuota fills the root, the workspace and /tmp, and resizes in place.
 func oneQuota(t *testing.T, runtime runtimes.Runtime, onDisk bool) {
+	const fill = `fill() { dd if=/dev/zero bs=1M count="$1" of="$2" 2>/dev/null; }; `
 	b := storedBox(t, runtime, runtimes.Spec{User: "root", Storage: runtimes.Storage{WritableRoot: true, OnDisk: onDisk}})
-	b.step(t, "head -c 3M /dev/zero | tee /one >/tmp/two; head -c 3M /dev/zero 2>/dev/null >three || echo full; rm /one three", "full\n")
+	b.step(t, fill+"fill 3 /one; fill 3 /tmp/two; fill 3 three || echo full; rm /one three", "full\n")
 	b.step(t, `awk '$5 == "/sys" { print substr($6, 1, 2) }' /proc/self/mountinfo`, "ro\n")
 	larger := storedSize
-	larger.DiskMB = 300
+	larger.DiskMB = 16
+	if onDisk {
+		// Its files then take more than all the memory that the cell may have.
+		memory, _ := guest.Caps(map[string]wire.Kernel{runtimes.Docker: wire.Linux, runtimes.GVisor: wire.GVisor}[runtime.Name()], guest.InMemory(storedSize, true))
+		larger.DiskMB += int(memory >> 20)
+	}
 	must.Succeed(t, b.Resize(t.Context(), larger))
-	// That is far more than the memory of a cell with a disk.
-	b.step(t, "head -c 250M /dev/zero >/big && echo fits; rm /big", "fits\n")
+	b.step(t, fill+fmt.Sprintf("fill %d /big && echo fits; rm /big", larger.DiskMB-4), "fits\n")
 	must.Succeed(t, b.Resize(t.Context(), storedSize))
-	b.step(t, "head -c 7M /dev/zero >one && echo fits; head -c 2M /dev/zero 2>/dev/null >/two || echo full; rm /two", "fits\nfull\n")
+	b.step(t, fill+"fill 7 one && echo fits; fill 2 /two || echo full; rm /two", "fits\nfull\n")
 	b.changes(t, runtimes.TreeWorkspace, "one")
 }
 

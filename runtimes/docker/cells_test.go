@@ -129,6 +129,12 @@ func TestACellMayMakeNoneOfTheSpawnersCalls(t *testing.T) {
 	runtime, spec, ahead := testenv.Engine(t).Runtime(runtimes.Docker), specFor(t, "python"), aheads["python"]
 	plain := start(t, runtime, spec)
 	spec.Ahead = &ahead
+	rooted := specFor(t, "python")
+	rooted.User, rooted.Storage.WritableRoot = "root", true
+	attempt := code + fmt.Sprintf("print(libc.syscall(%d, -1, 0, -1, 0, 0), errno.errorcode.get(ctypes.get_errno()))", unix.SYS_MOUNT_SETATTR)
+	if got := run(t, start(t, runtime, rooted), command("python3", "-c", attempt)); "0 \n"+string(got.Stdout.Data) != want+"-1 EPERM\n" {
+		t.Errorf("as root: %s%s", got.Stdout.Data, got.Stderr.Data)
+	}
 	// A forked interpreter is not the guest's child, and installs its filter itself.
 	for way, sandbox := range map[string]runtimes.Sandbox{"plain": plain, "forked": start(t, runtime, spec)} {
 		if got := runScript(t, sandbox, ahead, code, nil); got != want || containerOf(sandbox) == sandbox.ID() {

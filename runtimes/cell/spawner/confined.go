@@ -29,8 +29,8 @@ const unpackDir = "/files"
 
 var diffTrees = layer.Trees{Upper: "/upper", Merged: "/merged", Lower: "/lower"}
 
-// longestSilence keeps a worker that has stopped from holding up the others that want the same layer.
-const longestSilence = 2 * time.Minute
+// tooLarge begins the refusal of a layer for its size.
+const tooLarge = "it is above the limit"
 
 // WorkOnLayer is the confined process that serves a cell.Hold or a cell.Changes, given in JSON, on its standard streams.
 func WorkOnLayer(text string) error {
@@ -43,7 +43,7 @@ func WorkOnLayer(text string) error {
 		return sendChanges(options)
 	}
 	if err := layer.Unpack(bufio.NewReaderSize(cell.ReadBody(impatient{os.Stdin}), 128<<10), unpackDir, options); errors.Is(err, runtimes.ErrTooLarge) {
-		return fmt.Errorf("it is above the limit of %d MB or %d files and folders", options.MaxBytes>>20, layer.DefaultMaxEntries)
+		return fmt.Errorf("%s of %d MB or %d files and folders", tooLarge, options.MaxBytes>>20, layer.DefaultMaxEntries)
 	} else if err != nil {
 		return err
 	}
@@ -54,10 +54,11 @@ func WorkOnLayer(text string) error {
 	return err
 }
 
+// impatient keeps a worker that has stopped from holding up the others that want the same layer.
 type impatient struct{ *os.File }
 
 func (f impatient) Read(into []byte) (int, error) {
-	if err := f.SetReadDeadline(time.Now().Add(longestSilence)); err != nil {
+	if err := f.SetReadDeadline(time.Now().Add(cell.LongestSilence)); err != nil {
 		return 0, err
 	}
 	return f.File.Read(into)

@@ -15,12 +15,14 @@ import (
 	"path"
 	"slices"
 	"strconv"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/cell"
+	"github.com/sandpit-run/sandpit/runtimes/cell/disk"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 )
 
@@ -48,7 +50,7 @@ func (s *spawner) hold(request cell.Request, conn *net.UnixConn) {
 	defer closeAll(mark)
 	answer(conn, cell.Reply{}, err)
 	if unpacked {
-		go s.store.tidy()
+		s.store.noteGrowth()
 	}
 	// After a failure the worker may still be sending, and closing now could cost it the reply.
 	_, _ = io.Copy(io.Discard, conn)
@@ -69,6 +71,10 @@ func (s *spawner) unpack(request cell.Request, conn *net.UnixConn, dir string) (
 	if err := errors.Join(os.Chown(dir, owner, owner), cell.Send(conn, cell.Reply{Missing: true})); err != nil {
 		return 0, err
 	}
+	// Half of the spare room is for this, so that a full disk still takes a layer, and no layer fills it.
+	room := max(1, s.store.free()-s.store.spare/2)
+	cramped := room < request.MaxBytes
+	request.MaxBytes = min(request.MaxBytes, room)
 	process, err := s.startConfined(confinement{
 		request: request, namespace: -1, folders: map[string]string{unpackDir: dir}, user: storedRoot, ids: idMap{{0, storedRoot, wideIDs}},
 		capabilities: 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID,
@@ -77,7 +83,10 @@ func (s *spawner) unpack(request cell.Request, conn *net.UnixConn, dir string) (
 		return 0, fmt.Errorf("start to unpack a layer: %w", err)
 	}
 	words, err := process.wait(nil)
-	if err != nil {
+	if err != nil && cramped && strings.HasPrefix(err.Error(), tooLarge) {
+		s.store.shrink(0) // So the next try may fit.
+		return 0, fmt.Errorf("unpack a layer: %w: %w", disk.ErrHostFull, err)
+	} else if err != nil {
 		return 0, fmt.Errorf("unpack a layer: %w", err)
 	}
 	size, err := strconv.ParseUint(words, 10, 48)

@@ -119,7 +119,7 @@ func (s *spawner) prepare(config cell.Config) (err error) {
 	if s.store, err = openStore(cell.StoreDir, int64(config.Store.BudgetMB)<<20); err != nil {
 		return fmt.Errorf("open the host's layers: %w", err)
 	}
-	go s.store.tidy()
+	go s.store.keepTidy()
 	return errors.Join(os.Mkdir(stageDir, 0o700), os.Mkdir(viewDir, 0o700))
 }
 

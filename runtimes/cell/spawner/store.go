@@ -31,9 +31,21 @@ type store struct {
 	// ready and partial are this boot's. Nothing is synced, so what an earlier boot has left may be damaged.
 	layers, ready, partial string
 	// disks is for the files of cells' disks.
-	disks  string
-	budget int64
+	disks string
+	// budget is the most that layers take, and spare what they leave free on the host's disk, both in bytes.
+	budget, spare int64
+	mostLayers    int
+	// grown wakes keepTidy.
+	grown chan struct{}
 }
+
+const (
+	// maxLayers bounds the work of tidy, as most layers of workspaces are tiny.
+	maxLayers = 8192
+	// hostSpare is left free, so that layers that nobody uses fill no disk that is smaller than their budget.
+	hostSpare = 2 << 30
+	tidyPause = 2 * time.Second
+)
 
 // The entries of a layer's folder.
 const (
@@ -46,7 +58,7 @@ func openStore(dir string, budget int64) (*store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &store{layers: dir + "/layers", disks: dir + "/disks", budget: budget}
+	s := &store{layers: dir + "/layers", disks: dir + "/disks", budget: budget, spare: hostSpare, mostLayers: maxLayers, grown: make(chan struct{}, 1)}
 	current := path.Join(s.layers, strings.TrimSpace(string(boot)))
 	s.ready, s.partial = current+"/ready", current+"/partial"
 	// Through a mount that maps ids, not even root may pass a closed folder that is not mapped. So only the top is closed.
@@ -151,10 +163,35 @@ func (s *store) publish(name string, lock int, unpack func(dir string) (int64, e
 	return unix.Rename(dir, path.Join(s.ready, name))
 }
 
-// tidy removes the least recently used layers past the budget, and what killed spawners and earlier boots have left.
+// keepTidy tidies after each call of noteGrowth, and goes on for as long as layers in use keep the store too large.
+func (s *store) keepTidy() {
+	for {
+		fits := s.tidy()
+		time.Sleep(tidyPause)
+		if fits {
+			<-s.grown
+		}
+	}
+}
+
+func (s *store) noteGrowth() {
+	select {
+	case s.grown <- struct{}{}:
+	default:
+	}
+}
+
+func (s *store) tidy() (fits bool) { return s.shrink(s.budget) }
+
+// shrink removes what killed spawners and earlier boots have left, and the least recently used layers past the limits.
 // What it cannot remove is left for the next time.
-func (s *store) tidy() {
-	s.evict()
+func (s *store) shrink(budget int64) (fits bool) {
+	// Two at once would each remove enough.
+	turn, err := lockFolder(s.ready, unix.LOCK_EX)
+	if err != nil {
+		return false
+	}
+	defer closeAll(turn)
 	boots, _ := os.ReadDir(s.layers)
 	for _, boot := range boots {
 		if dir := path.Join(s.layers, boot.Name()); dir != path.Dir(s.ready) {
@@ -165,6 +202,7 @@ func (s *store) tidy() {
 	for _, entry := range left {
 		removeUnlocked(path.Join(s.partial, entry.Name()))
 	}
+	return s.evict(budget)
 }
 
 func removeUnlocked(dir string) {
@@ -174,13 +212,14 @@ func removeUnlocked(dir string) {
 	}
 }
 
-func (s *store) evict() {
-	// Two at once would each remove enough.
-	turn, err := lockFolder(s.ready, unix.LOCK_EX)
-	if err != nil {
-		return
-	}
-	defer closeAll(turn)
+// free is the room on the host's disk, in bytes.
+func (s *store) free() int64 {
+	var host unix.Statfs_t
+	_ = unix.Statfs(s.ready, &host) // A disk that cannot tell counts as full.
+	return int64(host.Bavail) * host.Bsize
+}
+
+func (s *store) evict(budget int64) (fits bool) {
 	type stored struct {
 		dir   string
 		bytes int64
@@ -197,16 +236,21 @@ func (s *store) evict() {
 			all, total = append(all, stored{dir, bytes, info.ModTime()}), total+bytes
 		}
 	}
+	excess, surplus := max(total-budget, min(total, s.spare-s.free())), len(all)-s.mostLayers
 	slices.SortFunc(all, func(a, b stored) int { return a.used.Compare(b.used) })
 	for _, layer := range all {
-		if total <= s.budget {
-			return
+		if excess <= 0 && surplus <= 0 {
+			break
 		}
 		if fd, err := lockFolder(layer.dir, unix.LOCK_EX|unix.LOCK_NB); err == nil {
-			if unix.Rename(layer.dir, path.Join(s.partial, rand.Text())) == nil {
-				total -= layer.bytes
+			gone := path.Join(s.partial, rand.Text())
+			err = unix.Rename(layer.dir, gone)
+			// Whoever waits for the lock then finds the layer missing, and need not wait for its removal.
+			if closeAll(fd); err == nil {
+				excess, surplus = excess-layer.bytes, surplus-1
+				removeUnlocked(gone)
 			}
-			closeAll(fd)
 		}
 	}
+	return excess <= 0 && surplus <= 0
 }

@@ -16,6 +16,7 @@ func newTestStore(t *testing.T, budget int64) *store {
 	if err != nil {
 		t.Fatal(err)
 	}
+	s.spare = 0
 	return s
 }
 
@@ -52,12 +53,34 @@ func TestTheLeastRecentlyUsedLayersGoUnlessInUse(t *testing.T) {
 	s.tidy()
 	wantEntries(t, s.ready, "held", "new", "used-again")
 	s.budget = 0
-	s.tidy()
+	if s.tidy() {
+		t.Error("a layer in use fits no budget")
+	}
 	wantEntries(t, s.ready, "held")
 	wantEntries(t, s.partial)
 	if _, err := s.use("new"); !errors.Is(err, errMissing) {
 		t.Errorf("a layer that has gone: %v", err)
 	}
+}
+
+func TestLayersAlsoGoWhenTheyAreManyOrTheHostIsFull(t *testing.T) {
+	s := newTestStore(t, 1<<40)
+	s.mostLayers = 2
+	for i, name := range []string{"old", "newer", "newest"} {
+		mark, err := s.obtain(name, func(string) (int64, error) { return 10, nil })
+		closeAll(mark)
+		then := time.Unix(int64(i+1), 0)
+		if err := errors.Join(err, os.Chtimes(path.Join(s.ready, name), then, then)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if !s.tidy() {
+		t.Error("the store does not fit")
+	}
+	wantEntries(t, s.ready, "newer", "newest")
+	s.spare = 1 << 60
+	s.tidy()
+	wantEntries(t, s.ready)
 }
 
 func TestWhatACrashLeftIsNeverUsed(t *testing.T) {
