@@ -33,6 +33,8 @@ type Workspace struct {
 	// Root lies over the image, and Layers are the workspace folder's.
 	Root   []Layer `json:"root"`
 	Layers []Layer `json:"layers"`
+	// TemplateBytes is the part of Root's bytes that came with a template.
+	TemplateBytes int64 `json:"template_bytes,omitempty"`
 	// Environment is the plan.Environment of the job that kept it. A template's files have none.
 	Environment json.RawMessage `json:"environment,omitempty"`
 }

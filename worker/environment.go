@@ -15,6 +15,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/images"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -43,12 +44,12 @@ func (a *admitter) findEnvironment(ctx context.Context, job jobs.Job, parent sto
 		if env, files, err = a.findTemplate(ctx, job); err != nil {
 			return env, base, err
 		}
-		if base.Root = files.Root; job.From == "" {
+		if base.Root, base.TemplateBytes = files.Root, layers.Unpacked(files.Root); job.From == "" {
 			base.Layers = files.Layers
 		}
 	default:
 		name := plan.FullImageName(job.Image)
-		env, base.Root = plan.Environment{Image: name, Named: name}, nil
+		env, base.Root, base.TemplateBytes = plan.Environment{Image: name, Named: name}, nil, 0
 	}
 	env.Image, env.Root = currentImage(env.Image), a.layers.Mountable(job.Queue, base.Root)
 	return env, base, nil

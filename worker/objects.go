@@ -127,7 +127,10 @@ func (o objects) storeWorkspace(ctx context.Context, run *runner.Run, kept *jobs
 	default:
 		return "", nil
 	}
-	if i := slices.IndexFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }); i >= 0 {
+	if refusal, ok := errors.AsType[*runtimes.ExportError](err); ok {
+		kept.Reason = refusal.Problem
+		return "", nil
+	} else if i := slices.IndexFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }); i >= 0 {
 		kept.Reason = refusals[i].Error()
 		return "", nil
 	} else if err != nil {

@@ -33,7 +33,7 @@ type Trees struct {
 // Sockets and FIFOs mean nothing without their processes, and count as absent.
 // What the files themselves make impossible is an error that matches runtimes.ErrTooLarge.
 func Diff(to io.Writer, trees Trees, options Options) (err error) {
-	d := differ{omit: trees.Omit, out: newWriter(to, options), firstNames: map[[2]uint64]string{}}
+	d := differ{omit: trees.Omit, out: newWriter(to, options), firstNames: map[[2]uint64]string{}, hiddenNames: map[[2]uint64]int64{}}
 	for top, dir := range map[*int]string{&d.upper: trees.Upper, &d.merged: trees.Merged, &d.lower: trees.Lower} {
 		if top == &d.lower && dir == "" {
 			continue
@@ -61,6 +61,8 @@ type differ struct {
 	// firstNames holds each hard-linked file that has been written, by device and inode.
 	firstNames map[[2]uint64]string
 	linkBytes  int
+	// hiddenNames counts, for each hard-linked file of the lower tree, the names that it has lost.
+	hiddenNames map[[2]uint64]int64
 }
 
 // origin says where the entries of a merged folder come from that are not in the upper one.
@@ -217,7 +219,16 @@ func (d *differ) lowerBytes(name string) (total int64, err error) {
 	case info.Mode&unix.S_IFMT == unix.S_IFLNK:
 		return linkFootprint(info.Size), nil
 	case !isFolder(info):
-		return runtimes.Footprint(info.Size) / max(1, int64(info.Nlink)), nil
+		// A file takes its room until its last name has gone.
+		if inode := [2]uint64{info.Dev, info.Ino}; info.Nlink > 1 && info.Size > 0 {
+			if len(d.hiddenNames) >= mostHiddenFiles && d.hiddenNames[inode] == 0 {
+				return 0, nil
+			}
+			if d.hiddenNames[inode]++; d.hiddenNames[inode] < int64(info.Nlink) {
+				return 0, nil
+			}
+		}
+		return runtimes.Footprint(info.Size), nil
 	}
 	names, err := list(d.lower, name, true)
 	for i := 0; i < len(names) && err == nil; i++ {

@@ -26,6 +26,8 @@ const (
 	maxPathBytes      = 4095
 	// maxLinkBytes bounds the names of hard-linked files that are held in memory.
 	maxLinkBytes = 64 << 20
+	// mostHiddenFiles bounds the hard-linked files whose lost names are counted. Any more still count as taking room.
+	mostHiddenFiles = 1 << 19
 	// A sandbox has the ids up to maxID. Any other becomes nobody.
 	maxID, nobody = 65535, 65534
 	blockBytes    = 512
@@ -46,6 +48,8 @@ type Options struct {
 	MaxBytes int64
 	// MaxEntries defaults to DefaultMaxEntries.
 	MaxEntries int
+	// ScratchDir holds the temporary file of Merge. It defaults to the temporary folder.
+	ScratchDir string
 }
 
 // Size measures a layer.

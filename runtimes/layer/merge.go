@@ -217,7 +217,7 @@ func (m *merger) setAside(layer int, hidden entry) (err error) {
 		return nil
 	}
 	if m.scratch == nil {
-		if m.scratch, err = os.CreateTemp("", "sandpit-merge-"); err != nil {
+		if m.scratch, err = os.CreateTemp(m.content.options.ScratchDir, "sandpit-merge-"); err != nil {
 			return err
 		}
 		if err := os.Remove(m.scratch.Name()); err != nil {

@@ -232,6 +232,20 @@ func TestLayersShowWhatTheOverlayShowed(t *testing.T) {
 	}
 }
 
+func TestAFileTakesItsRoomUntilItsLastNameHasGone(t *testing.T) {
+	h, dir := newHost(t), t.TempDir()
+	check(t, errors.Join(os.WriteFile(dir+"/a", []byte("old"), 0o644), os.Link(dir+"/a", dir+"/b")))
+	var archive bytes.Buffer
+	check(t, tree.Pack(&archive, dir, 1<<20))
+	trees := h.overlay([][]byte{archive.Bytes()}, ofWorkspace)
+	for i, name := range []string{"/a", "/b"} {
+		check(t, os.Remove(trees.Merged+name))
+		if size, err := layer.Measure(bytes.NewReader(diff(t, trees, ofWorkspace)), ofWorkspace); err != nil || size.Hidden != int64(i)*runtimes.Footprint(1) {
+			t.Errorf("without %s, measured %+v (%v)", name, size, err)
+		}
+	}
+}
+
 func TestOnlyChangesAreWritten(t *testing.T) {
 	h, dir := newHost(t), t.TempDir()
 	for i := range 60 {

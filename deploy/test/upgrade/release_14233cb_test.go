@@ -19,6 +19,8 @@ import (
 	"github.com/sandpit-run/sandpit/worker"
 )
 
+const listing = `find . ! -type d -printf '%p %m %T@ %l %s\n' | sort`
+
 // The files in testdata/14233cb are what the program built at that commit wrote. If a test fails, mend the code and leave them.
 func TestTheJobsOf14233cbAreFoundWholeAndRunOnce(t *testing.T) {
 	const release, schema = "14233cb", 5
@@ -56,6 +58,14 @@ func TestTheJobsOf14233cbAreFoundWholeAndRunOnce(t *testing.T) {
 	queued, err := r.Broker.Wait(ctx, "default", "queued", r.Ledger.Get)
 	if err != nil || queued.Stdout != "ran\n750\n1000000000\n 00 ff\n" {
 		t.Errorf("the job that waited gave %+v: %v", queued, err)
+	}
+	// The archive is carried on as layers, with or without a root.
+	for id, writableRoot := range map[string]bool{"carried": false, "carried-with-root": true} {
+		carry := jobs.Job{ID: id, Language: "bash", From: "kept", Command: jobs.Command{Shell: listing}, KeepWorkspace: true, WritableRoot: writableRoot}
+		before, after := r.Run(t, carry), r.Run(t, jobs.Job{Language: "bash", From: id, Command: carry.Command})
+		if !strings.Contains(before.Stdout, "./d/run.sh 750") || after.Stdout != before.Stdout {
+			t.Errorf("%s had %+v, and its child %+v", id, before, after)
+		}
 	}
 	wantAgentToken(t, r, release)
 }

@@ -55,6 +55,24 @@ func TestAnOlderQueueGetsABucketOfLayersWithItsCap(t *testing.T) {
 	}
 }
 
+func TestABucketOfLayersMakesDoWithTheStorageThatIsLeft(t *testing.T) {
+	t.Parallel()
+	for _, config := range []string{
+		"jetstream { store_dir: %q, max_file_store: 12GB }\nauthorization { user: a, password: a }",
+		"jetstream { store_dir: %q, max_file_store: 1TB }\naccounts { A { users: [{user: a, password: a}], jetstream { max_file: 12GB } } }",
+	} {
+		b := brokerOn(t, fmt.Sprintf(config, t.TempDir()))
+		for _, capBytes := range []int64{8 << 30, 8 << 30, 0} {
+			must.Succeed(t, b.Ensure(t.Context(), "q", broker.Topology{MaxObjectBytes: capBytes}))
+			bucket, err := b.JetStream().Stream(t.Context(), "OBJ_sandpit_layers-q")
+			must.Succeed(t, err)
+			if got := bucket.CachedInfo().Config.MaxBytes; got != 2<<30 {
+				t.Errorf("the cap is %d MB", got>>20)
+			}
+		}
+	}
+}
+
 func TestAFailedSetUpGivesTheServersOwnError(t *testing.T) {
 	t.Parallel()
 	for want, config := range map[string]string{

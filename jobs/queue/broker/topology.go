@@ -78,11 +78,7 @@ func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) er
 	if err != nil {
 		return err
 	}
-	// A queue of an earlier release has only the first bucket, and its settings need not be given again.
-	if _, err := b.Layers(queue).ensure(ctx, topology, objects); err != nil {
-		return fmt.Errorf("the bucket of layers: %w", err)
-	}
-	// The jobs stream is last: once it accepts a job, all that the job needs exists.
+	// The jobs stream is last: once it accepts a job, all that its submitter needs exists.
 	for _, c := range []channel{resultsChannel, outputChannel, cancelChannel, jobsChannel} {
 		if err := b.ensureStream(ctx, c, queue, topology); err != nil {
 			return err
@@ -93,7 +89,32 @@ func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) er
 			return err
 		}
 	}
-	return nil
+	return b.ensureLayers(ctx, queue, topology, objects)
+}
+
+// ensureLayers makes the second bucket like the first, which is all that a queue of an earlier release has.
+// NATS reserves a cap in full, and such a queue must go on working, so the cap is halved until it fits in what is left.
+func (b *Broker) ensureLayers(ctx context.Context, queue string, topology Topology, objects jetstream.StreamConfig) error {
+	const leastBytes = 1 << 20
+	for {
+		_, err := b.Layers(queue).ensure(ctx, topology, objects)
+		if err == nil {
+			return nil
+		}
+		if !lacksStorage(err) {
+			return fmt.Errorf("the bucket of layers: %w", err)
+		}
+		if objects.MaxBytes /= 2; objects.MaxBytes < leastBytes {
+			return fmt.Errorf("the bucket of layers: %w; give NATS more storage, or lower SANDPIT_OBJECTS_MAX_MB", err)
+		}
+		topology.MaxObjectBytes = min(topology.MaxObjectBytes, objects.MaxBytes)
+	}
+}
+
+func lacksStorage(err error) bool {
+	refusal, ok := errors.AsType[*jetstream.APIError](err)
+	// A cluster has one code for every reason not to place a stream, so only the text tells.
+	return ok && strings.Contains(refusal.Description, "insufficient storage")
 }
 
 func (b *Broker) ensureStream(ctx context.Context, c channel, queue string, topology Topology) error {

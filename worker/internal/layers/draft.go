@@ -34,7 +34,7 @@ func (s *Store) Draft(write func(to io.Writer) error) (*Draft, error) {
 	toCheck, forCheck := io.Pipe()
 	go func() {
 		err := Compress(io.MultiWriter(content, hash), func(to io.Writer) (err error) {
-			size, err = layer.Measure(io.TeeReader(toCheck, to), Checked(runtimes.TreeRoot))
+			size, err = layer.Measure(io.TeeReader(toCheck, to), s.Checked(runtimes.TreeRoot))
 			return err
 		})
 		// A sandbox must be read to its end, or it is of no more use.

@@ -18,7 +18,8 @@ const (
 )
 
 // Extend lays drafts on a list, stores what is new, and has the holder hold it. The list must be held already.
-// A draft that changes nothing is left out. After an error it may be called again.
+// A draft that changes nothing is left out. A tree with too many entries is a *runtimes.ExportError.
+// After an error it may be called again.
 func (s *Store) Extend(ctx context.Context, holder store.Holder, tree runtimes.Tree, list []store.Layer, drafts ...*Draft) ([]store.Layer, error) {
 	isEmpty := func(draft *Draft) bool { return draft == nil || draft.Entries == 0 }
 	drafts = slices.DeleteFunc(slices.Clone(drafts), isEmpty)
@@ -58,6 +59,13 @@ func mergeFrom(list []store.Layer) int {
 		const ofLayer, ofEntry = 64 << 10, 1 << 10
 		return ofLayer + stored.Bytes + int64(stored.Entries)*ofEntry
 	}
+	entries := 0
+	for _, stored := range list {
+		entries += stored.Entries
+	}
+	if entries > layer.DefaultMaxEntries {
+		return 0 // Only a merge of all can tell whether the tree itself has too many, and it fails if so.
+	}
 	least := 1
 	if len(list) > mostLayers {
 		least = mostLayers / 2
@@ -69,11 +77,7 @@ func mergeFrom(list []store.Layer) int {
 	if len(list)-from < mergeCount {
 		return len(list)
 	}
-	var stored int64
-	for _, one := range list {
-		stored += one.Bytes
-	}
-	if Bytes(list) < stored/4 {
+	if Bytes(list) < Unpacked(list)/4 {
 		return 0 // Most of what the list holds has been deleted or replaced.
 	}
 	return from
@@ -82,7 +86,7 @@ func mergeFrom(list []store.Layer) int {
 func (s *Store) merge(ctx context.Context, tree runtimes.Tree, layers []runtimes.Layer, overOthers bool) (deletions, content *Draft, err error) {
 	merge := func(forDeletions io.Writer) (err error) {
 		content, err = s.Draft(func(to io.Writer) error {
-			_, err := layer.Merge(to, forDeletions, sources(ctx, layers), Checked(tree))
+			_, err := layer.Merge(to, forDeletions, sources(ctx, layers), s.Checked(tree))
 			return err
 		})
 		return err

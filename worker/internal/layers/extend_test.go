@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/sandpit-run/sandpit/runtimes/layer"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -30,6 +31,14 @@ func TestListsStayShortAndLittleIsStoredAgain(t *testing.T) {
 		}
 		if t.Logf("%s: %d layers, %.1f times the changes", name, longest, float64(stored)/float64(changed)); longest > mostLayers || stored > 12*changed {
 			t.Fail()
+		}
+	}
+}
+
+func TestAListThatMayHaveTooManyEntriesIsMergedWhole(t *testing.T) {
+	for entries, want := range map[int]int{1: 2, 2: 0} {
+		if from := mergeFrom([]store.Layer{{Entries: layer.DefaultMaxEntries - 1}, {Entries: entries}}); from != want {
+			t.Errorf("with %d more entries, it merges from %d", entries, from)
 		}
 	}
 }

@@ -94,11 +94,13 @@ func (s *Store) Mountable(queue string, list []store.Layer) (layers []runtimes.L
 
 // Flatten writes the workspace that a list makes, as an archive with no deletions.
 func (s *Store) Flatten(ctx context.Context, to io.Writer, queue string, list []store.Layer) (layer.Size, error) {
-	return layer.Merge(to, nil, sources(ctx, s.Mountable(queue, list)), Checked(runtimes.TreeWorkspace))
+	return layer.Merge(to, nil, sources(ctx, s.Mountable(queue, list)), s.Checked(runtimes.TreeWorkspace))
 }
 
 // Checked gives the options for streams whose size was bounded when they were written.
-func Checked(tree runtimes.Tree) layer.Options { return layer.Options{Tree: tree, MaxBytes: 1 << 50} }
+func (s *Store) Checked(tree runtimes.Tree) layer.Options {
+	return layer.Options{Tree: tree, MaxBytes: 1 << 50, ScratchDir: s.Dir}
+}
 
 func sources(ctx context.Context, layers []runtimes.Layer) (all []layer.Source) {
 	for _, one := range layers {
@@ -113,6 +115,14 @@ func Bytes(list []store.Layer) (total int64) {
 		total += stored.Growth
 	}
 	return max(total, 0)
+}
+
+// Unpacked is the room that the layers take side by side, with all that the upper ones replace or delete.
+func Unpacked(list []store.Layer) (total int64) {
+	for _, stored := range list {
+		total += stored.Bytes
+	}
+	return total
 }
 
 func (s *Store) fetch(ctx context.Context, queue string, stored store.Layer) (*file, error) {

@@ -50,6 +50,7 @@ func TestABuildsKeyHoldsAllThatCanAffectItAndNoMore(t *testing.T) {
 		"working folder":   func(r *Request) { r.Steps[0].Dir = "/testbed" },
 		"root layer":       func(r *Request) { r.Storage.Root = []runtimes.Layer{{Key: "a"}} },
 		"other root layer": func(r *Request) { r.Storage.Root = []runtimes.Layer{{Key: "b"}} },
+		"writable root":    func(r *Request) { r.Storage.WritableRoot = true },
 		"cache version":    func(r *Request) { r.CacheMounts[0].Version = "2" },
 		"cache settings":   func(r *Request) { r.CacheEnv = func(_, _ []string) []string { return []string{"B=1"} } },
 	} {
@@ -58,6 +59,11 @@ func TestABuildsKeyHoldsAllThatCanAffectItAndNoMore(t *testing.T) {
 			t.Errorf("changing %s gives the same key as changing %s", name, other)
 		}
 		seen[key] = name
+	}
+	asked := Request{Plan: plan.Plan{Steps: []plan.Step{{}}}}
+	one, errOne := asked.buildKey("one image")
+	if other, err := asked.buildKey("another"); one == other || err != nil || errOne != nil {
+		t.Errorf("two images have one key (%v, %v)", errOne, err)
 	}
 	for name, change := range map[string]func(*Request){
 		"the run's input":  func(r *Request) { r.Steps[1].Stdin = make([]byte, runtimes.SmallStdinMB<<20+1) },

@@ -98,10 +98,7 @@ func (r *Run) blame(err error) error {
 // transferTime bounds the moving of the job's files, however many there are.
 func (r *Run) transferTime() time.Duration {
 	const slowestBytesPerSecond = 4 << 20
-	bytes := r.workspaceBytes
-	for _, stored := range r.request.Base.All() {
-		bytes += stored.Bytes
-	}
+	bytes := r.workspaceBytes + layers.Unpacked(r.request.Base.All())
 	for _, draft := range slices.Concat(r.rootDrafts, r.workspaceDrafts) {
 		bytes += draft.Bytes
 	}
@@ -153,9 +150,7 @@ func (r *Run) seal(ctx context.Context, maxBytes int64) error {
 // handOn seals the sandbox and destroys it, so that the next ones can start.
 func (r *Run) handOn(ctx context.Context, limit int64) error {
 	// A folder that was renamed is copied whole.
-	for _, stored := range r.request.Base.All() {
-		limit += 2 * stored.Bytes
-	}
+	limit += 2 * layers.Unpacked(r.request.Base.All())
 	if err := r.seal(ctx, limit); err != nil {
 		return explainExport(err, limit)
 	}
@@ -198,12 +193,21 @@ func (r *Run) readWorkspace(ctx context.Context) (err error) {
 	case err != nil:
 		return err
 	case asArchive:
-	case kept.Bytes > limit:
+	case kept.Bytes > limit, request.KeepMB == 0 && r.rootBytes() > limit:
 		kept.Reason = tooLarge
 	default:
 		r.keepable = true
 	}
 	return nil
+}
+
+// rootBytes is what this job and all that it comes from have written to the root.
+func (r *Run) rootBytes() int64 {
+	bytes := layers.Unpacked(r.request.Base.Root) - r.request.Base.TemplateBytes
+	for _, draft := range r.rootDrafts {
+		bytes += draft.Bytes
+	}
+	return bytes
 }
 
 // export gives the whole workspace, compressed.
@@ -226,7 +230,7 @@ func (r *Run) draftDifference(ctx context.Context, limit int64) error {
 		defer after.Close()
 		changes, err = r.runner.Layers.Draft(func(to io.Writer) error {
 			before := func() (io.ReadCloser, error) { return layers.Decompress(r.before), nil }
-			return layer.Subtract(to, before, after.Open, layers.Checked(runtimes.TreeWorkspace))
+			return layer.Subtract(to, before, after.Open, r.runner.Layers.Checked(runtimes.TreeWorkspace))
 		})
 		if err != nil {
 			return err
@@ -244,6 +248,7 @@ func (r *Run) Keepable() bool { return r.keepable }
 // After an error it may be called again.
 func (r *Run) Keep(ctx context.Context, holder store.Holder) (kept store.Workspace, err error) {
 	request, stored := &r.request, r.runner.Layers
+	kept.TemplateBytes = request.Base.TemplateBytes
 	if kept.Environment, err = json.Marshal(request.Environment); err != nil {
 		return kept, err
 	}
