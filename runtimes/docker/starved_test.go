@@ -38,6 +38,11 @@ func TestAStarvedStepGetsItsTime(t *testing.T) {
 					t.Errorf("%s: ended with the limit %q after %v, of which %v starved, with %v of CPU time", script, got.Limit, got.Wall, got.Starved, got.CPU)
 				}
 			}
+			unlimited := step(timeout, "sh", "-c", spin)
+			unlimited.CPULimit = 0
+			if got := run(t, sandbox, unlimited); got.CPU > 2*timeout {
+				t.Errorf("a step that was starved for %v of %v reports %v of CPU time", got.Starved, got.Wall, got.CPU)
+			}
 			if got := run(t, sandbox, step(time.Second, "sleep", "2")); got.Limit != runtimes.LimitTime {
 				t.Errorf("a sleeper ended with the limit %q after %v, of which %v starved", got.Limit, got.Wall, got.Starved)
 			}

@@ -185,7 +185,11 @@ func (r *referee) conclude(outcome runtimes.Outcome) (runtimes.Outcome, error) {
 	if holdsClock && !late {
 		r.starved = max(r.starved, over)
 	}
-	outcome.Starved = r.starvedDuring(outcome, late)
+	if outcome.Starved = r.starvedDuring(outcome, late); r.client.cpuUsed != nil && !r.countsCPU {
+		// gVisor counts a wait for a CPU as use of it.
+		const quotaPeriod = 100 * time.Millisecond
+		outcome.CPU = min(outcome.CPU, time.Duration(float64(outcome.Wall-outcome.Starved+quotaPeriod)*r.client.size.CPUs))
+	}
 	switch {
 	case outcome.Limit == runtimes.LimitMemory:
 	case r.exec.CPULimit > 0 && outcome.CPU > r.exec.CPULimit:
