@@ -28,8 +28,8 @@ func LookUp(wanted, passwd, group string) (Account, error) {
 	if name == "" { // The library would take that for root.
 		return Account{}, fmt.Errorf("%.100q names no user", wanted)
 	}
-	// The first entry that matches counts, so the usual user is known in any image, and hides none of the image's.
-	passwd, group = entries(passwd)+Passwd(""), entries(group)+Group("")
+	// The first entry that matches counts, so root and the usual user are known in any image, and hide none of the image's.
+	passwd, group = entries(passwd)+"root:x:0:0::/root:/bin/sh\n"+Passwd(""), entries(group)+"root:x:0:\n"+Group("")
 	number, notNumber := strconv.Atoi(name)
 	found, err := user.GetExecUser(wanted, &user.ExecUser{Gid: number}, strings.NewReader(passwd), strings.NewReader(group))
 	switch {
