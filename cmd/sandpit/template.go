@@ -70,6 +70,9 @@ func (c *templateBuildCommand) Run(ctx context.Context, p *app.Process) error {
 	if err != nil {
 		return err
 	}
+	for _, name := range dockerfile.UnusedArgs() {
+		p.Note("--build-arg %s has no effect, as the Dockerfile has no ARG %[1]s", name)
+	}
 	ctx, servers, err := c.Client.Connect(ctx, p, app.Needs{NATS: true, Database: c.Client.DatabaseURL != "", Worker: true, WorkerEnv: c.WorkerEnv()})
 	if err != nil {
 		return err

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"regexp"
 	"slices"
 	"strings"
@@ -42,6 +43,8 @@ type Dockerfile struct {
 	// given are the build's arguments, and global the ARGs that come before FROM.
 	given, global map[string]string
 	instructions  []*parser.Node
+	// declared has the name of every ARG.
+	declared []string
 }
 
 // ReadText reads a Dockerfile or a .dockerignore as editors save them, and gives it in UTF-8 with plain line ends.
@@ -128,6 +131,12 @@ func (d *Dockerfile) add(node *parser.Node) error {
 		}
 	}
 	words := wordsOf(node)
+	if node.Value == "ARG" {
+		for _, word := range words {
+			name, _, _ := strings.Cut(word, "=")
+			d.declared = append(d.declared, name)
+		}
+	}
 	switch {
 	case len(words) == 0 || words[0] == "" && node.Value != "ENV":
 		return fmt.Errorf("%s needs an argument", node.Value)
@@ -241,6 +250,11 @@ func (v *variables) Get(name string) (string, bool) {
 }
 
 func (v *variables) Keys() []string { return nil }
+
+// UnusedArgs names the build's arguments that no ARG declares, which may be misspelt.
+func (d *Dockerfile) UnusedArgs() []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(d.given)), func(name string) bool { return slices.Contains(d.declared, name) })
+}
 
 // ReadsContext reports whether a COPY takes files from the context.
 func (d *Dockerfile) ReadsContext() bool {

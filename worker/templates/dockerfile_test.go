@@ -107,7 +107,7 @@ COPY <<-END /etc/note
 func TestADockerfileMeansWhatItDoesToDocker(t *testing.T) {
 	wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(sample)
 	must.Succeed(t, err)
-	const variables = `GREETING=héllo "you" HOME=/root LEGACY=two words OLD= PATH=/opt/2:/bin SHARED=global VERSION=2`
+	const variables = `GREETING=héllo "you" LEGACY=two words OLD= PATH=/opt/2:/bin SHARED=global VERSION=2`
 	want := []string{
 		`8 mkdir /workspace/app`, `9 mkdir /workspace/app/src`,
 		`10 root ["/bin/sh" "-c" "make     all"]`,
@@ -136,6 +136,14 @@ func TestADockerfileMeansWhatItDoesToDocker(t *testing.T) {
 		if kept := strings.Join(listed(final.env), " "); kept != `GREETING=héllo "you" LEGACY=two words OLD= PATH=/opt/2:/bin` || final.user != "sandpit:staff" {
 			t.Errorf("%s: the template keeps %s, and the user %s", form, kept, final.user)
 		}
+	}
+}
+
+func TestOnlyUndeclaredArgumentsAreUnused(t *testing.T) {
+	dockerfile, err := Parse(sample, map[string]string{"BASE": "a", "VERSION": "2", "UNSET": "", "VERSOIN": "2"})
+	must.Succeed(t, err)
+	if got := dockerfile.UnusedArgs(); !slices.Equal(got, []string{"VERSOIN"}) {
+		t.Errorf("got %q", got)
 	}
 }
 

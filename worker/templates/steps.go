@@ -178,11 +178,7 @@ const runScript = `printf %s "$1" >/dev/shm/script && chmod +x /dev/shm/script &
 
 func (w *walker) run(node *parser.Node, words []string) *step {
 	next := &step{argv: words, dir: cmp.Or(w.dir, w.image.dir), user: cmp.Or(w.user, "root")}
-	var home map[string]string
-	if name, _, _ := strings.Cut(next.user, ":"); name == "root" || name == "0" {
-		home = map[string]string{"HOME": "/root"}
-	}
-	next.env = listed(merged(home, w.image.env, w.image.buildEnv, w.args, w.env))
+	next.env = listed(merged(w.image.env, w.image.buildEnv, w.args, w.env))
 	if node.Attributes["json"] {
 		return next
 	}

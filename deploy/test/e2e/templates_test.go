@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"net/http"
 	"net/http/httptest"
 	"os"
 	"os/exec"
@@ -15,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/deploy/test/localregistry"
+	"github.com/sandpit-run/sandpit/deploy/test/localregistry/oci"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
@@ -161,6 +163,30 @@ RUN npm install --registry %[1]s%[3]s -g shout && npm install --registry %[1]s%[
 	}
 }
 
+func TestATemplateOnAnAllowedImageIsPinnedToIt(t *testing.T) {
+	t.Parallel()
+	registry := oci.Start(t)
+	ref, pinned := registry.Push("bench/task:1", oci.Image{
+		Shell: true, Dir: "/testbed", Env: []string{"PATH=/opt/bin:/bin", "A=image"},
+		Files: map[string]string{"/opt/bin/note": "#!/bin/sh\necho \"$PWD $A\"\n", "/testbed/old": "old\n"},
+	})
+	f := newTemplateFleet(t, "bash")
+	f.replica("only", "docker", "DOCKER_CONFIG="+registry.Config, "SANDPIT_IMAGE_ALLOW="+registry.Host+"/bench/*")
+	build := func(from string) Outcome {
+		return f.Pipe("# A task.\nFROM "+from+"\nENV A=$A-template\nRUN note >new\n", "template", "build", "task", "--file", "-")
+	}
+	build(ref).Want(0).Prints("task:1\n")
+	build(registry.Host+"/bench/absent:1").Want(1, "line 2", "does not exist")
+	build(registry.Host+"/private/task:1").Want(1, "line 2", "SANDPIT_IMAGE_ALLOW")
+	if listed := JSON[store.TemplateSummary](f.Run("template", "list", "--json").Want(0)); listed.Image != pinned {
+		t.Errorf("listed %+v, want the image %s", listed, pinned)
+	}
+	result := f.job(`"language": "bash", "template": "task", "command": "cat old new; note"`)
+	if result.Stdout != "old\n/testbed image-template\n/testbed image-template\n" {
+		t.Errorf("got %+v", result)
+	}
+}
+
 func TestTemplatesHaveVersionsAndBelongToOneQueue(t *testing.T) {
 	t.Parallel()
 	f := newTemplateFleet(t, "bash")
@@ -209,6 +235,9 @@ func TestTemplatesHaveVersionsAndBelongToOneQueue(t *testing.T) {
 	build("app", first+"sorry && exit 7").Want(1, "(cached)", "sorry\n", "line 5: RUN id -un", "exited with code 7")
 	build("app", "FROM sandpit/bash\nUSER nemo\nRUN true\n").Want(1, "line 3", "nemo")
 	build("app", "FROM sandpit/bash\nRUN sleep 100\n", "--timeout", "0.2").Want(1, "timeout: Dockerfile: line 2")
+	unlisted := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("RUN reached a host that is not allowed") }))
+	defer unlisted.Close()
+	build("app", "FROM sandpit/bash\nRUN curl -fsS "+unlisted.URL).Want(1, "line 2", "403")
 	cancelled := f.Start(strings.NewReader("FROM sandpit/bash\nRUN echo wait''ing && sleep 1000\n"), "template", "build", "app", "--file", "-")
 	cancelled.Await("waiting\n")
 	cancelled.Signal(os.Interrupt)
@@ -217,13 +246,17 @@ func TestTemplatesHaveVersionsAndBelongToOneQueue(t *testing.T) {
 	prints("app:1", "tail -1 seed", "one\n")
 
 	const child = "FROM app:1\nENV A=b\nRUN <<END\n#!/bin/bash\necho $EUID >>seed\nEND\n"
-	runs(build("child", child, "--json"), 1)
+	runs(build("child", child, "--json", "--build-arg", "TYPO=1").Want(0, "no ARG TYPO"), 1)
 	runs(build("child", child, "--json", "--no-cache"), 1)
 	f.Run("template", "remove", "app:1").Want(0, "removed app:1")
 	listed := Lines[store.TemplateSummary](f.Run("template", "list", "--json").Want(0))
 	if len(listed) != 2 || !slices.Equal(listed[0].Versions, []int{2}) || listed[1].Version != 2 || listed[1].Image != "sandpit/bash" {
 		t.Errorf("listed %+v", listed)
 	}
+
+	testenv.Eventually(t, "a much-used template has a warm sandbox", func() bool {
+		return f.job(`"language": "bash", "template": "app", "queue": "other", "command": "true"`).Warm
+	})
 
 	stop()
 	f.replica("strict", "docker", "SANDPIT_FORBID_WRITABLE_ROOT=true", "SANDPIT_FORBID_USER=true")

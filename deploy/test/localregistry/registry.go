@@ -1,4 +1,4 @@
-// Package localregistry serves packages to npm, pip, cargo and Go from memory, for tests and benchmarks that must not
+// Package localregistry serves packages to npm, pip, cargo, Go and apt from memory, for tests and benchmarks that must not
 // depend on a public registry.
 package localregistry
 
