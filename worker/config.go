@@ -18,6 +18,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/egress"
 	"github.com/sandpit-run/sandpit/worker/internal/builds"
 	"github.com/sandpit-run/sandpit/worker/internal/capacity"
+	"github.com/sandpit-run/sandpit/worker/internal/spool"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
@@ -67,7 +68,7 @@ type Config struct {
 	WorkspaceLifetime time.Duration
 	WorkspaceMB       int
 	ArtifactsMB       int
-	// LayerDir holds up to LayerCacheMB of copies of layers, and those on their way. By default it is the temporary folder.
+	// LayerDir holds up to LayerCacheMB of copies of layers, and those on their way. It defaults to TMPDIR, or else /var/tmp.
 	LayerDir     string
 	LayerCacheMB int
 
@@ -136,6 +137,9 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	if len(c.Runtimes) == 0 {
 		return c, host, errors.New("a worker needs a runtime")
 	}
+	if c.LayerDir, err = chooseLayerDir(c.LayerDir); err != nil {
+		return c, host, err
+	}
 	c.Offer.Runtimes, c.Offer.JobFormat = nil, plan.JobFormat
 	for i, runtime := range c.Runtimes {
 		found, err := runtime.Check(ctx)
@@ -179,6 +183,19 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 		c.Proxy, err = egress.New(egress.Config{})
 	}
 	return c, host, err
+}
+
+// chooseLayerDir prefers /var/tmp to /tmp, which is often in memory. It refuses only a folder that was asked for.
+func chooseLayerDir(asked string) (string, error) {
+	dir := cmp.Or(asked, os.Getenv("TMPDIR"), "/var/tmp")
+	file, err := spool.Unnamed(dir)
+	switch {
+	case err == nil:
+		return dir, file.Close()
+	case asked == "":
+		return os.TempDir(), nil
+	}
+	return "", fmt.Errorf("SANDPIT_LAYER_DIR: %w", err)
 }
 
 func (c Config) queueNames() []string {

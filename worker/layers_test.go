@@ -221,3 +221,12 @@ func TestABuildIsSharedOnlyWithinItsEnvironment(t *testing.T) {
 		}
 	}
 }
+
+func TestAFolderForLayersThatCannotBeWrittenIsNamedAtTheStart(t *testing.T) {
+	t.Parallel()
+	config := onDocker(t)
+	config.LayerDir = t.TempDir() + "/missing"
+	if _, err := worker.New(t.Context(), config); err == nil || !strings.Contains(err.Error(), "SANDPIT_LAYER_DIR: open "+config.LayerDir) {
+		t.Errorf("got %v", err)
+	}
+}

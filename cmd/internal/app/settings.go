@@ -119,7 +119,7 @@ type workSettings struct {
 	Drain             time.Duration `env:"SANDPIT_DRAIN" default:"30s" help:"How long running jobs get to finish after SIGTERM, before they are handed back."`
 	WorkspaceLifetime time.Duration `env:"SANDPIT_WORKSPACE_LIFETIME" min:"1s" default:"24h" help:"How long a kept workspace lasts."`
 	WorkspaceMB       int           `name:"workspace-max-mb" env:"SANDPIT_WORKSPACE_MAX_MB" min:"1" max:"1048576" default:"16384" help:"The largest workspace that is kept, and the most that the changes to the root that are kept with it may take."`
-	LayerDir          string        `env:"SANDPIT_LAYER_DIR" default:"/var/tmp" placeholder:"FOLDER" help:"A folder on a disk, where the layers of workspaces and templates lie in nameless files."`
+	LayerDir          string        `env:"SANDPIT_LAYER_DIR" placeholder:"FOLDER" help:"A folder on a disk, where the layers of workspaces and templates lie in nameless files; by default TMPDIR, or else /var/tmp."`
 	LayerCacheMB      int           `name:"layer-cache-mb" env:"SANDPIT_LAYER_CACHE_MB" min:"1" max:"1073741824" default:"4096" help:"How much of those layers a worker keeps, compressed, so as not to fetch them again."`
 	ArtifactsMB       int           `name:"artifacts-max-mb" env:"SANDPIT_ARTIFACTS_MAX_MB" min:"1" max:"1048576" default:"256" help:"The most that a job's artifacts may take together."`
 }

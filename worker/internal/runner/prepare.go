@@ -9,11 +9,14 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
+// preparedFor is how long a host is trusted to have a layer. It may drop one, and a sandbox's start has no time to unpack a large one.
+const preparedFor = time.Minute
+
 // preparations are the layers that a worker has had its host unpack. The zero value has none.
 type preparations struct {
 	mutex sync.Mutex
-	// done spares a job the question. If the host has dropped a layer since, the sandbox's start unpacks it again.
-	done map[string]bool
+	// done has the time when the host last had each layer, which spares a job the question.
+	done map[string]time.Time
 	// stops has an entry for each preparation that runs in the background.
 	stops   map[*runtimes.Spec]context.CancelFunc
 	running sync.WaitGroup
@@ -23,7 +26,7 @@ type preparations struct {
 func (p *preparations) lacking(layers []runtimes.Layer) bool {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
-	return slices.ContainsFunc(layers, func(one runtimes.Layer) bool { return !p.done[one.Key] })
+	return slices.ContainsFunc(layers, func(one runtimes.Layer) bool { return time.Since(p.done[one.Key]) > preparedFor })
 }
 
 func (p *preparations) note(layers []runtimes.Layer) {
@@ -31,10 +34,10 @@ func (p *preparations) note(layers []runtimes.Layer) {
 	p.mutex.Lock()
 	defer p.mutex.Unlock()
 	if p.done == nil || len(p.done) > mostNoted {
-		p.done = map[string]bool{}
+		p.done = map[string]time.Time{}
 	}
 	for _, one := range layers {
-		p.done[one.Key] = true
+		p.done[one.Key] = time.Now()
 	}
 }
 
