@@ -83,7 +83,9 @@ type Changing interface {
 type ImageConfig struct {
 	// Pinned is a name that gives the same content on every host, or else the name that was asked for.
 	Pinned string
-	Env    []string
+	// ID names its content on this host.
+	ID  string
+	Env []string
 	// Dir is its WORKDIR, or empty.
 	Dir string
 }

@@ -2,6 +2,7 @@ package worker
 
 import (
 	"context"
+	"strings"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
@@ -23,7 +24,14 @@ func (a *admitter) prepareTemplateBuild(ctx context.Context, admitted *admitted)
 
 // describeBase waits until the host has the image that a build starts from.
 func (a *admitter) describeBase(ctx context.Context, admitted *admitted) (err error) {
-	admitted.template.Image, err = a.describe(ctx, admitted.template.FromField(), plan.Environment{Image: admitted.request.Image})
+	build := admitted.template
+	build.Image, err = a.describe(ctx, build.FromField(), plan.Environment{Image: admitted.request.Image})
+	if err != nil || plan.IsDefaultImage(build.Image.Image) || strings.Contains(build.Image.Image, "@") {
+		return err
+	}
+	// One that was made on the host has no digest.
+	config, err := a.images.DescribeImage(ctx, build.Image.Image)
+	build.ImageID = config.ID
 	return err
 }
 

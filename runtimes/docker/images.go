@@ -112,7 +112,7 @@ func (e *Engine) DescribeImage(ctx context.Context, ref string) (runtimes.ImageC
 	if err == nil && !e.isOperators(ref) {
 		err = e.vet(ctx, ref, info)
 	}
-	return runtimes.ImageConfig{Pinned: info.pinned, Env: slices.Clone(info.env), Dir: info.dir}, err
+	return runtimes.ImageConfig{Pinned: info.pinned, ID: info.id, Env: slices.Clone(info.env), Dir: info.dir}, err
 }
 
 // image looks again from time to time at one that a job has brought. That tells janitors of its use, and notices a removal or a new tag.

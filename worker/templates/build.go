@@ -151,7 +151,7 @@ func (b *Build) take(ctx context.Context, index int) error {
 	next := b.steps[index]
 	// A step that was run again can leave other files, so the layers count as well as the instructions.
 	hash := sha256.New()
-	_, _ = fmt.Fprintf(hash, "1 %q %q %q %x %v %v", b.key, b.Image.Image, b.Plan.Runtime, next.digest, b.layers.Root, b.layers.Layers)
+	_, _ = fmt.Fprintf(hash, "1 %q %q %q %q %q %x %v %v", b.key, b.Image.Image, b.ImageID, b.Plan.Runtime, b.operators, next.digest, b.layers.Root, b.layers.Layers)
 	b.key = hex.EncodeToString(hash.Sum(nil))
 
 	left, cached, err := b.findStep(ctx)
@@ -167,6 +167,12 @@ func (b *Build) take(ctx context.Context, index int) error {
 	done := jobs.Result{Workspace: &jobs.Workspace{}}
 	if !cached {
 		left, err = b.runStep(ctx, request, &done)
+	}
+	if err != nil && len(done.Steps) == 0 {
+		// After any other error than a cancel, the result has no steps.
+		done.Steps = []jobs.StepResult{{
+			Name: next.text, Kind: jobs.KindBuild, Limits: request.Steps[0].Limits, Status: jobs.StatusCancelled, Reason: jobs.ReasonCancelled,
+		}}
 	}
 	b.addStep(request.Steps[0], heading, cached, done)
 	if err != nil {
@@ -211,7 +217,7 @@ func (b *Build) request(index int) runner.Request {
 	request.Plan, request.OperatorAllow = b.Plan, b.allowed
 	request.Steps, request.Image, request.User = []plan.Step{planned}, b.Image.Image, cmp.Or(next.user, "root")
 	request.Storage.Root, request.Storage.RootTmp = b.Runner.Layers.Mountable(b.job.Queue, b.layers.Root), true
-	request.Base, request.CanMount, request.KeepWorkspace = b.layers, true, true
+	request.Base, request.CanMount, request.KeepWorkspace, request.KeepOnlySuccess = b.layers, true, true, true
 	// Sparse files count at their full length, and each entry has a header.
 	request.KeepMB = max(2*planned.Limits.DiskMB, b.Runner.WorkspaceMB)
 	request.OnStart = func() {}
@@ -254,7 +260,10 @@ func (b *Build) runStep(ctx context.Context, request runner.Request, done *jobs.
 	for _, layer := range left.All() {
 		bytes += layer.Bytes
 	}
-	if i := slices.IndexFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }); i >= 0 {
+	if refusal, ok := errors.AsType[*runtimes.ExportError](err); ok {
+		fail(jobs.ReasonDiskFull, "Its changes cannot be stored: %s.", refusal.Problem)
+		return left, nil
+	} else if i := slices.IndexFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }); i >= 0 {
 		fail(jobs.ReasonDiskFull, "Its changes cannot be stored: %v.", refusals[i])
 		return left, nil
 	} else if bytes > maxTemplateBytes {

@@ -166,8 +166,11 @@ type index struct {
 // readContext gives the tree of an archive, less what its .dockerignore names.
 func readContext(ctx context.Context, archive io.Reader, contents *spool.Spool) (*entry, error) {
 	tree := index{root: newFolder(), spool: contents}
-	if err := readArchive(archive, tree.add); err != nil {
-		return nil, err
+	err := readArchive(archive, func(header *tar.Header, content io.Reader) error {
+		return cmp.Or(tree.add(header, content), ctx.Err())
+	})
+	if err != nil {
+		return nil, cmp.Or(context.Cause(ctx), err)
 	}
 	list := tree.root.resolve(ignoreFile)
 	if list == nil || list.isFolder() {
@@ -236,21 +239,25 @@ func (x *index) place(name string, added *entry) error {
 	return nil
 }
 
-// resolve finds a path below a context's root, or gives nil. It follows links, none of which can lead out.
+// resolve finds a path below a context's root, or gives nil. It follows links, none of which can lead out,
+// until their targets together are longer than a path may be.
 func (e *entry) resolve(name string) *entry {
 	const maxLinks = 40
 	trail := []*entry{e}
-	for parts, links := strings.Split(name, "/"), 0; len(parts) > 0; {
+	for parts, links, targetBytes := strings.Split(name, "/"), 0, 0; len(parts) > 0; {
 		part := parts[0]
 		parts = parts[1:]
 		switch next := trail[len(trail)-1].children[part]; {
 		case part == "" || part == ".":
 		case part == "..":
 			trail = trail[:max(len(trail)-1, 1)]
-		case next == nil || links > maxLinks:
+		case next == nil:
 			return nil
 		case next.kind == tar.TypeSymlink:
-			if links++; path.IsAbs(next.target) {
+			if links, targetBytes = links+1, targetBytes+len(next.target); links > maxLinks || targetBytes > maxPathBytes {
+				return nil
+			}
+			if path.IsAbs(next.target) {
 				trail = trail[:1]
 			}
 			parts = append(strings.Split(next.target, "/"), parts...)
@@ -268,7 +275,7 @@ type source struct {
 }
 
 // find gives what a path or a glob matches below a context's root, in name order. As in Docker, a glob may match nothing.
-func (e *entry) find(ctx context.Context, pattern string) (found []source, err error) {
+func (e *entry) find(ctx context.Context, pattern string) ([]source, error) {
 	pattern = path.Clean("/" + pattern)
 	if exact := e.resolve(pattern); exact != nil {
 		return []source{{path.Base(pattern), exact}}, nil
@@ -279,27 +286,32 @@ func (e *entry) find(ctx context.Context, pattern string) (found []source, err e
 	if _, err := path.Match(pattern, ""); err != nil {
 		return nil, fmt.Errorf("%.200q is not a valid glob", pattern[1:])
 	}
-	found = []source{{"", e}}
-	for part := range strings.SplitSeq(pattern[1:], "/") {
-		var below []source
-		for _, folder := range found {
+	return e.glob(ctx, pattern[1:])
+}
+
+func (e *entry) glob(ctx context.Context, pattern string) (found []source, err error) {
+	found, paths := []source{{"", e}}, []string{""}
+	// Links can lead to one folder again and again, so all that is matched on the way counts.
+	var size tally
+	for part := range strings.SplitSeq(pattern, "/") {
+		folders, folderPaths := found, paths
+		found, paths = nil, nil
+		for i, folder := range folders {
 			for _, name := range slices.Sorted(maps.Keys(folder.children)) {
 				if ctx.Err() != nil {
 					return nil, context.Cause(ctx)
 				}
-				if matches, _ := path.Match(part, name); matches {
-					// A link that leads nowhere is copied as it is.
-					below = append(below, source{folder.name + "/" + name, cmp.Or(e.resolve(folder.name+"/"+name), folder.children[name])})
+				if matches, _ := path.Match(part, name); !matches {
+					continue
 				}
-			}
-			if len(below) > maxEntries {
-				return nil, fmt.Errorf("%.200q has more than %d matches", pattern[1:], maxEntries)
+				whole := path.Join(folderPaths[i], name)
+				if size.add(&tar.Header{Name: whole}) != nil {
+					return nil, fmt.Errorf("%.200q matches more or longer paths than a context may have", pattern)
+				}
+				// A link that leads nowhere is copied as it is.
+				found, paths = append(found, source{name, cmp.Or(e.resolve(whole), folder.children[name])}), append(paths, whole)
 			}
 		}
-		found = below
-	}
-	for i := range found {
-		found[i].name = path.Base(found[i].name)
 	}
 	return found, nil
 }

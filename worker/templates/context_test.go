@@ -4,7 +4,9 @@ import (
 	"archive/tar"
 	"bytes"
 	"compress/gzip"
+	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
@@ -160,6 +162,29 @@ func TestABadContextIsRefused(t *testing.T) {
 	away := errors.New("NATS is away")
 	if _, err := FindDockerfile(io.MultiReader(bytes.NewReader(archiveOf(t, now, "a=1")[:600]), iotest.ErrReader(away)), "a"); !errors.Is(err, away) {
 		t.Errorf("a failure of the source gave %v", err)
+	}
+}
+
+func TestLinksCannotMultiplyTheWorkOfAContext(t *testing.T) {
+	entries := []string{strings.Repeat("L", 3000) + "->.", "a->" + strings.Repeat("./", 1500) + "b", "b->" + strings.Repeat("./", 1500) + "f0"}
+	for i := range 2500 {
+		entries = append(entries, fmt.Sprintf("f%d=", i))
+	}
+	archive := archiveOf(t, time.Now(), entries...)
+	files, err := treeOf(t, archive)
+	must.Succeed(t, err)
+	for instructions, want := range map[string]string{
+		"COPY L*/L*/f* /x":                 "line 2: \"L*/L*/f*\" matches more or longer paths",
+		"COPY a /x":                        `line 2: "a" is not in the context`,
+		strings.Repeat("COPY f* /x\n", 81): "line 82: the sources of COPY come to more than 200000",
+	} {
+		_, _, err := stepsOf(t, "FROM a\n"+instructions, nil, files)
+		wantRefusal(t, err, want)
+	}
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := readContext(ctx, bytes.NewReader(archive), &spool.Spool{}); !errors.Is(err, context.Canceled) {
+		t.Errorf("a cancelled reading gave %v", err)
 	}
 }
 

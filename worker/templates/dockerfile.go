@@ -147,7 +147,7 @@ func (d *Dockerfile) add(node *parser.Node) error {
 	case node.Value == "FROM":
 		return d.setBase(node, words)
 	case d.From == "" && node.Value == "ARG":
-		return d.declare(words, d.global, nil)
+		return d.declare(words, d.global, nil, nil)
 	case d.From == "":
 		return fmt.Errorf("%s comes before FROM, where only ARG may", node.Value)
 	}
@@ -177,10 +177,10 @@ func (d *Dockerfile) setBase(node *parser.Node, words []string) (err error) {
 }
 
 // declare adds the variables of an ARG to args. Each has the build's value, or else its own, or else that from before FROM.
-func (d *Dockerfile) declare(words []string, args, env map[string]string) error {
+func (d *Dockerfile) declare(words []string, args, env, imageEnv map[string]string) error {
 	for _, word := range words {
 		name, own, hasOwn := strings.Cut(word, "=")
-		own, err := expand(d.lexer, own, env, args)
+		own, err := expand(d.lexer, own, env, args, imageEnv)
 		if err != nil {
 			return err
 		}

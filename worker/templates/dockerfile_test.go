@@ -83,7 +83,7 @@ const sample = `ARG BASE=bash
 ARG SHARED=global
 from sandpit/$BASE AS only
 ARG SHARED
-ARG VERSION=1 UNSET
+ARG VERSION=1 UNSET TOOLS=$PATH/tools
 ENV PATH=/opt/$VERSION:$PATH GREETING="héllo \"you\"" OLD=$GREETING
 ENV LEGACY two words
 WORKDIR app
@@ -107,7 +107,7 @@ COPY <<-END /etc/note
 func TestADockerfileMeansWhatItDoesToDocker(t *testing.T) {
 	wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(sample)
 	must.Succeed(t, err)
-	const variables = `GREETING=héllo "you" LEGACY=two words OLD= PATH=/opt/2:/bin SHARED=global VERSION=2`
+	const variables = `GREETING=héllo "you" LEGACY=two words OLD= PATH=/opt/2:/bin SHARED=global TOOLS=/bin/tools VERSION=2`
 	want := []string{
 		`8 mkdir /workspace/app`, `9 mkdir /workspace/app/src`,
 		`10 root ["/bin/sh" "-c" "make     all"]`,

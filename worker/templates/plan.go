@@ -77,12 +77,16 @@ type Planned struct {
 	Plan plan.Plan
 	// Image is what the base's image says of itself. The worker sets it once the host has that image.
 	Image plan.Environment
+	// ImageID tells apart the images that have had its name, where it has no digest.
+	ImageID string
 
 	job        jobs.Job
 	dockerfile *Dockerfile
 	// base has no name if it is an image.
 	base    store.Template
 	allowed []string
+	// operators describes what the operator gives every step, apart from limits.
+	operators string
 	// mostS bounds the time of all steps together.
 	mostS float64
 }
@@ -122,6 +126,7 @@ func Plan(ctx context.Context, finder Finder, job jobs.Job, offer plan.Offer, ma
 			return nil, err
 		}
 	}
+	p.operators = fmt.Sprintf("%q %q %q", offer.Env, offer.Profiles[p.Plan.Language].Env, p.Plan.Mounts)
 	if p.Plan.Language = Language; job.Network == nil {
 		p.Plan.Steps[0].Allow = p.allowed
 	}

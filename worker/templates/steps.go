@@ -63,6 +63,8 @@ type walker struct {
 	image baseImage
 	files *entry
 	args  map[string]string
+	// sources counts those of all steps, which are held until the build ends.
+	sources int
 }
 
 // steps gives what is to be done, and the settings at the end. An error is a *jobs.InvalidError that names the line.
@@ -107,7 +109,7 @@ func (w *walker) follow(ctx context.Context, node *parser.Node) (_ *step, err er
 	case "WORKDIR":
 		return w.workdir(words[0])
 	case "ARG":
-		return nil, w.declare(words, w.args, w.env)
+		return nil, w.declare(words, w.args, w.env, w.image.env)
 	case "ENV":
 		return nil, w.setEnv(words)
 	}
@@ -228,8 +230,8 @@ func (w *walker) copy(ctx context.Context, node *parser.Node, words []string) (*
 		if c.sources = append(c.sources, found...); err != nil {
 			return nil, err
 		}
-		if len(c.sources) > maxEntries {
-			return nil, fmt.Errorf("COPY has more than %d sources", maxEntries)
+		if w.sources += len(found); w.sources > maxEntries {
+			return nil, fmt.Errorf("the sources of COPY come to more than %d; name folders instead", maxEntries)
 		}
 	}
 	to, err := w.expand(last)

@@ -147,9 +147,7 @@ func TestTemplatesInstallForEveryoneWithAptAndNpm(t *testing.T) {
 	f := newTemplateFleet(t, "node")
 	f.registry.SetDeb(localregistry.Package{Name: "greet", Version: "1.0", Files: map[string]string{"usr/bin/greet": "#!/bin/sh\nid -un greeter\n"}},
 		"chmod +x /usr/bin/greet; useradd --system greeter")
-	f.registry.AddNPM(localregistry.Package{Name: "shout", Version: "1.0.0", Files: map[string]string{
-		"package.json": `{"name": "shout", "version": "1.0.0", "bin": "index.js"}`, "index.js": "#!/usr/bin/env node\nconsole.log('HELLO')\n",
-	}})
+	f.registry.AddNPM(localregistry.Package{Name: "shout", Version: "1.0.0", Files: map[string]string{"cli.js": "#!/usr/bin/env node\nconsole.log('HELLO')\n"}})
 	f.registry.AddNPM(localregistry.Package{Name: "answer", Version: "1.0.0", Files: map[string]string{"index.js": "module.exports = 42"}})
 	f.Write("Dockerfile", fmt.Sprintf(`FROM sandpit/node
 RUN rm /etc/apt/sources.list.d/* && echo 'deb [trusted=yes] %s%s ./' >/etc/apt/sources.list && apt-get update && apt-get install -y greet
@@ -157,7 +155,7 @@ RUN npm install --registry %[1]s%[3]s -g shout && npm install --registry %[1]s%[
 `, f.url, localregistry.APTPath, localregistry.NPMPath))
 	f.replica("only", "docker")
 	f.Run("template", "build", "tools").Want(0, "Setting up greet")
-	result := f.job(`"language": "node", "template": "tools", "code": "console.log(require('answer'))", "command": "greet; shout; node main.js; rm -r node_modules"`)
+	result := f.job(`"language": "node", "template": "tools", "code": "console.log(require('answer'))", "command": "greet; /usr/local/bin/shout; node main.js; rm -r node_modules"`)
 	if result.Stdout != "greeter\nHELLO\n42\n" || result.Status != jobs.StatusSucceeded {
 		t.Errorf("got %+v", result)
 	}
@@ -171,7 +169,8 @@ func TestATemplateOnAnAllowedImageIsPinnedToIt(t *testing.T) {
 		Files: map[string]string{"/opt/bin/note": "#!/bin/sh\necho \"$PWD $A\"\n", "/testbed/old": "old\n"},
 	})
 	f := newTemplateFleet(t, "bash")
-	f.replica("only", "docker", "DOCKER_CONFIG="+registry.Config, "SANDPIT_IMAGE_ALLOW="+registry.Host+"/bench/*")
+	f.Shell = f.With("DOCKER_CONFIG="+registry.Config, "SANDPIT_IMAGE_ALLOW="+registry.Host+"/bench/*")
+	stop := f.replica("first", "docker")
 	build := func(from string) Outcome {
 		return f.Pipe("# A task.\nFROM "+from+"\nENV A=$A-template\nRUN note >new\n", "template", "build", "task", "--file", "-")
 	}
@@ -185,6 +184,17 @@ func TestATemplateOnAnAllowedImageIsPinnedToIt(t *testing.T) {
 	if result.Stdout != "old\n/testbed image-template\n/testbed image-template\n" {
 		t.Errorf("got %+v", result)
 	}
+
+	// A name that was given on the host has no digest, and may come to mean another image.
+	local := registry.Host + "/bench/local:1"
+	other, _ := registry.Push("bench/other:1", oci.Image{Shell: true, Dir: "/testbed", Env: []string{"PATH=/opt/bin:/bin", "A=image"}})
+	build(other).Want(1, "note: not found")
+	must.Succeed(t, exec.Command("docker", "tag", ref, local).Run())
+	build(local).Want(0)
+	stop()
+	must.Succeed(t, exec.Command("docker", "tag", other, local).Run())
+	f.replica("second", "docker")
+	build(local).Want(1, "note: not found")
 }
 
 func TestTemplatesHaveVersionsAndBelongToOneQueue(t *testing.T) {

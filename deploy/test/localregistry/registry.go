@@ -129,10 +129,14 @@ func encode(value object) string {
 }
 
 // AddNPM publishes a package whose main file is index.js, and returns its integrity value for a lock file.
+// A cli.js becomes a command with the package's name.
 func (r *Registry) AddNPM(p Package) (integrity string) {
 	manifest := object{"name": p.Name, "version": p.Version}
 	if p.Requires != nil {
 		manifest["dependencies"] = p.Requires
+	}
+	if _, has := p.Files["cli.js"]; has {
+		manifest["bin"] = object{p.Name: "cli.js"}
 	}
 	archive := tarball("package/", p.filesWith(map[string]string{"package.json": encode(manifest)}))
 	sum := sha512.Sum512(archive)

@@ -87,6 +87,8 @@ type Request struct {
 	KeepWorkspace bool
 	// KeepArchive keeps it as one archive, which is all that workers of the first release can read.
 	KeepArchive bool
+	// KeepOnlySuccess spares the reading of a workspace whose last step has failed.
+	KeepOnlySuccess bool
 	// KeepMB, unless 0, replaces the runner's WorkspaceMB, and leaves it to the caller to bound all the root's layers together.
 	KeepMB int
 	// Compiles is set if the first step is the profile's own compile step, which may be shared through Builds.

@@ -31,7 +31,8 @@ type Artifact struct {
 // collect reads the artifacts and the workspace out of the sandbox. They wait in the spool, so that an
 // outage of the object store cannot cost the sandbox's content.
 func (r *Run) collect(ctx context.Context) error {
-	wantsArtifacts, wantsWorkspace := len(r.request.Artifacts) > 0, r.request.KeepWorkspace
+	wantsArtifacts := len(r.request.Artifacts) > 0
+	wantsWorkspace := r.request.KeepWorkspace && (!r.request.KeepOnlySuccess || r.result.Status == jobs.StatusSucceeded)
 	if !wantsArtifacts && !wantsWorkspace {
 		return nil
 	}
