@@ -1,8 +1,9 @@
 # Jobs that change a default image, as a template does. The form is that of toolchains.yaml.
 
-- name: sudo and apt install through the proxy, and git works in another user's folder
+- name: apt installs through the proxy, and git works in another user's folder
   job:
     language: bash
+    user: root
     writable_root: true
     env: {http_proxy: "http://127.0.0.1:3128"}
     files:
@@ -25,36 +26,9 @@
       dpkg-deb --root-owner-group -Znone --build six six.deb >/dev/null
       (cat six/DEBIAN/control; printf 'Filename: six.deb\nSize: %s\nSHA256: %.64s\n' $(wc -c <six.deb) "$(sha256sum six.deb)") >Packages
       perl proxy.pl >/dev/null 2>&1
-      sudo sh -ec '
-        printf "Types: deb\nURIs: http://127.0.0.1:1\nSuites: ./\nTrusted: yes\n" >/etc/apt/sources.list.d/debian.sources
-        apt-get -qq update && apt-get -qq install six >/dev/null
-        git init -q /srv && git -C /srv commit -q --allow-empty -m first'
-      six; git -C /srv log --format=%s
+      printf 'Types: deb\nURIs: http://127.0.0.1:1\nSuites: ./\nTrusted: yes\n' >/etc/apt/sources.list.d/debian.sources
+      apt-get -qq update && apt-get -qq install six >/dev/null
+      git init -q /srv && git -C /srv commit -q --allow-empty -m first
+      runuser -u sandpit -- sh -c 'six; git -C /srv log --format=%s'
     kind: run
   stdout: "6\nfirst\n"
-
-- name: root's pip installs for everyone, in front of a package of the image
-  job:
-    language: python
-    user: root
-    writable_root: true
-    code: |
-      import zipfile
-      with zipfile.ZipFile("requests-99-py3-none-any.whl", "w") as wheel:
-          wheel.writestr("requests.py", "")
-          wheel.writestr("requests-99.dist-info/METADATA", "Metadata-Version: 2.1\nName: requests\nVersion: 99\n")
-          wheel.writestr("requests-99.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-          wheel.writestr("requests-99.dist-info/RECORD", "")
-    command: python main.py && pip install -q *.whl && runuser -u sandpit -- python -c 'import requests; print(requests.__file__)'
-  stdout: "/usr/local/lib/python3.13/dist-packages/requests.py\n"
-
-- name: root's npm installs for everyone
-  job:
-    language: node
-    user: root
-    writable_root: true
-    files:
-      - {path: six/package.json, content: '{"name": "six", "version": "1.0.0", "bin": "index.js"}'}
-      - {path: six/index.js, content: "#!/usr/bin/env node\nmodule.exports = 6"}
-    command: npm install -g --install-links ./six >/dev/null && rm -r six && command -v six && runuser -u sandpit -- node -p 'require("six")'
-  stdout: "/usr/local/bin/six\n6\n"

@@ -346,3 +346,33 @@
       - command: [ruby, -e, "require 'six'; puts SIX * 7; Process.kill(:KILL, $$)"]
   stdout: "42\n"
   signal: SIGKILL
+
+- name: sudo works where the root is writable
+  job: {language: bash, writable_root: true, code: sudo id -un}
+  stdout: "root\n"
+
+- name: root's pip installs for everyone, in front of a package of the image
+  job:
+    language: python
+    user: root
+    writable_root: true
+    code: |
+      import zipfile
+      with zipfile.ZipFile("requests-99-py3-none-any.whl", "w") as wheel:
+          wheel.writestr("requests.py", "")
+          wheel.writestr("requests-99.dist-info/METADATA", "Metadata-Version: 2.1\nName: requests\nVersion: 99\n")
+          wheel.writestr("requests-99.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+          wheel.writestr("requests-99.dist-info/RECORD", "")
+    command: python main.py && pip install -q *.whl && runuser -u sandpit -- python -c 'import requests; print(requests.__file__)'
+  stdout: "/usr/local/lib/python3.13/dist-packages/requests.py\n"
+
+- name: root's npm installs for everyone
+  job:
+    language: node
+    user: root
+    writable_root: true
+    files:
+      - {path: six/package.json, content: '{"name": "six", "version": "1.0.0", "bin": "index.js"}'}
+      - {path: six/index.js, content: "#!/usr/bin/env node\nmodule.exports = 6"}
+    command: npm install -g --install-links ./six >/dev/null && rm -r six && command -v six && runuser -u sandpit -- node -p 'require("six")'
+  stdout: "/usr/local/bin/six\n6\n"
