@@ -9,7 +9,10 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 )
 
-const inquestTimeout = 20 * time.Second
+const (
+	inquestTimeout             = 20 * time.Second
+	exitKilled, exitTerminated = 128 + 9, 128 + 15
+)
 
 // ending is how a sandbox's first process ended.
 type ending struct {
@@ -20,7 +23,10 @@ type ending struct {
 }
 
 // maybeSignalled is false of a guest that was cut off from us, which exits with 0, and of one that lacked memory.
-func (e *ending) maybeSignalled() bool { return e != nil && e.exitCode != 0 && !e.oomKilled }
+// Linux lets SIGKILL reach a first process only from outside.
+func (e *ending) maybeSignalled(gvisor bool) bool {
+	return e != nil && e.exitCode != 0 && !e.oomKilled && (gvisor || e.exitCode != exitKilled)
+}
 
 const endedByRoot = "sandpit: the sandbox's first process was killed or stopped, which ends the sandbox\n"
 
@@ -46,7 +52,7 @@ func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcom
 	case errors.Is(err, client.ErrLost):
 		end = s.inquest(ctx)
 		outcome.Limit = s.causeOfDeath(end, s.NearLimit)
-		byRoot = outcome.Limit == "" && s.HasRoot && end.maybeSignalled()
+		byRoot = outcome.Limit == "" && s.HasRoot && end.maybeSignalled(s.gvisor)
 	case errors.Is(err, client.ErrSilent) && s.gvisor && reached == runtimes.LimitCPU:
 		outcome.Limit = reached
 	case errors.Is(err, client.ErrSilent) && s.gvisor && s.keptBusy(ctx, outcome.Wall-outcome.Starved):
@@ -75,9 +81,8 @@ func (s *sandbox) causeOfDeath(end *ending, nearLimit func(runtimes.Limit) bool)
 	if end == nil {
 		return ""
 	}
-	const killed, terminated = 128 + 9, 128 + 15
 	// The guest exits with 0 when it is cut off from us.
-	crashed := end.exitCode != 0 && end.exitCode != killed && end.exitCode != terminated
+	crashed := end.exitCode != 0 && end.exitCode != exitKilled && end.exitCode != exitTerminated
 	switch {
 	case s.gvisor && nearLimit(runtimes.LimitProcesses) && !nearLimit(runtimes.LimitMemory) && (crashed || end.oomKilled):
 		return runtimes.LimitProcesses // gVisor's own threads and memory grow with the processes.

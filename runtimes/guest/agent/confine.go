@@ -49,8 +49,12 @@ func confine(setup wire.Setup, kept uint32) error {
 		return errors.New("the guest is not the sandbox's first process")
 	}
 	runtime.GOMAXPROCS(1)
+	var rules []unix.SockFilter
+	if setup.Kernel == wire.GVisor && (setup.WritableRoot || setup.User != "") {
+		rules = denyDevices()
+	}
 	if setup.WritableRoot {
-		return confineWithRoot(setup.Kernel, kept)
+		return confineWithRoot(setup.Kernel, kept, rules)
 	}
 	if setup.Cell && setup.Kernel == wire.Linux {
 		// The spawner has done the rest before there were threads, each of which would now need a signal.
@@ -72,16 +76,16 @@ func confine(setup wire.Setup, kept uint32) error {
 	if err := setCapabilities(func(sets *unix.CapUserData) { sets.Effective, sets.Permitted = kept, kept }); err != nil {
 		return fmt.Errorf("drop capabilities: %w", err)
 	}
-	return installFilter()
+	return installFilter(rules...)
 }
 
 // confineWithRoot lets a program that is root, or setuid root, have rootCapabilities and no others.
-func confineWithRoot(kernel wire.Kernel, kept uint32) error {
+func confineWithRoot(kernel wire.Kernel, kept uint32, rules []unix.SockFilter) error {
 	err := narrowBoundingSet(rootCapabilities)
 	if kernel == wire.Linux {
 		err = errors.Join(err, checkProfile(), holdThreads())
 	}
-	err = errors.Join(err, installFilter(), setCapabilities(func(sets *unix.CapUserData) { *sets = unix.CapUserData{Effective: kept, Permitted: kept} }))
+	err = errors.Join(err, installFilter(rules...), setCapabilities(func(sets *unix.CapUserData) { *sets = unix.CapUserData{Effective: kept, Permitted: kept} }))
 	if err != nil {
 		return fmt.Errorf("restrict root: %w", err)
 	}

@@ -69,7 +69,7 @@ func StartSharedForkServer(ahead runtimes.Ahead, appArmor string, control int) (
 	if ahead.Interpreter != "python" || searchesWorkspace(ahead.Env, runtimes.WorkspaceDir) {
 		return 0, errors.New("this interpreter cannot be forked")
 	}
-	filter, err := binary.Append(nil, binary.NativeEndian, buildFilter())
+	filter, err := binary.Append(nil, binary.NativeEndian, buildFilter(nil))
 	if err != nil {
 		return 0, err
 	}

@@ -27,8 +27,8 @@ const newNamespaces = unix.CLONE_NEWUSER | unix.CLONE_NEWNS | unix.CLONE_NEWPID 
 
 // installFilter gives every runtime the same floor: gVisor ignores Docker's profile, and a VM has none.
 // In a cell it also takes back the calls that the spawner's profile adds to Docker's.
-func installFilter() error {
-	filter := buildFilter()
+func installFilter(more ...unix.SockFilter) error {
+	filter := buildFilter(more)
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 	thread, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
 	if errno != 0 || thread != 0 {
@@ -38,7 +38,7 @@ func installFilter() error {
 }
 
 // buildFilter refuses every call on another architecture than these two.
-func buildFilter() []unix.SockFilter {
+func buildFilter(more []unix.SockFilter) []unix.SockFilter {
 	architecture := map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}[runtime.GOARCH]
 	const (
 		callOffset, architectureOffset, firstArgumentOffset, secondArgumentOffset = 0, 4, 16, 24
@@ -57,7 +57,8 @@ func buildFilter() []unix.SockFilter {
 		when(unix.BPF_JEQ, unix.SYS_CLONE, load(firstArgumentOffset), when(unix.BPF_JSET, newNamespaces, deny), allow),
 		// A lease on a file that sandboxes share would hold up the others. Some file systems refuse one so, too.
 		when(unix.BPF_JEQ, unix.SYS_FCNTL, load(secondArgumentOffset), when(unix.BPF_JEQ, unix.F_SETLEASE, refusal(unix.EINVAL)), allow),
-		when(unix.BPF_JEQ, unix.SYS_SOCKET, load(firstArgumentOffset), socket, deny))
+		when(unix.BPF_JEQ, unix.SYS_SOCKET, load(firstArgumentOffset), socket, deny),
+		more)
 	for _, call := range deniedCalls {
 		calls = append(calls, when(unix.BPF_JEQ, call, deny)...)
 	}
@@ -65,6 +66,18 @@ func buildFilter() []unix.SockFilter {
 		calls = append(calls, when(unix.BPF_JEQ, unix.SYS_MQ_OPEN, absent)...)
 	}
 	return slices.Concat(load(architectureOffset), when(unix.BPF_JEQ, architecture, calls, allow), absent)
+}
+
+// denyDevices is for gVisor, whose mknod asks for no capability.
+func denyDevices() []unix.SockFilter {
+	const secondArgumentOffset, thirdArgumentOffset, amd64Mknod = 24, 32, 133
+	// Block devices have this bit too.
+	byMode := slices.Concat(when(unix.BPF_JSET, unix.S_IFCHR, refusal(unix.EPERM)), verdict(unix.SECCOMP_RET_ALLOW))
+	calls := when(unix.BPF_JEQ, unix.SYS_MKNODAT, load(thirdArgumentOffset), byMode)
+	if runtime.GOARCH == "amd64" {
+		calls = append(calls, when(unix.BPF_JEQ, amd64Mknod, load(secondArgumentOffset), byMode)...)
+	}
+	return calls
 }
 
 func listsMessageQueues() bool {

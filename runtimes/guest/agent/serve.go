@@ -215,7 +215,7 @@ func (a *agent) prepare(_ *request, setup wire.Setup) (reply wire.Reply, err err
 	if a.meter, err = openMeter(setup); err != nil {
 		return reply, err
 	}
-	if a.storage, err = openStorage(setup, user.owner()); err != nil {
+	if a.storage, err = openStorage(setup, user.owner(), a.children.hasRoot); err != nil {
 		return reply, err
 	}
 	a.monitor = &monitor{agent: a, woken: make(chan struct{}, 1)}

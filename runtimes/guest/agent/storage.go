@@ -32,9 +32,8 @@ type storage struct {
 	metered     bool
 	disk, carry int64
 	// mounted is the most that the kernel may let each of the two hold. On gVisor that stays as it was at the start.
-	mounted int64
-	// filler is a nameless file that takes the part of Size.CarryMB which Load left unused, so that programs do not get it.
-	filler      *os.File
+	mounted     int64
+	filler      filler
 	fillerBytes int64
 }
 
@@ -56,7 +55,7 @@ type diskUsage struct {
 	full, exceeded bool
 }
 
-func openStorage(setup wire.Setup, owner tree.Owner) (*storage, error) {
+func openStorage(setup wire.Setup, owner tree.Owner, hasRoot bool) (*storage, error) {
 	s := &storage{
 		workspace: folder{setup.Root + runtimes.WorkspaceDir, 0o755},
 		tmp:       folder{setup.Root + "/tmp", fs.ModeSticky | 0o777},
@@ -83,10 +82,7 @@ func openStorage(setup wire.Setup, owner tree.Owner) (*storage, error) {
 	s.writer = tree.Writer{Root: root, Owner: tree.KeepOwner}
 	if s.limited {
 		s.writer.Owner = owner
-		if s.filler, err = os.CreateTemp(fillerDir, ""); err != nil {
-			return nil, err
-		}
-		if err := os.Remove(s.filler.Name()); err != nil {
+		if s.filler, err = newFiller(fillerDir, hasRoot && setup.Kernel == wire.GVisor); err != nil {
 			return nil, err
 		}
 		// The smallest carry, which most jobs have, is taken now rather than while one waits.
@@ -107,18 +103,11 @@ func (s *storage) makeReady() error {
 }
 
 // setFiller is cheap for a small change.
-func (s *storage) setFiller(bytes int64) (err error) {
-	switch {
-	case !s.limited:
+func (s *storage) setFiller(bytes int64) error {
+	if !s.limited || bytes == s.fillerBytes {
 		return nil
-	case bytes < s.fillerBytes:
-		err = s.filler.Truncate(bytes)
-	case bytes > s.fillerBytes:
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			err = unix.Fallocate(int(s.filler.Fd()), 0, s.fillerBytes, bytes-s.fillerBytes)
-		}
 	}
-	if err != nil {
+	if err := s.filler.resize(s.fillerBytes, bytes); err != nil {
 		return fmt.Errorf("set aside the workspace's spare room: %w", err)
 	}
 	s.fillerBytes = bytes
