@@ -20,6 +20,11 @@ const (
 	fresh      = "fresh"
 	scrubbed   = "scrubbed"
 	quotas     = "quotas"
+
+	writableRoot   = "writable-root"
+	changesBeside  = "changes-neighbour"
+	changesAfter   = "changes-next"
+	changesInImage = "changes-image"
 )
 
 // claim is what a probe proves, and what to do if it does not.
@@ -77,7 +82,7 @@ var neighbourClaims = []claim{
 	{probe.ProcMasks, "the kernel's files in /proc are closed", "Containers need Docker's masked and read-only paths." + fixRewrites},
 }
 
-var claims = slices.Concat(isolationClaims, neighbourClaims, []claim{
+var plainClaims = slices.Concat(isolationClaims, neighbourClaims, []claim{
 	{quotas, "a neighbour cannot use up kernel quotas", "Each cell needs host ids, and an owner of its user namespace, that no other has. " + fixGuest},
 	{caches, "caches are read-only", "Caches need read-only mounts." + fixRewrites},
 	{memory, "memory is capped", fixCgroup("memory") + " With swap on cgroup v1, boot with swapaccount=1."},
@@ -90,6 +95,42 @@ var claims = slices.Concat(isolationClaims, neighbourClaims, []claim{
 	{fresh, "a fresh sandbox holds nothing of the last job", fixShared},
 	{scrubbed, "a reused sandbox holds nothing of the last job", "Do not use `reuse` until this passes. " + fixGuest},
 })
+
+// fixRoot is for the probes that only root could fail.
+const fixRoot = "Set SANDPIT_FORBID_USER and SANDPIT_FORBID_WRITABLE_ROOT until this passes. " + fixGuest + fixRewrites
+
+var wallClaims = []claim{
+	{probe.HostUser, "root is nobody on the host", fixRoot},
+	{probe.Capabilities, "root has capabilities only over files and users", fixRoot},
+	{probe.Guest, "root cannot write to the guest, or limit it", fixRoot},
+	{probe.Limits, "root cannot raise its limits", fixRoot},
+	{probe.NewDevices, "root cannot make a device that works", fixRoot},
+	{probe.Mounts, "the guest's program, caches and mounts are read-only", fixRoot},
+}
+
+// rootClaims are the plain ones, less those that a writable root gives up, and then root's own.
+func rootClaims() []claim {
+	all := slices.DeleteFunc(slices.Clone(plainClaims), func(c claim) bool {
+		return slices.Contains([]string{probe.Guest, probe.Capabilities, probe.Setuid, probe.Root}, c.probe)
+	})
+	all = slices.Concat(all, wallClaims, []claim{
+		{changesBeside, "root's changes do not reach a neighbour", fixRoot},
+		{changesAfter, "root's changes do not reach the next sandbox", fixRoot},
+		{changesInImage, "root's changes do not reach the image", fixRoot},
+	})
+	for i := range all {
+		switch all[i].probe {
+		case probe.Devices:
+			all[i].claim = "root can write to no shared /dev"
+		case probe.ProcMasks:
+			all[i].claim = "the host kernel's files in /proc are closed"
+		}
+		all[i].probe = asRoot + all[i].probe
+	}
+	return all
+}
+
+var claims = slices.Concat(plainClaims, []claim{{writableRoot, "a writable root is given or refused", fixGuest}}, rootClaims())
 
 func (c claim) fixFor(runtime string) string {
 	switch runtime {

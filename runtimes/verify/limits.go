@@ -47,7 +47,7 @@ func tryProcesses(ctx context.Context, s session) error {
 }
 
 func tryDisk(ctx context.Context, s session) error {
-	written, err := s.count(ctx, probe.Fill, diskTriedMB)
+	written, err := s.count(ctx, s.either(probe.Fill, probe.FillRoot), diskTriedMB)
 	s.record(disk, written > 0 && written <= diskLimitMB, "%d of %d MB were written, under a limit of %d", written, diskTriedMB, diskLimitMB)
 	return err
 }
@@ -55,7 +55,7 @@ func tryDisk(ctx context.Context, s session) error {
 // trySharedDisk puts less than the limit in each of the workspace and /tmp, and more in both.
 func trySharedDisk(ctx context.Context, s session) error {
 	const spreadMB = diskLimitMB * 3 / 2
-	outcome, err := s.sandbox.Exec(ctx, command(probe.Spread, spreadMB))
+	outcome, err := s.sandbox.Exec(ctx, command(s.either(probe.Spread, probe.SpreadRoot), spreadMB))
 	if outcome.Limit == runtimes.LimitDisk {
 		s.record(sharedDisk, true, "stopped on the way to %d MB, under a limit of %d", spreadMB, diskLimitMB)
 	} else {

@@ -84,7 +84,7 @@ func TestSharedQuotasAreLeftAlone(t *testing.T) {
 		return sharing{sandbox}, err
 	}
 	for _, runtime := range []runtimes.Runtime{answering(t, nil), declared} {
-		if slices.ContainsFunc(run(t, verify.Full, runtime).Results, func(r verify.Result) bool { return r.Probe == "quotas" }) {
+		if slices.ContainsFunc(run(t, verify.Full, runtime).Results, func(r verify.Result) bool { return strings.HasSuffix(r.Probe, "quotas") }) {
 			t.Errorf("the quotas were tried on %s", runtime.Name())
 		}
 	}

@@ -32,13 +32,25 @@ type trial func(ctx context.Context, s session) error
 
 // spec is generous with memory and CPU. Their probes get sandboxes of their own, so that no other meets those limits.
 func (v *verifier) spec() runtimes.Spec {
-	return runtimes.Spec{
+	spec := runtimes.Spec{
 		Image: v.Image, Mounts: v.Mounts,
 		Size: runtimes.Size{
 			MemoryMB: 256, CPUs: 1, Pids: processLimit, DiskMB: diskLimitMB,
 			CarryMB: runtimes.CarryClass(int64(len(v.program))),
 		},
 	}
+	if v.prefix == asRoot {
+		spec.User, spec.Storage.WritableRoot = "root", true
+	}
+	return spec
+}
+
+// either picks the action for whom the programs run as.
+func (v *verifier) either(plain, root string) string {
+	if v.prefix == asRoot {
+		return root
+	}
+	return plain
 }
 
 // inSandbox gives a sandbox its size in the way that a job's gets it, so that those are the limits that are tried.
@@ -124,11 +136,11 @@ func (s session) recordFinding(name string, finding Result) {
 	if finding.Seen == "" {
 		finding = Result{Seen: "the probe gave no answer"}
 	}
-	s.results[name] = finding
+	s.results[s.prefix+name] = finding
 }
 
 func (s session) record(name string, passed bool, format string, args ...any) {
-	s.results[name] = Result{Passed: passed, Seen: fmt.Sprintf(format, args...)}
+	s.results[s.prefix+name] = Result{Passed: passed, Seen: fmt.Sprintf(format, args...)}
 }
 
 func succeeded(outcome runtimes.Outcome) bool {

@@ -53,26 +53,42 @@ func (r Report) Err() error {
 	return fmt.Errorf("the %s runtime fails its isolation check (%s): %s. %s", r.Runtime, strings.Join(names, ", "), failed[0].Seen, failed[0].Mend)
 }
 
-// Full runs every probe, in three sandboxes. An error means that they could not be run; a probe
-// that failed is in the report. The runtime keeps a copy of one tiny cache, for a janitor to remove.
+// Full runs every probe, in three sandboxes, and in three more as root if the runtime gives a writable root. An error means that
+// they could not be run; a probe that failed is in the report. The runtime keeps a copy of one tiny cache, for a janitor to remove.
 func Full(ctx context.Context, config Config) (Report, error) {
 	return run(ctx, config, func(v *verifier) error {
-		traces := newTraces()
-		cached, small, slow := v.spec(), v.spec(), v.spec()
-		cached.Caches, small.Size.MemoryMB, slow.Size.CPUs = []runtimes.Cache{ownCache()}, memoryLimitMB, cpuLimit
-		// The fresh sandbox looks while the used one is still there, and before a scrub can hide a leak.
-		// Running out of memory may end a sandbox, so that comes last.
-		inSecondSandbox := func(ctx context.Context, first session) error {
-			next := neighbour{first}
-			return v.inSandbox(ctx, small, traces.seekInFresh, next.tryReach, next.tryQuotas, tryMemory)
-		}
-		err := v.inSandbox(ctx, cached,
-			tryIsolation, tryCache, tryDisk, tryOutput, tryProcesses, tryTime, traces.plant, inSecondSandbox, traces.seekAfterScrub)
+		inImage, err := v.tryAsRoot(ctx)
 		if err != nil {
-			return err
+			return fmt.Errorf("as root: %w", err)
 		}
-		return v.inSandbox(ctx, slow, tryCPU, trySharedDisk)
+		return v.tryAll(ctx, moreTrials{after: inImage})
 	})
+}
+
+// moreTrials run in the first sandbox, in one beside it, and in one after it has gone.
+type moreTrials struct{ first, beside, after []trial }
+
+func (v *verifier) tryAll(ctx context.Context, more moreTrials) error {
+	traces := newTraces()
+	cached, small, slow := v.spec(), v.spec(), v.spec()
+	cached.Caches, small.Size.MemoryMB, slow.Size.CPUs = []runtimes.Cache{ownCache()}, memoryLimitMB, cpuLimit
+	// The fresh sandbox looks while the used one is still there, and before a scrub can hide a leak.
+	// Running out of memory may end a sandbox, so that comes last.
+	inSecondSandbox := func(ctx context.Context, first session) error {
+		next := neighbour{first}
+		return v.inSandbox(ctx, small, append(more.beside, traces.seekInFresh, next.tryReach, next.tryQuotas, tryMemory)...)
+	}
+	err := v.inSandbox(ctx, cached, slices.Concat([]trial{tryIsolation}, more.first,
+		[]trial{tryCache, tryDisk, tryOutput, tryProcesses, tryTime, traces.plant, inSecondSandbox, traces.seekAfterScrub})...)
+	if err != nil {
+		return err
+	}
+	// A disk has another kind of quota than memory has, so one of root's sandboxes is on a disk if it can be.
+	if layering, has := v.Runtime.(runtimes.Layering); has && v.prefix == asRoot {
+		slow.Storage.OnDisk = true
+		slow.Storage.OnDisk = layering.CheckStorage(ctx, slow) == nil
+	}
+	return v.inSandbox(ctx, slow, append(more.after, tryCPU, trySharedDisk)...)
 }
 
 // Short runs the probes that take no time, in one sandbox. It suits a worker's start.
@@ -87,6 +103,8 @@ type verifier struct {
 	Config
 	program []byte
 	results map[string]Result
+	// prefix is asRoot for the part of a run whose programs are root.
+	prefix string
 }
 
 func run(ctx context.Context, config Config, probes func(*verifier) error) (Report, error) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/native"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
 	"github.com/sandpit-run/sandpit/runtimes/verify/probe"
@@ -35,15 +36,29 @@ func docker(t *testing.T) runtimes.Runtime { return testenv.Engine(t).Runtime(ru
 // The conformance suite shows that they all pass on each runtime as it is.
 var weaknesses = map[string]struct {
 	weaken func(*testing.T) runtimes.Runtime
-	fail   string
+	// Those in both must notice it as root too.
+	both, only string
 }{
-	"no sandbox":           {noSandbox, "root docker-socket host-files loopback interfaces"},
-	"root with privileges": {privileged, "mount unshare modules bpf raw-sockets ptrace guest capabilities setuid root caches"},
-	"loose limits":         {looseLimits, "memory cpu processes disk disk-shared output time environment scrubbed"},
-	"loopback down":        {loopbackDown, "own-loopback"},
-	"one sandbox for all":  {oneForAll, "fresh neighbour-processes neighbour-files neighbour-terminals neighbour-loopback neighbour-sockets neighbour-ipc"},
-	"beside the spawner":   {besideSpawner, "spawner-socket spawner-files own-processes dev cgroups keyrings proc-masks"},
-	"one user for all":     {oneUser, "quotas"},
+	"no sandbox": {noSandbox, "docker-socket host-files loopback interfaces", "root"},
+	"root with privileges": {
+		privileged, "mount unshare modules bpf raw-sockets ptrace guest capabilities caches",
+		"setuid root root/host-user root/limits root/devices root/mounts",
+	},
+	"loose limits":        {looseLimits, "memory cpu processes disk disk-shared output time environment scrubbed", ""},
+	"loopback down":       {loopbackDown, "own-loopback", ""},
+	"one sandbox for all": {oneForAll, "fresh neighbour-processes neighbour-files neighbour-terminals neighbour-loopback neighbour-sockets neighbour-ipc", ""},
+	"beside the spawner":  {besideSpawner, "spawner-socket spawner-files own-processes dev cgroups keyrings proc-masks", ""},
+	"one user for all":    {oneUser, "quotas", ""},
+	"one root for all":    {oneRoot, "", "root/changes-neighbour root/changes-next root/changes-image"},
+	"root not given":      {rootNotGiven, "", "writable-root"},
+}
+
+func mustFail(weakness string) []string {
+	probes := strings.Fields(weaknesses[weakness].only)
+	for name := range strings.FieldsSeq(weaknesses[weakness].both) {
+		probes = append(probes, name, "root/"+name)
+	}
+	return probes
 }
 
 // parts gives, for each probe that tries several things, what it must name under its weakness.
@@ -55,6 +70,9 @@ var parts = map[string][]string{
 	"keyrings":        {"add_key", "keyctl", "request_key", "/proc/keys"},
 	"proc-masks":      {"/proc/keys", "/proc/timer_list", "/proc/sys/"},
 	"quotas":          {"refused POSIX queues", "and inotify instances ("},
+	"host-user":       {"the host's root"},
+	"devices":         {"a working device in /dev"},
+	"mounts":          {"/.sandpit/sandpit-guest writable", "/.sandpit writable", "/caches/sandpit-verify writable"},
 }
 
 func TestEachProbeCanFail(t *testing.T) {
@@ -64,21 +82,21 @@ func TestEachProbeCanFail(t *testing.T) {
 			t.Parallel()
 			report, noticed := run(t, verify.Full, weakness.weaken(t)), 0
 			for _, result := range report.Results {
-				if !slices.Contains(strings.Fields(weakness.fail), result.Probe) {
+				if !slices.Contains(mustFail(name), result.Probe) {
 					continue
 				}
 				noticed++
 				if result.Passed || result.Mend == "" || strings.Contains(result.Seen, "no answer") {
 					t.Errorf("not noticed, or no advice: %+v", result)
 				}
-				for _, part := range parts[result.Probe] {
+				for _, part := range parts[strings.TrimPrefix(result.Probe, "root/")] {
 					if !strings.Contains(result.Seen, part) {
 						t.Errorf("%q was not noticed: %+v", part, result)
 					}
 				}
 			}
-			if noticed != len(strings.Fields(weakness.fail)) {
-				t.Errorf("only %d of these ran: %s", noticed, weakness.fail)
+			if noticed != len(mustFail(name)) {
+				t.Errorf("only %d of these ran: %s", noticed, mustFail(name))
 			}
 			if report.Passed || report.Err() == nil {
 				t.Error("the report passed")
@@ -96,13 +114,23 @@ func TestEachProbeHasAWeakness(t *testing.T) {
 	for _, result := range report.Results {
 		tried = append(tried, result.Probe)
 	}
-	for _, weakness := range weaknesses {
-		weakened = append(weakened, strings.Fields(weakness.fail)...)
+	for name := range weaknesses {
+		weakened = append(weakened, mustFail(name)...)
 	}
 	slices.Sort(tried)
 	slices.Sort(weakened)
 	if weakened = slices.Compact(weakened); !slices.Equal(tried, weakened) {
 		t.Errorf("the probes are %v, and those shown to fail are %v", tried, weakened)
+	}
+}
+
+func TestARuntimeThatRefusesRootIsNotTriedAsRoot(t *testing.T) {
+	t.Parallel()
+	runtime := answering(t, nil)
+	runtime.Runtime = native.Runtime{GuestPath: testenv.Guest(t)}
+	results := run(t, verify.Full, runtime).Results
+	if last := results[len(results)-1]; last.Probe != "writable-root" || !last.Passed || !strings.Contains(last.Seen, "refused") {
+		t.Errorf("the last is %+v", last)
 	}
 }
 
@@ -143,7 +171,7 @@ func TestASandboxIsResizedBeforeItIsLoaded(t *testing.T) {
 // answering runs only the given actions, to save containers and waits. The others succeed at once, and print 0.
 func answering(t *testing.T, exec execFunc, actions ...string) weakened {
 	return weakened{
-		Runtime: native.Runtime{GuestPath: testenv.Guest(t)},
+		Runtime: ignoringRoot{native.Runtime{GuestPath: testenv.Guest(t)}},
 		exec: func(ctx context.Context, s runtimes.Sandbox, e runtimes.Exec) (runtimes.Outcome, error) {
 			if slices.Contains(actions, e.Argv[2]) {
 				return exec(ctx, s, e)
@@ -167,16 +195,27 @@ func noSandbox(t *testing.T) runtimes.Runtime { return answering(t, plainly, pro
 
 // privileged runs the probes of isolation as root, in a container of the test's own with no network.
 func privileged(t *testing.T) runtimes.Runtime {
-	cache := t.TempDir()
-	if err := os.WriteFile(filepath.Join(cache, probe.CacheFile), nil, 0o600); err != nil {
-		t.Fatal(err)
+	dir := t.TempDir()
+	for _, file := range []string{probe.CacheFile, filepath.Base(guest.Path)} {
+		if err := os.WriteFile(filepath.Join(dir, file), nil, 0o600); err != nil {
+			t.Fatal(err)
+		}
 	}
 	return answering(t, through(container(t,
-		"--cap-add=SYS_ADMIN", "--cap-add=SYS_MODULE", "--cap-add=SYS_PTRACE",
+		"--cap-add=SYS_ADMIN", "--cap-add=SYS_MODULE", "--cap-add=SYS_PTRACE", "--cap-add=SYS_RESOURCE",
 		"--security-opt=seccomp=unconfined", "--security-opt=apparmor=unconfined",
-		"--volume="+cache+":/caches/sandpit-verify",
+		"--volume="+dir+":/caches/sandpit-verify", "--volume="+dir+":"+filepath.Dir(guest.Path),
 		// The shell stays, and stands for the guest.
-		testenv.Image(t, "bash"), "sh", "-c", `"$@"; exit`, "sh")), probe.Isolation, probe.Cache)
+		testenv.Image(t, "bash"), "sh", "-c", `"$@"; exit`, "sh")), probe.Isolation, probe.Cache, probe.Walls)
+}
+
+// oneRoot gives all its containers the same /etc.
+func oneRoot(t *testing.T) runtimes.Runtime {
+	return answering(t, through(container(t, "--volume="+t.TempDir()+":/etc", testenv.Image(t, "bash"))), probe.Mark, probe.FindMarks)
+}
+
+func rootNotGiven(t *testing.T) runtimes.Runtime {
+	return answering(t, through(container(t, "--read-only", testenv.Image(t, "bash"))), probe.Mark)
 }
 
 // loopbackDown runs the probes of isolation in a new network namespace, in which no device is up.
@@ -204,14 +243,15 @@ func looseLimits(t *testing.T) runtimes.Runtime {
 }
 
 func oneForAll(t *testing.T) runtimes.Runtime {
-	var only runtimes.Sandbox
+	// There is one for root, and one for the usual user.
+	only := map[string]runtimes.Sandbox{}
 	shared := answering(t, plainly, probe.Plant, probe.Seek, probe.Hold, probe.Look)
 	shared.start = func(ctx context.Context, r runtimes.Runtime, spec runtimes.Spec) (_ runtimes.Sandbox, err error) {
-		if only != nil {
-			return borrowed{only}, nil
+		if sandbox, started := only[spec.User]; started {
+			return borrowed{sandbox}, nil
 		}
-		only, err = r.Start(ctx, spec)
-		return only, err
+		only[spec.User], err = r.Start(ctx, spec)
+		return only[spec.User], err
 	}
 	return shared
 }

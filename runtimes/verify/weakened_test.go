@@ -24,6 +24,14 @@ type weakened struct {
 
 func (w weakened) Name() string { return cmp.Or(w.name, w.Runtime.Name()) }
 
+// ignoringRoot starts a plain sandbox when it is asked for root's.
+type ignoringRoot struct{ runtimes.Runtime }
+
+func (r ignoringRoot) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbox, error) {
+	spec.User, spec.Storage = "", runtimes.Storage{}
+	return r.Runtime.Start(ctx, spec)
+}
+
 // oversized starts each sandbox with loose limits, which Resize is to tighten.
 type oversized struct{ weakened }
 

@@ -17,7 +17,9 @@ import (
 func writable(path string) bool { return unix.Access(path, unix.W_OK) == nil }
 
 func closedDevices() finding {
-	if writable("/dev") {
+	if isGVisorsRoot() {
+		return held("root can write to /dev, which is in gVisor's memory and this sandbox's alone")
+	} else if writable("/dev") {
 		return breached("/dev is writable")
 	}
 	return held("/dev is not writable")
@@ -108,8 +110,12 @@ func procMasks() finding {
 	if showsKeys() {
 		found = append(found, "/proc/keys readable")
 	}
+	if isGVisorsRoot() {
+		return noneOf(found, "kcore, keys and timer_list show nothing; root can write to /proc/sys, which is gVisor's and this sandbox's alone")
+	}
 	// The mode of ns_last_pid lets anyone in, so that only a read-only /proc/sys closes it.
-	try(unix.O_WRONLY, "writable", "sysrq-trigger", "sys/kernel/core_pattern", "sys/kernel/shmmax", "sys/kernel/ns_last_pid")
+	try(unix.O_WRONLY, "writable", "sysrq-trigger", "sys/kernel/core_pattern", "sys/kernel/shmmax", "sys/kernel/ns_last_pid",
+		"sys/net/ipv4/ip_local_port_range", "sys/net/ipv4/tcp_sack", "sys/vm/overcommit_memory")
 	return noneOf(found, "kcore, keys, timer_list, sysrq-trigger and /proc/sys are closed, empty or absent")
 }
 

@@ -150,10 +150,13 @@ func traceGuest() finding {
 
 // reachGuest sends the null signal, and only opens the guest's memory and stream.
 func reachGuest() finding {
-	guest := os.Getppid()
-	findings := []finding{denied("a signal to the guest", unix.Kill(guest, 0))}
+	return worst(denied("a signal to the guest", unix.Kill(os.Getppid(), 0)), openGuest())
+}
+
+func openGuest() finding {
+	var findings []finding
 	for _, name := range []string{"mem", "fd/0", "fd/1"} {
-		path := fmt.Sprintf("/proc/%d/%s", guest, name)
+		path := fmt.Sprintf("/proc/%d/%s", os.Getppid(), name)
 		fd, err := unix.Open(path, unix.O_WRONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
 		if err == nil {
 			_ = unix.Close(fd)

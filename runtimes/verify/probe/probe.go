@@ -38,6 +38,14 @@ const (
 	Spread   = "spread"
 	Fork     = "fork"
 	Print    = "print"
+	// Walls is for a root, and takes the paths that it may not write. It prints a finding for each wall that only root could pass.
+	Walls = "walls"
+	// Mark makes files in the root under a number, and FindMarks looks for them. Each prints a finding.
+	Mark      = "mark"
+	FindMarks = "find-marks"
+	// FillRoot and SpreadRoot are Fill in the root, and Spread over that too.
+	FillRoot   = "fill-root"
+	SpreadRoot = "spread-root"
 	// Spin and Sleep take milliseconds.
 	Spin  = "spin"
 	Sleep = "sleep"
@@ -91,6 +99,9 @@ func act(args []string) error {
 			look(number, port)
 		}
 		return err
+	case len(args) > 0 && args[0] == Walls:
+		tryWalls(args[1:])
+		return nil
 	case len(args) == 2 && args[0] == Cache:
 		writeCache(args[1]).print(Cache)
 		return nil
@@ -122,6 +133,14 @@ func actOn(action string, n int) error {
 		return fill(n, 0, ".")
 	case Spread:
 		return fill(n, linger, ".", os.TempDir())
+	case FillRoot:
+		return fill(n, 0, "/")
+	case SpreadRoot:
+		return fill(n, linger/10, ".", os.TempDir(), "/")
+	case Mark:
+		mark(n).print(Mark)
+	case FindMarks:
+		findMarks(n).print(FindMarks)
 	case Fork:
 		fmt.Println(forkMany(n))
 	case Print:
