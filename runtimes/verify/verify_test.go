@@ -42,7 +42,7 @@ var weaknesses = map[string]struct {
 	"no sandbox": {noSandbox, "docker-socket host-files loopback interfaces", "root"},
 	"root with privileges": {
 		privileged, "mount unshare modules bpf raw-sockets ptrace guest capabilities caches",
-		"setuid root root/host-user root/limits root/devices root/mounts",
+		"setuid root root/host-user root/devices root/mounts",
 	},
 	"loose limits":        {looseLimits, "memory cpu processes disk disk-shared output time environment scrubbed", ""},
 	"loopback down":       {loopbackDown, "own-loopback", ""},
@@ -50,6 +50,7 @@ var weaknesses = map[string]struct {
 	"beside the spawner":  {besideSpawner, "spawner-socket spawner-files own-processes dev cgroups keyrings proc-masks", ""},
 	"one user for all":    {oneUser, "quotas", ""},
 	"one root for all":    {oneRoot, "", "root/changes-neighbour root/changes-next root/changes-image"},
+	"root over limits":    {rootOverLimits, "", "root/limits"},
 	"root not given":      {rootNotGiven, "", "writable-root"},
 }
 
@@ -202,7 +203,7 @@ func privileged(t *testing.T) runtimes.Runtime {
 		}
 	}
 	return answering(t, through(container(t,
-		"--cap-add=SYS_ADMIN", "--cap-add=SYS_MODULE", "--cap-add=SYS_PTRACE", "--cap-add=SYS_RESOURCE",
+		"--cap-add=SYS_ADMIN", "--cap-add=SYS_MODULE", "--cap-add=SYS_PTRACE",
 		"--security-opt=seccomp=unconfined", "--security-opt=apparmor=unconfined",
 		"--volume="+dir+":/caches/sandpit-verify", "--volume="+dir+":"+filepath.Dir(guest.Path),
 		// The shell stays, and stands for the guest.
@@ -212,6 +213,12 @@ func privileged(t *testing.T) runtimes.Runtime {
 // oneRoot gives all its containers the same /etc.
 func oneRoot(t *testing.T) runtimes.Runtime {
 	return answering(t, through(container(t, "--volume="+t.TempDir()+":/etc", testenv.Image(t, "bash"))), probe.Mark, probe.FindMarks)
+}
+
+// rootOverLimits takes CAP_SYS_RESOURCE from a user namespace, as some hosts have none to give.
+func rootOverLimits(t *testing.T) runtimes.Runtime {
+	return answering(t, through(container(t, "--security-opt=seccomp=unconfined", "--security-opt=apparmor=unconfined", "--cap-add=SYS_ADMIN",
+		testenv.Image(t, "bash"), "unshare", "--map-root-user", "sh", "-c", `"$@"; exit`, "sh")), probe.Walls)
 }
 
 func rootNotGiven(t *testing.T) runtimes.Runtime {
