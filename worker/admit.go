@@ -153,7 +153,9 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 			return err
 		}
 	}
-	request.Arrange()
+	if request.Arrange(); job.From != "" {
+		request.LeaveRoomToRewrite(a.offer.Storage[steps.Runtime].Disk, a.offer.CapacityMB)
+	}
 	if len(steps.Caches) == 0 {
 		return nil
 	}

@@ -18,8 +18,8 @@ import (
 	"github.com/sandpit-run/sandpit/worker/egress"
 	"github.com/sandpit-run/sandpit/worker/internal/builds"
 	"github.com/sandpit-run/sandpit/worker/internal/capacity"
-	"github.com/sandpit-run/sandpit/worker/internal/spool"
 	"github.com/sandpit-run/sandpit/worker/internal/health"
+	"github.com/sandpit-run/sandpit/worker/internal/spool"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
@@ -196,6 +196,14 @@ func chooseLayerDir(asked string) (string, error) {
 		return os.TempDir(), nil
 	}
 	return "", fmt.Errorf("SANDPIT_LAYER_DIR: %w", err)
+}
+
+// archiveMB is the largest archive that a worker of the first release opens, if it has the same settings. Its default was lower.
+func (c Config) archiveMB() int {
+	if c.WorkspaceMB == DefaultWorkspaceMB {
+		return 1024
+	}
+	return c.WorkspaceMB
 }
 
 func (c Config) queueNames() []string {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -67,13 +68,16 @@ func (a *admitter) findTemplate(ctx context.Context, job jobs.Job) (plan.Environ
 	return env, store.Workspace{Root: found.Root, Layers: found.Workspace}, err
 }
 
+// currentImages spares each job the hashing of all recipes.
+var currentImages = sync.OnceValue(images.Refs)
+
 // currentImage gives this release's version of a default image, and any other as it is.
 func currentImage(image string) string {
 	if !plan.IsDefaultImage(image) {
 		return image
 	}
 	name, _, _ := strings.Cut(image, ":")
-	for _, ref := range images.Refs() {
+	for _, ref := range currentImages() {
 		if strings.HasPrefix(ref, name+":") {
 			return ref
 		}

@@ -113,6 +113,12 @@ func TestOnlyChangesAreStoredAndOnlyAnotherHostFetches(t *testing.T) {
 			t.Errorf("an edit stored %d bytes, fetched %d times, and left %d bytes", added, fetched, kept.Bytes)
 		}
 
+		// Only what a job adds counts against disk_mb.
+		rewrite, grow := next("", "child", "echo >> big; head -c 900K /dev/zero > new"), next("", "child", "echo >> big; head -c 1500K /dev/zero > new")
+		rewrite.Limits.DiskMB, grow.Limits.DiskMB, grow.KeepWorkspace = 1, 1, false
+		wantOutput(t, r, rewrite, "")
+		want(t, r.Run(t, grow), jobs.StatusFailed, jobs.ReasonDiskFull, "disk_mb, of 1 MB")
+
 		releaseAndSweep(t, r, "parent", "same")
 		stop()
 		r.Worker(t, onOwnHost(t, name))
@@ -171,8 +177,9 @@ func TestAWorkspaceOnDiskTakesNoMemory(t *testing.T) {
 		_, stop := r.Worker(t, config)
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		fill, read := next("large", "", fmt.Sprintf("yes | head -c %dM > big", sizeMB)), next("", "large", "tail -c 2 big; stat -c %s big | tee size")
+		fill, read := next("large", "", fmt.Sprintf("yes | head -c %dM > big", sizeMB)), next("", "large", "tail -c 2 big; stat -c %s big; echo >> big")
 		fill.Limits.MemoryMB, fill.Limits.DiskMB, read.Limits.MemoryMB, read.Limits.DiskMB = 128, 2048, 128, 1
+		read.KeepWorkspace = false
 		wantOutput(t, r, fill, "")
 		wantOutput(t, r, read, fmt.Sprintln("y\n"+fmt.Sprint(sizeMB<<20)))
 		runtime.ReadMemStats(&after)

@@ -227,7 +227,7 @@ func (w *Worker) newServices() *services {
 		runner: &runner.Runner{
 			Pool: w.pool, Runtimes: config.Runtimes, Layers: stored, Proxy: config.Proxy, Health: w.checker,
 			Slots: config.Slots, CapacityMB: config.Offer.CapacityMB, WorkspaceMB: config.WorkspaceMB, ArtifactsMB: config.ArtifactsMB,
-			Room: w.budget, CPUs: config.Offer.CPUs,
+			ArchiveMB: config.archiveMB(), Room: w.budget, CPUs: config.Offer.CPUs,
 		},
 	}
 }

@@ -165,17 +165,18 @@ func (r *Run) readWorkspace(ctx context.Context) (err error) {
 	if request.Storage.WritableRoot {
 		tooLarge = fmt.Sprintf("the workspace, or what has changed in the root, is larger than the limit of %d MB", limitMB)
 	}
-	if kept.Bytes = r.workspaceBytes; kept.Bytes > limit && !request.Storage.WritableRoot {
+	if kept.Bytes = r.workspaceBytes; kept.Bytes > limit && !request.overlaid() {
 		kept.Reason = tooLarge
 		return nil
 	}
+	if request.mounts {
+		kept.Bytes += layers.Bytes(request.Base.Layers)
+	}
 	// An archive has no room for a root.
-	asArchive := request.KeepArchive && !request.Storage.WritableRoot && len(request.Base.Root) == 0
+	asArchive := request.KeepArchive && !request.Storage.WritableRoot && len(request.Base.Root) == 0 && kept.Bytes <= int64(r.runner.ArchiveMB)<<20
 	switch {
 	case asArchive:
-		if r.Workspace, err = r.export(ctx, limit); request.mounts {
-			kept.Bytes += layers.Bytes(request.Base.Layers)
-		}
+		r.Workspace, err = r.export(ctx, limit)
 	case request.overlaid():
 		err = r.seal(ctx, limit)
 		kept.Bytes = layers.Bytes(request.Base.Layers)

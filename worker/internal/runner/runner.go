@@ -51,6 +51,8 @@ type Runner struct {
 	Slots, CapacityMB int
 	// WorkspaceMB and ArtifactsMB limit what one job may take out of its sandbox.
 	WorkspaceMB, ArtifactsMB int
+	// ArchiveMB is the largest workspace that is kept as one archive.
+	ArchiveMB int
 	// Room and the host's CPUs decide how many of a job's tests run at once.
 	Room Room
 	CPUs int
@@ -85,7 +87,7 @@ type Request struct {
 	ReuseKey      string
 	Artifacts     []string
 	KeepWorkspace bool
-	// KeepArchive keeps it as one archive, which is all that workers of the first release can read.
+	// KeepArchive keeps it as one archive if it can be, which is all that workers of the first release can read.
 	KeepArchive bool
 	// KeepOnlySuccess spares the reading of a workspace whose last step has failed.
 	KeepOnlySuccess bool
@@ -104,6 +106,8 @@ type Request struct {
 
 	// mounts is set if Base.Layers are mounted.
 	mounts bool
+	// rewriteMB is room beside disk_mb for the copies of mounted files that the job changes.
+	rewriteMB int
 }
 
 // Run is one pass through a request's steps. It holds their last sandbox until Close.
@@ -298,7 +302,7 @@ func (r *Run) openSandbox(ctx context.Context, step plan.Step, load func(context
 
 func (r *Run) spec(step plan.Step) runtimes.Spec {
 	spec := r.request.Spec(step, r.workspaceBytes)
-	spec.Caches = r.request.CacheMounts
+	spec.Caches, spec.Size = r.request.CacheMounts, r.request.withRoomToRewrite(spec.Size)
 	return spec
 }
 
@@ -351,6 +355,11 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 		return fmt.Errorf("the sandbox was lost: %w", err)
 	}
 	verdict := judge(step, outcome, len(r.request.Steps) > 1)
+	if verdict.status == jobs.StatusSucceeded {
+		if verdict, err = r.judgeGrowth(ctx, step, outcome); err != nil {
+			return err
+		}
+	}
 	addStep(r.result, step, outcome, verdict)
 	r.conclude(verdict)
 	r.workspaceBytes, r.hitLimit = outcome.WorkspaceBytes, r.hitLimit || outcome.Limit != ""

@@ -115,9 +115,9 @@ func (r Request) PeakMB() (peak int) {
 	return peak
 }
 
-// filesMB is the memory that a sandbox's files can take. Mounted layers take none.
+// filesMB is the memory that a sandbox's files can take. Mounted layers take none until they are changed.
 func (r Request) filesMB(carriedMB, diskMB int) int {
-	size := guest.InMemory(runtimes.Size{CarryMB: carriedMB, DiskMB: diskMB}, r.Storage.OnDisk)
+	size := guest.InMemory(runtimes.Size{CarryMB: carriedMB, DiskMB: diskMB + r.rewriteMB}, r.Storage.OnDisk)
 	return size.CarryMB + size.DiskMB
 }
 
