@@ -326,7 +326,7 @@
   job:
     language: R
     files:
-      - {path: six/DESCRIPTION, content: "Package: six\nVersion: 1\n"}
+      - {path: six/DESCRIPTION, content: "Package: six\nVersion: 1.0\n"}
       - {path: six/NAMESPACE, content: "export(six)\n"}
       - {path: six/R/six.R, content: "six <- 6\n"}
     steps:
