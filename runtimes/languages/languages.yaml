@@ -180,7 +180,7 @@ r:
 ruby:
   aliases: [rb]
   extensions: [.rb]
-  image: sandpit/ruby:fbc6ca615b6b
+  image: sandpit/ruby:8948d2986113
   shell: bash
   main: main.rb
   check: [ruby, -c, main.rb]

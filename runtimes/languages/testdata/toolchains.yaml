@@ -347,6 +347,14 @@
   stdout: "42\n"
   signal: SIGKILL
 
+- name: ruby starts in little memory, by each of its names
+  job:
+    language: ruby
+    code: |
+      system(RbConfig.ruby, "-e", "p 1", exception: true); system("rake --version && irb --version", out: File::NULL, exception: true)
+    limits: {memory_mb: 128}
+  stdout: "1\n"
+
 - name: sudo works where the root is writable
   job: {language: bash, writable_root: true, code: sudo id -un}
   stdout: "root\n"
