@@ -121,7 +121,8 @@ func rootsLimits(t *testing.T, runtime runtimes.Runtime) {
 func rootAndGuest(t *testing.T, runtime runtimes.Runtime) {
 	b := storedBox(t, runtime, asRoot)
 	// One of the guest's files holds the unused carry back from programs.
-	b.step(t, `for fd in /proc/1/fd/*; do test -f $fd && true >$fd; done; head -c 8500K /dev/zero >/big || echo full; rm /big`, "full\n")
+	b.step(t, `perl -e '-f and open F, "+<", $_ and truncate F, 0 for glob "/proc/1/fd/*"'
+		head -c 8500K /dev/zero >/big || echo full; rm /big`, "full\n")
 	b.step(t, "for signal in HUP INT QUIT ABRT SEGV PIPE TERM TSTP USR1; do kill -$signal 1; done; kill -KILL -1; sleep 0.1; echo alive", "alive\n")
 	if runtime.Name() == runtimes.Docker {
 		b.step(t, "kill -STOP 1; kill -KILL 1; renice 19 1 >&2 || echo refused", "refused\n")
