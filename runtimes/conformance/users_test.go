@@ -135,9 +135,13 @@ func rootAndGuest(t *testing.T, runtime runtimes.Runtime) {
 	}
 	wantEnded(b.run(t, shell("kill -KILL 1; sleep 600")), "")
 	wantEnded(storedBox(t, runtime, asRoot).run(t, shell("kill -STOP 1; kill -CONT 1; sleep 600")), "")
-	stop := shell("kill -STOP 1; sleep 600")
-	stop.Timeout = 3 * time.Second
-	wantEnded(storedBox(t, runtime, asRoot).run(t, stop), runtimes.LimitTime)
+	// On a busy host the time can be up before the signal is sent.
+	b, stop := storedBox(t, runtime, asRoot), shell("kill -STOP 1; exec sleep 600")
+	var got runtimes.Outcome
+	for stop.Timeout = time.Second; !got.SandboxEnded && stop.Timeout < patient; stop.Timeout *= 2 {
+		got = b.run(t, stop)
+	}
+	wantEnded(got, runtimes.LimitTime)
 }
 
 func layeredSteps(t *testing.T, runtime runtimes.Runtime) {
