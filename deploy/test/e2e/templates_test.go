@@ -103,7 +103,7 @@ func TestAnAgentMendsARepositoryInATemplate(t *testing.T) {
 			f.Write("shop/.dockerignore", "**/*.secret\n")
 			f.Write("shop/requirements.txt", "taxes==1.0\n")
 			f.Write("shop/repo/shop.py", "import taxes\ndef total(price):\n    return price - taxes.on(price)\n")
-			f.Write("shop/repo/test_shop.py", "import shop\ndef test_total():\n    assert shop.total(100) == 110\n")
+			f.Write("shop/repo/test_shop.py", "import shop, unittest\nclass Shop(unittest.TestCase):\n    def test_total(self): self.assertEqual(shop.total(100), 110)\n")
 			git := exec.Command("sh", "-c", "git init -q && git add . && git -c user.name=A -c user.email=a@example.com commit -qm 'Open the shop'")
 			git.Dir = filepath.Join(f.Dir, "shop/repo")
 			must.Succeed(t, git.Run())
@@ -115,9 +115,9 @@ func TestAnAgentMendsARepositoryInATemplate(t *testing.T) {
 			stop()
 			f.replica("second", runtime)
 
-			const pytest = "python3 -m pytest -q -p no:cacheprovider"
-			failing := f.job(`"language": "python", "template": "shop", "command": %q`, pytest)
-			if failing.Reason != jobs.ReasonExit || !strings.Contains(failing.Stdout, "assert 90 == 110") ||
+			const tests = "python3 -m unittest 2>&1"
+			failing := f.job(`"language": "python", "template": "shop", "command": %q`, tests)
+			if failing.Reason != jobs.ReasonExit || !strings.Contains(failing.Stdout, "90 != 110") ||
 				failing.Worker != "second" || failing.Runtime != runtime || failing.Template != "shop:1" {
 				t.Fatalf("before the patch: %+v", failing)
 			}
@@ -133,8 +133,8 @@ func TestAnAgentMendsARepositoryInATemplate(t *testing.T) {
 			// The kept workspace needs neither the template nor the layers that only the template held.
 			f.Run("template", "remove", "shop").Want(0, "removed shop:1", "removed shop:2")
 			passing := f.job(`"language": "python", "from": %q, "artifacts": ["fix.diff"], "command": %q`, patched.ID,
-				pytest+` && git diff >/workspace/fix.diff && git status --short && git log --format=%s && echo "$(id -un) [$INDEX$http_proxy]" /tmp/*.txt`)
-			if !strings.Contains(passing.Stdout, "1 passed") || !strings.HasSuffix(passing.Stdout, "\n M shop.py\nOpen the shop\nsandpit [] /tmp/*.txt\n") ||
+				tests+` && git diff >/workspace/fix.diff && git status --short && git log --format=%s && echo "$(id -un) [$INDEX$http_proxy]" /tmp/*.txt`)
+			if !strings.Contains(passing.Stdout, "Ran 1 test") || !strings.HasSuffix(passing.Stdout, "\n M shop.py\nOpen the shop\nsandpit [] /tmp/*.txt\n") ||
 				len(passing.Artifacts) != 1 || !strings.HasSuffix(string(passing.Artifacts[0].Base64), shopPatch[strings.Index(shopPatch, " def total"):]) {
 				t.Errorf("after the patch: %+v", passing)
 			}
