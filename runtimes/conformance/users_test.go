@@ -37,6 +37,7 @@ func TestUsersAndRoot(t *testing.T) {
 
 func (b box) run(t *testing.T, exec runtimes.Exec) runtimes.Outcome {
 	t.Helper()
+	exec.MostStarved = patient
 	got, err := b.Exec(t.Context(), exec)
 	must.Succeed(t, err)
 	return got
