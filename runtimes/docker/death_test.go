@@ -31,3 +31,20 @@ func TestADeathIsTheProgramsOnlyWithEvidence(t *testing.T) {
 		}
 	}
 }
+
+func TestRootIsBlamedOnlyForWhatItCanDo(t *testing.T) {
+	for _, c := range []struct {
+		end             *ending
+		onLinux, gvisor bool
+	}{
+		{nil, false, false},
+		{&ending{}, false, false},
+		{&ending{exitCode: exitKilled, oomKilled: true}, false, false},
+		{&ending{exitCode: exitKilled}, false, true},
+		{&ending{exitCode: 2}, true, true},
+	} {
+		if c.end.maybeSignalled(false) != c.onLinux || c.end.maybeSignalled(true) != c.gvisor {
+			t.Errorf("%+v: want %t on Linux, and %t on gVisor", c.end, c.onLinux, c.gvisor)
+		}
+	}
+}
