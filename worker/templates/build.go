@@ -235,7 +235,7 @@ func (b *Build) runStep(ctx context.Context, request runner.Request, done *jobs.
 		done.Status, done.Reason, done.Message = jobs.StatusFailed, reason, fmt.Sprintf(format, values...)
 	}
 	run, err := b.Runner.Run(ctx, request, done)
-	defer run.Close()
+	defer run.Close() //nolint:staticcheck // There is a run also after an error.
 	b.Started = b.Started || run.Started
 	if invalid, ok := errors.AsType[*jobs.InvalidError](err); ok {
 		if fail(jobs.ReasonBuildFailed, "%s.", invalid.Problem); invalid.Field == "template" {

@@ -71,7 +71,7 @@ func (r *watchedReader) Read(p []byte) (int, error) {
 	if r.left -= int64(n); r.left < 0 {
 		n, err = 0, badContext("is larger than the limit of %d GiB", maxContextBytes>>30)
 	}
-	if err != io.EOF {
+	if !errors.Is(err, io.EOF) {
 		r.err = cmp.Or(r.err, err)
 	}
 	return n, err

@@ -104,7 +104,7 @@ func (d *Disk) Resize(megabytes int) error {
 	if wanted < used || wanted > total {
 		return fmt.Errorf("%w: it holds %d MB, and can grow to %d MB", ErrDoesNotFit, used/blocksPerMB, total/blocksPerMB)
 	}
-	free, needed := int64(host.Bavail)*int64(host.Bsize)>>20, (wanted-used)/blocksPerMB+hostSpareMB
+	free, needed := int64(host.Bavail)*host.Bsize>>20, (wanted-used)/blocksPerMB+hostSpareMB
 	if megabytes > d.megabytes && free < needed {
 		return fmt.Errorf("%w: it has %d MB free, and needs %d MB", ErrHostFull, free, needed)
 	}

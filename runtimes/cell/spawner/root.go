@@ -152,7 +152,7 @@ func (g *stage) makeAdditions(view string, mounts []sharedMount) error {
 	err = errors.Join(err, passwdErr, groupErr, hostsErr, nameErr)
 	// The guest refuses a user that the image lacks.
 	if account, unknown := guest.LookUp(g.storage.User, passwd, group); named && unknown == nil {
-		g.owner = [2]int{int(account.UID), int(account.GID)}
+		g.owner = [2]int{account.UID, account.GID}
 	}
 	for _, mount := range mounts {
 		if mount.isFolder {

@@ -29,7 +29,7 @@ func (s *Store) Extend(ctx context.Context, holder store.Holder, tree runtimes.T
 	}
 	if from := min(mergeFrom(whole), len(list)); len(drafts) > 0 && mergeFrom(whole) < len(whole) {
 		deletions, content, err := s.merge(ctx, tree, readable[from:], from > 0 || tree == runtimes.TreeRoot)
-		defer deletions.Close()
+		defer deletions.Close() //nolint:staticcheck // After an error, one may be open and the other nil.
 		defer content.Close()
 		if err != nil {
 			return nil, err

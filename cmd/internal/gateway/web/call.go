@@ -91,7 +91,7 @@ type streamedBody struct{ *timedBody }
 
 func (b streamedBody) Read(p []byte) (int, error) {
 	n, err := b.timedBody.Read(p)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		err = fmt.Errorf("%w: %w", upload.ErrIncomplete, err)
 	}
 	return n, err
