@@ -12,6 +12,7 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
 // limitCase is a job that meets one limit.
@@ -20,9 +21,11 @@ type limitCase struct {
 	name, code, build string
 	// python is set if the code is not bash, and built if a build with other limits comes first.
 	python, built bool
-	limits        jobs.Limits
-	status        jobs.Status
-	reason        string
+	// root makes it root's, with a writable root, which is kept.
+	root   bool
+	limits jobs.Limits
+	status jobs.Status
+	reason string
 	// holds checks the rest of the result.
 	holds func(jobs.Result) bool
 }
@@ -55,6 +58,11 @@ var limitCases = []limitCase{
 	{
 		name: "disk", code: "head -c 16M /dev/zero >big || { wc -c <big; exit 1; }", limits: jobs.Limits{DiskMB: 2},
 		status: jobs.StatusFailed, reason: "disk_full", holds: prints("2097152\n"),
+	},
+	{
+		name: "a writable root on a disk", root: true, limits: jobs.Limits{DiskMB: plan.MostDiskInMemoryMB + 1, MemoryMB: 48},
+		code:   "set -e; echo '# mine' >>/etc/passwd; tail -1 /etc/passwd; head -c 8M /dev/zero >/usr/big; stat --format='%u %s' /usr/big",
+		status: jobs.StatusSucceeded, holds: prints("# mine\n0 8388608\n"),
 	},
 	{
 		name: "output", code: "printf %5000s", limits: jobs.Limits{OutputBytes: 1000}, status: jobs.StatusSucceeded,
@@ -95,6 +103,9 @@ var dockerCases = []limitCase{
 		status: jobs.StatusSucceeded, holds: prints("1\n" + confined + confined),
 	},
 	{
+		name: "root's profile", root: true, code: "cat /proc/self/attr/apparmor/current", status: jobs.StatusSucceeded, holds: prints(confined),
+	},
+	{
 		// A parent outside the cell has the id 0.
 		name: "a forked Python", python: true, status: jobs.StatusSucceeded, holds: prints("0\n" + confined + confined),
 		code: "import os\nprint(os.getppid())\nfor pid in 'self', 1: print(open(f'/proc/{pid}/attr/apparmor/current').read(), end='')",
@@ -113,6 +124,9 @@ const identity = `"$(</proc/sys/kernel/random/boot_id) $(stat --format=%i /sys/f
 func (c limitCase) job(runtime string) jobs.Job {
 	job := jobs.Job{Language: "bash", Runtime: runtime, Code: c.code, Limits: c.limits, MaxAttempts: 1}
 	job.Limits.TimeoutS, job.Limits.CPUs = cmp.Or(c.limits.TimeoutS, testenv.Patience.Seconds()), cmp.Or(c.limits.CPUs, 1)
+	if c.root {
+		job.User, job.WritableRoot, job.KeepWorkspace = "root", true, true
+	}
 	if c.python {
 		job.Language = "python"
 	}

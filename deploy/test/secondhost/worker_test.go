@@ -34,7 +34,7 @@ func (h host) runsAWorker(t *testing.T) {
 	t.Run("loses its overdue cells to a janitor", h.janitorKillsOverdueCells)
 	// The log would have the warning about a host that refuses cells.
 	h.run(t, "user", `kill $(<pid); tail --pid=$(<pid) --follow /dev/null; cat log >&2`)
-	left := h.run(t, "user", `docker ps --all --quiet
+	left := h.run(t, "user", `docker ps --all --quiet; docker volume ls --quiet --filter label=sandpit.layers=second; cat /sys/block/loop*/loop/backing_file 2>/dev/null || true
 		find /sys/fs/cgroup/system.slice /tmp -maxdepth 1 -name 'docker-*.scope' -o -name 'sandpit-spawner-*'
 		grep --no-messages -e sandpit -e /docker/ /proc/1/mounts /proc/[0-9]*/comm || true`)
 	if left != "" {
