@@ -87,10 +87,11 @@ func (e *Engine) Image(ctx context.Context, ref string) (digest string, env []st
 	return info.id, info.env, err
 }
 
-// ExportImage writes the root file system of an image that Image has named, as a tar stream.
+// ExportImage writes the root file system of an image that Image has named, as a tar stream whose names begin with "./".
 func (e *Engine) ExportImage(ctx context.Context, digest string, rootfsTar io.Writer) error {
 	return e.withHelper(ctx, digest, nil, func(id string) error {
-		rootfs, err := e.client.ContainerExport(ctx, id)
+		// After ContainerExport, some releases keep the container's mount and so the image's files for good (moby/moby#48516).
+		rootfs, _, err := e.client.CopyFromContainer(ctx, id, "/.")
 		if err == nil {
 			_, err = io.Copy(rootfsTar, rootfs)
 			err = errors.Join(err, rootfs.Close())

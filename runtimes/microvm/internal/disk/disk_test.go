@@ -69,7 +69,8 @@ func expect(t *testing.T, disk Disk, answers map[string]string) {
 
 func TestRootHasTheImageAndItsMountPoints(t *testing.T) {
 	image := archive(t,
-		tar.Header{Name: "usr/bin/su", Mode: 0o4755}, tar.Header{Name: "usr/bin/twin", Typeflag: tar.TypeLink, Linkname: "usr/bin/su"},
+		tar.Header{Name: "./", Typeflag: tar.TypeDir, Mode: 0o755},
+		tar.Header{Name: "./usr/bin/su", Mode: 0o4755}, tar.Header{Name: "./usr/bin/twin", Typeflag: tar.TypeLink, Linkname: "./usr/bin/su"},
 		tar.Header{Name: "lib", Typeflag: tar.TypeSymlink, Linkname: "usr/lib"},
 		tar.Header{Name: "tmp", Typeflag: tar.TypeSymlink, Linkname: "/usr"},
 		tar.Header{Name: "caches/wheel"}, tar.Header{Name: "usr/installed", Typeflag: tar.TypeLink, Linkname: "caches/wheel"},
