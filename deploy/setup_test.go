@@ -183,7 +183,8 @@ func TestSetupUndoesWhatTheDaemonDoesNotTake(t *testing.T) {
 // The docker command is the real one here, and the daemon only describes itself.
 func TestSetupFollowsDockersContext(t *testing.T) {
 	m := newMachine(t)
-	m.run("rm", "stubs/docker")
+	// Docker 20.10 takes an empty variable for one that is set.
+	m.stub("docker", `for name in DOCKER_HOST DOCKER_CONTEXT; do [ -n "$(printenv $name)" ] || unset $name; done; PATH=${PATH#*:} exec docker "$@"`)
 	m.stub("runsc", "echo runsc version release-20260202.0")
 	daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		_, _ = w.Write([]byte(`{"Runtimes": ` + m.read("runtimes") + `}`))
