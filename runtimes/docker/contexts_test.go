@@ -35,8 +35,12 @@ func TestTheDaemonIsTheOneThatTheDockerCommandUses(t *testing.T) {
 		{socket + "host", "", socket + "host"},
 		{socket + "host", "named", socket + "host"},
 	} {
-		t.Setenv("DOCKER_HOST", c.host)
-		t.Setenv("DOCKER_CONTEXT", c.context)
+		for name, value := range map[string]string{"DOCKER_HOST": c.host, "DOCKER_CONTEXT": c.context} {
+			// Docker 20.10 takes an empty variable for one that is set.
+			if t.Setenv(name, value); value == "" {
+				must.Succeed(t, os.Unsetenv(name))
+			}
+		}
 		theirs := dockerCLI(t, "context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
 		if ours := newEngine(t, docker.Config{}).Address(); ours != c.want || theirs != c.want {
 			t.Errorf("%+v: we use %s, and docker uses %s", c, ours, theirs)

@@ -2,6 +2,7 @@ package docker_test
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"net/http"
@@ -189,7 +190,10 @@ func TestAPullPastItsSizeIsRefused(t *testing.T) {
 	engine := testenv.EngineWith(t, config)
 	small, _ := registry.Push("small:1", holding("small"))
 	describe(t, engine, small)
-	large, _ := registry.Push("large:1", oci.Image{Shell: true})
+	// No other test has this layer, so it must be downloaded.
+	noise := make([]byte, 2*config.PullBytes)
+	_, _ = rand.Read(noise)
+	large, _ := registry.Push("large:1", holding(string(noise)))
 	if _, err := engine.DescribeImage(t.Context(), large); !errors.Is(err, runtimes.ErrBadImage) || !strings.Contains(err.Error(), "larger than the limit") {
 		t.Errorf("a pull past its size gave %v", err)
 	}
