@@ -139,6 +139,9 @@
           child = subprocess.Popen(["sleep", "1000"])
           os.killpg(group, signal.SIGTERM)
           print(child.wait())
+      # gVisor fails these at random if the group holds a process of another user.
+      for _ in range(100):
+          os.killpg(0, 0)
   expect: {status: succeeded, stdout: "caught\n-15\ncaught\n-15\n"}
 
 - name: one process is enough

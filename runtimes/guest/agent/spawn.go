@@ -75,8 +75,6 @@ func (c *children) spawnServer(path string, argv, env []string, dir string, file
 	defer c.mutex.Unlock()
 	attributes := processAttributes(env, dir, files)
 	attributes.Sys.Credential = &syscall.Credential{Gid: runtimes.UID}
-	// Its children stay in its group, so they lead none. Their signals to the group do not reach another user.
-	attributes.Sys.Setsid = true
 	done := make(chan struct{})
 	c.onSpareThread <- func() {
 		defer close(done)

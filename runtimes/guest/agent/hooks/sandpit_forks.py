@@ -109,9 +109,12 @@ def serve_sandbox() -> None:
         _, streams = receive(CONTROL)
         if len(streams) != STREAMS:
             raise EOFError
+        # The child gets a group that it does not lead. The server leaves it, or gVisor would now and then fail a signal to it.
+        os.setpgid(0, 0)
         child = os.fork()
         if child == 0:
             break
+        os.setpgid(0, os.getppid())
         close(streams)
         # A job can give the server further children, with CLONE_PARENT.
         links = {child: CONTROL}
