@@ -266,11 +266,22 @@ func (r runtime) startStored(ctx context.Context, s *sandbox, made makings) erro
 		err = r.startCell(ctx, s, made)
 	}
 	if _, badUser := errors.AsType[*runtimes.UserError](err); err != nil && !badUser {
+		r.tryPlainCell(ctx, made.guest.Spec.Image)
 		if refusal := r.CheckStorage(ctx, made.guest.Spec); errors.Is(refusal, runtimes.ErrNoStorage) {
 			return refusal
 		}
 	}
 	return err
+}
+
+// tryPlainCell finds out whether the host refuses all cells, unless that is known. The caller has an error of its own to report.
+func (r runtime) tryPlainCell(ctx context.Context, image string) {
+	if _, tried := r.engine.cellsWork.Load(imageOn{r.name, image}); tried {
+		return
+	}
+	if plain, err := r.start(ctx, runtimes.Spec{Image: image, Size: usualSize}); err == nil {
+		_ = plain.Destroy(context.WithoutCancel(ctx))
+	}
 }
 
 // layeredSandbox is a cell whose storage is layered.

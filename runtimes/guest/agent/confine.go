@@ -81,9 +81,15 @@ func confine(setup wire.Setup, kept uint32) error {
 
 // confineWithRoot lets a program that is root, or setuid root, have rootCapabilities and no others.
 func confineWithRoot(kernel wire.Kernel, kept uint32, rules []unix.SockFilter) error {
+	if kernel == wire.Linux {
+		// Each change below signals all threads, and would wait for ever under such a label.
+		if err := checkProfile(); err != nil {
+			return err
+		}
+	}
 	err := narrowBoundingSet(rootCapabilities)
 	if kernel == wire.Linux {
-		err = errors.Join(err, checkProfile(), holdThreads())
+		err = errors.Join(err, holdThreads())
 	}
 	err = errors.Join(err, installFilter(rules...), setCapabilities(func(sets *unix.CapUserData) { *sets = unix.CapUserData{Effective: kept, Permitted: kept} }))
 	if err != nil {
