@@ -43,10 +43,10 @@ func verdicts(ctx context.Context, s *stack) error {
 	if _, err := s.warmWorker(ctx, pythonPrint); err != nil {
 		return err
 	}
-	// A longer limit would be easier to hold. These leave room for what a trivial program takes.
+	// A longer limit would be easier to hold. These leave room for what a trivial program takes, which on gVisor varies by 0.2 s.
 	timeoutS := 0.4
 	if s.Runtime != runtimes.Docker {
-		timeoutS = 0.8
+		timeoutS = 2
 	}
 	rounds, err := s.roundsTaking(ctx, nearShare*timeoutS*1000)
 	if err != nil {
