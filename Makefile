@@ -13,8 +13,9 @@ JOBS ?= 5000
 SEED ?= 1
 
 setup := deploy/setup.sh
-# The guest runs inside any image, so it may not link libc.
-go_build := CGO_ENABLED=0 go build -trimpath -ldflags='-s -X main.version=$(VERSION)'
+# The guest runs inside any image, so it may not link libc. Compiling would spend much of its time on garbage and debug information.
+static_flags := -trimpath -gcflags=all=-dwarf=false
+go_build := GOGC=400 CGO_ENABLED=0 go build $(static_flags) -ldflags='-s -X main.version=$(VERSION)'
 programs := ./cmd/sandpit ./cmd/sandpit-guest
 test_programs := $(CURDIR)/bin/test
 with_programs := $(setup) test -- env TESTENV_PROGRAMS='$(test_programs)'
@@ -45,8 +46,8 @@ check: ## Run go vet and the quick tests, for use between commits (TEST_FLAGS)
 	@$(setup) test
 	@$(MAKE) --no-print-directory test-programs
 	! git ls-files -z '*.go' | xargs -0 gofmt -l | grep .
-	CGO_ENABLED=0 go vet -trimpath -tags=faults ./...
-	$(with_programs) CGO_ENABLED=0 go test -trimpath -vet=off -count=1 -parallel 2 $(TEST_FLAGS) $$(go list ./... | grep -Ev '$(slow)')
+	CGO_ENABLED=0 go vet $(static_flags) -tags=faults ./...
+	$(with_programs) CGO_ENABLED=0 go test $(static_flags) -vet=off -count=1 -parallel 2 $(TEST_FLAGS) $$(go list ./... | grep -Ev '$(slow)')
 
 # A live sandbox costs CPU time even while it waits its turn. So few tests run at once.
 # The two longest go first, side by side: the second host can use only one core.

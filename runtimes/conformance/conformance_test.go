@@ -52,6 +52,9 @@ func TestContainers(t *testing.T) {
 
 func (s subject) each(t *testing.T, file string, check func(*testing.T, testCase)) {
 	for _, c := range loadCases(t, file) {
+		if language := c.Job["language"]; s.emulated && !*allEmulated && language != "python" && language != "bash" {
+			continue
+		}
 		t.Run(c.Name, func(t *testing.T) { check(t, c) })
 	}
 }

@@ -29,7 +29,8 @@ const (
 var (
 	exact = flag.Bool("exact", false, "stretch no time limit, which needs a quiet machine")
 	// In a machine the guest starts processes as it does on docker, and emulating those cases takes five minutes.
-	allEmulated = flag.Bool("all-emulated", false, "also run processes.yaml and environments.jsonl under emulation")
+	// Each further language costs as much as a minute, for its image's disk and its compiler.
+	allEmulated = flag.Bool("all-emulated", false, "also run processes.yaml, environments.jsonl and all languages under emulation")
 )
 
 // subject is a runtime under test, with its workers.
