@@ -8,8 +8,8 @@ const (
 	cpuPeriod = cpuPeriodUS * time.Microsecond
 	// mostLead keeps errors that make a step's clock fast from hiding later starvation.
 	mostLead = 2 * cpuPeriod
-	// upkeepShare of a CPU is what gVisor's timers may take. They run on while a step is starved, and then are a large part of its use.
-	upkeepShare = 0.02
+	// upkeepShare of a CPU is the most that gVisor's timers may take. They run on while a step is starved, and then are a large part of its use.
+	upkeepShare = 0.1
 )
 
 // stepClock works out how long a step would have taken on an idle host: the time that it slept, and the time that its
@@ -25,8 +25,8 @@ type stepClock struct {
 	spent time.Duration
 	// waited and waiting are the most that the kernel's own records allow for waits that have ended, and for one that has not.
 	waited, waiting time.Duration
-	// excused is the CPU time that has been put down to gVisor's upkeep. It grows only with mostStarved.
-	excused, mostStarved time.Duration
+	// excused is the part of gVisor's upkeep that has been put down to the starved time. It grows only with mostStarved.
+	upkeep, excused, mostStarved time.Duration
 }
 
 // span is the time between two looks at a cell.
@@ -42,8 +42,10 @@ type span struct {
 }
 
 func (c *stepClock) advance(s span) {
-	// With a small quota, a larger share would let a step's own throttling earn it time.
-	excused := max(0, min(s.upkeep, s.used, time.Duration(min(upkeepShare, c.cpus/10)*float64(c.mostStarved))-c.excused))
+	// Upkeep is taken to be spread evenly over the wall time. With a small quota, a larger share would let a step's own throttling earn it time.
+	c.upkeep += s.upkeep
+	share := min(float64(c.upkeep)/float64(max(c.wall+s.length, 1)), upkeepShare, c.cpus/5)
+	excused := max(0, min(s.upkeep, s.used, time.Duration(share*float64(c.mostStarved))-c.excused))
 	c.excused, s.used = c.excused+excused, s.used-excused
 	took := s.used / time.Duration(max(s.width, 1))
 	if s.width == 0 {

@@ -61,6 +61,7 @@ func TestTheClockShowsWhatAStepTakesOnAnIdleHost(t *testing.T) {
 		"fewer threads than CPUs": {cpus: 4, threads: 2, workMS: 1},
 		"idle helpers":            {cpus: 4, threads: 1, helpers: 3, workMS: 1},
 		"on gVisor":               {cpus: 0.5, threads: 1, workMS: 1, upkeep: 0.02},
+		"on a costly gVisor":      {cpus: 0.5, threads: 1, workMS: 1, upkeep: 0.09},
 		"asleep":                  {cpus: 0.5, threads: 1, sleepMS: 1},
 		"in bursts":               {cpus: 0.5, threads: 1, workMS: 3, sleepMS: 14},
 		"in long bursts":          {cpus: 0.5, threads: 1, workMS: 1000, sleepMS: 1500},
