@@ -109,7 +109,8 @@ def serve_sandbox() -> None:
         _, streams = receive(CONTROL)
         if len(streams) != STREAMS:
             raise EOFError
-        # The child gets a group that it does not lead. The server leaves it, or gVisor would now and then fail a signal to it.
+        # The child gets a group that it does not lead.
+        # The server leaves it, or gVisor would now and then fail a signal to it.
         os.setpgid(0, 0)
         child = os.fork()
         if child == 0:
