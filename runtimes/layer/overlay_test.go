@@ -39,7 +39,7 @@ func check(t *testing.T, err error) {
 
 func needRoot(t *testing.T) {
 	if os.Geteuid() != 0 {
-		t.Skip("only root can give files away and mount an overlay that follows renames; the conformance tests cover both in a cell")
+		t.Fatal("only root can give files away and mount an overlay that follows renames")
 	}
 }
 
