@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
-	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
@@ -109,7 +107,6 @@ func (o objects) storeArtifacts(ctx context.Context, artifacts []runner.Artifact
 
 // storeWorkspace stores what the run has kept, if anything, and notes in kept whether it could.
 func (o objects) storeWorkspace(ctx context.Context, run *runner.Run, kept *jobs.Workspace, lifetime time.Duration) (name string, err error) {
-	refusals := []error{broker.ErrBucketFull, layers.ErrLost, runtimes.ErrTooLarge}
 	switch {
 	case run.Workspace != nil:
 		name, err = o.put(ctx, broker.ObjectWorkspace, ".tar.zst", run.Workspace)
@@ -123,15 +120,12 @@ func (o objects) storeWorkspace(ctx context.Context, run *runner.Run, kept *jobs
 			defer cancel()
 			name, err = o.records.SaveWorkspace(ctx, o.claim, workspace)
 			return err
-		}, refusals...)
+		}, layers.Refusals()...)
 	default:
 		return "", nil
 	}
-	if refusal, ok := errors.AsType[*runtimes.ExportError](err); ok {
-		kept.Reason = refusal.Problem
-		return "", nil
-	} else if i := slices.IndexFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }); i >= 0 {
-		kept.Reason = refusals[i].Error()
+	if reason, refused := layers.WhyRefused(err); refused {
+		kept.Reason = reason
 		return "", nil
 	} else if err != nil {
 		return "", err

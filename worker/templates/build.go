@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -251,22 +250,14 @@ func (b *Build) runStep(ctx context.Context, request runner.Request, done *jobs.
 		return left, nil
 	}
 	defer b.Hooks.OnStage("collect")
-	refusals := []error{broker.ErrBucketFull, layers.ErrLost, runtimes.ErrTooLarge}
 	err = b.Retry(ctx, "store the step's layers", func() (err error) {
 		left, err = run.Keep(ctx, b.Claim.Holder())
 		return err
-	}, refusals...)
-	var bytes int64
-	for _, layer := range left.All() {
-		bytes += layer.Bytes
-	}
-	if refusal, ok := errors.AsType[*runtimes.ExportError](err); ok {
-		fail(jobs.ReasonDiskFull, "Its changes cannot be stored: %s.", refusal.Problem)
+	}, layers.Refusals()...)
+	if reason, refused := layers.WhyRefused(err); refused {
+		fail(jobs.ReasonDiskFull, "Its changes cannot be stored: %s.", reason)
 		return left, nil
-	} else if i := slices.IndexFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }); i >= 0 {
-		fail(jobs.ReasonDiskFull, "Its changes cannot be stored: %v.", refusals[i])
-		return left, nil
-	} else if bytes > maxTemplateBytes {
+	} else if layers.Unpacked(left.All()) > maxTemplateBytes {
 		fail(jobs.ReasonDiskFull, "The template has passed the limit of %d GiB.", maxTemplateBytes>>30)
 	}
 	return left, err
