@@ -29,6 +29,11 @@ type Job struct {
 	// WritableRoot lets the job change any file of its image, in a private layer.
 	WritableRoot bool `json:"writable_root,omitempty"`
 
+	// Sandbox names the live sandbox of the queue to run in. Language then defaults to the sandbox's.
+	Sandbox string `json:"sandbox,omitempty"`
+	// Context runs Code in the sandbox's lasting interpreter of this name and language, which is made on first use.
+	Context string `json:"context,omitempty"`
+
 	// BuildTemplate makes the job the build of a template.
 	BuildTemplate *TemplateBuild `json:"build_template,omitempty"`
 

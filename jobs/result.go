@@ -41,6 +41,9 @@ const (
 	ReasonWorkerLost   = "worker_lost"
 	ReasonSandboxLost  = "sandbox_lost"
 	ReasonStarved      = "starved"
+	ReasonSandboxEnded = "sandbox_ended"
+	// ReasonSandboxPaused is of a job that was stopped as its sandbox's time was up.
+	ReasonSandboxPaused = "sandbox_paused"
 )
 
 // Result is the outcome of a job, or its state while it is queued or running.
@@ -62,7 +65,11 @@ type Result struct {
 	// Tests has an entry for each of the job's, in order. The last step is then the first test that did not pass, or else the last test.
 	Tests       []TestResult `json:"tests,omitempty"`
 	TestsPassed *int         `json:"tests_passed,omitempty"`
-	Artifacts   []Artifact   `json:"artifacts"`
+	// Displays is what a context showed, in order, and Cell the rest of what it has to say.
+	Displays []Display `json:"displays,omitempty"`
+	Cell     *Cell     `json:"cell,omitempty"`
+
+	Artifacts []Artifact `json:"artifacts"`
 	// ArtifactsOmitted says why files that matched were left out, if any were.
 	ArtifactsOmitted string     `json:"artifacts_omitted,omitempty"`
 	Egress           []Egress   `json:"egress"`
@@ -74,6 +81,7 @@ type Result struct {
 	Image    string `json:"image"`
 	// Template is the one that the job ran in, as name:version.
 	Template string `json:"template,omitempty"`
+	Sandbox  string `json:"sandbox,omitempty"`
 	// Caches maps each mounted cache to its version.
 	Caches   map[string]string `json:"caches"`
 	Worker   string            `json:"worker"`
@@ -103,6 +111,26 @@ type Output struct {
 	StderrBase64  []byte `json:"stderr_base64,omitempty"`
 	StdoutDropped int64  `json:"stdout_dropped"`
 	StderrDropped int64  `json:"stderr_dropped"`
+}
+
+// Display maps media types to content: base64 for a binary type, and text, also for JSON, otherwise.
+type Display map[string]string
+
+// Cell describes one run of code in a context.
+type Cell struct {
+	// Count is 1 for the first in a context, and again after its interpreter was lost.
+	Count int `json:"count"`
+	// Value is the index in Displays of the last expression's value, if it had one.
+	Value *int `json:"value,omitempty"`
+	// ErrorName and ErrorValue describe an exception that was not caught, whose traceback ends stderr.
+	ErrorName  string `json:"error_name,omitempty"`
+	ErrorValue string `json:"error_value,omitempty"`
+	// TracebackBytes is that traceback's length.
+	TracebackBytes int `json:"traceback_bytes,omitempty"`
+	// DisplaysDropped counts those that were past the limit.
+	DisplaysDropped int `json:"displays_dropped,omitempty"`
+	// Lost is set if the interpreter ended, and its variables with it.
+	Lost bool `json:"lost,omitempty"`
 }
 
 // StepResult is the outcome of one step. The last step's output is in the Result instead.

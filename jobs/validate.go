@@ -35,7 +35,7 @@ const (
 // Validate checks all that holds whatever the operator's settings. ID and Queue may be empty.
 // An error is an *InvalidError.
 func (j Job) Validate() error {
-	if strings.TrimSpace(j.Language) == "" {
+	if strings.TrimSpace(j.Language) == "" && j.Sandbox == "" {
 		return invalid("language", `is required, for example "python"`)
 	}
 	return firstError(
@@ -45,6 +45,7 @@ func (j Job) Validate() error {
 		checkText("language", j.Language, maxNameBytes),
 		checkText("runtime", j.Runtime, maxNameBytes),
 		checkText("reuse", j.Reuse, maxReuseBytes),
+		j.checkSandbox(),
 		j.checkTemplateBuild(),
 		j.checkCombination(),
 		j.checkEnvironment(),

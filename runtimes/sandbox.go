@@ -154,6 +154,10 @@ type FileInfo struct {
 	Modified time.Time
 	// Target is what a link names. Only Stat sets it.
 	Target string
+	// Owner and Group are names, or else numbers.
+	Owner, Group string
+	// Path is absolute. Only Stat sets it.
+	Path string
 }
 
 // Load is the workspace's first content, applied in the order of the fields.
@@ -205,6 +209,8 @@ type Exec struct {
 // Command is what Start runs. A Timeout of 0 means none. Only one command at a time may have a Proxy.
 type Command struct {
 	Exec
+	// User, in a Live sandbox with a writable root, replaces Spec.User. An unknown one is a *UserError.
+	User string
 	// OpenStdin makes stdin a pipe that Process.Input feeds, in place of Stdin.
 	OpenStdin bool
 	// Terminal, if set, puts all three streams on a new terminal. Its output counts as stdout.

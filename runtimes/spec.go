@@ -40,6 +40,10 @@ type Spec struct {
 	User string
 	// Ahead, if set, is started before any job arrives.
 	Ahead *Ahead
+	// Live makes the sandbox a Live one. With Storage.RootTmp, HomeDir is then a part of the root too.
+	Live bool
+	// Memory is a checkpoint to go on from. Such a sandbox has its size and its files already, and is frozen if its source was.
+	Memory *Layer
 
 	// The rest are hints, and no part of the Key.
 
@@ -54,7 +58,7 @@ type Spec struct {
 }
 
 // Custom reports whether a job chose more than a language and a size. There is no end to such specs.
-func (s Spec) Custom() bool { return s.ChosenImage || s.Storage.Layered() || s.User != "" }
+func (s Spec) Custom() bool { return s.ChosenImage || s.Storage.Layered() || s.User != "" || s.Live }
 
 // UserError blames a Spec.User that the image lacks, or that the runtime cannot give safely.
 type UserError struct{ Problem string }
@@ -62,7 +66,7 @@ type UserError struct{ Problem string }
 func (e *UserError) Error() string { return e.Problem }
 
 // Reusable reports whether a scrub can find all that a job leaves. It knows neither layers nor other users.
-func (s Spec) Reusable() bool { return !s.Storage.Layered() && s.User == "" }
+func (s Spec) Reusable() bool { return !s.Storage.Layered() && s.User == "" && !s.Live }
 
 // Size is what a sandbox's programs may use. Whatever the guest or a guest kernel needs comes on top.
 type Size struct {
@@ -152,6 +156,12 @@ func (s Spec) Key() string {
 	}
 	if s.Storage.Layered() || s.User != "" {
 		fmt.Fprintf(&key, " %s %q", s.Storage.key(), s.User)
+	}
+	if s.Live {
+		key.WriteString(" live")
+	}
+	if s.Memory != nil {
+		key.WriteString(" " + s.Memory.Key)
 	}
 	if s.Ahead != nil {
 		fmt.Fprintf(&key, " %q", *s.Ahead)

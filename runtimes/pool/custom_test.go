@@ -54,8 +54,9 @@ func TestMuchUsedTemplatesGetOnlyTheMemoryThatLanguagesLeave(t *testing.T) {
 		onDisk.Storage.OnDisk, onDisk.Size.DiskMB = true, 16000
 		r.together(8, func() *Lease { return r.job(onDisk, "") })
 		time.Sleep(2 * time.Second)
-		r.expect("warm for the language", r.together(5, func() *Lease { return r.acquire(python, "") }), 5)
+		// The template goes first, as the language's burst takes its memory away.
 		r.expect("warm for the template", r.together(2, func() *Lease { return r.acquire(onDisk, "") }), 1)
+		r.expect("warm for the language", r.together(5, func() *Lease { return r.acquire(python, "") }), 5)
 	})
 }
 
