@@ -32,6 +32,11 @@ func (s *Store) LiveToken(ctx context.Context, hash []byte) (Token, error) {
 	return oneRow[Token](ctx, s, `SELECT `+tokenColumns+` FROM sandpit_tokens WHERE hash = $1 AND revoked_at IS NULL`, hash)
 }
 
+// LiveTokenByID is LiveToken for a token's id.
+func (s *Store) LiveTokenByID(ctx context.Context, id string) (Token, error) {
+	return oneRow[Token](ctx, s, `SELECT `+tokenColumns+` FROM sandpit_tokens WHERE id = $1 AND revoked_at IS NULL`, cleanText(id))
+}
+
 // OperatorHash returns the stored hash of a live operator's token, or ErrNotFound.
 func (s *Store) OperatorHash(ctx context.Context, id string) (hash []byte, err error) {
 	err = s.pool.QueryRow(ctx, `SELECT hash FROM sandpit_tokens WHERE id = $1 AND operator AND revoked_at IS NULL`, cleanText(id)).Scan(&hash)

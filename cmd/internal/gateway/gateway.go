@@ -31,6 +31,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/results"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/upload"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -61,6 +62,15 @@ type Store interface {
 	Ready(ctx context.Context) error
 }
 
+// Sandboxes is what the gateway's packages need of live sandboxes.
+type Sandboxes interface {
+	broker.SandboxControl
+	// Dial connects to a sandbox's holder. It resumes a paused sandbox, and waits for a queued one.
+	Dial(ctx context.Context, queue, id string) (net.Conn, error)
+	// Secret gives the key from which a sandbox's links are derived.
+	Secret(ctx context.Context, queue, id string) ([]byte, error)
+}
+
 // Config sets up a gateway. Ledger, Broker, Store and Log are required, and the database must have been migrated.
 type Config struct {
 	Ledger  Ledger
@@ -68,6 +78,8 @@ type Config struct {
 	Store   Store
 	Log     *slog.Logger
 	Version string
+	// Sandboxes serves live sandboxes. Without it there are no routes for them.
+	Sandboxes Sandboxes
 	// BodiesMB is the size of each of four memory budgets: for decoding bodies, for MCP calls, for results and for templates' contexts. It defaults to 128.
 	BodiesMB int
 	// Patience is how long a client may stall while it sends or reads, and how long it waits for memory. It defaults to 10 s.
@@ -117,9 +129,9 @@ func New(config Config) (*Gateway, error) {
 	)
 	router := &web.Router{
 		Tokens: access.NewAuthenticator(config.Store), Bodies: bodies, Results: results.Loader{Ledger: config.Ledger, Budget: newBudget()},
-		StallTimeout: config.Patience, Log: config.Log, Observe: config.Observe,
+		StallTimeout: config.Patience, Log: config.Log, Observe: config.Observe, Rewrite: fusion.TakeTokenFromPath,
 	}
-	g.handler = fusion.AcceptTokenInPath(router.Handler(api.WithDescription(routes, config.Version), config.Dashboard))
+	g.handler = router.Handler(api.WithDescription(routes, config.Version), config.Dashboard)
 	return g, nil
 }
 

@@ -117,15 +117,16 @@ const (
 	lookupTimeout = 5 * time.Second
 )
 
-// TokenFinder finds the token that has a hash, unless it has been revoked.
+// TokenFinder finds the token that has a hash or an id, unless it has been revoked.
 type TokenFinder interface {
 	LiveToken(ctx context.Context, hash []byte) (store.Token, error)
+	LiveTokenByID(ctx context.Context, id string) (store.Token, error)
 }
 
 // Authenticator checks secrets against the database. It is safe for concurrent use.
 type Authenticator struct {
 	tokens TokenFinder
-	// cache holds a *cacheEntry for each digest that was valid when last checked, so guesses cannot make it grow.
+	// cache holds a *cacheEntry for each digest or id that was valid when last checked, so guesses cannot make it grow.
 	cache sync.Map
 	// uncachedLookups keeps a flood of guesses from taking every database connection.
 	uncachedLookups *semaphore.Weighted
@@ -182,7 +183,14 @@ func (a *Authenticator) Authenticate(ctx context.Context, secret string) (Caller
 	return caller, err
 }
 
-func (a *Authenticator) refresh(ctx context.Context, hash digest, entry *cacheEntry) (Caller, error) {
+// Recheck returns the caller whose token has an id, for one who has shown already that they hold it.
+func (a *Authenticator) Recheck(ctx context.Context, id string) (Caller, error) {
+	entry, _ := a.cache.LoadOrStore(id, &cacheEntry{})
+	return a.refresh(ctx, id, entry.(*cacheEntry))
+}
+
+// refresh takes a digest or an id as its key.
+func (a *Authenticator) refresh(ctx context.Context, key any, entry *cacheEntry) (Caller, error) {
 	arrived := time.Now()
 	entry.mutex.Lock()
 	defer entry.mutex.Unlock()
@@ -193,11 +201,16 @@ func (a *Authenticator) refresh(ctx context.Context, hash digest, entry *cacheEn
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookupTimeout)
 		defer cancel()
 		entry.began = time.Now()
-		entry.token, entry.err = a.tokens.LiveToken(ctx, hash[:])
+		switch key := key.(type) {
+		case digest:
+			entry.token, entry.err = a.tokens.LiveToken(ctx, key[:])
+		case string:
+			entry.token, entry.err = a.tokens.LiveTokenByID(ctx, key)
+		}
 		entry.ended = time.Now()
 	}
 	if errors.Is(entry.err, store.ErrNotFound) {
-		a.cache.Delete(hash)
+		a.cache.Delete(key)
 		return Caller{}, ErrBadToken
 	}
 	if entry.err != nil {

@@ -46,7 +46,9 @@ func describe(routes []web.Route, version string) *huma.OpenAPI {
 		},
 	}
 	for _, route := range routes {
-		description.AddOperation(describeRoute(route, schemas))
+		if !route.Unlisted {
+			description.AddOperation(describeRoute(route, schemas))
+		}
 	}
 	// Only a job refuses unknown fields. Replies may gain some.
 	for name, schema := range schemas.Map() {

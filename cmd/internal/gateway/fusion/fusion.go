@@ -54,21 +54,18 @@ func (a API) Routes() []web.Route {
 	}}
 }
 
-// AcceptTokenInPath serves SandboxFusion's clients, which send no header but take a base URL.
+// TakeTokenFromPath serves SandboxFusion's clients, which send no header but take a base URL.
 // It turns /<token>/run_code into /run_code with an Authorization header, and does the same for the ping.
-func AcceptTokenInPath(next http.Handler) http.Handler {
-	return http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
-		full := request.URL.Path
-		// A job, a queue or an artifact may be named run_code, in the API and on the dashboard.
-		reserved := slices.ContainsFunc([]string{"/v1/", "/jobs/", "/queues/"}, func(root string) bool { return strings.HasPrefix(full, root) })
-		for _, route := range []string{runCodePath, pingPath} {
-			if prefix, ok := strings.CutSuffix(full, route); ok && strings.Trim(prefix, "/") != "" && !reserved {
-				request.Header.Set("Authorization", "Bearer "+cmp.Or(access.Bearer(request), path.Base(prefix)))
-				request.URL.Path, request.URL.RawPath = route, ""
-			}
+func TakeTokenFromPath(request *http.Request) {
+	full := request.URL.Path
+	// A job, a queue, a sandbox or an artifact may be named run_code, in the API and on the dashboard.
+	reserved := slices.ContainsFunc([]string{"/v1/", "/jobs/", "/queues/", "/sandboxes/"}, func(root string) bool { return strings.HasPrefix(full, root) })
+	for _, route := range []string{runCodePath, pingPath} {
+		if prefix, ok := strings.CutSuffix(full, route); ok && strings.Trim(prefix, "/") != "" && !reserved {
+			request.Header.Set("Authorization", "Bearer "+cmp.Or(access.Bearer(request), path.Base(prefix)))
+			request.URL.Path, request.URL.RawPath = route, ""
 		}
-		next.ServeHTTP(writer, request)
-	})
+	}
 }
 
 var errDropped = web.Refuse(http.StatusGatewayTimeout, "", "no worker was free in time, so the job was dropped; send it again")

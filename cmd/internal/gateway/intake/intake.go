@@ -84,7 +84,9 @@ func (s Submitter) Send(c *web.Call, job jobs.Job, subscribe bool) (_ *Submitted
 	if job.Queue, err = c.Caller.Queue(cmp.Or(job.Queue, inQuery)); err != nil {
 		return nil, err
 	}
-	job.Reuse = cmp.Or(job.Reuse, c.Caller.ReuseKey())
+	if job.Sandbox == "" {
+		job.Reuse = cmp.Or(job.Reuse, c.Caller.ReuseKey())
+	}
 
 	// Once begun, a submission does not stop for a caller who leaves.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(c.Context()), submitTimeout)

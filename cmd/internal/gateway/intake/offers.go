@@ -137,7 +137,8 @@ func (s *snapshot) check(job jobs.Job) (first error) {
 				"the queue %s still has a worker of an earlier release, %s, which would reject this field; upgrade it first", job.Queue, worker.id)}
 		}
 	}
-	if s.unreadable[job.Queue] {
+	// Only its sandbox's holder can judge a command.
+	if s.unreadable[job.Queue] || job.Sandbox != "" {
 		return nil
 	}
 	for _, offer := range s.byQueue[job.Queue].Offers {

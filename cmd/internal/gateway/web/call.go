@@ -16,6 +16,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
@@ -47,15 +48,20 @@ type Call struct {
 	// status is 0 until the reply has begun.
 	status int
 	// bodyRead is set once none of the request's body is left to read.
-	bodyRead bool
+	bodyRead atomic.Bool
+	// stream is set by StreamBody, and stopGuard by Guard.
+	stream    *openBody
+	stopGuard func()
+	// cutShort is set if the connection must be broken, so that the client does not take a part of the reply for the whole.
+	cutShort bool
 }
 
 func newCall(router *Router, writer http.ResponseWriter, request *http.Request) *Call {
 	c := &Call{
 		ResponseWriter: writer, Request: request, Began: time.Now(),
-		router: router, control: http.NewResponseController(writer), route: unknownRoute, bodyRead: request.ContentLength == 0,
+		router: router, control: http.NewResponseController(writer), route: unknownRoute,
 	}
-	if !c.bodyRead {
+	if c.bodyRead.Store(request.ContentLength == 0); request.ContentLength != 0 {
 		// The server itself reads a body that the handler leaves.
 		c.setReadDeadline(c.Began.Add(router.StallTimeout))
 	}
@@ -87,10 +93,10 @@ func (c *Call) ReadBody(limit int64) (upload.Body, error) {
 func (c *Call) Body() io.Reader { return streamedBody{&timedBody{call: c}} }
 
 // streamedBody marks its errors as the client's.
-type streamedBody struct{ *timedBody }
+type streamedBody struct{ io.Reader }
 
 func (b streamedBody) Read(p []byte) (int, error) {
-	n, err := b.timedBody.Read(p)
+	n, err := b.Reader.Read(p)
 	if err != nil && !errors.Is(err, io.EOF) {
 		err = fmt.Errorf("%w: %w", upload.ErrIncomplete, err)
 	}
@@ -105,18 +111,23 @@ type timedBody struct {
 
 func (b *timedBody) Read(p []byte) (int, error) {
 	c := b.call
-	if c.bodyRead {
+	if c.bodyRead.Load() {
 		return 0, io.EOF
 	}
 	earned := min(time.Duration(b.read)*time.Second/minRate, time.Since(c.Began))
 	c.setReadDeadline(c.Began.Add(earned + c.router.StallTimeout))
 	n, err := c.Request.Body.Read(p)
 	b.read += int64(n)
-	if c.bodyRead = err == io.EOF; c.bodyRead {
-		// The server goes on reading to notice a caller that leaves, and would take a timeout as a sign of that.
-		c.setReadDeadline(time.Time{})
+	if err == io.EOF {
+		c.endBody()
 	}
 	return n, err
+}
+
+func (c *Call) endBody() {
+	c.bodyRead.Store(true)
+	// The server goes on reading to notice a caller that leaves, and would take a timeout as a sign of that.
+	c.setReadDeadline(time.Time{})
 }
 
 // drainBody reads on for a moment after a refusal. Many clients look at the reply only when they
@@ -138,12 +149,18 @@ func (c *Call) extendWriteDeadline(size int) {
 // WriteHeader records the status, for logs and metrics.
 func (c *Call) WriteHeader(status int) {
 	c.status = cmp.Or(c.status, status)
+	if c.stream != nil && !c.bodyRead.Load() {
+		// What is left of the body must not be taken for the next request.
+		c.Header().Set("Connection", "close")
+	}
 	c.ResponseWriter.WriteHeader(status)
 }
 
 // Write times out on a client that stalls, or that reads slower than minRate.
 func (c *Call) Write(data []byte) (written int, err error) {
-	c.status = cmp.Or(c.status, http.StatusOK)
+	if c.status == 0 {
+		c.WriteHeader(http.StatusOK)
+	}
 	for n := 0; written < len(data) && err == nil; written += n {
 		size := min(writeBytes, len(data)-written)
 		c.extendWriteDeadline(size)
@@ -180,7 +197,9 @@ func (c *Call) writeJSON(status int, contentType string, value any) error {
 
 func beginReply(writer http.ResponseWriter, status int, contentType string, size int64) {
 	writer.Header().Set("Content-Type", contentType)
-	writer.Header().Set("Content-Length", strconv.FormatInt(size, 10))
+	if size >= 0 {
+		writer.Header().Set("Content-Length", strconv.FormatInt(size, 10))
+	}
 	writer.WriteHeader(status)
 }
 
@@ -242,11 +261,16 @@ func (c *Call) StreamEvents(produce func(ctx context.Context, send func(event []
 	return produce(ctx, send)
 }
 
-// Download serves a sandbox's file. Nothing in the reply lets a browser render it.
-func Download(writer http.ResponseWriter, request *http.Request, name string, size int64, content io.Reader) error {
+// BeginDownload begins the reply that holds a sandbox's file. Nothing in it lets a browser render that. An unknown size is negative.
+func BeginDownload(writer http.ResponseWriter, name string, size int64) {
 	writer.Header().Set("Content-Disposition", attachment(path.Base(name)))
 	writer.Header().Set("Content-Security-Policy", "default-src 'none'; sandbox")
 	beginReply(writer, http.StatusOK, "application/octet-stream", size)
+}
+
+// Download serves a sandbox's file.
+func Download(writer http.ResponseWriter, request *http.Request, name string, size int64, content io.Reader) error {
+	BeginDownload(writer, name, size)
 	if request.Method == http.MethodHead {
 		return nil
 	}

@@ -38,6 +38,12 @@ type Route struct {
 	Replies map[int]any
 	// RetryStatus, if set, replaces the statuses 429 and 503, for clients that try again only after another.
 	RetryStatus int
+	// Streams marks a route whose requests may last any time. They end once their token is revoked, and an error breaks a reply that has begun.
+	Streams bool
+	// Claims, if set, picks the route's requests in place of Pattern. They come with any method, and with their paths as they were sent.
+	Claims func(*http.Request) bool
+	// Unlisted leaves the route out of the description.
+	Unlisted bool
 }
 
 // Audience says who may call a route.
@@ -63,7 +69,7 @@ var QueueParameter = Parameter{"queue", "", "Defaults to the token's only queue,
 // MediaType stands for a body that is not JSON.
 type MediaType string
 
-// Router holds what all requests share. Only Observe is optional.
+// Router holds what all requests share. Only Observe and Rewrite are optional.
 type Router struct {
 	Tokens  *access.Authenticator
 	Bodies  *upload.Receiver
@@ -72,6 +78,8 @@ type Router struct {
 	StallTimeout time.Duration
 	Log          *slog.Logger
 	Observe      func(route string, status int, took time.Duration)
+	// Rewrite may change a request that no route has claimed, before its pattern is looked for.
+	Rewrite func(*http.Request)
 }
 
 // unknownRoute is the name, in logs and metrics, of a request that matches no route.
@@ -81,7 +89,12 @@ const unknownRoute = "unknown"
 func (r *Router) Handler(routes []Route, dashboard http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	methods := map[string][]string{}
+	var claiming []Route
 	for _, route := range routes {
+		if route.Claims != nil {
+			claiming = append(claiming, route)
+			continue
+		}
 		mux.Handle(route.Pattern, r.serve(route))
 		method, path, _ := strings.Cut(route.Pattern, " ")
 		methods[path] = append(methods[path], method)
@@ -107,13 +120,23 @@ func (r *Router) Handler(routes []Route, dashboard http.Handler) http.Handler {
 	}
 	return http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
 		c := newCall(r, writer, request)
-		mux.ServeHTTP(c, request)
+		if i := slices.IndexFunc(claiming, func(route Route) bool { return route.Claims(request) }); i >= 0 {
+			r.serve(claiming[i])(c, request)
+		} else {
+			if r.Rewrite != nil {
+				r.Rewrite(request)
+			}
+			mux.ServeHTTP(c, request)
+		}
 		c.extendWriteDeadline(0) // This bounds the server's own last write.
 		status, took := cmp.Or(c.status, http.StatusOK), time.Since(c.Began)
 		// The URL may hold a token, so only the route's pattern is logged.
 		r.Log.Debug("request", "route", c.route, "status", status, "token", c.Caller.ID, "took", took)
 		if r.Observe != nil {
 			r.Observe(c.route, status, took)
+		}
+		if c.cutShort {
+			panic(http.ErrAbortHandler)
 		}
 	})
 }
@@ -124,8 +147,12 @@ func (r *Router) serve(route Route) http.HandlerFunc {
 		c.route = cmp.Or(route.Pattern, unknownRoute)
 		c.Header().Set("Cache-Control", "no-store")
 		c.Header().Set("X-Content-Type-Options", "nosniff")
+		defer c.endStreams()
 		err := r.check(c, route)
 		if err == nil {
+			if route.Streams && route.Audience != Everyone {
+				c.Guard(c.Caller.ID)
+			}
 			c.Results = r.Results.For(c.Caller.ID)
 			defer c.Results.Release()
 			err = route.Handle(c)
@@ -172,10 +199,11 @@ func (r *Router) check(c *Call, route Route) (err error) {
 func (r *Router) fail(c *Call, route Route, err error) {
 	if c.status != 0 {
 		r.Log.Debug("an answer was cut short", "route", c.route, "error", err)
+		c.cutShort = route.Streams && c.status != http.StatusSwitchingProtocols
 		return
 	}
 	problem := Explain(err)
-	if cause := context.Cause(c.Context()); problem == nil && cause != nil {
+	if cause := context.Cause(c.Context()); cause != nil && (problem == nil || errors.Is(cause, access.ErrBadToken)) {
 		if problem = Explain(cause); problem == nil {
 			const statusCallerLeft = 499 // This status is only ever logged and counted.
 			c.WriteHeader(statusCallerLeft)
@@ -194,11 +222,12 @@ func (r *Router) fail(c *Call, route Route, err error) {
 		c.Header().Set("Retry-After", "1")
 		status = cmp.Or(route.RetryStatus, status)
 	}
-	if !c.bodyRead {
+	c.endStreams()
+	if !c.bodyRead.Load() {
 		c.Header().Set("Connection", "close")
 	}
 	reply := Problem{Title: http.StatusText(status), Status: status, Detail: problem.Detail, Field: problem.Field}
-	if c.writeJSON(status, ProblemType, reply) == nil && !c.bodyRead {
+	if c.writeJSON(status, ProblemType, reply) == nil && !c.bodyRead.Load() {
 		c.drainBody()
 	}
 }
@@ -239,6 +268,10 @@ var knownErrors = []struct {
 	{broker.ErrQueueFull, http.StatusTooManyRequests, ""},
 	{broker.ErrBucketFull, http.StatusInsufficientStorage, ""},
 	{broker.ErrDisconnected, http.StatusServiceUnavailable, ""},
+	{broker.ErrSandboxID, http.StatusConflict, "id"},
+	{broker.ErrSandboxState, http.StatusConflict, ""},
+	{broker.ErrSandboxEnded, http.StatusGone, ""},
+	{broker.ErrNoHolder, http.StatusServiceUnavailable, ""},
 	{upload.ErrTooLarge, http.StatusRequestEntityTooLarge, ""},
 	{upload.ErrTooDeep, http.StatusBadRequest, ""},
 	{upload.ErrTooMany, http.StatusBadRequest, ""},

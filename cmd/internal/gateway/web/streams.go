@@ -1,0 +1,138 @@
+package web
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+)
+
+// guardInterval is how often a lasting request looks whether its token has been revoked.
+const guardInterval = time.Second
+
+// Guard ends the call's context once the token with this id is revoked. An outage of the database ends nothing.
+// The router calls it for a route that Streams, unless that is for Everyone.
+func (c *Call) Guard(tokenID string) {
+	ctx, cancel := context.WithCancelCause(c.Context())
+	c.Request, c.stopGuard = c.Request.WithContext(ctx), func() { cancel(nil) }
+	go func() {
+		for ticks := time.Tick(guardInterval); ; {
+			select {
+			case <-ctx.Done():
+				return
+			case <-ticks:
+			}
+			if _, err := c.router.Tokens.Recheck(ctx, tokenID); errors.Is(err, access.ErrBadToken) {
+				cancel(err)
+			}
+		}
+	}()
+}
+
+// ActFor makes the holder of a token the caller, and guards the call. It is for one who has shown something that the token made.
+func (c *Call) ActFor(tokenID string) (err error) {
+	if c.Caller, err = c.router.Tokens.Recheck(c.Context(), tokenID); err == nil {
+		c.Guard(tokenID)
+	}
+	return err
+}
+
+// StreamBody is the request's body, of any length and at its reader's pace. The client may be quiet for that long, or with 0 for as long as it may stall.
+// Another goroutine may read it, also while the reply is written. It fails once the route's handler has returned.
+func (c *Call) StreamBody(quiet time.Duration) io.Reader {
+	_ = c.control.EnableFullDuplex() // Only HTTP/1 needs it, and has it.
+	c.stream = &openBody{call: c, ctx: c.Context(), body: c.Request.Body, quiet: max(quiet, c.router.StallTimeout)}
+	return streamedBody{c.stream}
+}
+
+type openBody struct {
+	call  *Call
+	ctx   context.Context
+	body  io.Reader
+	quiet time.Duration
+
+	// reading is held during a Read.
+	reading sync.Mutex
+	closed  bool
+}
+
+func (b *openBody) Read(p []byte) (int, error) {
+	b.reading.Lock()
+	defer b.reading.Unlock()
+	switch {
+	case b.call.bodyRead.Load():
+		return 0, io.EOF
+	case b.closed:
+		return 0, http.ErrBodyReadAfterClose
+	case b.ctx.Err() != nil:
+		return 0, context.Cause(b.ctx)
+	}
+	b.call.setReadDeadline(time.Now().Add(b.quiet))
+	defer context.AfterFunc(b.ctx, b.interrupt)()
+	n, err := b.body.Read(p)
+	if err == io.EOF {
+		b.call.endBody()
+	} else if errors.Is(err, os.ErrDeadlineExceeded) {
+		err = fmt.Errorf("%w: %w", Refuse(http.StatusRequestTimeout, "", "the body stalled for %s", b.quiet), err)
+	}
+	return n, err
+}
+
+func (b *openBody) interrupt() {
+	if !b.call.bodyRead.Load() {
+		b.call.setReadDeadline(time.Now())
+	}
+}
+
+// close returns once no Read is under way, as the server must have the connection to itself again.
+func (b *openBody) close() {
+	for !b.reading.TryLock() {
+		b.interrupt()
+		time.Sleep(time.Millisecond)
+	}
+	defer b.reading.Unlock()
+	if b.closed = true; !b.call.bodyRead.Load() {
+		b.call.setReadDeadline(time.Now().Add(b.call.router.StallTimeout))
+	}
+}
+
+func (c *Call) endStreams() {
+	if c.stream != nil {
+		c.stream.close()
+	}
+	if c.stopGuard != nil {
+		c.stopGuard()
+	}
+}
+
+// Hijack gives the connection to a route that switches protocols. It is closed when the call's context ends.
+func (c *Call) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffered, err := c.control.Hijack()
+	if err != nil {
+		return nil, nil, err
+	}
+	c.status = http.StatusSwitchingProtocols
+	context.AfterFunc(c.Context(), func() { _ = conn.Close() })
+	return hijacked{conn, buffered.Reader}, buffered, nil
+}
+
+// hijacked also gives what the client had sent before the switch.
+type hijacked struct {
+	net.Conn
+	buffered *bufio.Reader
+}
+
+func (h hijacked) Read(p []byte) (int, error) {
+	if h.buffered.Buffered() > 0 {
+		return h.buffered.Read(p)
+	}
+	return h.Conn.Read(p)
+}
