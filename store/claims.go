@@ -31,6 +31,8 @@ type ClaimRequest struct {
 	Body              []byte
 	Language, Runtime string
 	Labels            map[string]string
+	// Sandbox is the live one that the job is for, or empty.
+	Sandbox string
 
 	Worker string
 	// Token is random. Repeating a request whose reply was lost gives the same claim.
@@ -66,9 +68,9 @@ const claimColumns = `epoch, attempts, past_attempts <> '[]', coalesce(past_atte
 const claimSQL = `
 WITH claimed AS (
     INSERT INTO sandpit_jobs AS j (queue, id, fingerprint, message_seq, submitted_at, language, runtime, labels,
-                                   worker, claim_token, lease_until, epoch, attempts, status, started_at)
+                                   worker, claim_token, lease_until, epoch, attempts, status, started_at, sandbox)
     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, now() + $11::interval, 1, $12::boolean::integer,
-            CASE WHEN $12 THEN 'running' ELSE 'queued' END, CASE WHEN $12 THEN now() END)
+            CASE WHEN $12 THEN 'running' ELSE 'queued' END, CASE WHEN $12 THEN now() END, nullif($15, ''))
     ON CONFLICT (queue, id) DO UPDATE SET
         epoch = j.epoch + 1, attempts = j.attempts + excluded.attempts, status = excluded.status,
         worker = excluded.worker, claim_token = excluded.claim_token, lease_until = excluded.lease_until,
@@ -101,7 +103,7 @@ func (s *Store) Claim(ctx context.Context, request ClaimRequest) (Claim, error) 
 	err = s.pool.QueryRow(ctx, claimSQL,
 		claim.Queue, claim.ID, request.Fingerprint, int64(request.Seq), request.Submitted,
 		cleanText(request.Language), cleanText(request.Runtime), labels,
-		request.Worker, request.Token, request.Lease, request.Attempt, request.SpareHolders, body,
+		request.Worker, request.Token, request.Lease, request.Attempt, request.SpareHolders, body, cleanText(request.Sandbox),
 	).Scan(&claim.Epoch, &claim.Attempts, &claim.Tried, &claim.LastFault)
 	if !errors.Is(err, pgx.ErrNoRows) {
 		return claim, refused(err)
@@ -211,7 +213,7 @@ func commit(ctx context.Context, db querier, claim Claim, result jobs.Result, wo
 }
 
 func summarize(result jobs.Result) jobs.Result {
-	result.Output, result.Artifacts = onlyDropped(result.Output), []jobs.Artifact{}
+	result.Output, result.Artifacts, result.Displays, result.Cell = onlyDropped(result.Output), []jobs.Artifact{}, nil, nil
 	result.Steps = slices.Clone(result.Steps)
 	for i := range result.Steps {
 		result.Steps[i].Output = onlyDropped(result.Steps[i].Output)

@@ -50,14 +50,14 @@ func (s *Store) RecordWithin(ctx context.Context, queue, id string, maxBytes int
 	err := s.pool.QueryRow(ctx, `
 		SELECT finished_at IS NULL AND (status = 'running' OR past_attempts <> '[]'),
 		       fingerprint, epoch, message_seq, submitted_at, coalesce(workspace_object, ''), workspace_expires_at,
-		       status, labels, language, runtime, worker, attempts, summary,
+		       status, labels, language, runtime, worker, attempts, coalesce(sandbox, ''), summary,
 		       CASE WHEN size <= $3::bigint THEN result END, coalesce(size, 0)
 		FROM sandpit_jobs LEFT JOIN (
 			SELECT result, octet_length(result) AS size FROM sandpit_job_bodies WHERE $3::bigint > 0 AND queue = $1 AND id = $2
 		) body ON true
 		WHERE queue = $1 AND id = $2`, cleanText(queue), cleanText(id), min(maxBytes, largeBytes),
 	).Scan(&record.UnderWay, &record.Fingerprint, &record.Epoch, &record.Seq, &record.Submitted, &record.WorkspaceObject, &workspaceExpires,
-		&result.Status, &result.Labels, &result.Language, &result.Runtime, &result.Worker, &result.Attempts, &summary, &whole, &size)
+		&result.Status, &result.Labels, &result.Language, &result.Runtime, &result.Worker, &result.Attempts, &result.Sandbox, &summary, &whole, &size)
 	if err != nil || summary == nil {
 		return record, notFound(err)
 	}

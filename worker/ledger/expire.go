@@ -100,7 +100,7 @@ func (l *Ledger) expire(ctx context.Context, queue string, deadline store.Deadli
 	if err != nil || submission.StartBy().Sub(deadline.StartBy).Abs() > time.Millisecond {
 		return false, err
 	}
-	err = l.settleQueued(ctx, submission, submission.Expired())
+	err = l.SettleQueued(ctx, submission, submission.Expired())
 	if errors.Is(err, store.ErrHeld) || errors.Is(err, ErrTried) {
 		return false, nil
 	}
@@ -164,7 +164,7 @@ func (l *Ledger) lostSubmission(ctx context.Context, queue, id string) (submissi
 	}
 	return Submission{
 		Message:     broker.Message{Queue: queue, ID: id, Seq: record.Seq, Submitted: record.Submitted},
-		Job:         jobs.Job{Labels: record.Result.Labels, Language: record.Result.Language, Runtime: record.Result.Runtime},
+		Job:         jobs.Job{Labels: record.Result.Labels, Language: record.Result.Language, Runtime: record.Result.Runtime, Sandbox: record.Result.Sandbox},
 		Fingerprint: record.Fingerprint,
 	}, true, nil
 }

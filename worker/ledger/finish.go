@@ -61,7 +61,7 @@ func (l *Ledger) Finish(ctx context.Context, outcome *Outcome) error {
 	return l.Broker.PublishResult(ctx, outcome.Result, outcome.Seq)
 }
 
-// ResultBytes returns the bytes of output and inline artifacts in a result.
+// ResultBytes returns the bytes of output, displays and inline artifacts in a result.
 func ResultBytes(result jobs.Result) int64 {
 	outputSize := func(output jobs.Output) int {
 		return len(output.Stdout) + len(output.Stderr) + len(output.StdoutBase64) + len(output.StderrBase64)
@@ -75,6 +75,11 @@ func ResultBytes(result jobs.Result) int64 {
 	}
 	for _, artifact := range result.Artifacts {
 		size += len(artifact.Base64)
+	}
+	for _, display := range result.Displays {
+		for _, content := range display {
+			size += len(content)
+		}
 	}
 	return int64(size)
 }
@@ -91,7 +96,7 @@ func (l *Ledger) ClaimRequest(submission Submission) store.ClaimRequest {
 	return store.ClaimRequest{
 		Queue: submission.Queue, ID: submission.ID, Fingerprint: submission.Fingerprint,
 		Seq: submission.Seq, Submitted: submission.Submitted, Body: submission.Body,
-		Language: submission.Job.Language, Runtime: submission.Job.Runtime, Labels: submission.Job.Labels,
+		Language: submission.Job.Language, Runtime: submission.Job.Runtime, Labels: submission.Job.Labels, Sandbox: submission.Job.Sandbox,
 		Worker: l.Name, Token: rand.Int64(), Lease: l.lease(),
 	}
 }
@@ -177,8 +182,8 @@ func (l *Ledger) AnswerDuplicate(ctx context.Context, submission Submission, ref
 	return l.Broker.PublishResult(ctx, record.Result, 0)
 }
 
-// settleQueued ends a job that still lies in its queue, and takes it out.
-func (l *Ledger) settleQueued(ctx context.Context, submission Submission, verdict Verdict) error {
+// SettleQueued ends a job that still lies in its queue, and takes it out.
+func (l *Ledger) SettleQueued(ctx context.Context, submission Submission, verdict Verdict) error {
 	if err := l.Settle(ctx, submission, verdict); err != nil {
 		return err
 	}

@@ -42,7 +42,7 @@ func (l *Ledger) Run(ctx context.Context, queues []string, ready func()) error {
 
 func (l *Ledger) watchAll(ctx context.Context, group *sync.WaitGroup) {
 	watched := map[string]bool{}
-	l.repeat(ctx, "list the queues", watchInterval, func() error {
+	l.Repeat(ctx, "list the queues", watchInterval, func() error {
 		queues, err := l.Broker.Queues(ctx)
 		for _, queue := range queues {
 			if !watched[queue] {
@@ -56,10 +56,10 @@ func (l *Ledger) watchAll(ctx context.Context, group *sync.WaitGroup) {
 
 func (l *Ledger) watch(ctx context.Context, group *sync.WaitGroup, queue string) {
 	group.Go(func() {
-		l.repeat(ctx, "settle cancels of "+queue, time.Second, func() error { return l.followCancels(ctx, queue) })
+		l.Repeat(ctx, "settle cancels of "+queue, time.Second, func() error { return l.followCancels(ctx, queue) })
 	})
 	group.Go(func() {
-		l.repeat(ctx, "watch the backlog of "+queue, watchInterval, func() error {
+		l.Repeat(ctx, "watch the backlog of "+queue, watchInterval, func() error {
 			ctx, cancel := context.WithTimeout(ctx, time.Minute)
 			defer cancel()
 			waiting, err := l.Observe(ctx, queue)
@@ -103,8 +103,8 @@ func (l *Ledger) Observe(ctx context.Context, queue string) (waiting int64, err 
 	return backlog.Waiting, l.Store.SaveBacklog(ctx, queue, backlog.Waiting, backlog.Oldest)
 }
 
-// repeat logs only the first of a run of failures.
-func (l *Ledger) repeat(ctx context.Context, what string, pause time.Duration, pass func() error) {
+// Repeat calls pass until ctx ends, and logs only the first of a run of failures.
+func (l *Ledger) Repeat(ctx context.Context, what string, pause time.Duration, pass func() error) {
 	for failing := false; ctx.Err() == nil; {
 		err := pass()
 		if err != nil && !failing && ctx.Err() == nil {
@@ -165,7 +165,7 @@ func (l *Ledger) applyCancel(ctx context.Context, cancel *broker.Delivery) (ende
 	}
 	submission, err := l.Read(ctx, message)
 	if err == nil {
-		err = l.settleQueued(ctx, submission, Cancelled)
+		err = l.SettleQueued(ctx, submission, Cancelled)
 	}
 	if errors.Is(err, store.ErrHeld) {
 		return false, nil

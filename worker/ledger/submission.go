@@ -80,12 +80,8 @@ func (l *Ledger) decode(ctx context.Context, message broker.Message) (job jobs.J
 	if err != nil {
 		return jobs.Job{}, err
 	}
-	for _, field := range []struct{ name, inBody, inSubject string }{{"id", job.ID, message.ID}, {"queue", job.Queue, message.Queue}} {
-		if field.inBody != "" && field.inBody != field.inSubject {
-			return jobs.Job{}, &jobs.InvalidError{
-				Field: field.name, Problem: fmt.Sprintf("is %q, but the subject says %q", field.inBody, field.inSubject),
-			}
-		}
+	if err := message.CheckAddress(job.Queue, job.ID); err != nil {
+		return jobs.Job{}, err
 	}
 	job.Queue, job.ID = message.Queue, message.ID
 	return job, nil
@@ -142,7 +138,7 @@ func (s Submission) Overdue() bool {
 func (s Submission) Result(verdict Verdict) jobs.Result {
 	result := broker.NewResult(s.Queue, s.ID, verdict.Status, s.Job.Labels)
 	result.Reason, result.Message = verdict.Reason, verdict.Message
-	result.Language, result.Runtime = s.Job.Language, s.Job.Runtime
+	result.Language, result.Runtime, result.Sandbox = s.Job.Language, s.Job.Runtime, s.Job.Sandbox
 	result.QueueMS = float64(max(time.Since(s.Submitted), 0).Microseconds()) / 1000
 	return result
 }

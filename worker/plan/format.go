@@ -9,7 +9,7 @@ import (
 // JobFormat rises with each release that gives jobs new fields.
 const JobFormat = 2
 
-// LayersFormat is the first whose workers know environments, and workspaces that are kept as layers.
+// LayersFormat is the first whose workers know environments, live sandboxes, and workspaces that are kept as layers.
 const LayersFormat = 2
 
 // FieldUnknownTo names a field of a valid job that a worker of that format does not know, or is empty.
@@ -17,6 +17,8 @@ func FieldUnknownTo(format int, job jobs.Job) string {
 	switch {
 	case format >= LayersFormat:
 		return ""
+	case job.Sandbox != "":
+		return "sandbox"
 	case job.BuildTemplate != nil:
 		return "build_template"
 	case job.Template != "":

@@ -28,6 +28,8 @@ type planner struct {
 	foreign bool
 	// onDisk is set if disk_mb takes no memory.
 	onDisk bool
+	// sandbox holds the limits of the live sandbox that the job runs in, or is nil.
+	sandbox *jobs.Limits
 }
 
 // Make plans a job within what an offer allows. An error is a *jobs.InvalidError, or a *NotOfferedError
@@ -39,6 +41,10 @@ func Make(job jobs.Job, offer Offer) (Plan, error) {
 
 // MakeIn is Make for a job whose environment has been looked up.
 func MakeIn(job jobs.Job, offer Offer, env Environment) (Plan, error) {
+	return makeIn(job, offer, env, nil)
+}
+
+func makeIn(job jobs.Job, offer Offer, env Environment, sandbox *jobs.Limits) (Plan, error) {
 	if err := job.Validate(); err != nil {
 		return Plan{}, err
 	}
@@ -47,7 +53,7 @@ func MakeIn(job jobs.Job, offer Offer, env Environment) (Plan, error) {
 	if !ok {
 		return Plan{}, notOffered("language", "%q is not offered; the languages are %s", job.Language, strings.Join(offer.Languages(), ", "))
 	}
-	p := planner{job: job, offer: offer, name: name, profile: offer.Profiles[name], env: env}
+	p := planner{job: job, offer: offer, name: name, profile: offer.Profiles[name], env: env, sandbox: sandbox}
 	p.env.Image = cmp.Or(env.Image, p.profile.Image)
 	p.foreign = p.env.Image != p.profile.Image && !IsDefaultImage(p.env.Image)
 	p.profile.Image = p.env.Image
@@ -289,6 +295,9 @@ func (p planner) resolveStep(d draft, budget *searchBudget) (Step, error) {
 	limits, err := p.limits(step, d)
 	if err != nil {
 		return Step{}, err
+	}
+	if p.sandbox != nil {
+		limits = inSandbox(step.Kind, limits, *p.sandbox)
 	}
 	return p.withLimits(step, limits, d.Env), nil
 }

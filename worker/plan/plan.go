@@ -115,6 +115,8 @@ type Offer struct {
 	DefaultRuntime string   `json:"default_runtime"`
 	// CapacityMB is the most memory that one step may take, with its disk unless that is on the host's. Zero sets no bound.
 	CapacityMB int `json:"capacity_mb"`
+	// SandboxMB is the most memory that one live sandbox may take. Zero sets no bound.
+	SandboxMB int `json:"sandbox_mb,omitempty"`
 	// CPUs is how many the host has. Zero sets no bound.
 	CPUs int `json:"cpus"`
 	// Slots is how many busy jobs it runs at once. Plans do not depend on it.

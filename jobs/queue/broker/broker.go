@@ -114,6 +114,10 @@ func (b *Broker) streamNamed(ctx context.Context, name, queue string) (jetstream
 	if known, ok := b.streams.Load(name); ok {
 		return known.(jetstream.Stream), nil
 	}
+	return b.lookUpStream(ctx, name, queue)
+}
+
+func (b *Broker) lookUpStream(ctx context.Context, name, queue string) (jetstream.Stream, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	stream, err := b.js.Stream(ctx, name)

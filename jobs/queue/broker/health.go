@@ -40,13 +40,19 @@ func (b *Broker) CheckQueue(ctx context.Context, queue string) error {
 	return nil
 }
 
-// CheckLayers is CheckQueue for the bucket of layers. Only workers need that, and those of the first release make none.
+// CheckLayers is CheckQueue for the bucket of layers and the streams of live sandboxes. Only workers need those, and those of the first release make none.
 func (b *Broker) CheckLayers(ctx context.Context, queue string) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	layers := b.Layers(queue)
-	if err := b.checkStream(ctx, layers.stream(), layers.chunksPrefix()+">"); err != nil {
-		return fmt.Errorf("the stream %s: %w", layers.stream(), err)
+	for stream, subject := range map[string]string{
+		layers.stream():                layers.chunksPrefix() + ">",
+		sandboxesChannel.stream(queue): sandboxesChannel.subject(queue, ">"),
+		statesChannel.stream(queue):    statesChannel.subject(queue, ">"),
+	} {
+		if err := b.checkStream(ctx, stream, subject); err != nil {
+			return fmt.Errorf("the stream %s: %w", stream, err)
+		}
 	}
 	return nil
 }

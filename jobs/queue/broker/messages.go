@@ -25,8 +25,10 @@ type Message struct {
 	// Large stands in for Body in a new message whose JSON is too long to hold. Publish encodes it as it goes.
 	Large       *jobs.Job
 	TraceParent string
-	Seq         uint64
-	Submitted   time.Time
+	// ForSandbox is set if the publisher has said that the job names a live sandbox.
+	ForSandbox bool
+	Seq        uint64
+	Submitted  time.Time
 }
 
 const traceHeader = "traceparent"
@@ -40,7 +42,20 @@ func traceParent(header nats.Header) string {
 
 func storedMessage(raw *jetstream.RawStreamMsg) Message {
 	queue, id := parseSubject(raw.Subject)
-	return Message{Queue: queue, ID: id, Body: raw.Data, TraceParent: traceParent(raw.Header), Seq: raw.Sequence, Submitted: raw.Time}
+	return Message{
+		Queue: queue, ID: id, Body: raw.Data, TraceParent: traceParent(raw.Header), ForSandbox: raw.Header.Get(sandboxHeader) != "",
+		Seq: raw.Sequence, Submitted: raw.Time,
+	}
+}
+
+// CheckAddress gives a *jobs.InvalidError if a body names another queue or id than its subject does.
+func (m Message) CheckAddress(queue, id string) error {
+	for _, field := range []struct{ name, inBody, inSubject string }{{"id", id, m.ID}, {"queue", queue, m.Queue}} {
+		if field.inBody != "" && field.inBody != field.inSubject {
+			return &jobs.InvalidError{Field: field.name, Problem: fmt.Sprintf("is %q, but the subject says %q", field.inBody, field.inSubject)}
+		}
+	}
+	return nil
 }
 
 func checkAddress(queue, id string) error {
@@ -63,7 +78,7 @@ func NewMessage(job jobs.Job) (Message, error) {
 	}
 	const maxBufferedBytes = 1 << 20
 	body, _, err := jsonstream.Measure(job, maxBufferedBytes)
-	message := Message{Queue: job.Queue, ID: job.ID, Body: body}
+	message := Message{Queue: job.Queue, ID: job.ID, Body: body, ForSandbox: job.Sandbox != ""}
 	if body == nil {
 		message.Large = &job
 	}
@@ -89,7 +104,10 @@ func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err 
 	if size > jobs.MaxJSONBytes {
 		return 0, &jobs.InvalidError{Problem: fmt.Sprintf("the job is larger than %d MiB", jobs.MaxJSONBytes>>20)}
 	}
-	msg := &nats.Msg{Subject: jobsChannel.subject(message.Queue, message.ID), Data: body}
+	msg := &nats.Msg{Subject: jobsChannel.subject(message.Queue, message.ID), Data: body, Header: nats.Header{}}
+	if message.ForSandbox {
+		msg.Header.Set(sandboxHeader, "1")
+	}
 	if size > int64(b.maxBodyBytes()) {
 		name, err := b.putDocument(ctx, ObjectJob, message.Queue, message.ID, content, size)
 		if errors.Is(err, ErrBucketFull) {
@@ -104,7 +122,7 @@ func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err 
 	}
 	const longestTraceParent = 256
 	if message.TraceParent != "" && len(message.TraceParent) <= longestTraceParent {
-		msg.Header = nats.Header{traceHeader: {message.TraceParent}}
+		msg.Header.Set(traceHeader, message.TraceParent)
 	}
 	seq, err = b.store(ctx, msg)
 	return seq, publishError(message.Queue, err)

@@ -16,6 +16,9 @@ type Delivery struct {
 	// More says that other messages were waiting behind this one.
 	More bool
 	msg  jetstream.Msg
+	// direct stands in for msg if the message was not pulled.
+	direct     *Broker
+	handedBack bool
 }
 
 // PullJob takes one job, or returns nil if none comes within wait, which may be zero.
@@ -66,13 +69,27 @@ func (b *Broker) pull(c channel, queue string, wait time.Duration) (*Delivery, e
 }
 
 // Ack deletes the message for good.
-func (d *Delivery) Ack() { _ = d.msg.Ack() }
+func (d *Delivery) Ack() {
+	if d.direct != nil {
+		_ = d.direct.Remove(context.Background(), d.Message)
+	} else {
+		_ = d.msg.Ack()
+	}
+}
 
 // Keep puts redelivery off for another lease.
-func (d *Delivery) Keep() { _ = d.msg.InProgress() }
+func (d *Delivery) Keep() {
+	if d.direct == nil {
+		_ = d.msg.InProgress()
+	}
+}
 
 // HandBack offers the message to any worker after delay.
-func (d *Delivery) HandBack(delay time.Duration) { _ = d.msg.NakWithDelay(delay) }
+func (d *Delivery) HandBack(delay time.Duration) {
+	if d.handedBack = true; d.direct == nil {
+		_ = d.msg.NakWithDelay(delay)
+	}
+}
 
 // Flush waits until the server has seen every ack and hand-back so far.
 func (b *Broker) Flush(ctx context.Context) error {

@@ -65,7 +65,7 @@ func (b *Broker) encodeResult(ctx context.Context, result jobs.Result) ([]byte, 
 }
 
 func dropContent(result *jobs.Result) {
-	result.Output = smallStreams(result.Output)
+	result.Output, result.Displays, result.Cell = smallStreams(result.Output), nil, nil
 	result.Steps = slices.Clone(result.Steps)
 	for i := range result.Steps {
 		result.Steps[i].Output = smallStreams(result.Steps[i].Output)

@@ -78,14 +78,17 @@ func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) er
 	if err != nil {
 		return err
 	}
+	if err := b.ensureSandboxes(ctx, queue, topology, objects); err != nil {
+		return err
+	}
 	// The jobs stream is last: once it accepts a job, all that its submitter needs exists.
 	for _, c := range []channel{resultsChannel, outputChannel, cancelChannel, jobsChannel} {
-		if err := b.ensureStream(ctx, c, queue, topology); err != nil {
+		if err := b.ensureStream(ctx, c, newStream(c, queue), topology); err != nil {
 			return err
 		}
 	}
 	for _, c := range []channel{cancelChannel, jobsChannel} {
-		if err := b.ensureConsumer(ctx, c.stream(queue), topology.Lease); err != nil {
+		if err := b.ensureConsumer(ctx, c, queue, topology.Lease); err != nil {
 			return err
 		}
 	}
@@ -117,12 +120,12 @@ func lacksStorage(err error) bool {
 	return ok && strings.Contains(refusal.Description, "insufficient storage")
 }
 
-func (b *Broker) ensureStream(ctx context.Context, c channel, queue string, topology Topology) error {
-	stream, err := b.js.Stream(ctx, c.stream(queue))
+func (b *Broker) ensureStream(ctx context.Context, c channel, fresh jetstream.StreamConfig, topology Topology) error {
+	stream, err := b.js.Stream(ctx, fresh.Name)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		config := topology.resize(c, newStream(c, queue))
-		if c == outputChannel && config.Replicas == 1 && b.serverHasAsyncPersist() {
-			// Live output is a convenience; its syncs must not delay results.
+		config := topology.resize(c, fresh)
+		if (c == outputChannel || c == statesChannel) && config.Replicas == 1 && b.serverHasAsyncPersist() {
+			// Live output and states are conveniences; their syncs must not delay results.
 			config.PersistMode = jetstream.AsyncPersistMode
 		}
 		_, err = b.js.CreateStream(ctx, config)
@@ -154,6 +157,11 @@ func newStream(c channel, queue string) jetstream.StreamConfig {
 	case cancelChannel:
 		config.Retention, config.Discard = jetstream.WorkQueuePolicy, jetstream.DiscardNew
 		config.MaxBytes, config.MaxMsgSize = cancelMaxBytes, 4096
+	case sandboxesChannel:
+		config.Retention, config.Discard = jetstream.WorkQueuePolicy, jetstream.DiscardNew
+		config.Subjects, config.MaxBytes = append(config.Subjects, endChannel.subject(queue, ">")), sandboxStreamBytes
+	case statesChannel:
+		config.MaxBytes, config.MaxAge = sandboxStreamBytes, DefaultResultRetention
 	case resultsChannel:
 		config.MaxBytes, config.MaxAge = resultsMaxBytes, DefaultResultRetention
 	default:
@@ -182,7 +190,11 @@ func (b *Broker) serverHasAsyncPersist() bool {
 	return err == nil && (major > 2 || minor >= 12)
 }
 
-func (b *Broker) ensureConsumer(ctx context.Context, stream string, lease time.Duration) error {
+func (b *Broker) ensureConsumer(ctx context.Context, c channel, queue string, lease time.Duration) error {
+	stream, unacked := c.stream(queue), -1
+	if c == sandboxesChannel {
+		unacked = 1 // An end must not overtake the request that it ends.
+	}
 	consumer, err := b.js.Consumer(ctx, stream, consumerName)
 	if err == nil && (lease == 0 || consumer.CachedInfo().Config.AckWait == lease) {
 		return nil
@@ -196,7 +208,7 @@ func (b *Broker) ensureConsumer(ctx context.Context, stream string, lease time.D
 		AckWait:   cmp.Or(lease, DefaultLease),
 		// Attempts are counted in Postgres: a delivery may be a hand-back, which is free.
 		MaxDeliver:    -1,
-		MaxAckPending: -1,
+		MaxAckPending: unacked,
 		MaxWaiting:    16384,
 	})
 	return err
