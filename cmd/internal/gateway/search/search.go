@@ -37,16 +37,16 @@ func Parse(query url.Values) (filter store.Filter, err error) {
 		}
 	}
 	one := func(name string) string { return strings.TrimSpace(query.Get(name)) }
-	filter = store.Filter{Queues: list(query["queue"]), ID: one("id"), Language: Language(one("language")), Limit: store.DefaultPageSize}
+	filter = store.Filter{Queues: List(query["queue"]), ID: one("id"), Language: Language(one("language")), Limit: store.DefaultPageSize}
 	for _, queue := range filter.Queues {
 		if err := jobs.CheckQueue(queue); err != nil {
 			return filter, err
 		}
 	}
-	if filter.Statuses, err = Statuses(list(query["status"])); err != nil {
+	if filter.Statuses, err = Statuses(List(query["status"])); err != nil {
 		return filter, invalid("status", "%v", err)
 	}
-	if filter.Labels, err = readLabels(query["label"]); err != nil {
+	if filter.Labels, err = Labels(query["label"]); err != nil {
 		return filter, err
 	}
 	if text := one("limit"); text != "" {
@@ -67,8 +67,8 @@ func Parse(query url.Values) (filter store.Filter, err error) {
 	return filter, err
 }
 
-// list reads a parameter that may be repeated, or hold commas.
-func list(values []string) []string {
+// List reads a parameter that may be repeated, or hold commas.
+func List(values []string) []string {
 	return strings.FieldsFunc(strings.Join(values, ","), func(r rune) bool { return r == ',' || r == ' ' })
 }
 
@@ -93,7 +93,8 @@ func Statuses(names []string) (statuses []jobs.Status, err error) {
 	return statuses, nil
 }
 
-func readLabels(pairs []string) (map[string]string, error) {
+// Labels reads pairs of the form name=value.
+func Labels(pairs []string) (map[string]string, error) {
 	labels := map[string]string{}
 	for _, pair := range pairs {
 		if pair == "" {
