@@ -33,11 +33,12 @@ type jobBroker interface {
 	OpenArtifact(ctx context.Context, result jobs.Result, path string) (content io.ReadCloser, size int64, err error)
 }
 
-// Client submits jobs and reads their results. It is safe for concurrent use.
+// Client submits jobs, reads their results, and keeps live sandboxes. It is safe for concurrent use.
 // As in a job, an empty queue name means jobs.DefaultQueue.
 type Client struct {
 	conn   *nats.Conn
 	broker jobBroker
+	live   sandboxBroker
 }
 
 // Connect connects to NATS, and from then on reconnects by itself until Close.
@@ -51,7 +52,7 @@ func Connect(url string, options ...nats.Option) (*Client, error) {
 		conn.Close()
 		return nil, err
 	}
-	return &Client{conn: conn, broker: b}, nil
+	return &Client{conn: conn, broker: b, live: b}, nil
 }
 
 // Close closes the connection. Submitted jobs run on.

@@ -99,12 +99,24 @@ func (c *call) Read(p []byte) (int, error) {
 
 func (c *call) Close() error {
 	c.unwatch()
-	return c.conn.Close()
+	abort(c.conn)
+	return nil
+}
+
+// abort does not wait to deliver a request that nobody wants any more.
+func abort(conn net.Conn) {
+	if link, ok := conn.(interface{ Abort() }); ok {
+		link.Abort()
+	}
+	_ = conn.Close()
 }
 
 func (c *call) cut(err error) error {
 	if c.ctx.Err() != nil {
 		return c.ctx.Err()
+	}
+	if errors.Is(err, io.EOF) {
+		err = io.ErrUnexpectedEOF
 	}
 	return fmt.Errorf("the connection to the sandbox was cut: %w", err)
 }
@@ -121,7 +133,7 @@ func (c Client) send(request *http.Request) (*call, *http.Response, error) {
 		return nil, nil, err
 	}
 	head := &io.LimitedReader{R: conn, N: maxHeadBytes}
-	call := &call{ctx: ctx, conn: conn, reader: bufio.NewReader(head), unwatch: context.AfterFunc(ctx, func() { _ = conn.Close() })}
+	call := &call{ctx: ctx, conn: conn, reader: bufio.NewReader(head), unwatch: context.AfterFunc(ctx, func() { abort(conn) })}
 	source := &source{ReadCloser: request.Body, conn: conn}
 	if request.Body != nil && request.Body != http.NoBody {
 		request.Body = source
@@ -151,7 +163,7 @@ func (s *source) Read(p []byte) (int, error) {
 	n, err := s.ReadCloser.Read(p)
 	if err != nil && err != io.EOF { //nolint:errorlint // Only the bare error is a clean end.
 		s.failure.Store(&err)
-		_ = s.conn.Close()
+		abort(s.conn)
 	}
 	return n, err
 }
@@ -210,8 +222,8 @@ func ask[T any](ctx context.Context, c Client, method, path string, query url.Va
 	if err != nil {
 		return answer, err
 	}
-	// An empty object takes far more room as a struct than as text.
-	if len(data) > MaxReplyBytes || bytes.Count(data, []byte("{")) > 4*MaxEntries {
+	// An empty entry takes far more room as a struct than as text.
+	if len(data) > MaxReplyBytes || bytes.Count(data, []byte(",")) > 12*MaxEntries {
 		return answer, &Error{KindTooLarge, "the sandbox's reply is too large"}
 	}
 	if err := json.Unmarshal(data, &answer); err != nil {

@@ -84,7 +84,7 @@ func (f Files) Remove(ctx context.Context, path string) error {
 	return f.client.tell(ctx, http.MethodDelete, "/files", f.query(path), nil)
 }
 
-// Attributes reads the extended attributes with a prefix, as runtimes.LiveFiles does.
+// Attributes reads the extended attributes that start with a prefix, such as "user.app.", and gives their names without it.
 func (f Files) Attributes(ctx context.Context, path, prefix string) (map[string]string, error) {
 	return ask[map[string]string](ctx, f.client, http.MethodGet, "/files/attributes", f.query(path, "prefix", prefix), nil)
 }
@@ -102,6 +102,21 @@ func (f Files) Watch(ctx context.Context, path string, recursive bool) (*Watcher
 		return nil, err
 	}
 	return &Watcher{Folder: *first.Watching, frames: stream}, nil
+}
+
+// OpenWatcher is Watch for a caller that can keep nothing open. The watcher lasts until a pause, or ten minutes without a poll.
+func (c Client) OpenWatcher(ctx context.Context, user, path string, recursive bool) (Polled, error) {
+	return ask[Polled](ctx, c, http.MethodPost, "/files/watchers", c.Files(user).query(path, "recursive", strconv.FormatBool(recursive)), nil)
+}
+
+// PollWatcher takes the events that have come, and does not wait for any.
+func (c Client) PollWatcher(ctx context.Context, id string) (Polled, error) {
+	return ask[Polled](ctx, c, http.MethodGet, "/files/watchers/"+url.PathEscape(id), nil, nil)
+}
+
+// CloseWatcher ends one from OpenWatcher.
+func (c Client) CloseWatcher(ctx context.Context, id string) error {
+	return c.tell(ctx, http.MethodDelete, "/files/watchers/"+url.PathEscape(id), nil, nil)
 }
 
 // Watcher gives the changes below a folder.

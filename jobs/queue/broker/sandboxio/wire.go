@@ -1,6 +1,6 @@
 // Package sandboxio is the client of a live sandbox's files, processes and ports, and what it shares with their server.
 //
-// They speak HTTP/1.1, one request to a connection. All routes under /files take path and user in the query.
+// They speak HTTP/1.1, one request to a connection. Routes for files take path and user in the query.
 //
 //	GET    /files                      a file's bytes, or a folder's Listing; with type=file a folder is refused; with archive=tar, a tree
 //	PUT    /files                      the body becomes the file, with mode in octal if given; with archive=tar, a tree. Gives a FileInfo
@@ -10,6 +10,8 @@
 //	POST   /files/mkdir                a FileInfo
 //	POST   /files/move                 to the path in to. Gives a FileInfo
 //	GET    /files/watch                Frames: watching, then events; with recursive=true, of the whole tree
+//	POST   /files/watchers             the same, for a caller that polls. Gives a Polled
+//	GET    /files/watchers/{watcher}   a Polled, with the events since the last; DELETE ends the watcher
 //	GET    /files/attributes           an object of the extended attributes that start with prefix; PUT replaces them
 //	POST   /processes                  a jobs.Process gives a ProcessState; with attach=true, Frames as for output
 //	GET    /processes                  a ProcessList; with contexts=true, also of those
@@ -37,11 +39,10 @@ import (
 
 // The limits that both sides know.
 const (
-	// MaxEntries is the most files in one listing, and MaxDepth its most levels.
+	// MaxEntries is the most files in one listing.
 	MaxEntries = 50_000
-	MaxDepth   = 64
 	// MaxReplyBytes bounds a reply in JSON, and MaxFrameBytes one line of a stream.
-	MaxReplyBytes = 32 << 20
+	MaxReplyBytes = 16 << 20
 	MaxFrameBytes = 2 << 20
 )
 
@@ -73,6 +74,13 @@ type Frame struct {
 // Listing is in name order, with each folder's content right after it.
 type Listing struct {
 	Entries []jobs.FileInfo `json:"entries"`
+}
+
+// Polled is a watcher that the sandbox's holder keeps, with its events since the last poll.
+type Polled struct {
+	ID     string           `json:"id"`
+	Folder jobs.FileInfo    `json:"folder"`
+	Events []jobs.FileEvent `json:"events"`
 }
 
 // ProcessList has the oldest first, and includes some that have ended lately.
