@@ -32,10 +32,10 @@ var workerLinks = &linkLimits{links: allowance{most: 2048}, pages: allowance{mos
 // ListenSandbox takes the connections of DialSandbox. While serving is false it says nothing, and no byte passes either way.
 // Beside CloseWrite and Abort, its connections have Gone, whose channel is closed once the dialer has left or the link is broken.
 func (b *Broker) ListenSandbox(queue, id string, serving func() bool) (net.Listener, error) {
-	return b.listen(queue, id, serving, workerLinks)
+	return b.listenWithin(queue, id, serving, workerLinks)
 }
 
-func (b *Broker) listen(queue, id string, serving func() bool, limits *linkLimits) (net.Listener, error) {
+func (b *Broker) listenWithin(queue, id string, serving func() bool, limits *linkLimits) (net.Listener, error) {
 	const pendingRequests, pendingBytes = 8 * linksPerSandbox, 32 << 20
 	if err := checkAddress(queue, id); err != nil {
 		return nil, err
