@@ -111,9 +111,8 @@ func (s *Store) PauseSandbox(ctx context.Context, claim SandboxClaim, paused Pau
 }
 
 // ReleaseSandbox gives up the claim on a sandbox that does not run. With refund, the claim does not count as a start.
-func (s *Store) ReleaseSandbox(ctx context.Context, claim SandboxClaim, refund bool, message string) (Sandbox, error) {
-	return s.updateClaimed(ctx, claim, `starts = greatest(starts - ($4 AND lease_until IS NOT NULL)::integer, 0), lease_until = NULL, memory_mb = 0,
-		message = coalesce(nullif($5, ''), message)`, refund, cleanText(message))
+func (s *Store) ReleaseSandbox(ctx context.Context, claim SandboxClaim, refund bool) (Sandbox, error) {
+	return s.updateClaimed(ctx, claim, `starts = greatest(starts - ($4 AND lease_until IS NOT NULL)::integer, 0), lease_until = NULL, memory_mb = 0`, refund)
 }
 
 // PruneSandboxHolders ends the holds of a claimed sandbox, except those of the named holders.

@@ -22,6 +22,8 @@ var ErrTooMany = errors.New("the queue has too many")
 // Sandbox is a live sandbox's row.
 type Sandbox struct {
 	jobs.SandboxState
+	// Asked is its request without env, files, labels and times.
+	Asked       jobs.Sandbox
 	Fingerprint []byte
 	Epoch       int64
 	// Held is set while a worker has it, and Wanted while it waits to run.
@@ -69,19 +71,20 @@ var (
 		SELECT FROM sandpit_sandboxes s WHERE s.queue = sandpit_layer_holders.queue AND s.id = split_part(name, '/', 2) AND s.ended_at IS NULL)`}
 )
 
-const sandboxColumns = `description, queue, id, labels, state, reason, message, kept,
+const sandboxColumns = `description, description, queue, id, labels, state, reason, message, kept,
 	CASE WHEN lease_until IS NOT NULL OR ended_at IS NOT NULL THEN worker ELSE '' END,
 	extract(epoch FROM ttl)::double precision, on_ttl, created_at, expires_at, ended_at, cpu_ms, memory_mb, peak_memory_mb, disk_mb,
 	fingerprint, epoch, lease_until IS NOT NULL, wanted, expires_at - now()`
 
 // scanSandbox reads sandboxColumns, and then more.
 func scanSandbox(row pgx.Row, more ...any) (s Sandbox, err error) {
-	err = row.Scan(append([]any{&s.SandboxState, &s.Queue, &s.ID, &s.Labels, &s.State, &s.Reason, &s.Message, &s.Kept, &s.Worker,
+	err = row.Scan(append([]any{&s.Asked, &s.SandboxState, &s.Queue, &s.ID, &s.Labels, &s.State, &s.Reason, &s.Message, &s.Kept, &s.Worker,
 		&s.TTLS, &s.OnTTL, &s.CreatedAt, &s.ExpiresAt, &s.EndedAt, &s.CPUMS, &s.MemoryMB, &s.PeakMemoryMB, &s.DiskMB,
 		&s.Fingerprint, &s.Epoch, &s.Held, &s.Wanted, &s.Left}, more...)...)
 	if s.CreatedAt, s.ExpiresAt = s.CreatedAt.UTC(), s.ExpiresAt.UTC(); s.EndedAt != nil {
 		s.EndedAt = new(s.EndedAt.UTC())
 	}
+	s.Asked.Queue = s.Queue
 	return s, notFound(err)
 }
 

@@ -15,7 +15,9 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/sandboxes"
 	"github.com/sandpit-run/sandpit/worker/templates"
 )
 
@@ -40,6 +42,9 @@ type admitter struct {
 	caches Caches
 	images Images
 	layers *layers.Store
+
+	control *sandboxes.Control
+	holder  *live.Holder
 }
 
 // admitted is a job that is ready to be claimed.
@@ -50,10 +55,16 @@ type admitted struct {
 	origin string
 	// template is nil unless the job builds one.
 	template *templates.Planned
+	// sandbox is the live one that has taken the job, or nil. command is then its plan.
+	sandbox *live.Sandbox
+	command plan.Command
+	// live is set if it is no job, but stands for a live sandbox that is to be started.
+	live bool
 }
 
 // admit fills in the submission even with an error, as a rejected job is answered too.
-func (a *admitter) admit(ctx context.Context, message broker.Message) (job admitted, err error) {
+func (a *admitter) admit(ctx context.Context, delivery *broker.Delivery, job *admitted) error {
+	message := delivery.Message
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
 	var readErr, earlierErr, cancelErr, planErr error
@@ -62,15 +73,19 @@ func (a *admitter) admit(ctx context.Context, message broker.Message) (job admit
 	lookups.Go(func() { cancelErr = a.checkCancel(ctx, message) })
 	job.Submission, readErr = a.ledger.Read(ctx, message)
 	if planErr = job.Invalid; readErr == nil && planErr == nil {
-		planErr = a.prepare(ctx, &job)
+		if job.Job.Sandbox != "" {
+			planErr = a.prepareCommand(ctx, job, delivery.Count)
+		} else {
+			planErr = a.prepare(ctx, job)
+		}
 	}
 	lookups.Wait()
 	// The order matters: a message that waits behind another with its id must not be cancelled, rejected or expired.
-	err = cmp.Or(readErr, earlierErr, cancelErr, planErr)
-	if err == nil || errors.Is(err, errElsewhere) {
+	err := cmp.Or(readErr, earlierErr, cancelErr, planErr)
+	if err == nil || errors.Is(err, errElsewhere) || errors.Is(err, errForHolder) {
 		err = cmp.Or(a.checkDeadline(ctx, job.Submission), err)
 	}
-	return job, err
+	return err
 }
 
 func (a *admitter) checkCancel(ctx context.Context, message broker.Message) error {
@@ -111,14 +126,19 @@ func (a *admitter) checkDeadline(ctx context.Context, job ledger.Submission) err
 
 // prepare plans the job's steps, and finds its workspace, environment and caches.
 func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
-	job := admitted.Job
-	if job.BuildTemplate != nil {
+	if admitted.Job.BuildTemplate != nil {
 		return a.prepareTemplateBuild(ctx, admitted)
 	}
 	parent, archiveBytes, err := a.findParent(ctx, admitted)
 	if err != nil {
 		return err
 	}
+	return a.prepareFrom(ctx, admitted, parent, archiveBytes)
+}
+
+// prepareFrom is prepare, once the files that the job starts from are known.
+func (a *admitter) prepareFrom(ctx context.Context, admitted *admitted, parent store.Workspace, archiveBytes int64) error {
+	job := admitted.Job
 	env, base, err := a.findEnvironment(ctx, job, parent)
 	if err != nil {
 		return err
@@ -130,7 +150,7 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 	request := &admitted.request
 	*request = runner.Request{
 		Plan: steps, Remove: job.Remove, Artifacts: job.Artifacts, KeepWorkspace: job.KeepWorkspace, OperatorAllow: a.offer.Egress[job.Queue],
-		Base: base, CanMount: a.offer.Storage[steps.Runtime].Layers, InputBytes: archiveBytes,
+		Base: base, CanMount: a.offer.Storage[steps.Runtime].Layers, InputBytes: archiveBytes, Live: admitted.live,
 	}
 	// A job's own commands may be tests, or anything else whose outcome is meant to be new each time.
 	ownSteps := !job.Command.IsZero() || len(job.Steps) > 0
@@ -170,7 +190,10 @@ func (a *admitter) prepare(ctx context.Context, admitted *admitted) error {
 func (a *admitter) plan(ctx context.Context, job jobs.Job, env plan.Environment) (plan.Plan, error) {
 	steps, err := plan.MakeIn(job, a.offer, env)
 	if _, notOffered := errors.AsType[*plan.NotOfferedError](err); notOffered {
-		return steps, cmp.Or(a.fleet.checkElsewhere(ctx, job, env), err)
+		return steps, cmp.Or(a.fleet.checkElsewhere(ctx, job.Queue, func(offer plan.Offer) bool {
+			_, err := plan.MakeIn(job, offer, env)
+			return err == nil && plan.FieldUnknownTo(offer.JobFormat, job) == ""
+		}), err)
 	}
 	return steps, err
 }

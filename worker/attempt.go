@@ -43,6 +43,7 @@ type jobChannels interface {
 	DeleteObject(ctx context.Context, queue, name string) error
 	Cancelled(ctx context.Context, queue, id string) (bool, error)
 	PublishFrame(queue, id string, frame jobs.Frame) error
+	Direct(message broker.Message) *broker.Delivery
 }
 
 // services are what all the attempts of one worker share.
@@ -67,10 +68,11 @@ type services struct {
 type attempt struct {
 	*services
 	delivery *broker.Delivery
-	slot     *capacity.Slot
-	log      *slog.Logger
-	retrier  retrier
-	stages   timeline
+	// slot is nil for a job that a live sandbox has taken.
+	slot    *capacity.Slot
+	log     *slog.Logger
+	retrier retrier
+	stages  timeline
 	// stop ends the program, or the wait to start it. The heartbeat and cancels call it.
 	stop context.CancelCauseFunc
 	// claim is nil until the job is claimed.
@@ -142,7 +144,7 @@ func (a *attempt) handle(phases shutdown) {
 
 // work admits, claims and runs the job. It returns nil if the program gave a verdict.
 func (a *attempt) work(phases shutdown) (err error) {
-	if a.job, err = a.admitter.admit(phases.writing, a.delivery.Message); err != nil {
+	if err = a.admitter.admit(phases.writing, a.delivery, &a.job); err != nil {
 		return err
 	}
 	// A pull that fails is a fault of this job's try, and not of the worker, so it counts once the job is claimed.
@@ -188,7 +190,7 @@ func (phases shutdown) waiting() (ctx context.Context, done func()) {
 
 // awaitImage waits for an image that the job has chosen, which may have to be pulled. It holds no memory meanwhile.
 func (a *attempt) awaitImage(phases shutdown) error {
-	if a.job.request.Environment.Named == "" && a.job.template == nil {
+	if a.job.request.Environment.Named == "" && a.job.template == nil || a.job.sandbox != nil {
 		return nil
 	}
 	ctx, done := phases.waiting()
@@ -200,8 +202,11 @@ func (a *attempt) awaitImage(phases shutdown) error {
 	return err
 }
 
-// reserveMemory waits for the most memory that the job can hold.
+// reserveMemory waits for the most memory that the job can hold. A live sandbox has its own.
 func (a *attempt) reserveMemory(phases shutdown) error {
+	if a.job.sandbox != nil {
+		return context.Cause(phases.running)
+	}
 	ctx, done := phases.waiting()
 	defer done()
 	release, err := a.budget.Reserve(ctx, a.job.request.PeakMB())
@@ -232,7 +237,6 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	request := a.job.request
 	request.Builds = a.builds.For(claim)
 	request.OnStart, request.OnOutput, request.OnStage = a.live.Start, a.live.Write, a.stages.lap
-	request.OnExec = a.slot.Begin
 	if err := objects.holdBase(ctx, a.job); err != nil {
 		return err
 	}
@@ -245,7 +249,13 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 		defer origin.Close()
 		request.Origin, request.OnStart = origin.Section(0), func() { origin.Close(); a.live.Start() }
 	}
-	if a.run, err = a.runner.Run(ctx, request, &a.outcome.Result); err != nil {
+	if a.job.sandbox != nil {
+		a.run, err = a.job.sandbox.Run(ctx, a.job.command, request, &a.outcome.Result)
+	} else {
+		request.OnExec = a.slot.Begin
+		a.run, err = a.runner.Run(ctx, request, &a.outcome.Result)
+	}
+	if err != nil {
 		return err
 	}
 	defer a.run.DropFiles()

@@ -21,7 +21,9 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/internal/spool"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
 // What a zero field of Config means.
@@ -31,6 +33,7 @@ const (
 	DefaultWorkspaceMB       = 16384
 	DefaultLayerCacheMB      = 4096
 	DefaultArtifactsMB       = 256
+	DefaultMaxSandboxes      = 256
 )
 
 // Config sets up a worker. Broker, Store, Runtimes, Offer and Log are required.
@@ -71,6 +74,11 @@ type Config struct {
 	// LayerDir holds up to LayerCacheMB of copies of layers, and those on their way. It defaults to TMPDIR, or else /var/tmp.
 	LayerDir     string
 	LayerCacheMB int
+	// SandboxMemoryMB is the allowance of live sandboxes, by default half of what jobs may reserve. Their limits may come to
+	// SandboxOvercommit times as much, and MaxSandboxes bounds their number.
+	SandboxMemoryMB   int
+	SandboxOvercommit float64
+	MaxSandboxes      int
 
 	Hooks Hooks
 
@@ -84,6 +92,8 @@ type Broker interface {
 	jobChannels
 	health.Broker
 	ledger.Broker
+	sandboxes.Broker
+	live.Broker
 	OnCancel(queue string, cancelled func(id string)) (stop func(), err error)
 	PublishResting(queue, id string) error
 	Flush(ctx context.Context) error
@@ -96,6 +106,8 @@ type Store interface {
 	workerLister
 	ledger.Store
 	builds.Store
+	sandboxes.Store
+	live.Store
 	Migrate(ctx context.Context) (version int64, err error)
 	CheckIn(ctx context.Context, worker store.Worker) (store.Neighbours, error)
 	Borrow(ctx context.Context, worker, host string, memoryMB int) (bool, error)
@@ -116,6 +128,8 @@ type Hooks struct {
 	// Retried is told of each try that a fault of ours ended.
 	Retried        func(queue, reason string)
 	SandboxStarted func(runtime string, took time.Duration, err error)
+	// SandboxChanged is given each change in a live sandbox's state that this worker makes.
+	SandboxChanged func(jobs.SandboxState)
 }
 
 // Report is a recorded result with its timing. Of a job that did not run, only Result is set.
@@ -155,6 +169,8 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 		return c, host, err
 	}
 	c.Offer.CPUs, c.Offer.CapacityMB = host.CPUs, cmp.Or(c.MemoryMB, host.MemoryMB*8/10)
+	c.Offer.SandboxMB = min(cmp.Or(c.SandboxMemoryMB, c.Offer.CapacityMB/2), c.Offer.CapacityMB)
+	c.SandboxOvercommit, c.MaxSandboxes = max(c.SandboxOvercommit, 1), cmp.Or(c.MaxSandboxes, DefaultMaxSandboxes)
 	c.Slots = cmp.Or(c.Slots, 2*host.CPUs)
 	c.Offer.Slots = c.Slots
 	c.ID = cmp.Or(c.ID, NewID())

@@ -13,6 +13,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -23,6 +24,7 @@ var (
 	errAttemptsUsedUp = errors.New("the job has no attempt left")
 	errBehindEarlier  = errors.New("an earlier message with this id is unfinished")
 	errElsewhere      = errors.New("only another replica can run the job")
+	errForHolder      = errors.New("the job is left to the holder of its sandbox")
 )
 
 // events is what happened to one delivery.
@@ -79,6 +81,8 @@ type fate struct {
 func decide(e events) fate {
 	_, invalid := errors.AsType[*jobs.InvalidError](e.err)
 	_, notOffered := errors.AsType[*plan.NotOfferedError](e.err)
+	refused, isRefused := errors.AsType[*live.Stopped](e.err)
+	stopped, sandboxStopped := errors.AsType[*live.Stopped](e.stopped)
 	claimed := e.claim != nil
 	switch {
 	case errors.Is(e.recordErr, store.ErrFenced):
@@ -99,6 +103,14 @@ func decide(e events) fate {
 		return fate{action: abandon}
 	case errors.Is(e.err, errCancelled), claimed && errors.Is(e.stopped, errCancelled):
 		return fate{action: finish, verdict: ledger.Cancelled, counted: claimed}
+	case sandboxStopped && e.started:
+		return fate{action: finish, verdict: stopped.Verdict, counted: true}
+	case sandboxStopped && claimed:
+		return fate{action: retry, cause: stopped}
+	case e.stopped != nil && !claimed && e.submission.Job.Sandbox != "":
+		return postpone(errForHolder, e.deliveries)
+	case isRefused:
+		return fate{action: finish, verdict: refused.Verdict}
 	case !claimed:
 		return postpone(e.err, e.deliveries)
 	}
@@ -131,6 +143,9 @@ func postpone(cause error, deliveries uint64) fate {
 	switch {
 	case errors.Is(cause, health.ErrDraining), errors.Is(cause, capacity.ErrBusy):
 		// Another replica may have room at once.
+	case errors.Is(cause, errForHolder):
+		// The holder takes it out of the queue. Coming back only guards against one that has missed it, or is lost.
+		later.delay = backOff(deliveries, 5, time.Second)
 	case errors.Is(cause, errElsewhere):
 		// Redeliveries come before new jobs, so many of these at a fixed pace would keep this replica from its own.
 		later.delay = backOff(deliveries, 100, 200*time.Millisecond)
@@ -146,7 +161,13 @@ func backOff(deliveries, mostSteps uint64, step time.Duration) time.Duration {
 	return time.Duration(min(deliveries, mostSteps)) * step
 }
 
-func maxAttempts(job jobs.Job) int { return cmp.Or(job.MaxAttempts, 3) }
+// maxAttempts is 1 in a live sandbox, where a second try would not start from the same state.
+func maxAttempts(job jobs.Job) int {
+	if job.Sandbox != "" {
+		return 1
+	}
+	return cmp.Or(job.MaxAttempts, 3)
+}
 
 func attemptsUsedUp(job jobs.Job, last store.Fault) ledger.Verdict {
 	return ledger.Verdict{

@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
@@ -38,18 +37,18 @@ type peer struct {
 	unreadable bool
 }
 
-// checkElsewhere gives errElsewhere if another replica of the job's queue may take it.
-func (f *fleet) checkElsewhere(ctx context.Context, job jobs.Job, env plan.Environment) error {
+// checkElsewhere gives errElsewhere if another replica of the queue may have an offer that suits.
+func (f *fleet) checkElsewhere(ctx context.Context, queue string, suits func(plan.Offer) bool) error {
 	f.mutex.Lock()
 	defer f.mutex.Unlock()
 	// A yes may be a little stale, as the job is only handed back. A no rejects it, so it must be fresh.
-	if time.Since(f.read) < time.Second && f.takes(job, env) {
+	if time.Since(f.read) < time.Second && f.takes(queue, suits) {
 		return errElsewhere
 	}
 	if err := f.refresh(ctx); err != nil {
 		return err
 	}
-	if f.takes(job, env) || f.recovering() {
+	if f.takes(queue, suits) || f.recovering() {
 		return errElsewhere
 	}
 	return nil
@@ -90,15 +89,8 @@ func (f *fleet) refresh(ctx context.Context) error {
 	return nil
 }
 
-func (f *fleet) takes(job jobs.Job, env plan.Environment) bool {
+func (f *fleet) takes(queue string, suits func(plan.Offer) bool) bool {
 	return slices.ContainsFunc(f.peers, func(other peer) bool {
-		if !slices.Contains(other.queues, job.Queue) {
-			return false
-		}
-		if other.unreadable {
-			return true
-		}
-		_, err := plan.MakeIn(job, other.offer, env)
-		return err == nil && plan.FieldUnknownTo(other.offer.JobFormat, job) == ""
+		return slices.Contains(other.queues, queue) && (other.unreadable || suits(other.offer))
 	})
 }

@@ -23,6 +23,8 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/layers"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/live"
+	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
 // Worker is one replica. It joins the parts, starts and drains them, and keeps its row in Postgres fresh.
@@ -37,6 +39,8 @@ type Worker struct {
 	checker    *health.Checker
 	dispatcher *dispatcher
 	active     *registry
+	control    *sandboxes.Control
+	holder     *live.Holder
 }
 
 // New checks that every runtime can enforce its limits on this host. It starts nothing.
@@ -66,6 +70,12 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 		w.checker.Canary.Fallback = &spec
 	}
 	w.budget = capacity.NewBudget(config.Offer.CapacityMB, capacity.Hooks{Borrow: w.borrow, Repaid: w.health.RequestCheck, Changed: w.dispatcher.wake})
+	w.control = &sandboxes.Control{Broker: config.Broker, Store: config.Store, Ledger: w.ledger, Log: config.Log, OnChange: config.Hooks.SandboxChanged}
+	w.holder = live.New(live.Config{
+		ID: config.ID, Queues: config.queueNames(), Offer: config.Offer, Broker: config.Broker, Store: config.Store, Control: w.control,
+		Budget: w.budget, Log: config.Log, Lease: config.Topology.Lease, PausedLife: config.WorkspaceLifetime, MaxFileBytes: int64(config.WorkspaceMB) << 20,
+		MemoryMB: config.SandboxMemoryMB, Overcommit: config.SandboxOvercommit, MaxSandboxes: config.MaxSandboxes,
+	})
 	w.dispatcher.paused = func(queue string) bool { return !w.health.Accepts(queue) || !w.hasMemory() }
 	w.dispatcher.rested = func(queue, id string) {
 		if err := config.Broker.PublishResting(queue, id); err != nil {
@@ -98,7 +108,7 @@ func (w *Worker) hasMemory() bool {
 	usage := w.budget.Usage()
 	_, inHand := w.slots.Load()
 	defaultMB := w.config.Offer.Limits.MemoryMB + w.config.Offer.Limits.DiskMB
-	return !usage.Waiting && (inHand < w.config.Slots || usage.UsedMB+min(defaultMB, usage.UsedMB/inHand) <= usage.LimitMB)
+	return !usage.Waiting && (inHand < w.config.Slots || usage.UsedMB+min(defaultMB, usage.UsedMB/inHand) <= usage.LimitMB-usage.AsideMB)
 }
 
 // Run migrates the database, creates the queues, and works until ctx ends. Then it drains: it stops
@@ -118,27 +128,32 @@ func (w *Worker) Run(ctx context.Context) error {
 		defer stop()
 	}
 	var group sync.WaitGroup
-	var poolErr, ledgerErr error
-	ledgerReady := make(chan struct{})
-	signalReady := sync.OnceFunc(func() { close(ledgerReady) })
+	var poolErr, ledgerErr, controlErr error
+	var listening sync.WaitGroup
+	listening.Add(2)
+	ledgerReady, controlReady := sync.OnceFunc(listening.Done), sync.OnceFunc(listening.Done)
 	group.Go(func() { poolErr = w.pool.Run(background) })
 	group.Go(func() { w.checker.Run(background) })
 	group.Go(func() { w.slots.Run(ctx) })
 	group.Go(func() {
-		defer signalReady()
-		ledgerErr = w.ledger.Run(ctx, w.config.queueNames(), signalReady)
+		defer ledgerReady()
+		ledgerErr = w.ledger.Run(ctx, w.config.queueNames(), ledgerReady)
 	})
-	<-ledgerReady
+	group.Go(func() {
+		defer controlReady()
+		controlErr = w.control.RunReady(ctx, w.config.queueNames(), controlReady)
+	})
+	listening.Wait()
 
 	w.config.Log.Info("worker started", "worker", w.config.ID, "queues", w.config.queueNames(), "slots", w.config.Slots,
 		"runtime", w.config.Offer.DefaultRuntime, "memory_mb", w.budget.Usage().LimitMB)
 	w.config.Hooks.Started()
-	w.work(ctx)
+	workErr := w.work(ctx)
 
 	stopBackground()
 	group.Wait()
 	w.checkOut()
-	return errors.Join(poolErr, ledgerErr)
+	return errors.Join(workErr, poolErr, ledgerErr, controlErr)
 }
 
 func (w *Worker) prepare(ctx context.Context) error {
@@ -183,8 +198,8 @@ func (w *Worker) keepWarm(ctx context.Context) error {
 	return nil
 }
 
-// work returns once ctx has ended and every pulled job has been answered or handed back.
-func (w *Worker) work(ctx context.Context) {
+// work returns once ctx has ended, every pulled job has been answered or handed back, and every live sandbox is paused.
+func (w *Worker) work(ctx context.Context) (err error) {
 	running, stopRunning := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer stopRunning(nil)
 	writing, stopWriting := context.WithCancel(context.WithoutCancel(ctx))
@@ -198,11 +213,13 @@ func (w *Worker) work(ctx context.Context) {
 	shared := w.newServices()
 	defer shared.runner.Layers.Close()
 	defer shared.runner.Close()
+	phases := shutdown{admitting: ctx, running: running, writing: writing}
 	var attempts sync.WaitGroup
+	attempts.Go(func() { err = w.holder.Run(ctx, liveWorker{shared, w.config.Log, phases}) })
 	w.dispatcher.run(ctx, func(delivery *broker.Delivery, slot *capacity.Slot, done func()) {
 		attempts.Go(func() {
 			defer done()
-			newAttempt(shared, w.config.Log, delivery, slot).handle(shutdown{admitting: ctx, running: running, writing: writing})
+			newAttempt(shared, w.config.Log, delivery, slot).handle(phases)
 		})
 	})
 	drain()
@@ -211,6 +228,7 @@ func (w *Worker) work(ctx context.Context) {
 	defer time.AfterFunc(w.config.Grace, func() { stopRunning(health.ErrDraining) }).Stop()
 	defer time.AfterFunc(w.config.Grace+lastWrites, stopWriting).Stop()
 	attempts.Wait()
+	return err
 }
 
 func (w *Worker) newServices() *services {
@@ -221,6 +239,7 @@ func (w *Worker) newServices() *services {
 		store: config.Store, broker: config.Broker, ledger: w.ledger, budget: w.budget, health: w.health, active: w.active,
 		admitter: &admitter{
 			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches, images: config.Images, layers: stored,
+			control: w.control, holder: w.holder,
 			fleet: &fleet{store: config.Store, self: config.ID, began: time.Now(), recovering: func() bool { return w.health.Recovering(lease) }},
 		},
 		builds: &builds.Shared{Store: config.Store, Log: config.Log},
@@ -243,13 +262,14 @@ type State struct {
 	Slots, Busy          int
 	BudgetMB, ReservedMB int
 	Pools                []pool.Stat
+	Sandboxes            live.Load
 }
 
 // State reports the worker's load.
 func (w *Worker) State() State {
 	usage := w.budget.Usage()
 	free, inHand := w.slots.Load()
-	return State{Slots: inHand + free, Busy: inHand, BudgetMB: usage.LimitMB, ReservedMB: usage.UsedMB, Pools: w.pool.Stats()}
+	return State{Slots: inHand + free, Busy: inHand, BudgetMB: usage.LimitMB, ReservedMB: usage.UsedMB, Pools: w.pool.Stats(), Sandboxes: w.holder.Load()}
 }
 
 // checkIn shows operators the worker's state, given the outage that a check has found, if any.

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/robfig/cron/v3"
@@ -19,6 +20,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
 // These are the defaults of Config.
@@ -60,6 +62,8 @@ type Config struct {
 	Ledger *ledger.Ledger
 	Store  Store
 	Broker Broker
+	// Sandboxes, if set, has live sandboxes swept.
+	Sandboxes *sandboxes.Control
 	// Grace is how long a stopped sandbox or an unused volume is left to its worker.
 	Grace time.Duration
 	// HistoryRetention is how long a finished job keeps its row, and so its id. OutputRetention is
@@ -84,6 +88,8 @@ type Janitor struct {
 	mu sync.Mutex
 	// unrecorded holds the actions that are not yet saved in Postgres.
 	unrecorded []Action
+	// outage is when a sweep of live sandboxes last failed, in Unix nanoseconds.
+	outage atomic.Int64
 }
 
 // part is a piece of the janitor's work that can run, and fail, apart from the others.
@@ -115,6 +121,9 @@ func (j *Janitor) parts() (parts []part) {
 	}
 	if j.config.Broker != nil {
 		parts = append(parts, part{name: "queues", sweep: (*sweep).queues, turn: 5 * time.Second})
+	}
+	if j.config.Sandboxes != nil {
+		parts = append(parts, part{name: "live sandboxes", sweep: func(s *sweep, ctx context.Context) { s.liveSandboxes(ctx, &j.outage) }})
 	}
 	return append(parts, part{name: "retention", sweep: (*sweep).retention, turn: min(time.Minute, j.config.OutputRetention)})
 }

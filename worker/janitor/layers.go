@@ -13,7 +13,16 @@ import (
 // layers removes the layers that nothing holds. It needs no grace: a layer has its row and a holder before it
 // has an object, Postgres deletes no row that is held, and no layer's id is ever used again.
 func (s *sweep) layers(ctx context.Context, queues []string) error {
-	if _, err := s.deleteOlder(ctx, store.AgingLayerHolders, 0); err != nil {
+	expired, err := s.deleteOlder(ctx, store.AgingSnapshots, 0)
+	if expired > 0 {
+		s.report(Action{Kind: "snapshot", Reason: "expired", Detail: "their lifetime has passed", Count: expired})
+	}
+	for _, lapsed := range []store.Aging{store.AgingLayerHolders, store.AgingSandboxHolders} {
+		if err == nil {
+			_, err = s.deleteOlder(ctx, lapsed, 0)
+		}
+	}
+	if err != nil {
 		return err
 	}
 	count, err := s.deleteOlder(ctx, store.AgingLayers, 0)

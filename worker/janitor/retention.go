@@ -39,6 +39,7 @@ func (s *sweep) retention(ctx context.Context) {
 	}{
 		{store.AgingOutput, s.config.OutputRetention, "output", "input and output of jobs that finished"},
 		{store.AgingHistory, s.config.HistoryRetention, "history", "jobs that finished"},
+		{store.AgingSandboxes, s.config.HistoryRetention, "history", "live sandboxes that ended"},
 		{store.AgingBuilds, min(buildLifetime, s.config.OutputRetention), "build", "shared builds last used"},
 		{store.AgingTemplateSteps, templateStepLifetime, "build", "steps of templates last used"},
 		{store.AgingWorkers, forgetPeersAfter, "worker", "workers last seen"},

@@ -146,6 +146,17 @@ func (l *Ledger) claimAndFinish(ctx context.Context, submission Submission, verd
 	return outcome, err
 }
 
+// Record enters the result of something that ran without a message. The same again gives store.ErrFinished.
+func (l *Ledger) Record(ctx context.Context, submission Submission, result jobs.Result) error {
+	request := l.ClaimRequest(submission)
+	request.Attempt, result.Worker = true, l.Name
+	claim, err := l.Store.Claim(ctx, request)
+	if err != nil {
+		return err
+	}
+	return l.Finish(ctx, &Outcome{Claim: claim, Result: result})
+}
+
 // settleInvalidID records and answers a job as far as that can be done: its id may hold a wildcard, or be too long for an index.
 func (l *Ledger) settleInvalidID(ctx context.Context, submission Submission, verdict Verdict) error {
 	outcome, err := l.claimAndFinish(ctx, submission, verdict)

@@ -53,8 +53,8 @@ func (c *Control) afterEnd(ctx context.Context, job ledger.Submission, row store
 	return ledger.Verdict{Status: jobs.StatusRejected, Reason: jobs.ReasonSandboxEnded, Message: "sandbox: " + broker.SandboxEnded(row.SandboxState).Error()}, nil
 }
 
-// routeStored is Route for a job that was not pulled. It reports whether it has given the job its result.
-func (c *Control) routeStored(ctx context.Context, message broker.Message) (settled bool, err error) {
+// RouteStored is Route for a job that was not pulled. It reports whether it has given the job its result.
+func (c *Control) RouteStored(ctx context.Context, message broker.Message) (settled bool, err error) {
 	job, err := c.Ledger.Read(ctx, message)
 	if err != nil || job.Invalid != nil || job.Job.Sandbox == "" {
 		return false, err
@@ -82,7 +82,7 @@ func (c *Control) routeSeen(ctx context.Context, seen broker.Message) error {
 	}
 	message, err := c.Broker.AwaitStored(ctx, seen)
 	if err == nil {
-		_, err = c.routeStored(ctx, message)
+		_, err = c.RouteStored(ctx, message)
 	}
 	return ignore(err, broker.ErrNotFound)
 }

@@ -157,7 +157,7 @@ func (c *Control) Sweep(ctx context.Context, spareHolders, dryRun bool) (changed
 		message, err := c.Broker.Queued(ctx, job.Queue, job.ID)
 		var done bool
 		if err == nil {
-			done, err = c.routeStored(ctx, message)
+			done, err = c.RouteStored(ctx, message)
 		}
 		// The ledger settles one whose message is gone.
 		if err = ignore(ignore(err, broker.ErrNotFound), broker.ErrUnknownQueue); err != nil {

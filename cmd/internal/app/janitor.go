@@ -14,6 +14,7 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker"
 	"github.com/sandpit-run/sandpit/worker/janitor"
+	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
 // config returns the configuration of a janitor, which records name as the worker of the jobs that it settles.
@@ -27,6 +28,9 @@ func (s sweepSettings) config(p *Process, b *backends, servers *Servers, name st
 	}
 	if servers.Broker != nil {
 		config.Broker = servers.Broker
+	}
+	if servers.Store != nil && servers.Broker != nil {
+		config.Sandboxes = &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: config.Ledger, Log: p.Log}
 	}
 	return config
 }

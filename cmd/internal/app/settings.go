@@ -117,11 +117,14 @@ type workSettings struct {
 	PoolMemoryMB      int           `name:"pool-memory-mb" env:"SANDPIT_POOL_MEMORY_MB" min:"1" default:"512" help:"The memory that idle sandboxes may hold."`
 	Warm              List          `env:"SANDPIT_WARM" placeholder:"LANGUAGES" help:"The languages that are kept warm even while no job uses them, or none; by default python."`
 	Drain             time.Duration `env:"SANDPIT_DRAIN" default:"30s" help:"How long running jobs get to finish after SIGTERM, before they are handed back."`
-	WorkspaceLifetime time.Duration `env:"SANDPIT_WORKSPACE_LIFETIME" min:"1s" default:"24h" help:"How long a kept workspace lasts."`
+	WorkspaceLifetime time.Duration `env:"SANDPIT_WORKSPACE_LIFETIME" min:"1s" default:"24h" help:"How long a kept workspace, a snapshot and a paused sandbox last."`
 	WorkspaceMB       int           `name:"workspace-max-mb" env:"SANDPIT_WORKSPACE_MAX_MB" min:"1" max:"1048576" default:"16384" help:"The largest workspace that is kept, and the most that the changes to the root that are kept with it may take."`
 	LayerDir          string        `env:"SANDPIT_LAYER_DIR" placeholder:"FOLDER" help:"A folder on a disk, where the layers of workspaces and templates lie in nameless files; by default TMPDIR, or else /var/tmp."`
 	LayerCacheMB      int           `name:"layer-cache-mb" env:"SANDPIT_LAYER_CACHE_MB" min:"1" max:"1073741824" default:"4096" help:"How much of those layers a worker keeps, compressed, so as not to fetch them again."`
 	ArtifactsMB       int           `name:"artifacts-max-mb" env:"SANDPIT_ARTIFACTS_MAX_MB" min:"1" max:"1048576" default:"256" help:"The most that a job's artifacts may take together."`
+	SandboxMemoryMB   int           `name:"sandbox-memory-mb" env:"SANDPIT_SANDBOX_MEMORY_MB" min:"64" placeholder:"MB" help:"The memory that live sandboxes may take out of the jobs' budget; by default half of it."`
+	SandboxOvercommit float64       `env:"SANDPIT_SANDBOX_OVERCOMMIT" min:"1" max:"1000" default:"1" help:"How many times that the live sandboxes' limits may come to. When they really use 90% of it, the longest idle is paused."`
+	MaxSandboxes      int           `env:"SANDPIT_MAX_SANDBOXES" min:"1" max:"4096" default:"256" help:"The most live sandboxes on one worker."`
 }
 
 // environmentSettings say what a job may ask of its image.

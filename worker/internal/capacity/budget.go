@@ -39,6 +39,8 @@ type Hooks struct {
 // Usage is a budget at one moment.
 type Usage struct {
 	LimitMB, UsedMB, BorrowedMB int
+	// AsideMB is the part of LimitMB that live sandboxes have.
+	AsideMB int
 	// Waiting is set while a job waits for room. No more should be pulled until it has some.
 	Waiting bool
 }
@@ -62,6 +64,12 @@ func (b *Budget) Share(neighbours, borrowedMB int) {
 		sharers = max(neighbours, 1)
 	}
 	b.locked(func() { b.usage.LimitMB = max(b.hostMB-borrowedMB, 0) / sharers })
+	b.signal()
+}
+
+// SetAside keeps so much of the share from jobs. One that needs more than is left still runs, alone.
+func (b *Budget) SetAside(mb int) {
+	b.locked(func() { b.usage.AsideMB = mb })
 	b.signal()
 }
 
@@ -143,7 +151,7 @@ func (b *Budget) wait(ctx context.Context, mb int) error {
 
 // take needs the lock.
 func (b *Budget) take(mb int) bool {
-	fits := b.usage.UsedMB+mb <= b.usage.LimitMB
+	fits := b.usage.UsedMB+mb <= b.usage.LimitMB-b.usage.AsideMB
 	if fits {
 		b.usage.UsedMB += mb
 	}

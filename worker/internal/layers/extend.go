@@ -44,7 +44,7 @@ func (s *Store) Extend(ctx context.Context, holder store.Holder, tree runtimes.T
 	}
 	list = slices.Clone(list)
 	for _, draft := range drafts {
-		if err := s.put(ctx, holder, draft); err != nil {
+		if err := s.Put(ctx, holder, draft); err != nil {
 			return nil, err
 		}
 		list = append(list, draft.Layer)

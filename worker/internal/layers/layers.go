@@ -173,8 +173,8 @@ func (s *Store) fetchPart(ctx context.Context, to *file, queue, name string, siz
 	return nil
 }
 
-// put stores a draft, and keeps it as the worker's copy. After an error it goes on from where it stopped.
-func (s *Store) put(ctx context.Context, holder store.Holder, draft *Draft) error {
+// Put stores a draft, and keeps it as the worker's copy. After an error it goes on from where it stopped.
+func (s *Store) Put(ctx context.Context, holder store.Holder, draft *Draft) error {
 	addCtx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	if err := s.Records.AddLayer(addCtx, holder, draft.Layer); err != nil {

@@ -26,7 +26,7 @@ const (
 // Arrange decides whether the base's workspace is mounted, or loaded as an archive. It is called once, before PeakMB.
 func (r *Request) Arrange() {
 	// A template's layers are the same for many jobs, and so are in warm sandboxes.
-	r.mounts = r.CanMount && len(r.Base.Layers) > 0 && (r.Base.Environment == nil || r.overlaid() || !isSmall(r.Base.Layers))
+	r.mounts = r.CanMount && len(r.Base.Layers) > 0 && (r.Base.Environment == nil || r.Live || r.overlaid() || !isSmall(r.Base.Layers))
 	if !r.mounts {
 		r.InputBytes += layers.Bytes(r.Base.Layers)
 	}

@@ -68,6 +68,8 @@ type Request struct {
 	plan.Plan
 	// Base is the stored files to start from: a kept workspace, or a template's. Storage.Root holds its Root already.
 	Base store.Workspace
+	// Live is set if the request is for a live sandbox, and so for OpenLive.
+	Live bool
 	// CanMount is set if the runtime can mount layers on this host.
 	CanMount bool
 	// Origin is a workspace that was kept as one archive, in place of Base.Layers, or nil.
@@ -303,6 +305,9 @@ func (r *Run) openSandbox(ctx context.Context, step plan.Step, load func(context
 func (r *Run) spec(step plan.Step) runtimes.Spec {
 	spec := r.request.Spec(step, r.workspaceBytes)
 	spec.Caches, spec.Size = r.request.CacheMounts, r.request.withRoomToRewrite(spec.Size)
+	if r.request.Live {
+		spec.Live, spec.Ahead, spec.Imports, spec.Storage.RootTmp = true, nil, nil, spec.Storage.WritableRoot
+	}
 	return spec
 }
 

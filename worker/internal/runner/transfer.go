@@ -49,7 +49,7 @@ func (r *Run) collect(ctx context.Context) error {
 	ctx, cancel := r.beginTransfer(ctx)
 	defer cancel()
 	if wantsArtifacts {
-		if err := r.readArtifacts(ctx); err != nil {
+		if err := r.readArtifacts(ctx, r.sandbox); err != nil {
 			return fmt.Errorf("the artifacts could not be read: %w", err)
 		}
 	}
@@ -61,10 +61,10 @@ func (r *Run) collect(ctx context.Context) error {
 	return nil
 }
 
-func (r *Run) readArtifacts(ctx context.Context) (err error) {
+func (r *Run) readArtifacts(ctx context.Context, sandbox runtimes.Steps) (err error) {
 	inlineRoom := int64(inlineArtifactsBytes)
 	collect := runtimes.Collect{Globs: r.request.Artifacts, MaxFiles: maxArtifacts, MaxBytes: int64(r.runner.ArtifactsMB) << 20}
-	r.result.ArtifactsOmitted, err = r.sandbox.Collect(ctx, collect, func(path string, size int64, content io.Reader) (err error) {
+	r.result.ArtifactsOmitted, err = sandbox.Collect(ctx, collect, func(path string, size int64, content io.Reader) (err error) {
 		artifact := Artifact{Artifact: jobs.Artifact{Path: path, Size: size}}
 		if size <= min(inlineArtifactBytes, inlineRoom) {
 			inlineRoom -= size

@@ -1,0 +1,100 @@
+package live
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sandboxio"
+	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/ledger"
+)
+
+const (
+	// A sandbox's use is read this often while it is busy, and while it is not.
+	busyLook, idleLook = 5 * time.Second, 20 * time.Second
+	maxSamples         = 120
+)
+
+func (s *Sandbox) touch() { s.locked(func() { s.active = time.Now() }) }
+
+// idleSince is when a job or a request last came. One that is starting, pausing or running a job is not idle.
+func (s *Sandbox) idleSince() (since time.Time, idle bool) {
+	s.locked(func() { since, idle = s.active, s.frozen || s.open && s.lines.running == 0 })
+	return since, idle
+}
+
+// sample reads what the sandbox uses, and says when to look again. earlierCPUMS is what it used on other hosts.
+func (s *Sandbox) sample(earlierCPUMS float64) (next time.Duration) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), 2*time.Second)
+	defer cancel()
+	usage, err := s.box.Usage(ctx)
+	if err != nil {
+		return busyLook
+	}
+	megabytes := func(bytes int64) float64 { return math.Round(float64(bytes)/(1<<20)*10) / 10 }
+	now := sandboxio.Sample{
+		At: time.Now().UTC(), CPUMS: earlierCPUMS + float64(usage.CPU.Microseconds())/1000, MemoryMB: megabytes(usage.MemoryBytes), DiskMB: megabytes(usage.DiskBytes),
+	}
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	const quietMS = 100
+	if next = idleLook; now.CPUMS-s.use.CPUMS > quietMS || time.Since(s.active) < busyLook {
+		next = busyLook
+	}
+	s.use.CPUMS, s.use.MemoryMB, s.use.DiskMB, s.use.PeakMemoryMB = now.CPUMS, now.MemoryMB, now.DiskMB, max(s.use.PeakMemoryMB, now.MemoryMB)
+	s.samples = append(s.samples[max(len(s.samples)+1-maxSamples, 0):], now)
+	return next
+}
+
+func (s *Sandbox) recentUse() (samples []sandboxio.Sample) {
+	s.locked(func() { samples = slices.Clone(s.samples) })
+	return samples
+}
+
+func (s *Sandbox) report() (use store.SandboxUse) {
+	s.locked(func() { use = s.use })
+	return use
+}
+
+// usedMB is what it takes of the host's memory.
+func (s *Sandbox) usedMB() (used float64) {
+	s.locked(func() {
+		if used = s.use.MemoryMB; s.holder.config.Offer.SandboxMemoryMB(s.request) > s.request.Limits.MemoryMB {
+			used += s.use.DiskMB
+		}
+	})
+	return used
+}
+
+// recordProcess enters a process that has ended in history, as a job of the sandbox.
+func (s *Sandbox) recordProcess(process runtimes.Launched, labels map[string]string, outcome runtimes.Outcome) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), queryTimeout)
+	defer cancel()
+	// The id is the same on every worker, so a process is recorded once however the sandbox moves.
+	sum := sha256.Sum256(fmt.Append(nil, s.claim.ID, " ", process.ID, " ", process.Started.UnixNano()))
+	job := jobs.Job{
+		ID: "process-" + hex.EncodeToString(sum[:12]), Queue: s.claim.Queue, Sandbox: s.claim.ID, Language: s.request.Language,
+		Command: jobs.Command{Argv: process.Argv}, Cwd: process.Dir, Labels: labels,
+	}
+	body, _ := json.Marshal(job) // It has no field that could fail.
+	job.Runtime = s.request.Runtime
+	// The guest's clock is not trusted.
+	submitted := time.Now().Add(-min(max(outcome.Wall, 0), 30*24*time.Hour))
+	submission := ledger.Submission{Message: broker.Message{Queue: job.Queue, ID: job.ID, Body: body, Submitted: submitted}, Job: job, Fingerprint: sum[:]}
+	result := submission.Result(ledger.Verdict{})
+	result.QueueMS, result.Attempts = 0, 1
+	s.box.Describe(outcome, &result)
+	if err := s.holder.config.Control.Ledger.Record(ctx, submission, result); err != nil && !errors.Is(err, store.ErrFinished) {
+		s.log.Warn("cannot record a process", "error", err)
+	}
+}
