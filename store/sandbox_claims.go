@@ -100,14 +100,14 @@ func (s *Store) PauseSandbox(ctx context.Context, claim SandboxClaim, paused Pau
 	if err != nil {
 		return Sandbox{}, err
 	}
-	set := `waiting_seq = CASE WHEN state = 'paused' THEN waiting_seq END, state = 'paused', saved = $4, kept = $5, reason = $6, message = ''`
+	set := `waiting_seq = CASE WHEN state = 'paused' THEN waiting_seq END, state = 'paused', saved = $4, kept = $5, reason = $6, message = $7`
 	if paused.StopClock {
 		set += ", " + stopClock
 	}
 	if !paused.InPlace {
 		set += `, lease_until = NULL, memory_mb = 0`
 	}
-	return s.updateClaimed(ctx, claim, set, saved, paused.Saved.Kept(), paused.Reason)
+	return s.updateClaimed(ctx, claim, set, saved, paused.Saved.Kept(), paused.Reason, cleanText(paused.Saved.Lacks))
 }
 
 // ReleaseSandbox gives up the claim on a sandbox that does not run. With refund, the claim does not count as a start.

@@ -39,6 +39,8 @@ type SavedSandbox struct {
 	Memory *Layer          `json:"memory,omitempty"`
 	Base   Workspace       `json:"base,omitzero"`
 	Layout json.RawMessage `json:"layout,omitempty"`
+	// Lacks says why there is no checkpoint, if one was tried.
+	Lacks string `json:"lacks,omitempty"`
 }
 
 // All lists its layers.

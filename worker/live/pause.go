@@ -76,6 +76,9 @@ func (s *Sandbox) pause(how pause) error {
 	s.locked(func() { s.open = false })
 	config, holder := s.holder.config, store.SandboxHolder(s.claim.Queue, s.claim.ID)
 	saved, err := s.save(holder, !how.filesOnly, func() {})
+	if saved.Lacks != "" {
+		s.log.Warn("a sandbox is paused with its files alone", "cause", saved.Lacks)
+	}
 	inPlace := !how.leave && saved.Memory == nil
 	if err != nil {
 		s.thawOrEnd()
@@ -98,7 +101,9 @@ func (s *Sandbox) pause(how pause) error {
 		return err
 	}
 	s.locked(func() { s.paused, s.frozen = true, inPlace })
-	s.stopServing()
+	if inPlace || saved.Memory != nil {
+		s.stopServing(nil)
+	}
 	config.Control.Changed(s.life, row)
 	if s.observe(row) {
 		s.passOnJobs(s.life)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -65,8 +66,8 @@ type Sandbox struct {
 	box     *runner.Live
 	// base holds the layers that it lies on.
 	base store.Holder
-	// stopServing is run's alone.
-	stopServing func()
+	// stopServing is run's alone. With access.ErrEnded, the processes that still run are recorded as killed.
+	stopServing func(cause error)
 
 	mutex sync.Mutex
 	// trusted is when the lease lapses unless it is renewed, by this host's clock.
@@ -88,7 +89,7 @@ func (h *Holder) newSandbox(draining context.Context, claimed store.ClaimedSandb
 	claim := store.SandboxClaim{Queue: claimed.Queue, ID: claimed.ID, Epoch: claimed.Epoch}
 	s := &Sandbox{
 		holder: h, claim: claim, log: h.config.Log.With("queue", claim.Queue, "sandbox", claim.ID), reservedMB: reservedMB, draining: draining,
-		orders: make(chan order, 16), signalled: make(chan struct{}, 1), base: store.SandboxHolder(claim.Queue, claim.ID), stopServing: func() {},
+		orders: make(chan order, 16), signalled: make(chan struct{}, 1), base: store.SandboxHolder(claim.Queue, claim.ID), stopServing: func(error) {},
 		trusted: asked.Add(h.config.Lease), use: store.SandboxUse{SandboxClaim: claim, CPUMS: claimed.CPUMS},
 	}
 	s.life, s.stop = context.WithCancelCause(context.WithoutCancel(draining))
@@ -132,7 +133,7 @@ func (s *Sandbox) run(claimed store.ClaimedSandbox) {
 	for len(s.orders) > 0 {
 		(<-s.orders).reply(broker.ErrNoHolder)
 	}
-	s.stopServing()
+	s.stopServing(access.ErrEnded)
 	s.awaitJobs(context.Background())
 	if s.box != nil {
 		s.box.Close()
@@ -176,7 +177,7 @@ func (s *Sandbox) start(claimed store.ClaimedSandbox) (err error) {
 		saved, message = &store.SavedSandbox{Files: saved.Files}, fmt.Sprintf("Its files were brought back, but not its processes: %.300s.", err)
 		box, err = s.holder.worker.Open(ctx, request, saved, hold)
 	} else if saved != nil && saved.Memory == nil && claimed.State == jobs.SandboxPaused {
-		message = "Its files were brought back, but not its processes."
+		message = strings.TrimSpace("Its files were brought back, but not its processes. " + saved.Lacks)
 	}
 	if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
@@ -198,19 +199,18 @@ func (s *Sandbox) begin(message string, hadSaved bool) error {
 		return err
 	}
 	env, dir := s.box.Defaults()
-	ctx, cancel := context.WithCancel(s.life)
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(s.life))
 	var served sync.WaitGroup
 	served.Go(func() {
 		access.Serve(ctx, listener, access.Target{
-			Sandbox: s.box.Live, Env: func() []string { return slices.Clone(env) }, Dir: dir, MaxFileBytes: config.MaxFileBytes,
+			Sandbox: s.box.Live, Env: func() []string { return slices.Clone(env) }, Dir: dir, Shell: config.Offer.Profiles[s.request.Language].Shell, MaxFileBytes: config.MaxFileBytes,
 			Touch: s.touch, Samples: s.recentUse, Record: s.recordProcess, Log: s.log,
 		})
 	})
-	s.stopServing = sync.OnceFunc(func() {
-		cancel()
-		_ = listener.Close() // Serve may have closed it.
+	s.stopServing = func(cause error) {
+		cancel(cause)
 		served.Wait()
-	})
+	}
 
 	var row store.Sandbox
 	var waitingSeq uint64

@@ -122,7 +122,7 @@ func (s ReplicaSettings) workerConfig(ctx context.Context, p *Process, b *backen
 		Grace:             max(s.Work.Drain, time.Nanosecond),
 		WorkspaceLifetime: s.Work.WorkspaceLifetime, WorkspaceMB: s.Work.WorkspaceMB, ArtifactsMB: s.Work.ArtifactsMB,
 		LayerDir: s.Work.LayerDir, LayerCacheMB: s.Work.LayerCacheMB,
-		SandboxMemoryMB: s.Work.SandboxMemoryMB, SandboxOvercommit: s.Work.SandboxOvercommit, MaxSandboxes: s.Work.MaxSandboxes,
+		SandboxMemoryMB: s.Work.SandboxMemoryMB, SandboxOvercommit: float64(s.Work.SandboxOvercommit), MaxSandboxes: s.Work.MaxSandboxes,
 	}
 	if config.Proxy, err = s.Egress.proxy(p.Metrics.Egress); err != nil {
 		return config, err

@@ -133,6 +133,15 @@ func (l *Live) Close() {
 	l.endProxy()
 }
 
+func (l *Live) alive() bool {
+	select {
+	case <-l.Done():
+		return false
+	default:
+		return true
+	}
+}
+
 // Environment is where its jobs run.
 func (l *Live) Environment() plan.Environment { return l.opened.request.Environment }
 
@@ -178,7 +187,9 @@ func (l *Live) Save(ctx context.Context, holder store.Holder, memory bool, read 
 	if err == nil && run.keepable && memory && l.Keeps() == jobs.KeptMemory {
 		checkpoint, err = stored.Draft(func(to io.Writer) error { return l.Live.(runtimes.Checkpointing).Checkpoint(ctx, to) })
 		// The files are only a last resort then, and not worth unpacking ahead.
-		run.request.CanMount = false
+		if run.request.CanMount = err != nil; err != nil && ctx.Err() == nil && l.alive() {
+			saved.Lacks, err = fmt.Sprintf("Its memory could not be saved: %.300s.", err), nil
+		}
 	}
 	if read(); err != nil {
 		return saved, err

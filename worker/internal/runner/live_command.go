@@ -39,11 +39,9 @@ func (l *Live) Run(ctx context.Context, command plan.Command, request Request, r
 	if err != nil || len(request.Artifacts) == 0 {
 		return run, err
 	}
-	select {
-	case <-l.Done():
+	if !l.alive() {
 		result.ArtifactsOmitted = "the limit ended the whole sandbox, and the workspace with it"
 		return run, nil
-	default:
 	}
 	ctx, cancel := context.WithTimeout(ctx, TransferTimeout)
 	defer cancel()
