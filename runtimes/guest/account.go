@@ -28,8 +28,7 @@ func LookUp(wanted, passwd, group string) (Account, error) {
 	if name == "" { // The library would take that for root.
 		return Account{}, fmt.Errorf("%.100q names no user", wanted)
 	}
-	// The first entry that matches counts, so root and the usual user are known in any image, and hide none of the image's.
-	passwd, group = entries(passwd)+"root:x:0:0::/root:/bin/sh\n"+Passwd(""), entries(group)+"root:x:0:\n"+Group("")
+	passwd, group = completed(passwd, group)
 	number, notNumber := strconv.Atoi(name)
 	found, err := user.GetExecUser(wanted, &user.ExecUser{Gid: number}, strings.NewReader(passwd), strings.NewReader(group))
 	switch {
@@ -56,9 +55,32 @@ func LookUp(wanted, passwd, group string) (Account, error) {
 	return account, nil
 }
 
+// Names gives the names of users and of groups by their ids, from the same two texts.
+func Names(passwd, group string) (users, groups map[int]string) {
+	byID := func(text string) map[int]string {
+		names := map[int]string{}
+		for line := range strings.Lines(text) {
+			fields := strings.Split(line, ":")
+			if id, _ := strconv.Atoi(fields[idField]); names[id] == "" {
+				names[id] = fields[0]
+			}
+		}
+		return names
+	}
+	passwd, group = completed(passwd, group)
+	return byID(passwd), byID(group)
+}
+
+// completed adds root and the usual user. The first entry that matches counts, so they are known in any image, and hide none of the image's.
+func completed(passwd, group string) (string, string) {
+	return entries(passwd) + "root:x:0:0::/root:/bin/sh\n" + Passwd(""), entries(group) + "root:x:0:\n" + Group("")
+}
+
+// idField is the place of the id in a line of either file.
+const idField = 2
+
 // entries leaves out comments and damaged lines, which the library would give the id 0.
 func entries(text string) string {
-	const idField = 2
 	var kept strings.Builder
 	for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
 		line = strings.TrimSpace(line)

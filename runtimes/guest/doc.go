@@ -24,8 +24,20 @@
 //	Dial                             →   Reply, and then a body each way
 //	a body each way                  ←   Proxy, for each connection that a program makes to the proxy
 //
+// A live sandbox takes these too:
+//
+//	Launch                           →   Reply, once the command runs
+//	Launched                         →   Entries..., Reply
+//	Attach                           →   Chunk..., Reply with the outcome
+//	SetLimits, SetProxy, Usage       →   Reply
+//	Freeze, Adopt                    →   Reply
+//	Pack                             →   a tar body, Reply
+//	Unpack, a tar body               →   Reply, which comes early if it is a refusal
+//	Watch                            →   Started, Entries..., and a Reply only with a refusal
+//	Attributes, SetAttributes        →   Reply
+//
 // Setup comes first. Load, Copy, Collect, Export, Scrub, Clear, SetSize and a job's step run one at a time, and all else runs
-// at once. The worker cancels a request by closing its stream before the reply.
+// at once, as do Collect and Export in a live sandbox. The worker cancels a request by closing its stream before the reply.
 //
 // # Commands
 //
@@ -42,6 +54,18 @@
 // A sandbox that has run only steps belongs to one step at a time: all that it uses is that step's, and
 // a limit kills all in it. After any other Start, or a change to a file, it is shared until the next Scrub.
 // A monitor then watches its limits for as long as any process lives, and chooses which tree to kill.
+//
+// A launched command belongs to no stream. Its output goes to a journal in the guest, which each Attach reads at its own
+// pace, and which keeps its outcome. So the worker holds nothing of it.
+//
+// # Checkpoints
+//
+// A copy of a guest gets a new connection, on which half a segment would be nonsense. So the worker first sends a mark between
+// two segments, and then nothing. The guest answers with the same mark, sends nothing more, and waits for one byte.
+// That is the state which is saved.
+//
+// The byte says either to go on, or that a new session begins. In that case the guest drops all streams, and Adopt takes
+// the place of Setup. It kills the commands from Start, turns the proxy off, and tells the worker the last command's number.
 //
 // # Trust
 //

@@ -115,7 +115,6 @@ func Group(original string) string {
 
 // withAccount puts the entry in place of any with its id, unless one agrees with it in the given fields.
 func withAccount(original, entry string, agreeing ...int) string {
-	const idField = 2
 	wanted := strings.Split(entry, ":")
 	var others strings.Builder
 	for line := range strings.Lines(original) {

@@ -8,8 +8,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
+	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
 
@@ -38,11 +40,46 @@ func chooseAccount(setup wire.Setup) (account, error) {
 	if setup.Kernel == wire.Linux && !setup.Cell && (found.UID == 0 || found.GID == 0 || slices.Contains(found.Groups, 0)) {
 		return found, fmt.Errorf("%.100q is root or in root's group, which is safe only in a cell of the docker or gvisor runtime", setup.User)
 	}
+	return found.withUsableHome(setup.WritableRoot), nil
+}
+
+func (u account) withUsableHome(writableRoot bool) account {
 	var home unix.Stat_t
-	if !setup.WritableRoot || !filepath.IsAbs(found.Home) || unix.Stat(found.Home+"/", &home) != nil || int(home.Uid) != found.UID {
-		found.Home = runtimes.HomeDir
+	if !writableRoot || !filepath.IsAbs(u.Home) || unix.Stat(u.Home+"/", &home) != nil || int(home.Uid) != u.UID {
+		u.Home = runtimes.HomeDir
 	}
-	return found, nil
+	return u
+}
+
+// accountOf finds the user that a request names. It looks each time, as programs can add users.
+func (a *agent) accountOf(name string) (account, error) {
+	usual := a.children.user
+	if name == "" || name == a.setup.User || (name == usual.Name && !strings.Contains(a.setup.User, ":")) {
+		return usual, nil
+	}
+	if !a.setup.Live || !a.setup.WritableRoot {
+		return usual, &runtimes.UserError{Problem: fmt.Sprintf("only a live sandbox with a writable root can act as %.100q, beside its own user %s", name, usual.Name)}
+	}
+	found, err := lookUp(name)
+	if err != nil {
+		return usual, &runtimes.UserError{Problem: err.Error()}
+	}
+	return found.withUsableHome(true), nil
+}
+
+// owners names the users and groups of files.
+type owners struct{ users, groups map[int]string }
+
+func readOwners() (o owners) {
+	o.users, o.groups = guest.Names(readAccounts("/etc/passwd"), readAccounts("/etc/group"))
+	return o
+}
+
+func nameOr(name string, id uint32) string {
+	if name == "" || len(name) > wire.MaxOwnerBytes || !utf8.ValidString(name) {
+		return strconv.FormatUint(uint64(id), 10)
+	}
+	return name
 }
 
 func lookUp(user string) (account, error) {
@@ -56,7 +93,7 @@ func readAccounts(path string) string {
 	if err != nil || !info.Mode().IsRegular() {
 		return ""
 	}
-	file, err := os.Open(path)
+	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY, 0)
 	if err != nil {
 		return ""
 	}

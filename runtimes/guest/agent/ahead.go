@@ -90,23 +90,23 @@ func (a *agent) launchAhead() (pid int, err error) {
 	if err := InstallHooks(); err != nil {
 		return 0, err
 	}
-	gate, gateEnd, err := a.pipe(true)
+	gate, gateEnd, err := a.pipe(a.children.user, true)
 	if err != nil {
 		return 0, err
 	}
-	ready, readyEnd, err := a.pipe(false)
+	ready, readyEnd, err := a.pipe(a.children.user, false)
 	if err != nil {
 		return 0, err
 	}
 	defer func() { _ = ready.Close() }()
-	started, err := a.openStreams(false)
+	started, err := a.openStreams(a.children.user, false)
 	if err != nil {
 		return 0, err
 	}
 	if a.forkServer != nil {
 		a.forkServer.fork(started, gateEnd, readyEnd)
 	} else {
-		err = a.start(started, program{argv: ahead.Argv, env: hook.addTo(ahead.Env), dir: a.storage.workspace.path, files: []int{gateEnd, readyEnd}})
+		err = a.start(started, program{user: a.children.user, argv: ahead.Argv, env: hook.addTo(ahead.Env), dir: a.storage.workspace.path, files: []int{gateEnd, readyEnd}})
 	}
 	closeAll([]int{gateEnd, readyEnd})
 	if err := errors.Join(err, ready.SetReadDeadline(time.Now().Add(a.setup.AheadWait))); err != nil {

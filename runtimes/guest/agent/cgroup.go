@@ -8,6 +8,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
@@ -18,6 +19,8 @@ type cgroupMeter struct {
 	unified   bool
 	hasPeak   bool
 	memoryCap int64
+	// capMoves is set once the cap can change without our being told.
+	capMoves bool
 	// nearCap counts readings at which a v1 cgroup had been at its cap.
 	nearCap int64
 	// stalePeak is a v2 cgroup's peak, if that was above the limit when it was set. A read-only mount cannot reset it.
@@ -49,6 +52,8 @@ func (m *cgroupMeter) expect(size wire.SetSize) error {
 	return err
 }
 
+func (m *cgroupMeter) follow(runtimes.Size) { m.capMoves = true }
+
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return err == nil
@@ -75,6 +80,9 @@ func (m *cgroupMeter) readV1() reading {
 	r.charged = m.value("/memory/memory.usage_in_bytes", "")
 	r.oomKills = m.value("/memory/memory.oom_control", "oom_kill ")
 	r.highWater = m.value("/memory/memory.max_usage_in_bytes", "")
+	if m.capMoves {
+		m.memoryCap = m.value("/memory/memory.limit_in_bytes", "")
+	}
 	// Version 1 does not count its own OOMs, and its failcnt stays at 0 when swap is capped too.
 	const largestCharge = 2 << 20
 	if r.highWater >= m.memoryCap-largestCharge {

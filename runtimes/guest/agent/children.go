@@ -55,6 +55,9 @@ type children struct {
 	server int
 	// hasStranger is set once a fork server outside the sandbox has made a process in it.
 	hasStranger bool
+	// stopped are the processes that a freeze has stopped, parents first.
+	frozen  bool
+	stopped []int
 }
 
 // firstProcess is the one that the guest starts for a command. Its end is the command's.

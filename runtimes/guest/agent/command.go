@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"math"
 	"os"
 	"slices"
 	"time"
@@ -17,30 +18,41 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-// command is one Start request, from its first process's start to the reply.
+// command is one Start or Launch request, from its first process's start to its outcome.
 type command struct {
 	wire.Start
-	tree    treeID
-	process *process
-	output  *output
-	watch   *watch
-	started time.Time
+	launched bool
+	tree     treeID
+	user     account
+	dir      string
+	process  *process
+	output   *output
+	watch    *watch
+	started  time.Time
 	// stdinBytes is the memory that its input file takes.
 	stdinBytes int64
+	// cpuUsed is the most that its tree was seen to have used, if it has a CPULimit.
+	cpuUsed time.Duration
 	// stopProxy closes the proxy's listener and connections, if it has any.
 	stopProxy func()
 	// cancelled is closed when the worker gives the command up.
 	cancelled <-chan struct{}
 	// stopped takes the worker's word that the step has reached a limit.
-	stopped  chan wire.Stop
-	progress progress
+	stopped chan wire.Stop
+	// nearMemory takes the monitor's word that a live sandbox is near that limit.
+	nearMemory chan struct{}
+	progress   progress
 	// seen is what the monitor of a shared sandbox has found. The table's mutex guards it.
 	seen findings
 }
 
-// runCommand starts a command, waits for it, and kills what must not be left.
+func newCommand(start wire.Start) *command {
+	return &command{Start: start, tree: treeID(start.ID), stopProxy: func() {}, stopped: make(chan wire.Stop, 1), nearMemory: make(chan struct{}, 1)}
+}
+
+// runCommand starts a command, and answers with its outcome.
 func (a *agent) runCommand(r *request, start wire.Start) (wire.Reply, error) {
-	c := &command{Start: start, tree: treeID(start.ID), stopProxy: func() {}, stopped: make(chan wire.Stop, 1)}
+	c := newCommand(start)
 	if c.Step {
 		c.tree = stepTree
 		a.turn.Lock()
@@ -63,49 +75,66 @@ func (a *agent) runCommand(r *request, start wire.Start) (wire.Reply, error) {
 	if !c.Step {
 		_ = r.Send(wire.Frame{Kind: wire.KindStarted})
 	}
-
 	c.output = captureOutput(r.Stream, c.process.outputs, c.Start)
+	outcome, last, err := a.follow(c)
+	r.last = last
+	return wire.Reply{Outcome: &outcome}, err
+}
+
+// follow waits for a command, and kills what must not be left. It also gives the frames that are still to be sent.
+func (a *agent) follow(c *command) (outcome wire.Outcome, last []wire.Frame, err error) {
 	outcome, exited, err := a.awaitEnd(c)
 	outcome.Wall = time.Since(c.started)
 	if c.Step && exited {
 		err = a.awaitLeftovers(c)
 	}
-	if c.Step && (outcome.Limit == runtimes.LimitTime || outcome.Limit == runtimes.LimitCPU) {
+	if (c.Step || a.setup.Live) && (outcome.Limit == runtimes.LimitTime || outcome.Limit == runtimes.LimitCPU) {
 		a.askToFlush(c)
 	}
 	if c.Step || !exited {
 		err = errors.Join(err, a.children.kill(c.tree))
 	}
 	c.stopProxy()
-	r.last, outcome.Written = c.output.finish()
+	last, outcome.Written = c.output.finish()
 	if err == nil {
 		err = a.measure(c, &outcome)
 	}
-	return wire.Reply{Outcome: &outcome}, err
+	return outcome, last, err
 }
 
 // begin starts the command, and its clock, once all of its input is there.
 func (a *agent) begin(c *command, r *request) (err error) {
+	if a.commands.noteID(c.ID); r.session != a.session.Load() {
+		return wire.ErrReplaced // The new worker may not have heard of this number.
+	}
+	if c.user, err = a.accountOf(c.User); err != nil {
+		return err
+	}
 	dir := a.storage.workspace.path
-	c.Env = a.children.user.addTo(c.Env)
+	if c.Env = a.sandboxProxy.addTo(c.user.addTo(c.Env)); c.User != "" && !slices.ContainsFunc(c.Env, isVariable("LOGNAME")) {
+		c.Env = append(c.Env, "LOGNAME="+c.user.Name)
+	}
 	var noDir error
 	if c.Dir != "" {
-		dir = a.locate(c.Dir)
+		dir = files{a, c.user}.locate(c.Dir)
 		c.Env = append(slices.DeleteFunc(c.Env, isVariable("PWD")), "PWD="+dir)
 		// Otherwise a missing folder would pass for a missing program.
-		if noDir = a.withUsersRights(func() error { _, err := os.Stat(dir + "/."); return err }); noDir != nil && !c.Step {
+		a.startCalls.Lock()
+		noDir = a.children.asUser(c.user, func() error { _, err := os.Stat(dir + "/."); return err })
+		if a.startCalls.Unlock(); noDir != nil && !c.Step {
 			return noDir
 		}
 	}
+	c.dir = dir
 	ahead, err := a.takeAhead(c.Start, dir)
 	switch {
 	case err != nil:
 	case ahead != nil:
 		c.process = ahead.process
 	case c.Terminal != nil:
-		c.process, err = a.openTerminal(*c.Terminal)
+		c.process, err = a.openTerminal(c.user, *c.Terminal)
 	default:
-		c.process, err = a.openStreams(c.OpenStdin)
+		c.process, err = a.openStreams(c.user, c.OpenStdin)
 	}
 	if err != nil {
 		return err
@@ -121,9 +150,11 @@ func (a *agent) begin(c *command, r *request) (err error) {
 		}
 	}
 	if c.Proxy {
-		if err := a.listenForProxy(c); err != nil {
+		address, stop, err := a.listenForProxy(r.session, c.ID)
+		if err != nil {
 			return err
 		}
+		c.Env, c.stopProxy = replaceAll(c.Env, runtimes.ProxyAddress, address), stop
 	}
 	if c.watch, err = a.startWatch(); err != nil {
 		return err
@@ -139,7 +170,7 @@ func (a *agent) begin(c *command, r *request) (err error) {
 		if reason, _ := errors.AsType[unix.Errno](noDir); noDir != nil {
 			err = c.process.neverStart(126, fmt.Sprintf("cannot enter the working folder %.200s: %v", dir, reason))
 		} else {
-			err = a.start(c.process, program{argv: c.Argv, env: c.Env, dir: dir, tree: c.tree, terminal: c.Terminal != nil})
+			err = a.start(c.process, program{user: c.user, argv: c.Argv, env: c.Env, dir: dir, tree: c.tree, terminal: c.Terminal != nil})
 		}
 	}
 	if err == nil {
@@ -170,6 +201,9 @@ func (a *agent) awaitEnd(c *command) (outcome wire.Outcome, exited bool, err err
 	}
 	killed := wire.Outcome{Signal: int(unix.SIGKILL)}
 	deadline := c.started.Add(c.Timeout + c.Grace)
+	if !c.HasTimeout() {
+		deadline = c.started.Add(math.MaxInt64 / 4)
+	}
 	tick := time.NewTimer(time.Hour)
 	defer tick.Stop()
 	for {
@@ -181,7 +215,7 @@ func (a *agent) awaitEnd(c *command) (outcome wire.Outcome, exited bool, err err
 			return killed, false, nil
 		case !a.children.shared.Load():
 			tick.Reset(min(c.progress.stretched(c.watch.interval()), soonest))
-		case c.HasTimeout():
+		case c.HasTimeout(), c.CPULimit > 0:
 			tick.Reset(soonest)
 		default:
 			tick.Stop()
@@ -191,6 +225,8 @@ func (a *agent) awaitEnd(c *command) (outcome wire.Outcome, exited bool, err err
 			return killed, false, nil
 		case stop := <-c.stopped:
 			killed.Limit = stop.Limit
+		case <-c.nearMemory:
+			c.output.warn(runtimes.LimitMemory)
 		case <-first.ended:
 		case <-tick.C:
 			a.children.reap() // The signal of its end may be late.
@@ -202,7 +238,7 @@ func (a *agent) awaitEnd(c *command) (outcome wire.Outcome, exited bool, err err
 			return wire.Outcome{ExitCode: first.status.ExitStatus()}, true, nil
 		case killed.Limit != "":
 			return killed, false, nil
-		case c.HasTimeout() && !time.Now().Before(deadline):
+		case !time.Now().Before(deadline):
 			killed.Limit = runtimes.LimitTime
 			return killed, false, nil
 		}
@@ -273,7 +309,11 @@ func (a *agent) askToFlush(c *command) {
 	if !a.children.confined || c.output.mostWritten() < leastBurstBytes || envValue(c.Env, "PYTHONUNBUFFERED") != "adaptive" {
 		return
 	}
-	_ = unix.Kill(-1, unix.SIGURG) // As PID 1, -1 is all in this sandbox.
+	if c.Step {
+		_ = unix.Kill(-1, unix.SIGURG) // As PID 1, -1 is all in this sandbox.
+	} else {
+		a.children.signalTree(c.tree, unix.SIGURG)
+	}
 	for range pauses {
 		time.Sleep(pause)
 	}
@@ -295,6 +335,9 @@ func (a *agent) measure(c *command, outcome *wire.Outcome) error {
 	}
 	if c.Step {
 		outcome.WorkspaceBytes, outcome.WorkspaceEntries = a.storage.workspaceUse(c.watch.disk)
+	} else if outcome.CPU = max(outcome.CPU, c.cpuUsed); c.CPULimit > 0 && outcome.CPU > c.CPULimit && outcome.Limit != runtimes.LimitMemory {
+		// However the race with the last look went, the verdict is the same.
+		outcome.Limit, outcome.ExitCode, outcome.Signal = runtimes.LimitCPU, 0, int(unix.SIGKILL)
 	}
 	return err
 }

@@ -17,8 +17,21 @@ import (
 
 // commandTable holds the commands that run, by the worker's numbers.
 type commandTable struct {
-	mutex sync.Mutex
-	byID  map[uint32]*command
+	mutex   sync.Mutex
+	byID    map[uint32]*command
+	highest uint32
+}
+
+func (t *commandTable) noteID(id uint32) {
+	t.mutex.Lock()
+	defer t.mutex.Unlock()
+	t.highest = max(t.highest, id)
+}
+
+func (t *commandTable) highestID() uint32 {
+	t.mutex.Lock()
+	defer t.mutex.Unlock()
+	return t.highest
 }
 
 func (t *commandTable) add(c *command) {
@@ -65,7 +78,11 @@ func (a *agent) control(r *request, control wire.Control) (none wire.Reply, err 
 	a.monitor.wake() // The command may be about to use more.
 	switch r.first.Kind {
 	case wire.KindKill: // A tree outlives its command's entry.
-		return none, a.children.kill(treeID(control.ID))
+		err = a.children.kill(treeID(control.ID))
+		if journal := a.journals.find(control.ID); journal != nil && err == nil {
+			<-journal.done // Its tag is then free.
+		}
+		return none, err
 	case wire.KindSignal:
 		err = a.commands.with(control.ID, func(c *command) error {
 			return a.children.signalGroup(c.process.first, unix.Signal(control.Signal))

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -20,47 +21,92 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-// fileOperation acts with the programs' rights, as they can change any path while it is being used.
+// files acts with one user's rights, as programs can change any path while it is being used.
+type files struct {
+	*agent
+	user account
+}
+
+var readingKinds = []wire.Kind{wire.KindReadFile, wire.KindStat, wire.KindList, wire.KindPack, wire.KindWatch, wire.KindAttributes}
+
 func (a *agent) fileOperation(r *request, operation wire.FileRequest) (reply wire.Reply, err error) {
-	path, kind := a.locate(string(operation.Path)), r.first.Kind
-	if kind != wire.KindReadFile && kind != wire.KindStat && kind != wire.KindList {
+	kind := r.first.Kind
+	if kind == wire.KindReadFile || kind == wire.KindPack {
+		r.last = []wire.Frame{wire.EndOfBody}
+	}
+	if !slices.Contains(readingKinds, kind) {
 		if err := a.share(); err != nil {
 			return reply, err
 		}
+		// So a watch has seen the change by the time of the reply.
+		defer a.notifiers.catchUp()
 	}
-	switch kind {
+	f := files{agent: a}
+	if err := a.oneAtATime(func() (err error) { f.user, err = a.accountOf(operation.User); return err }); err != nil {
+		return reply, refused(err)
+	}
+	switch path := f.locate(string(operation.Path)); kind {
 	case wire.KindReadFile:
-		err = a.readFile(r, path, operation.MaxBytes)
-		r.last = []wire.Frame{wire.EndOfBody}
+		err = f.readFile(r, path, operation.MaxBytes)
 	case wire.KindWriteFile:
-		err = a.writeFile(path, operation.Mode.Perm(), r.Body())
+		err = f.writeFile(path, operation.Mode.Perm(), r.Body())
 	case wire.KindStat:
-		err = a.withUsersRights(func() (err error) { reply.Entry, err = stat(path); return err })
+		err = f.act(func() (err error) { reply.Entry, err = stat(path); return err })
 	case wire.KindList:
-		err = a.list(r, path)
+		err = f.list(r, path)
 	case wire.KindMakeFolder:
-		err = a.withUsersRights(func() error { return os.MkdirAll(path, 0o755) })
+		err = f.act(func() error { return os.MkdirAll(path, 0o755) })
 	case wire.KindMove:
-		err = a.withUsersRights(func() error { return os.Rename(path, a.locate(string(operation.To))) })
+		err = f.act(func() error { return f.move(path, f.locate(string(operation.To))) })
+	case wire.KindRemove:
+		err = f.act(func() error { return f.remove(path) })
+	case wire.KindPack:
+		err = f.pack(r, path)
+	case wire.KindUnpack:
+		err = f.unpack(r, path)
+	case wire.KindWatch:
+		err = f.watchFolder(r, path, operation.Recursive)
+	case wire.KindAttributes:
+		err = f.act(func() (err error) {
+			reply.Attributes, err = readAttributes(path, inUserNamespace(operation.Prefix))
+			return err
+		})
 	default:
-		err = a.withUsersRights(func() error { return a.remove(path) })
+		err = f.act(func() error { return writeAttributes(path, inUserNamespace(operation.Prefix), operation.Attributes) })
 	}
 	return reply, refused(err)
 }
 
 // locate gives the whole path. An unconfined guest takes its own folder for the root.
-func (a *agent) locate(path string) string {
-	if root := a.setup.Root; root != "" && strings.HasPrefix(path, root+"/") {
+func (f files) locate(path string) string {
+	if root := f.setup.Root; root != "" && strings.HasPrefix(path, root+"/") {
 		path = path[len(root):]
+	}
+	if f.setup.Live && (path == "~" || strings.HasPrefix(path, "~/")) {
+		path = f.user.Home + path[1:]
 	}
 	if !filepath.IsAbs(path) {
 		path = runtimes.WorkspaceDir + "/" + path
 	}
-	return filepath.Clean(a.setup.Root + filepath.Clean(path))
+	return filepath.Clean(f.setup.Root + filepath.Clean(path))
 }
 
-func (a *agent) withUsersRights(act func() error) error {
-	return a.oneAtATime(func() error { return a.children.asProgramsUser(act) })
+func (f files) act(work func() error) error {
+	leave, err := f.enter()
+	if err == nil {
+		err = work()
+	}
+	return errors.Join(err, leave())
+}
+
+// enter takes the turn and the user's rights. The same goroutine must call leave, also after an error.
+func (f files) enter() (leave func() error, err error) {
+	f.fileCalls.Lock()
+	becomeRoot, err := f.children.become(f.user)
+	return func() error {
+		defer f.fileCalls.Unlock()
+		return becomeRoot()
+	}, err
 }
 
 func (a *agent) oneAtATime(act func() error) error {
@@ -69,9 +115,12 @@ func (a *agent) oneAtATime(act func() error) error {
 	return act()
 }
 
+// bootID is in /proc, but says nothing of the guest, and no program can put another file in its place.
+const bootID = "/proc/sys/kernel/random/boot_id"
+
 // open refuses files that lie in /proc, where the guest's own memory is open to any of its threads.
-func (a *agent) open(path string, flags int) (file *os.File, err error) {
-	err = a.withUsersRights(func() error {
+func (f files) open(path string, flags int) (file *os.File, err error) {
+	err = f.act(func() error {
 		// A FIFO would block, and a terminal would become the guest's.
 		fd, err := unix.Open(path, flags|unix.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
 		if err != nil {
@@ -79,7 +128,7 @@ func (a *agent) open(path string, flags int) (file *os.File, err error) {
 		}
 		file = os.NewFile(uintptr(fd), path)
 		var system unix.Statfs_t
-		if unix.Fstatfs(fd, &system) == nil && system.Type == unix.PROC_SUPER_MAGIC {
+		if unix.Fstatfs(fd, &system) == nil && system.Type == unix.PROC_SUPER_MAGIC && path != bootID {
 			return errors.Join(fmt.Errorf("%s is in /proc: %w", path, fs.ErrPermission), file.Close())
 		}
 		return nil
@@ -87,8 +136,8 @@ func (a *agent) open(path string, flags int) (file *os.File, err error) {
 	return file, err
 }
 
-func (a *agent) readFile(r *request, path string, maxBytes int64) error {
-	file, err := a.open(path, 0)
+func (f files) readFile(r *request, path string, maxBytes int64) error {
+	file, err := f.open(path, 0)
 	if err != nil {
 		return err
 	}
@@ -99,14 +148,14 @@ func (a *agent) readFile(r *request, path string, maxBytes int64) error {
 	case err != nil:
 		return err
 	case !info.Mode().IsRegular():
-		return fmt.Errorf("%s is not a regular file", path)
+		return notRegular(path, info)
 	case info.Size() > maxBytes:
 		return tooLarge
 	}
-	cancelled, buffer := r.Discard(), make([]byte, wire.ChunkBytes)
+	buffer := make([]byte, min(max(info.Size()+1, 4<<10), wire.ChunkBytes))
 	for left := maxBytes; ; {
 		var n int
-		err := a.oneAtATime(func() (err error) { n, err = file.Read(buffer); return err })
+		err := f.oneAtATime(func() (err error) { n, err = file.Read(buffer); return err })
 		switch left -= int64(n); {
 		case errors.Is(err, io.EOF):
 			return nil
@@ -118,38 +167,54 @@ func (a *agent) readFile(r *request, path string, maxBytes int64) error {
 		if err := r.Send(wire.Frame{Kind: wire.KindBody, Payload: buffer[:n]}); err != nil {
 			return err
 		}
-		select {
-		case <-cancelled:
-			return errors.New("the read was cancelled")
-		default:
+		if r.isCancelled() {
+			return errCancelled
 		}
 	}
 }
 
+// The names of the files that writeFile fills. They tell a watch whether the file is a new one.
+const newFilePrefix, replacementPrefix = ".sandpit-new-", ".sandpit-next-"
+
+func isTemporary(name string) bool {
+	return strings.HasPrefix(name, newFilePrefix) || strings.HasPrefix(name, replacementPrefix)
+}
+
+func notRegular(path string, info fs.FileInfo) error {
+	refusal := &runtimes.RefusedError{Problem: path + " is not a regular file"}
+	if info.IsDir() {
+		refusal.Kind = unix.EISDIR
+	}
+	return refusal
+}
+
 // writeFile fills a new file beside the old one, so that a write which fails loses nothing.
-func (a *agent) writeFile(path string, mode fs.FileMode, content io.Reader) (err error) {
+func (f files) writeFile(path string, mode fs.FileMode, content io.Reader) (err error) {
 	var file *os.File
-	err = a.withUsersRights(func() error {
+	err = f.act(func() error {
 		if target, err := filepath.EvalSymlinks(path); err == nil {
 			path = target
 		}
+		prefix := newFilePrefix
 		if old, err := os.Stat(path); err == nil && !old.Mode().IsRegular() {
-			return fmt.Errorf("%s is not a regular file", path)
+			return notRegular(path, old)
 		} else if err == nil {
-			mode = cmp.Or(mode, old.Mode().Perm())
+			mode, prefix = cmp.Or(mode, old.Mode().Perm()), replacementPrefix
 		}
 		err := os.MkdirAll(filepath.Dir(path), 0o755)
 		if err == nil {
-			file, err = os.CreateTemp(filepath.Dir(path), ".sandpit-")
+			file, err = os.CreateTemp(filepath.Dir(path), prefix)
+			err = withPath(err, path)
 		}
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	_, err = io.CopyBuffer(diskWriter{a, file}, content, make([]byte, wire.ChunkBytes))
-	return a.withUsersRights(func() error {
-		if err = errors.Join(err, file.Chmod(cmp.Or(mode, 0o644)), file.Close()); err == nil {
+	f.notifiers.catchUp() // The folder may be a new one.
+	_, err = io.CopyBuffer(diskWriter{f.agent, file}, content, make([]byte, wire.ChunkBytes))
+	return f.act(func() error {
+		if err = withPath(cmp.Or(err, file.Chmod(cmp.Or(mode, 0o644)), file.Close()), path); err == nil {
 			err = os.Rename(file.Name(), path)
 		}
 		if err != nil {
@@ -157,6 +222,14 @@ func (a *agent) writeFile(path string, mode fs.FileMode, content io.Reader) (err
 		}
 		return err
 	})
+}
+
+// withPath names the file that was asked for, in place of the temporary one.
+func withPath(err error, path string) error {
+	if errno, fromKernel := errors.AsType[unix.Errno](err); fromKernel {
+		return &fs.PathError{Op: "write", Path: path, Err: errno}
+	}
+	return err
 }
 
 // diskWriter refuses what would pass the disk limit, for which the monitor would kill the programs.
@@ -184,7 +257,8 @@ func stat(path string) (*wire.Entry, error) {
 	if err != nil {
 		return nil, err
 	}
-	entry := describe(info)
+	entry := describe(info, readOwners())
+	entry.Path = []byte(path)
 	if info.Mode()&fs.ModeSymlink != 0 {
 		target, err := os.Readlink(path)
 		entry.Target = []byte(target)
@@ -193,18 +267,27 @@ func stat(path string) (*wire.Entry, error) {
 	return &entry, nil
 }
 
-func describe(info fs.FileInfo) wire.Entry {
-	return wire.Entry{Name: []byte(info.Name()), Size: max(0, info.Size()), Mode: info.Mode(), Modified: info.ModTime().UnixMilli()}
+func describe(info fs.FileInfo, owners owners) wire.Entry {
+	ids, _ := info.Sys().(*syscall.Stat_t)
+	return wire.Entry{
+		Name: []byte(info.Name()), Size: max(0, info.Size()), Mode: info.Mode(), Modified: info.ModTime().UnixMilli(),
+		Owner: nameOr(owners.users[int(ids.Uid)], ids.Uid), Group: nameOr(owners.groups[int(ids.Gid)], ids.Gid),
+	}
 }
 
-func (a *agent) list(r *request, path string) error {
-	folder, err := a.open(path, unix.O_DIRECTORY)
+func (f files) list(r *request, path string) error {
+	folder, err := f.open(path, unix.O_DIRECTORY)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = folder.Close() }()
 	var names []string
-	err = a.withUsersRights(func() (err error) { names, err = folder.Readdirnames(wire.MaxEntries + 1); return err })
+	var owners owners
+	err = f.act(func() (err error) {
+		owners = readOwners()
+		names, err = folder.Readdirnames(wire.MaxEntries + 1)
+		return err
+	})
 	if err != nil && !errors.Is(err, io.EOF) {
 		return err
 	}
@@ -213,13 +296,13 @@ func (a *agent) list(r *request, path string) error {
 	}
 	// A name that was moved meanwhile can be read twice.
 	slices.Sort(names)
-	const entriesPerFrame = 128 // So many fit with the longest names.
+	const entriesPerFrame = 64 // So many fit with the longest names.
 	for part := range slices.Chunk(slices.Compact(names), entriesPerFrame) {
 		var entries []wire.Entry
-		err := a.withUsersRights(func() error {
+		err := f.act(func() error {
 			for _, name := range part {
 				if info, err := os.Lstat(filepath.Join(path, name)); err == nil && len(name) <= wire.MaxNameBytes {
-					entries = append(entries, describe(info))
+					entries = append(entries, describe(info, owners))
 				} else if !errors.Is(err, fs.ErrNotExist) {
 					return cmp.Or(err, error(unix.ENAMETOOLONG))
 				}
@@ -236,9 +319,23 @@ func (a *agent) list(r *request, path string) error {
 	return nil
 }
 
-func (a *agent) remove(path string) error {
-	if path == a.storage.workspace.path || path == a.storage.tmp.path || path == a.locate("/") {
-		return fmt.Errorf("%s itself cannot be removed: %w", path, fs.ErrPermission)
+func (f files) checkRemovable(path string) error {
+	if path == f.storage.workspace.path || path == f.storage.tmp.path || path == f.locate("/") {
+		return fmt.Errorf("%s itself cannot be removed or moved: %w", path, fs.ErrPermission)
+	}
+	return nil
+}
+
+func (f files) move(from, to string) error {
+	if err := f.checkRemovable(from); err != nil {
+		return err
+	}
+	return os.Rename(from, to)
+}
+
+func (f files) remove(path string) error {
+	if err := f.checkRemovable(path); err != nil {
+		return err
 	}
 	if _, err := os.Lstat(path); err != nil {
 		return err

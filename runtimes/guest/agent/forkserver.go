@@ -79,7 +79,7 @@ func StartSharedForkServer(ahead runtimes.Ahead, appArmor string, control int) (
 		return 0, err
 	}
 	// Python chooses its buffering by what its standard streams are, so it gets ones like a job's.
-	streams, err := (&agent{children: &children{}}).openStreams(false)
+	streams, err := (&agent{children: &children{}}).openStreams(account{}, false)
 	if err != nil {
 		return 0, err
 	}
@@ -116,7 +116,7 @@ func (a *agent) startForkServer() error {
 	if a.forkServer, err = newForkServer(ends[0]); err != nil {
 		return err
 	}
-	streams, err := a.openStreams(false)
+	streams, err := a.openStreams(a.children.user, false)
 	if err != nil {
 		return err
 	}
@@ -187,7 +187,7 @@ func (a *agent) adoptForked(server *forkServer, pid int) error {
 		// Nobody else can tell how the program ends, so the sandbox is lost.
 		if err != nil && server.shared {
 			fmt.Fprintln(os.Stderr, "sandpit-guest: the fork server has died")
-			a.session.Close()
+			a.session.Load().Close()
 		}
 	}()
 	if err := checkUnprivileged(pid, a.setup.Kernel); err != nil || !server.shared {

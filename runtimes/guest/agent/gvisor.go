@@ -27,6 +27,8 @@ func (m *gvisorMeter) expect(size wire.SetSize) error {
 	return nil
 }
 
+func (m *gvisorMeter) follow(size runtimes.Size) { m.size = size }
+
 func (m *gvisorMeter) read(files int64) (reading, error) {
 	info := m.text("/proc/meminfo")
 	anonymous, shared := m.number(info, "AnonPages:")<<10, m.number(info, "Shmem:")<<10

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
@@ -22,6 +23,8 @@ type meter interface {
 	programCPU(first, last reading, reaped reapedUsage, wall time.Duration) time.Duration
 	// expect tells it the sandbox's size. It fails if it can see that the kernel does not enforce that.
 	expect(size wire.SetSize) error
+	// follow tells it a live sandbox's new size. The kernel's limits may stay higher, or come down later.
+	follow(size runtimes.Size)
 }
 
 // reading leaves at zero what a kernel does not show.
@@ -58,6 +61,8 @@ func openMeter(setup wire.Setup) (m meter, err error) {
 type unconfinedMeter struct{}
 
 func (unconfinedMeter) expect(wire.SetSize) error { return nil }
+
+func (unconfinedMeter) follow(runtimes.Size) {}
 
 func (unconfinedMeter) read(int64) (reading, error) { return reading{}, nil }
 

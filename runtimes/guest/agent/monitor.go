@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
 // monitor holds a shared sandbox to memory_mb and disk_mb, also while only background processes run.
@@ -22,6 +23,11 @@ type monitor struct {
 	// The excesses are what stays above each limit with every process dead, such as files in /dev/shm. Only growth beyond
 	// them brings another kill, so that a command can still run to clear up.
 	memoryExcess, diskExcess int64
+	// taskExcess is what was above the limit on processes when that was lowered.
+	taskExcess int
+	// cpu is what programs had used at cpuRead.
+	cpu     time.Duration
+	cpuRead time.Time
 }
 
 // findings are what the monitor has seen while a command ran.
@@ -52,13 +58,16 @@ func (m *monitor) wake() {
 func (m *monitor) run() {
 	// After so many looks with no growth the sandbox counts as idle, and its looks are spaced out.
 	const idleAfter, idleInterval = 100, 250 * time.Millisecond
+	// Where the kernel would kill a program rather than the sandbox, they come further apart still while all programs sleep.
+	const asleepAfter, longestSleep = time.Second, 5 * time.Second
 	for range m.woken {
-		for calm := 0; m.agent.children.shared.Load(); {
+		for calm, active := 0, time.Now(); m.agent.children.shared.Load(); {
 			anyProcess := m.agent.children.mayHaveAny()
+			looked := time.Now()
 			interval, grew, err := m.look()
 			if err != nil { // No program may run unwatched.
 				fmt.Fprintln(os.Stderr, "sandpit-guest: watch the limits:", err)
-				m.agent.session.Close()
+				m.agent.session.Load().Close()
 				return
 			}
 			if !anyProcess {
@@ -69,14 +78,53 @@ func (m *monitor) run() {
 			} else if calm > idleAfter {
 				interval = idleInterval
 			}
-			time.Sleep(min(interval, shortestInterval))
+			if !m.isAsleep() || grew {
+				active = looked
+			} else if asleep := looked.Sub(active); asleep > asleepAfter {
+				interval = min(asleep, longestSleep)
+			}
 			select {
 			case <-m.woken:
-				calm = 0
-			case <-time.After(interval - shortestInterval):
+				calm, active = 0, time.Now()
+				time.Sleep(min(interval, shortestInterval) - time.Since(looked))
+			case <-time.After(interval):
 			}
 		}
 	}
+}
+
+// isAsleep is true of a live sandbox on Linux that runs no job, and whose programs have used next to no CPU since the last call.
+func (m *monitor) isAsleep() bool {
+	if !m.agent.setup.Live || m.agent.setup.Kernel != wire.Linux {
+		return false
+	}
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	// The cgroup's count and the guest's own, which is taken from it, are not read at one instant.
+	const noise = 2 * time.Millisecond
+	asleep := m.watch.last.cpu-m.cpu < noise+time.Since(m.cpuRead)/100
+	m.cpu, m.cpuRead = m.watch.last.cpu, time.Now()
+	m.agent.commands.each(func(c *command) { asleep = asleep && c.launched })
+	return asleep
+}
+
+// roomToClearUp is enough memory for a shell and rm.
+const roomToClearUp = 8 << 20
+
+// changeLimits takes nothing away that is in use. Only growth is then above the limit, which follows the use down.
+func (m *monitor) changeLimits(size runtimes.Size) error {
+	m.mutex.Lock()
+	defer m.mutex.Unlock()
+	a, w := m.agent, m.watch
+	a.measuring.Lock()
+	a.setup.Size.MemoryMB, a.setup.Size.CPUs, a.setup.Size.Pids = size.MemoryMB, size.CPUs, size.Pids
+	a.meter.follow(a.setup.Size)
+	a.measuring.Unlock()
+	allowed := w.limit + m.memoryExcess
+	w.limit = int64(size.MemoryMB) << 20
+	err := w.read()
+	m.memoryExcess, m.taskExcess = max(0, min(allowed, w.last.programs+roomToClearUp)-w.limit), max(0, w.last.extraTasks)
+	return err
 }
 
 // look takes one sample, acts on it, and says when the next is due.
@@ -86,35 +134,59 @@ func (m *monitor) look() (next time.Duration, grew bool, err error) {
 	if !m.agent.children.shared.Load() { // A scrub has come between.
 		return 0, false, nil
 	}
-	w, diskBefore := m.watch, m.watch.disk.files
+	w, diskBefore, children := m.watch, m.watch.disk.files, m.agent.children
 	if err := w.readConfirmed(); err != nil {
 		return 0, false, err
 	}
-	m.agent.commands.each(func(c *command) { c.seen.peak = max(c.seen.peak, w.last.programs) })
-	if !m.agent.children.confined {
+	m.agent.commands.each(func(c *command) {
+		if m.agent.setup.Live && !c.launched && c.seen.peak <= w.limit/2 && w.last.programs > w.limit/2 {
+			select {
+			case c.nearMemory <- struct{}{}:
+			default:
+			}
+		}
+		c.seen.peak = max(c.seen.peak, w.last.programs)
+	})
+	if !children.confined {
 		return time.Hour, false, nil // Nothing but time and output is limited.
 	}
 
-	// roomToClearUp is enough memory for a shell and rm.
-	const roomToClearUp = 8 << 20
 	m.memoryExcess = min(m.memoryExcess, max(0, w.last.programs-w.limit+roomToClearUp))
-	m.diskExcess = min(m.diskExcess, max(0, -w.disk.left))
+	m.diskExcess, m.taskExcess = min(m.diskExcess, max(0, -w.disk.left)), min(m.taskExcess, max(0, w.last.extraTasks))
 	switch {
 	case w.disk.exceeded && -w.disk.left > m.diskExcess:
-		// Nothing shows which program has written the files.
-		err = m.kill(everyTree, runtimes.LimitDisk)
+		if tree, found := m.blameForDisk(); found {
+			err = m.kill(tree, runtimes.LimitDisk)
+		}
 		m.diskExcess = max(0, -w.disk.left)
-	case w.hasTooManyTasks():
+	case w.hasTooManyTasks(m.taskExcess) && !m.agent.setup.Live:
 		err = m.kill(everyTree, runtimes.LimitProcesses)
-	case w.last.programs > w.limit+m.memoryExcess:
-		if tree, found := m.agent.children.largestTree(); found {
+	case w.hasTooManyTasks(m.taskExcess):
+		if tree, found := children.heaviestTree(func(status processStatus) int { return max(1, status.threads) }); found {
+			err = m.kill(tree, runtimes.LimitProcesses)
+		}
+	}
+	if err == nil && w.last.programs > w.limit+m.memoryExcess {
+		if tree, found := children.heaviestTree(func(status processStatus) int { return max(1, status.residentPages) }); found {
 			err = m.kill(tree, runtimes.LimitMemory)
 		}
-		if !m.agent.children.hasAny() {
+		if !children.hasAny() {
 			m.memoryExcess = max(0, w.last.programs-w.limit+roomToClearUp)
 		}
 	}
 	return w.interval(), w.steady == 0 || w.disk.files > diskBefore, err
+}
+
+// blameForDisk must guess, as nothing shows which program has written the files.
+func (m *monitor) blameForDisk() (tree treeID, found bool) {
+	switch s := m.agent.storage; {
+	case !m.agent.setup.Live:
+		return everyTree, true
+	case s.layered: // The kernel refuses further writes to the one file system.
+		return 0, false
+	default: // Those that sleep are spared while the excess is small.
+		return m.agent.children.youngestTree(-m.watch.disk.left < s.disk/4)
+	}
 }
 
 // kill gives the tree's command its verdict first, and reads what is in use afterwards.

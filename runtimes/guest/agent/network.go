@@ -33,17 +33,50 @@ func (a *agent) dial(r *request, request wire.Dial) (wire.Reply, error) {
 	return wire.Reply{}, refused(firstErr)
 }
 
-// listenForProxy opens a stream to the worker for each connection to the proxy's address, until c.stopProxy.
-func (a *agent) listenForProxy(c *command) error {
-	address := runtimes.ProxyAddress
+// sandboxProxy is a live sandbox's, which belongs to no command.
+type sandboxProxy struct {
+	mutex   sync.Mutex
+	address string
+	// stop is nil while it is off.
+	stop func()
+}
+
+func (a *agent) setProxy(r *request, proxy wire.Switch) (none wire.Reply, err error) {
+	p := &a.sandboxProxy
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	switch {
+	case r.session != a.session.Load():
+		err = wire.ErrReplaced
+	case proxy.On && p.stop == nil:
+		p.address, p.stop, err = a.listenForProxy(r.session, wire.SandboxProxy)
+	case !proxy.On && p.stop != nil:
+		p.stop()
+		p.stop = nil
+	}
+	return none, refused(err)
+}
+
+// addTo changes a command's variables only in an unconfined guest, whose proxy has another address.
+func (p *sandboxProxy) addTo(env []string) []string {
+	p.mutex.Lock()
+	defer p.mutex.Unlock()
+	if p.stop == nil {
+		return env
+	}
+	return replaceAll(env, runtimes.ProxyAddress, p.address)
+}
+
+// listenForProxy opens a stream to the worker for each connection to the proxy's address, until stop.
+func (a *agent) listenForProxy(session *wire.Session, id uint32) (address string, stop func(), err error) {
+	address = runtimes.ProxyAddress
 	if !a.children.confined {
 		address = "127.0.0.1:0" // The host's ports are shared.
 	}
 	listener, err := net.Listen("tcp4", address)
 	if err != nil {
-		return fmt.Errorf("listen for the proxy: %w", err)
+		return "", nil, fmt.Errorf("listen for the proxy: %w", err)
 	}
-	c.Env = replaceAll(c.Env, runtimes.ProxyAddress, listener.Addr().String())
 	slots, stopped := make(chan struct{}, wire.MaxProxied), make(chan struct{})
 	var accepting sync.WaitGroup
 	var open sync.Map
@@ -61,26 +94,26 @@ func (a *agent) listenForProxy(c *command) error {
 			}
 			open.Store(socket, nil)
 			go func() {
-				a.proxy(c.ID, socket)
+				proxy(session, id, socket)
 				open.Delete(socket)
 				<-slots
 			}()
 		}
 	})
-	c.stopProxy = sync.OnceFunc(func() {
+	return listener.Addr().String(), sync.OnceFunc(func() {
 		close(stopped)
 		_ = listener.Close()
 		accepting.Wait()
 		for socket := range open.Range {
 			_ = socket.(wire.Socket).Close()
 		}
-	})
-	return nil
+	}), nil
 }
 
-// proxy ignores failures: they mean that the worker is gone, and then Serve is ending too.
-func (a *agent) proxy(id uint32, socket wire.Socket) {
-	stream, err := a.session.Open()
+// proxy ignores failures: they mean that the worker is gone.
+func proxy(session *wire.Session, id uint32, socket wire.Socket) {
+	defer func() { _ = socket.Close() }()
+	stream, err := session.Open()
 	if err == nil && stream.Send(wire.Message(wire.KindProxy, wire.Control{ID: id})) == nil {
 		_ = stream.Splice(socket)
 	}

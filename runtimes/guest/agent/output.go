@@ -29,9 +29,11 @@ const (
 )
 
 // output drains a command's streams as fast as they are written, however slow the worker is.
-// Only an uncapped command waits for the worker, as its output cannot all be kept.
+// Only an uncapped or a launched command waits for the worker, as its output cannot all be kept.
 type output struct {
-	stream  *wire.Stream
+	stream *wire.Stream
+	// journal, if set, gets all the output in the stream's place.
+	journal *journal
 	limit   int64
 	command wire.Start
 	drains  sync.WaitGroup
@@ -55,8 +57,17 @@ func captureOutput(to *wire.Stream, pipes []*os.File, command wire.Start) *outpu
 	if command.Uncapped {
 		o.limit = math.MaxInt64
 	}
-	for stream, pipe := range pipes {
-		o.tails[stream].size = wire.TailBytes(command.OutputBytes)
+	return o.start()
+}
+
+// journalOutput is captureOutput for a launched command.
+func journalOutput(to *journal, pipes []*os.File, command wire.Start) *output {
+	return (&output{journal: to, pipes: slices.Clone(pipes), command: command}).start()
+}
+
+func (o *output) start() *output {
+	for stream, pipe := range slices.Clone(o.pipes) {
+		o.tails[stream].size = wire.TailBytes(o.command.OutputBytes)
 		o.drains.Go(func() { o.drain(stream, pipe) })
 	}
 	return o
@@ -174,7 +185,9 @@ func (o *output) add(stream int, data []byte) {
 	o.record(stream, data)
 	full := o.command.Uncapped && o.pendingBytes >= wire.ChunkBytes
 	o.mutex.Unlock()
-	if full {
+	if o.journal != nil {
+		o.journal.write(byte(stream), data)
+	} else if full {
 		o.send()
 	}
 }
@@ -245,6 +258,9 @@ func (o *output) finish() ([]wire.Frame, [2]int64) {
 		_ = pipe.SetReadDeadline(o.deadline)
 	}
 	o.mutex.Unlock()
+	if o.journal != nil {
+		o.journal.finish()
+	}
 	o.drains.Wait()
 	o.sending.Lock()
 	defer o.sending.Unlock()

@@ -50,10 +50,10 @@ func closeAll(fds []int) {
 }
 
 // openStreams gives a process yet to start.
-func (a *agent) openStreams(openStdin bool) (*process, error) {
+func (a *agent) openStreams(user account, openStdin bool) (*process, error) {
 	makeStdin := inputFile
 	if openStdin {
-		makeStdin = func() (*os.File, int, error) { return a.pipe(true) }
+		makeStdin = func() (*os.File, int, error) { return a.pipe(user, true) }
 	}
 	stdin, theirs, err := makeStdin()
 	if err != nil {
@@ -61,7 +61,7 @@ func (a *agent) openStreams(openStdin bool) (*process, error) {
 	}
 	p := &process{stdin: stdin, childEnds: []int{theirs}}
 	for range 2 {
-		output, theirs, err := a.pipe(false)
+		output, theirs, err := a.pipe(user, false)
 		if err != nil {
 			p.close()
 			return nil, err
@@ -71,10 +71,10 @@ func (a *agent) openStreams(openStdin bool) (*process, error) {
 	return p, nil
 }
 
-// openTerminal is openStreams with a new terminal, which belongs to the programs' user.
-func (a *agent) openTerminal(size runtimes.TerminalSize) (*process, error) {
+// openTerminal is openStreams with a new terminal, which belongs to the user.
+func (a *agent) openTerminal(user account, size runtimes.TerminalSize) (*process, error) {
 	var master, slave *os.File
-	if err := a.children.asProgram(func() (err error) { master, slave, err = pty.Open(); return err }); err != nil {
+	if err := a.children.withUserID(user, func() (err error) { master, slave, err = pty.Open(); return err }); err != nil {
 		return nil, fmt.Errorf("open a terminal: %w", err)
 	}
 	defer func() { _, _ = master.Close(), slave.Close() }()
@@ -120,13 +120,15 @@ func seal(input *os.File) error {
 // start runs a program on the process's streams. Its own files follow them, from descriptor 3 on.
 func (a *agent) start(p *process, run program) (err error) {
 	defer p.handedOver()
+	a.startCalls.Lock()
+	defer a.startCalls.Unlock()
 	if len(run.argv) == 0 {
 		return errors.New("the command is empty")
 	}
 	name := run.argv[0]
 	run.files = slices.Concat(p.childEnds, run.files)
 	// In a cell the program may enter folders that the guest may not.
-	err = a.children.asProgramsUser(func() (err error) { run.path, err = lookPath(name, run.env, run.dir); return err })
+	err = a.children.asUser(run.user, func() (err error) { run.path, err = lookPath(name, run.env, run.dir); return err })
 	if err == nil {
 		p.first, err = a.children.spawn(run)
 	}
@@ -155,10 +157,10 @@ func (p *process) neverStart(exitCode int, reason string) error {
 }
 
 // pipe gives the guest an end that blocks no thread, and the program an ordinary one.
-func (a *agent) pipe(guestWrites bool) (ours *os.File, theirs int, err error) {
+func (a *agent) pipe(user account, guestWrites bool) (ours *os.File, theirs int, err error) {
 	var ends [2]int
 	// Only its owner can open a pipe again by a name such as /dev/stdout, and gVisor's cannot change hands.
-	if err := a.children.asProgram(func() error { return unix.Pipe2(ends[:], unix.O_CLOEXEC) }); err != nil {
+	if err := a.children.withUserID(user, func() error { return unix.Pipe2(ends[:], unix.O_CLOEXEC) }); err != nil {
 		return nil, 0, fmt.Errorf("make a pipe: %w", err)
 	}
 	if guestWrites {

@@ -48,8 +48,10 @@ func (a *agent) empty(places ...string) error {
 	}
 	if !a.setup.RootTmp {
 		places = append(places, a.storage.tmp.path)
-	} else if err := tree.RemoveAll(a.storage.home); err != nil {
-		return err
+	} else if !a.storage.keepsHome {
+		if err := tree.RemoveAll(a.storage.home); err != nil {
+			return err
+		}
 	}
 	if a.children.confined {
 		if places = append(places, "/dev/shm"); a.setup.Kernel == wire.Linux {
@@ -73,7 +75,7 @@ func (a *agent) checkClean() error {
 	if err != nil {
 		return err
 	}
-	if usage.files != a.storage.fillerBytes {
+	if usage.files != usage.filler {
 		return errors.New("a deleted file is still held open")
 	}
 	if socketState(a.setup.Kernel) != a.cleanSockets {

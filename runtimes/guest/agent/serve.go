@@ -22,15 +22,20 @@ import (
 )
 
 type agent struct {
-	// These are fixed once Setup has been served, apart from the size, which changes only while nothing else is served.
-	session  *wire.Session
+	// session changes when a copy of the guest gets a new worker.
+	session atomic.Pointer[wire.Session]
+
+	// These are fixed once Setup has been served, apart from the size. That changes while nothing else is served, or under measuring.
 	setup    wire.Setup
 	children *children
 	storage  *storage
 	meter    meter
 	monitor  *monitor
 
-	commands commandTable
+	commands     commandTable
+	journals     journals
+	notifiers    notifiers
+	sandboxProxy sandboxProxy
 	// stdinBytes is the memory that the input files of running commands take.
 	stdinBytes atomic.Int64
 
@@ -40,6 +45,10 @@ type agent struct {
 	measuring sync.Mutex
 	// fileCalls keeps file operations to one thread between them, as the guest's threads are limited.
 	fileCalls sync.Mutex
+	// startCalls does the same for the start of commands, which must not wait for a file operation.
+	startCalls sync.Mutex
+	// launching lets no launch come between another's check and its start.
+	launching sync.Mutex
 
 	// exclusive is held to keep the sandbox from becoming shared, and guards the fields below it.
 	exclusive sync.Mutex
@@ -56,19 +65,23 @@ type agent struct {
 // Serve answers requests until the connection closes. It takes over the process: its children, its
 // capabilities and its limits. It leaves no child behind.
 func Serve(conn io.ReadWriteCloser) error {
-	a := &agent{session: wire.GuestEnd(conn)}
+	a := &agent{journals: journals{tick: time.Second, byID: map[uint32]*journal{}}}
+	a.session.Store(wire.GuestEnd(conn))
 	defer a.cleanUp()
 	for {
-		stream, err := a.session.Accept()
+		session := a.session.Load()
+		stream, err := session.Accept()
 		switch {
+		case errors.Is(err, wire.ErrReplaced):
+			a.session.Store(session.Successor())
 		case errors.Is(err, wire.ErrLost):
 			return nil
 		case err != nil:
 			return err
 		case a.monitor == nil:
-			a.serve(stream)
+			a.serve(session, stream)
 		default:
-			go a.serve(stream)
+			go a.serve(session, stream)
 		}
 	}
 }
@@ -86,19 +99,30 @@ func (a *agent) cleanUp() {
 // request is one of the worker's, with its stream.
 type request struct {
 	*wire.Stream
-	first wire.Frame
+	session *wire.Session
+	first   wire.Frame
 	// last are frames that leave in one write with the reply.
 	last []wire.Frame
 	// socket, if set, is joined to the stream after the reply.
 	socket wire.Socket
 }
 
+// isCancelled is for a request of which no more is to be read.
+func (r *request) isCancelled() bool {
+	select {
+	case <-r.Discard():
+		return true
+	default:
+		return false
+	}
+}
+
 // stepKinds are on a job's path, where the end of a stream is not worth a write of its own.
 var stepKinds = []wire.Kind{wire.KindSetup, wire.KindLoad, wire.KindCopy, wire.KindStart, wire.KindCollect, wire.KindExport, wire.KindScrub, wire.KindClear, wire.KindSetSize}
 
 // serve answers one request. It ignores a failed send, as Serve is then ending too.
-func (a *agent) serve(stream *wire.Stream) {
-	r := &request{Stream: stream}
+func (a *agent) serve(session *wire.Session, stream *wire.Stream) {
+	r := &request{Stream: stream, session: session}
 	var reply wire.Reply
 	var err error
 	if r.first, err = stream.Next(); err == nil {
@@ -112,7 +136,7 @@ func (a *agent) serve(stream *wire.Stream) {
 	switch {
 	case r.socket != nil:
 		_ = stream.Splice(r.socket)
-	case slices.Contains(stepKinds, r.first.Kind):
+	case slices.Contains(stepKinds, r.first.Kind) && !a.setup.Live: // There a request may be given up, and its end is awaited.
 		stream.CloseLater()
 	default:
 		stream.Close()
@@ -153,6 +177,9 @@ func (a *agent) handle(r *request) (wire.Reply, error) {
 	case wire.KindDial:
 		return decodeFor(r, a.dial)
 	}
+	if r.first.Kind >= wire.KindAdopt && r.first.Kind <= wire.KindSetAttributes {
+		return a.handleLive(r)
+	}
 	return wire.Reply{}, r.first.Unexpected()
 }
 
@@ -183,12 +210,17 @@ func failure(err error) wire.Reply {
 			reply.RefusalKind = name
 		}
 	}
+	if _, blamesUser := errors.AsType[*runtimes.UserError](err); blamesUser {
+		reply.RefusalKind = wire.UnknownUser
+	}
 	return reply
 }
 
+var errOtherRelease = errors.New("sandpit-guest is from another release than sandpit: install the two together")
+
 func (a *agent) prepare(_ *request, setup wire.Setup) (reply wire.Reply, err error) {
 	if setup.Version != wire.Version {
-		return reply, errors.New("sandpit-guest is from another release than sandpit: install the two together")
+		return reply, errOtherRelease
 	}
 	for _, path := range setup.Expect {
 		// A cell's guest may not look into every folder. Docker would make a lost volume anew, and open to all.

@@ -53,17 +53,36 @@ func (c *children) limitPrograms(size runtimes.Size) error {
 	return err
 }
 
-// makeRoomForRoot allows for the guest's threads, which gVisor counts among root's processes.
-func (c *children) makeRoomForRoot() error {
-	if c.kernel != wire.GVisor || c.user.UID != 0 {
+// limitProcesses sets the limit that a user's next program inherits on gVisor, which counts the guest's threads among root's processes.
+func (c *children) limitProcesses(user account) error {
+	if c.kernel != wire.GVisor || (user.UID != 0 && !c.hasRoot) {
 		return nil
 	}
-	threads, err := guestThreads()
-	if err != nil {
-		return err
+	limit := uint64(max(0, c.pids-1))
+	if user.UID == 0 {
+		threads, err := guestThreads()
+		if err != nil {
+			return err
+		}
+		limit = uint64(c.pids + threads)
 	}
-	limit := uint64(c.pids + threads)
 	return syscall.Setrlimit(unix.RLIMIT_NPROC, &syscall.Rlimit{Cur: limit, Max: limit})
+}
+
+// changeLimits is limitPrograms while programs run. On gVisor each of them has a limit on processes of its own.
+func (c *children) changeLimits(size runtimes.Size) error {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if more := size.Pids - c.pids; c.kernel == wire.GVisor && more != 0 {
+		change := func(limit uint64) uint64 { return uint64(max(1, int(limit)+more)) }
+		for pid := range c.descendants {
+			// It fails only for one that has ended.
+			if limit := (unix.Rlimit{}); unix.Prlimit(pid, unix.RLIMIT_NPROC, nil, &limit) == nil {
+				_ = unix.Prlimit(pid, unix.RLIMIT_NPROC, &unix.Rlimit{Cur: change(limit.Cur), Max: change(limit.Max)}, nil)
+			}
+		}
+	}
+	return c.limitPrograms(size)
 }
 
 // passLimitsOn gives a process the limits that it would inherit now.
@@ -121,7 +140,7 @@ func (a *agent) resizeAhead() error {
 	}
 	var err error
 	if a.ahead != nil {
-		err = errors.Join(a.children.makeRoomForRoot(), passLimitsOn(a.ahead.pid))
+		err = errors.Join(a.children.limitProcesses(a.children.user), passLimitsOn(a.ahead.pid))
 	}
 	if a.forkServer != nil {
 		err = errors.Join(err, passLimitsOn(a.forkServer.pid))

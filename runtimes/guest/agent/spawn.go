@@ -19,6 +19,7 @@ import (
 type program struct {
 	path, dir string
 	argv, env []string
+	user      account
 	// files are its first descriptors.
 	files []int
 	tree  treeID
@@ -33,6 +34,9 @@ func (c *children) spawn(run program) (*firstProcess, error) {
 	if c.closed.Load() || (run.tree != stepTree && !c.shared.Load()) {
 		return nil, errors.New("the sandbox is being cleared")
 	}
+	if c.frozen {
+		return nil, errors.New("the sandbox is frozen")
+	}
 	attributes := processAttributes(run.env, run.dir, run.files)
 	attributes.Sys.Setpgid, attributes.Sys.Setsid, attributes.Sys.Setctty = !run.terminal, run.terminal, run.terminal
 	if !run.terminal && c.pids != 1 && !wantsToLead(run.argv) {
@@ -44,8 +48,8 @@ func (c *children) spawn(run program) (*firstProcess, error) {
 		attributes.Sys.Pgid = group
 	}
 	if c.confined {
-		attributes.Sys.Credential = c.user.credential()
-		if err := c.makeRoomForRoot(); err != nil {
+		attributes.Sys.Credential = run.user.credential()
+		if err := c.limitProcesses(run.user); err != nil {
 			return nil, fmt.Errorf("limit root's processes: %s", err.Error())
 		}
 		runtime.LockOSThread()
@@ -124,47 +128,56 @@ func (c *children) forkExec(path string, argv []string, attributes *syscall.Proc
 	return syscall.ForkExec(path, argv, attributes)
 }
 
-// asProgram acts with the programs' user as this thread's effective one, which gives them no hold on it.
-func (c *children) asProgram(act func() error) error {
+// asProgram is withUserID for the programs' usual user.
+func (c *children) asProgram(act func() error) error { return c.withUserID(c.user, act) }
+
+// withUserID acts with a user as this thread's effective one, which gives programs no hold on it.
+func (c *children) withUserID(user account, act func() error) error {
 	if !c.confined {
 		return act()
 	}
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	become := func(uid uintptr) error {
-		const unchanged = ^uintptr(0)
-		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, unchanged, uid, unchanged); errno != 0 {
-			return fmt.Errorf("act as user %d: %w", uid, errno)
-		}
-		return nil
-	}
-	if err := become(uintptr(c.user.UID)); err != nil {
+	if err := setEffective(unix.SYS_SETRESUID, user.UID); err != nil {
 		return err
 	}
-	return errors.Join(act(), become(0))
+	return errors.Join(act(), setEffective(unix.SYS_SETRESUID, 0))
 }
 
-// asProgramsUser is asProgram with their groups too, and no others, for making and opening files.
-func (c *children) asProgramsUser(act func() error) error {
+// asUser is withUserID with the user's groups too, and no others, for making and opening files.
+func (c *children) asUser(user account, act func() error) error {
+	leave, err := c.become(user)
+	if err == nil {
+		err = act()
+	}
+	return errors.Join(err, leave())
+}
+
+// become is the first half of asUser. The same goroutine must call leave, also after an error.
+func (c *children) become(user account) (leave func() error, err error) {
 	if !c.confined {
-		return act()
+		return func() error { return nil }, nil
 	}
 	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	join := func(gid uintptr) error {
-		const unchanged = ^uintptr(0)
-		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESGID, unchanged, gid, unchanged); errno != 0 {
-			return fmt.Errorf("act as group %d: %w", gid, errno)
-		}
-		return nil
+	leave = func() error {
+		defer runtime.UnlockOSThread()
+		return errors.Join(setEffective(unix.SYS_SETRESUID, 0), setEffective(unix.SYS_SETRESGID, 0))
 	}
 	// The thread does not get root's other groups back, as its capabilities make up for them.
-	groups := c.user.Groups
-	if _, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, uintptr(len(groups)), uintptr(unsafe.Pointer(unsafe.SliceData(groups))), 0); errno != 0 {
-		return fmt.Errorf("leave root's groups: %w", errno)
+	if _, _, errno := unix.RawSyscall(unix.SYS_SETGROUPS, uintptr(len(user.Groups)), uintptr(unsafe.Pointer(unsafe.SliceData(user.Groups))), 0); errno != 0 {
+		return leave, fmt.Errorf("leave root's groups: %w", errno)
 	}
-	if err := join(uintptr(c.user.GID)); err != nil {
-		return err
+	if err := setEffective(unix.SYS_SETRESGID, user.GID); err != nil {
+		return leave, err
 	}
-	return errors.Join(c.asProgram(act), join(0))
+	return leave, setEffective(unix.SYS_SETRESUID, user.UID)
+}
+
+// setEffective changes this thread's effective user or group.
+func setEffective(call uintptr, id int) error {
+	const unchanged = ^uintptr(0)
+	if _, _, errno := unix.RawSyscall(call, unchanged, uintptr(id), unchanged); errno != 0 {
+		return fmt.Errorf("act with the id %d: %w", id, errno)
+	}
+	return nil
 }

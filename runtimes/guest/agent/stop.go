@@ -19,30 +19,34 @@ func (a *agent) stop(_ *request, stop wire.Stop) (wire.Reply, error) {
 	}))
 }
 
-// cpuLeft is about how long a step needs to use up its CPU time. It is 0 once the step has.
+// cpuLeft is about how long a command needs to use up its CPU time. It is 0 once the command has.
 func (a *agent) cpuLeft(c *command) time.Duration {
 	if c.CPULimit == 0 {
 		return time.Hour
 	}
 	used := c.watch.last.cpu - c.watch.first.cpu
 	if a.setup.Kernel != wire.Linux || a.children.shared.Load() {
-		used = a.children.stepCPU()
+		used = a.children.treeCPU(c.tree)
 	}
-	if used > c.CPULimit {
+	if c.cpuUsed = max(c.cpuUsed, used); used > c.CPULimit {
 		return 0
 	}
-	return min(max(time.Duration(float64(c.CPULimit-used)/max(1, a.setup.Size.CPUs)), shortestInterval), longestInterval)
+	longest := longestInterval
+	if !c.Step { // Each look goes through all processes.
+		longest = time.Second
+	}
+	return min(max(time.Duration(float64(c.CPULimit-used)/max(1, a.size().CPUs)), shortestInterval), longest)
 }
 
-// stepCPU is for a step with no cgroup to itself. It misses processes that nobody waited for.
-func (c *children) stepCPU() (used time.Duration) {
+// treeCPU is for a tree with no cgroup to itself. It misses processes that nobody waited for.
+func (c *children) treeCPU(tree treeID) (used time.Duration) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	if !c.shared.Load() {
+	if !c.shared.Load() || tree == everyTree {
 		used = c.reaped.cpu
 	}
 	for _, status := range c.descendants {
-		if status.tree == stepTree {
+		if status.tree == tree || tree == everyTree {
 			used += status.cpu + status.childrenCPU
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -34,7 +35,13 @@ type storage struct {
 	// mounted is the most that the kernel may let each of the two hold. On gVisor that stays as it was at the start.
 	mounted     int64
 	filler      filler
-	fillerBytes int64
+	fillerBytes atomic.Int64
+	// fills is set if there is a filler.
+	fills bool
+	// keepsHome is set if the home folder may come with a layer, and lasts.
+	keepsHome bool
+	// measured are the mounts whose use is added up.
+	measured []string
 }
 
 type folder struct {
@@ -45,7 +52,7 @@ type folder struct {
 type diskUsage struct {
 	// files is all that the two hold, and workspace the part in the workspace. Both include the filler.
 	// With layers, both are all that the one file system holds.
-	files, workspace int64
+	files, workspace, filler int64
 	// inMemory is the part of files that the meter reads as memory.
 	inMemory int64
 	left     int64
@@ -71,9 +78,11 @@ func openStorage(setup wire.Setup, owner tree.Owner, hasRoot bool) (*storage, er
 	if s.scratch = s.tmp.path; setup.RootTmp {
 		s.scratch = s.home
 	}
+	// gVisor cannot save a sandbox that holds a deleted file of the host's open.
+	s.fills, s.keepsHome = s.limited && (!setup.Live || !s.layered || setup.Kernel != wire.GVisor), setup.Live && setup.RootTmp
 	fillerDir := s.workspace.path
-	if s.layered {
-		fillerDir = s.tmp.path
+	if s.measured = []string{s.tmp.path, s.workspace.path}; s.layered {
+		fillerDir, s.measured = s.tmp.path, s.measured[:1]
 	}
 	root, err := os.OpenRoot(s.workspace.path)
 	if err != nil {
@@ -82,6 +91,8 @@ func openStorage(setup wire.Setup, owner tree.Owner, hasRoot bool) (*storage, er
 	s.writer = tree.Writer{Root: root, Owner: tree.KeepOwner}
 	if s.limited {
 		s.writer.Owner = owner
+	}
+	if s.fills {
 		if s.filler, err = newFiller(fillerDir, hasRoot && setup.Kernel == wire.GVisor); err != nil {
 			return nil, err
 		}
@@ -95,22 +106,25 @@ func openStorage(setup wire.Setup, owner tree.Owner, hasRoot bool) (*storage, er
 
 // makeReady makes the two folders ready for a job.
 func (s *storage) makeReady() error {
-	owner := s.writer.Owner
+	owner, homeErr := s.writer.Owner, os.Mkdir(s.home, 0o755)
+	if s.keepsHome && errors.Is(homeErr, fs.ErrExist) {
+		homeErr = nil
+	}
 	return errors.Join(
 		// runc gives a tmpfs the mode of the image's folder beneath it.
 		os.Chmod(s.workspace.path, s.workspace.mode), os.Chmod(s.tmp.path, s.tmp.mode),
-		owner.Give(s.workspace.path), os.Mkdir(s.home, 0o755), owner.Give(s.home))
+		owner.Give(s.workspace.path), homeErr, owner.Give(s.home))
 }
 
 // setFiller is cheap for a small change.
 func (s *storage) setFiller(bytes int64) error {
-	if !s.limited || bytes == s.fillerBytes {
+	if !s.fills || bytes == s.fillerBytes.Load() {
 		return nil
 	}
-	if err := s.filler.resize(s.fillerBytes, bytes); err != nil {
+	if err := s.filler.resize(s.fillerBytes.Load(), bytes); err != nil {
 		return fmt.Errorf("set aside the workspace's spare room: %w", err)
 	}
-	s.fillerBytes = bytes
+	s.fillerBytes.Store(bytes)
 	return nil
 }
 
@@ -120,31 +134,27 @@ func (s *storage) fillUnusedCarry() error {
 	if err != nil {
 		return err
 	}
-	return s.setFiller(max(0, s.carry-(usage.workspace-s.fillerBytes)))
+	return s.setFiller(max(0, s.carry-(usage.workspace-usage.filler)))
 }
 
 func (s *storage) usage() (diskUsage, error) {
 	if !s.limited {
 		return diskUsage{left: math.MaxInt64}, nil
 	}
-	var usage diskUsage
-	places := []folder{s.tmp, s.workspace}
-	if s.layered {
-		places = places[:1]
-	}
+	usage := diskUsage{filler: s.fillerBytes.Load()}
 	// A disk can refuse a write while it still has some blocks, and its own records can take it past its quota.
 	var lastBytes, pastBytes int64
 	if s.onDisk {
 		lastBytes, pastBytes = 2<<20, s.mounted/64+16<<20
 	}
-	for _, place := range places {
+	for _, place := range s.measured {
 		var stat unix.Statfs_t
-		if err := unix.Statfs(place.path, &stat); err != nil {
-			return usage, fmt.Errorf("measure %s: %w", place.path, err)
+		if err := unix.Statfs(place, &stat); err != nil {
+			return usage, fmt.Errorf("measure %s: %w", place, err)
 		}
 		// A disk's quota is what it holds and will still take, which is less than its blocks.
 		if size := int64(stat.Blocks-stat.Bfree+stat.Bavail) * stat.Bsize; size == 0 || size > s.mounted+pastBytes {
-			return usage, fmt.Errorf("the host does not enforce the size of %s", place.path)
+			return usage, fmt.Errorf("the host does not enforce the size of %s", place)
 		}
 		usage.workspace = int64(stat.Blocks-stat.Bfree) * stat.Bsize
 		usage.files, usage.entries = usage.files+usage.workspace, int(stat.Files-stat.Ffree)
@@ -161,7 +171,7 @@ func (s *storage) usage() (diskUsage, error) {
 
 // workspaceUse is what the workspace takes, or with layers what all the private ones do.
 func (s *storage) workspaceUse(usage diskUsage) (bytes int64, entries int) {
-	bytes, entries = usage.workspace-s.fillerBytes, usage.entries
+	bytes, entries = usage.workspace-usage.filler, usage.entries
 	if s.layered {
 		// What a crowded /tmp has beyond these counts as the layers', which only gives the next step more room.
 		const mostLookedAt = 2000

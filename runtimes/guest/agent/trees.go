@@ -152,17 +152,29 @@ func (c *children) surveyStep() (found map[int]processStatus, running bool) {
 	return found, false
 }
 
-// largestTree is the one that holds the most memory, if there is any.
-func (c *children) largestTree() (largest treeID, found bool) {
+// heaviestTree is the one whose processes weigh the most together, if any weighs anything.
+func (c *children) heaviestTree(weigh func(processStatus) int) (heaviest treeID, found bool) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
-	pages := map[treeID]int{}
+	weights, most := map[treeID]int{}, 0
 	for _, status := range c.descendants {
-		if pages[status.tree] += status.residentPages; !found || pages[status.tree] > pages[largest] {
-			largest, found = status.tree, true
+		if weights[status.tree] += weigh(status); weights[status.tree] > most {
+			heaviest, most = status.tree, weights[status.tree]
 		}
 	}
-	return largest, found
+	return heaviest, most > 0
+}
+
+// youngestTree is the latest that has a process, or only a running one.
+func (c *children) youngestTree(running bool) (youngest treeID, found bool) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	for _, status := range c.descendants {
+		if status.running || !running {
+			youngest, found = max(youngest, status.tree), true
+		}
+	}
+	return youngest, found
 }
 
 // signalTree signals each process of a tree once.
@@ -264,11 +276,11 @@ func listProcesses() []int {
 }
 
 type processStatus struct {
-	exists                       bool
-	parent, group, residentPages int
-	// running is about the main thread, and cpu about all of them.
-	running bool
-	cpu     time.Duration
+	exists                                bool
+	parent, group, residentPages, threads int
+	// These three are about the main thread, and cpu about all of them.
+	running, stopped, dead bool
+	cpu                    time.Duration
 	// childrenCPU is that of the children that it has waited for.
 	childrenCPU time.Duration
 	// These are set by descendants.
@@ -277,17 +289,20 @@ type processStatus struct {
 }
 
 // processStat gives zeros for a process that is gone.
-func processStat(pid int) processStatus {
+func processStat(pid int) processStatus { return readStat("/proc/" + strconv.Itoa(pid) + "/stat") }
+
+func readStat(path string) processStatus {
 	// The fields are counted from the one after the name, which may hold anything.
-	const state, parent, group, user, system, childrenUser, childrenSystem, resident, tick = 0, 1, 2, 11, 12, 13, 14, 21, 10 * time.Millisecond
-	text, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
+	const state, parent, group, user, system, childrenUser, childrenSystem, threads, resident, tick = 0, 1, 2, 11, 12, 13, 14, 17, 21, 10 * time.Millisecond
+	text, _ := os.ReadFile(path)
 	fields := strings.Fields(string(text[strings.LastIndexByte(string(text), ')')+1:]))
 	if len(fields) <= resident {
 		return processStatus{}
 	}
 	number := func(field int) int { value, _ := strconv.Atoi(fields[field]); return value }
 	return processStatus{
-		exists: true, parent: number(parent), group: number(group), residentPages: number(resident),
+		exists: true, parent: number(parent), group: number(group), residentPages: number(resident), threads: number(threads),
+		stopped: fields[state] == "T" || fields[state] == "t", dead: fields[state] == "Z" || fields[state] == "X",
 		running: fields[state] == "R" || fields[state] == "D", cpu: time.Duration(number(user)+number(system)) * tick,
 		childrenCPU: time.Duration(number(childrenUser)+number(childrenSystem)) * tick,
 	}

@@ -32,8 +32,14 @@ type watch struct {
 	exceeded, reached runtimes.Limit
 }
 
+func (a *agent) size() runtimes.Size {
+	a.measuring.Lock()
+	defer a.measuring.Unlock()
+	return a.setup.Size
+}
+
 func (a *agent) startWatch() (*watch, error) {
-	w := &watch{agent: a, limit: int64(a.setup.Size.MemoryMB) << 20, samplesOnly: a.setup.Kernel == wire.GVisor}
+	w := &watch{agent: a, limit: int64(a.size().MemoryMB) << 20, samplesOnly: a.setup.Kernel == wire.GVisor}
 	err := w.read()
 	w.first, w.peak = w.last, w.last.programs
 	return w, err
@@ -94,7 +100,7 @@ func (w *watch) sample() error {
 		w.exceeded = runtimes.LimitDisk
 	case w.peak > w.limit, killed && w.last.capHits > w.first.capHits:
 		w.exceeded = runtimes.LimitMemory
-	case w.hasTooManyTasks():
+	case w.hasTooManyTasks(0):
 		w.exceeded = runtimes.LimitProcesses
 	case killed:
 		return errors.New("the host ran out of memory and killed a process that was within its limit")
@@ -105,8 +111,8 @@ func (w *watch) sample() error {
 
 // hasTooManyTasks catches a root that spreads its processes over several users. The slack is for the guest's
 // threads, which are not counted at the same instant.
-func (w *watch) hasTooManyTasks() bool {
-	return w.agent.children.hasRoot && w.last.extraTasks > wire.GuestThreads
+func (w *watch) hasTooManyTasks(excused int) bool {
+	return w.agent.children.hasRoot && w.last.extraTasks > excused+wire.GuestThreads
 }
 
 func (w *watch) noteReached() {

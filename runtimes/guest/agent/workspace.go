@@ -25,7 +25,7 @@ func (a *agent) onWorkspace(work func() error) error {
 	a.exclusive.Lock()
 	defer a.exclusive.Unlock()
 	if a.children.shared.Load() {
-		return a.children.asProgramsUser(work)
+		return a.children.asUser(a.children.user, work)
 	}
 	return work()
 }
@@ -37,7 +37,7 @@ func (a *agent) load(r *request, load wire.Load) (reply wire.Reply, err error) {
 
 func (a *agent) layOut(r *request, load wire.Load) (wire.Reply, error) {
 	// Filler that the disk limit makes up for leaves room for a full carry, and can stay.
-	if err := a.storage.setFiller(min(a.storage.fillerBytes, a.storage.disk)); err != nil {
+	if err := a.storage.setFiller(min(a.storage.fillerBytes.Load(), a.storage.disk)); err != nil {
 		return wire.Reply{}, err
 	}
 	archive, contents := r.Body(), r.Body()
@@ -84,7 +84,7 @@ func (a *agent) copyIn(r *request, request wire.Copy) (reply wire.Reply, err err
 		if err := a.dropAhead(); err != nil {
 			return err
 		}
-		problem := copyIn(archive, a.locate(string(request.To)), request)
+		problem := copyIn(archive, files{agent: a}.locate(string(request.To)), request)
 		if problem != nil && !errors.Is(problem, unix.ENOMEM) {
 			reply.Refusal, problem = fmt.Sprintf("%.1000s", problem), nil
 		}
@@ -116,7 +116,7 @@ func copyIn(archive io.Reader, to string, request wire.Copy) error {
 }
 
 func (a *agent) collect(r *request, collect runtimes.Collect) (reply wire.Reply, err error) {
-	err = a.sendBody(r, func(body io.Writer) (err error) {
+	err = a.sendBody(r, a.children.user, func(body io.Writer) (err error) {
 		reply.Omitted, err = tree.PackMatches(body, a.storage.workspace.path, collect.Globs, collect.MaxFiles, collect.MaxBytes)
 		return err
 	})
@@ -124,7 +124,8 @@ func (a *agent) collect(r *request, collect runtimes.Collect) (reply wire.Reply,
 }
 
 func (a *agent) export(r *request, export wire.Export) (wire.Reply, error) {
-	err := a.sendBody(r, func(body io.Writer) error {
+	// Programs cannot lead Pack out of the workspace, so it may have root's rights.
+	err := a.sendBody(r, account{}, func(body io.Writer) error {
 		return tree.Pack(body, a.storage.workspace.path, export.MaxBytes)
 	})
 	for _, refusal := range []error{runtimes.ErrTooLarge, tree.ErrTooDeep, tree.ErrUnreadable} {
@@ -136,7 +137,11 @@ func (a *agent) export(r *request, export wire.Export) (wire.Reply, error) {
 }
 
 // sendBody ends the body whether or not write succeeds, so that a reply can follow.
-func (a *agent) sendBody(r *request, write func(body io.Writer) error) error {
+// In a live sandbox it acts as the user, beside other requests, and no failure is a fault.
+func (a *agent) sendBody(r *request, user account, write func(body io.Writer) error) error {
+	if a.setup.Live {
+		return refused(files{a, user}.sendBody(r, write))
+	}
 	r.last = []wire.Frame{wire.EndOfBody}
 	body := bufio.NewWriterSize(wire.BodyWriter(r.Send), wire.ChunkBytes)
 	return errors.Join(a.onWorkspace(func() error { return write(body) }), body.Flush())

@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"strings"
+	"syscall"
 	"time"
 	"unicode"
 
@@ -71,6 +72,18 @@ func (c *Client) request(ctx context.Context, slots slots, budget time.Duration,
 	return err
 }
 
+// lastingRequest is one that waits for programs. No slot may ever come free for it, so it is refused if there is none.
+func (c *Client) lastingRequest(ctx context.Context, slots slots, what string, converse func(*call) error) error {
+	if !slots.tryTake() {
+		return tooMany(slots, what)
+	}
+	call := &call{client: c, ctx: ctx, budget: forever}
+	err := call.run(converse)
+	call.budget = filesPatience * c.patience
+	go call.close(slots)
+	return err
+}
+
 // stepRequest is a request that cannot be given up halfway, so any failure ends the sandbox.
 func (c *Client) stepRequest(ctx context.Context, budget time.Duration, converse func(*call) error) error {
 	if err := ctx.Err(); err != nil {
@@ -108,7 +121,7 @@ func (c *call) run(converse func(*call) error) (err error) {
 		c.stream.Interrupt()
 		close(interrupted)
 		// Nothing interrupts a write to a guest that has stopped reading, so that must end in time.
-		defer time.AfterFunc(c.client.patience, func() { _ = c.client.fail(ErrSilent) }).Stop()
+		defer c.client.silentAfter(c.client.patience)()
 		c.onStream <- struct{}{}
 		<-c.onStream
 	})
@@ -135,9 +148,9 @@ func (c *call) close(slots slots) {
 	default:
 		c.stream.Close()
 		// The guest has what is left of the budget to give the request up.
-		timer := time.AfterFunc(max(c.budget, c.client.patience), func() { _ = c.client.fail(ErrSilent) })
+		stop := c.client.silentAfter(max(c.budget, c.client.patience))
 		<-c.stream.Discard()
-		timer.Stop()
+		stop()
 		slots.release()
 	}
 }
@@ -145,11 +158,10 @@ func (c *call) close(slots slots) {
 // waiting starts the clock, and returns what stops it.
 func (c *call) waiting() (stop func()) {
 	c.onStream <- struct{}{}
-	from := time.Now()
-	timer := time.AfterFunc(c.budget, func() { _ = c.client.fail(ErrSilent) })
+	from, stopTimer := c.client.clock.now(), c.client.silentAfter(c.budget)
 	return func() {
-		timer.Stop()
-		c.budget -= time.Since(from)
+		stopTimer()
+		c.budget -= c.client.clock.now().Sub(from)
 		<-c.onStream
 	}
 }
@@ -277,15 +289,26 @@ func (c *call) decodeReply(frame wire.Frame) (reply wire.Reply, err error) {
 }
 
 func refusal(reply wire.Reply) error {
-	if reply.Refusal == "" {
+	switch {
+	case reply.Refusal == "":
 		return nil
+	case reply.RefusalKind == wire.UnknownUser:
+		return &runtimes.UserError{Problem: reply.Refusal}
 	}
 	return &runtimes.RefusedError{Problem: reply.Refusal, Kind: wire.RefusalKinds[reply.RefusalKind]}
 }
 
-func refuse(format string, args ...any) error {
-	return &runtimes.RefusedError{Problem: fmt.Sprintf(format, args...)}
+func refuse(format string, args ...any) error { return refuseAs(nil, format, args...) }
+
+func refuseAs(kind error, format string, args ...any) error {
+	return &runtimes.RefusedError{Problem: fmt.Sprintf(format, args...), Kind: kind}
 }
+
+func tooMany(slots slots, what string) error {
+	return refuseAs(syscall.EAGAIN, "a sandbox takes at most %d %s at a time", cap(slots), what)
+}
+
+func impossible(what string) error { return fmt.Errorf("%w: an impossible %s", wire.ErrProtocol, what) }
 
 // Printable makes text from a sandbox fit for one line of a log or a message.
 func Printable(text string) string {

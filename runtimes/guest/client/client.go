@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"sync"
 	"time"
 
@@ -21,6 +22,8 @@ const (
 	// longPatience multiplies it for requests that go through a folder or through the processes, or start
 	// an interpreter ahead. The guest waits half as long for that interpreter, so that its own error comes first.
 	longPatience = 4
+	// filesPatience multiplies it for a live sandbox's files, as one operation may wait for another on a huge tree.
+	filesPatience = 40
 )
 
 var (
@@ -67,8 +70,9 @@ func (c Config) WholeAhead() *runtimes.Ahead {
 	return &ahead
 }
 
-// Client gives a runtime's Sandbox its Steps, Processes, Files, Dialer and Done.
+// Client gives a runtime's Sandbox its Steps, Processes, Files, Dialer and Done, and most of runtimes.Live.
 type Client struct {
+	files
 	// OldGVisor is true if the guest found a gVisor on which ls and stat fail.
 	OldGVisor bool
 	// HasRoot is true if programs can be root, and so can kill the guest, or on gVisor stop it.
@@ -78,6 +82,8 @@ type Client struct {
 	session  *wire.Session
 	env      []string
 	patience time.Duration
+	clock    clock
+	live     bool
 	size     runtimes.Size
 	onDisk   bool
 	reusable bool
@@ -85,7 +91,13 @@ type Client struct {
 	cpuUsed  func(ctx context.Context) (time.Duration, error)
 	starved  func(ctx context.Context, watch runtimes.Watch) (time.Duration, error)
 	// Each sort of request has its own slots, so that those which last cannot keep out a Kill.
-	commands, inputs, dialled, proxied, transfers, requests slots
+	commands, inputs, dialled, proxied, transfers, requests, fileRequests, attached, watches slots
+	// These have one slot each.
+	changes, suspensions slots
+
+	// starting is held to start a command, and alone to freeze or thaw. It guards thawed, which is nil unless the sandbox is frozen.
+	starting sync.RWMutex
+	thawed   chan struct{}
 
 	mutex   sync.Mutex
 	lastID  uint32
@@ -95,7 +107,10 @@ type Client struct {
 	// hadCopy is set once Copy has been called.
 	hadCopy bool
 	// hadProxy is set once any command has had a proxy. Before that, the guest has no reason to open a stream.
-	hadProxy bool
+	hadProxy     bool
+	sandboxProxy proxy
+	// nearMemory is set if the guest of a live sandbox has warned of that limit since the latest Start.
+	nearMemory bool
 
 	failOnce sync.Once
 	failure  error
@@ -103,11 +118,16 @@ type Client struct {
 }
 
 // Connect returns once the guest is ready. It owns the connection, whose Close must end blocked reads
-// and writes, and closes it if it fails.
+// and writes, and closes it if it fails. With Spec.Memory, the guest is a copy of one that was suspended, and has its size and its files.
 func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Client, error) {
 	storage := config.Spec.Storage
 	if storage.Layered() && config.Limit == nil {
 		return nil, errors.Join(fmt.Errorf("%w: only a cell has layers or a disk", runtimes.ErrNoStorage), conn.Close())
+	}
+	if config.Spec.Memory != nil {
+		if err := wire.TakeOver(conn); err != nil {
+			return nil, errors.Join(err, conn.Close())
+		}
 	}
 	c := &Client{
 		conn: conn, session: wire.WorkerEnd(conn), env: config.baseEnv(), size: config.Spec.Size, limit: config.Limit,
@@ -115,17 +135,24 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 		cpuUsed: config.CPUUsed, starved: config.Starved, onDisk: storage.OnDisk, reusable: config.Spec.Reusable(),
 		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
 		inputs: make(slots, wire.MaxCommands), transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
+		fileRequests: make(slots, wire.MaxRequests),
 		// The guest may finish with a connection, and open the next, before we have.
 		proxied: make(slots, 2*wire.MaxProxied),
+		live:    config.Spec.Live, attached: make(slots, wire.MaxAttached), watches: make(slots, wire.MaxWatches), changes: make(slots, 1), suspensions: make(slots, 1),
 	}
+	c.files, c.sandboxProxy.open = files{client: c}, map[net.Conn]bool{}
 	setup := wire.Setup{
 		Version: wire.Version, Kernel: config.Kernel, Size: config.Spec.Size, Root: config.Root,
 		MemoryCap: c.memoryCap(), Expect: config.Expect, AheadWait: longPatience * c.patience / 2,
 		Ahead: config.WholeAhead(), Cell: config.Limit != nil, Forks: config.Forks,
 		User: config.Spec.User, Layered: storage.Layered(), WritableRoot: storage.WritableRoot, RootTmp: storage.RootTmp, OnDisk: storage.OnDisk,
+		Live: c.live,
 	}
 	go func() { _ = c.fail(c.acceptProxied()) }()
 	err := c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {
+		if config.Spec.Memory != nil {
+			return c.adopt(call)
+		}
 		reply, err := call.exchange(wire.Message(wire.KindSetup, setup))
 		c.OldGVisor, c.HasRoot = reply.OldGVisor, reply.Root
 		switch {
@@ -157,10 +184,10 @@ func (c *Client) fail(cause error) error {
 
 // expect ends the connection unless the event comes within the client's patience.
 func (c *Client) expect(event <-chan struct{}) {
+	defer c.silentAfter(c.patience)()
 	select {
 	case <-event:
-	case <-time.After(c.patience):
-		_ = c.fail(ErrSilent)
+	case <-c.done:
 	}
 }
 

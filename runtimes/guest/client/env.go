@@ -10,15 +10,19 @@ import (
 
 // baseEnv is what every command starts from. An image's HOME, USER and PWD are for another user and folder.
 func (c Config) baseEnv() []string {
-	env := slices.DeleteFunc(slices.Clone(c.ImageEnv), func(entry string) bool {
-		name, _, _ := strings.Cut(entry, "=")
-		return name == "HOME" || name == "USER" || name == "PWD"
-	})
+	env := without(c.ImageEnv, "HOME", "USER", "PWD")
 	// Only the guest knows the name and the home of another user.
 	if c.Spec.User == "" {
 		env = append(env, "HOME="+c.Root+runtimes.HomeDir, "USER="+guest.UserName)
 	}
 	return overlay([]string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG=C.UTF-8"}, env)
+}
+
+func without(env []string, names ...string) []string {
+	return slices.DeleteFunc(slices.Clone(env), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		return slices.Contains(names, name)
+	})
 }
 
 // overlay keeps each name once, in its first place and with its last value.

@@ -1,6 +1,8 @@
 package client
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -21,13 +23,56 @@ func checkPaths(paths ...string) error {
 	return nil
 }
 
+// files acts as one user.
+type files struct {
+	client *Client
+	user   string
+}
+
+// frame checks a request, and completes it.
+func (f files) frame(kind wire.Kind, request wire.FileRequest) (wire.Frame, error) {
+	if len(request.Prefix) > wire.MaxNameBytes {
+		return wire.Frame{}, refuse("an attribute's name may have at most %d bytes", wire.MaxNameBytes)
+	}
+	request.User = f.user
+	return wire.Message(kind, request), cmp.Or(checkPaths(string(request.Path)), checkUser(f.user))
+}
+
+// budget is the usual one, unless the sandbox is live.
+func (f files) budget(usual time.Duration) time.Duration {
+	if f.client.live {
+		return filesPatience * f.client.patience
+	}
+	return usual
+}
+
+// ask makes a request that has nothing but a reply.
+func (f files) ask(ctx context.Context, kind wire.Kind, request wire.FileRequest) (reply wire.Reply, err error) {
+	c := f.client
+	frame, err := f.frame(kind, request)
+	if err != nil {
+		return reply, err
+	}
+	err = c.request(ctx, c.fileRequests, f.budget(longPatience*c.patience), func(call *call) (err error) {
+		reply, err = call.exchange(frame)
+		return err
+	})
+	return reply, cmp.Or(err, refusal(reply))
+}
+
 // ReadFile is part of runtimes.Files.
-func (c *Client) ReadFile(ctx context.Context, path string, to io.Writer, maxBytes int64) error {
-	if err := checkPaths(path); err != nil {
+func (f files) ReadFile(ctx context.Context, path string, to io.Writer, maxBytes int64) error {
+	return f.download(ctx, wire.KindReadFile, path, to, maxBytes)
+}
+
+func (f files) download(ctx context.Context, kind wire.Kind, path string, to io.Writer, maxBytes int64) error {
+	c := f.client
+	request, err := f.frame(kind, wire.FileRequest{Path: []byte(path), MaxBytes: maxBytes})
+	if err != nil {
 		return err
 	}
-	return c.request(ctx, c.transfers, c.patience, func(call *call) error {
-		if err := call.send(wire.Message(wire.KindReadFile, wire.FileRequest{Path: []byte(path), MaxBytes: maxBytes})); err != nil {
+	return c.request(ctx, c.transfers, f.budget(c.patience), func(call *call) error {
+		if err := call.send(request); err != nil {
 			return err
 		}
 		for left := max(0, maxBytes); ; {
@@ -54,39 +99,42 @@ func (c *Client) ReadFile(ctx context.Context, path string, to io.Writer, maxByt
 }
 
 // WriteFile is part of runtimes.Files.
-func (c *Client) WriteFile(ctx context.Context, path string, mode fs.FileMode, content io.Reader) error {
-	if err := checkPaths(path); err != nil {
+func (f files) WriteFile(ctx context.Context, path string, mode fs.FileMode, content io.Reader) error {
+	return f.upload(ctx, wire.KindWriteFile, wire.FileRequest{Path: []byte(path), Mode: mode}, content)
+}
+
+func (f files) upload(ctx context.Context, kind wire.Kind, request wire.FileRequest, body io.Reader) error {
+	frame, err := f.frame(kind, request)
+	if err != nil {
 		return err
 	}
-	return c.request(ctx, c.transfers, c.patience, func(call *call) error {
-		return call.upload(wire.Message(wire.KindWriteFile, wire.FileRequest{Path: []byte(path), Mode: mode}), content)
-	})
+	return f.client.request(ctx, f.client.transfers, f.budget(f.client.patience), func(call *call) error { return call.upload(frame, body) })
 }
 
 // Stat is part of runtimes.Files.
-func (c *Client) Stat(ctx context.Context, path string) (runtimes.FileInfo, error) {
-	if err := checkPaths(path); err != nil {
-		return runtimes.FileInfo{}, err
-	}
-	reply, err := c.ask(ctx, wire.KindStat, wire.FileRequest{Path: []byte(path)})
+func (f files) Stat(ctx context.Context, path string) (runtimes.FileInfo, error) {
+	reply, err := f.ask(ctx, wire.KindStat, wire.FileRequest{Path: []byte(path)})
 	if err != nil {
 		return runtimes.FileInfo{}, err
 	}
 	entry := reply.Entry
-	if entry == nil || (!isName(entry.Name) && string(entry.Name) != "/") || entry.Size < 0 || len(entry.Target) > wire.MaxPathBytes {
-		return runtimes.FileInfo{}, c.fail(fmt.Errorf("%w: an impossible file", wire.ErrProtocol))
+	if entry == nil || (!isName(entry.Name) && string(entry.Name) != "/") || !isPlausible(*entry) ||
+		!bytes.HasPrefix(entry.Path, []byte("/")) || max(len(entry.Target), len(entry.Path)) > wire.MaxPathBytes {
+		return runtimes.FileInfo{}, f.client.fail(impossible("file"))
 	}
 	return fileInfo(*entry), nil
 }
 
 // List is part of runtimes.Files.
-func (c *Client) List(ctx context.Context, path string) ([]runtimes.FileInfo, error) {
-	if err := checkPaths(path); err != nil {
+func (f files) List(ctx context.Context, path string) ([]runtimes.FileInfo, error) {
+	c := f.client
+	request, err := f.frame(wire.KindList, wire.FileRequest{Path: []byte(path)})
+	if err != nil {
 		return nil, err
 	}
 	var listed []runtimes.FileInfo
-	err := c.request(ctx, c.transfers, longPatience*c.patience, func(call *call) error {
-		if err := call.send(wire.Message(wire.KindList, wire.FileRequest{Path: []byte(path)})); err != nil {
+	err = c.request(ctx, c.transfers, f.budget(longPatience*c.patience), func(call *call) error {
+		if err := call.send(request); err != nil {
 			return err
 		}
 		for previous := ""; ; {
@@ -102,7 +150,7 @@ func (c *Client) List(ctx context.Context, path string) ([]runtimes.FileInfo, er
 				return c.fail(frame.Unexpected())
 			}
 			for _, entry := range entries {
-				if !isName(entry.Name) || string(entry.Name) <= previous || entry.Size < 0 || len(entry.Target) > 0 {
+				if !isName(entry.Name) || string(entry.Name) <= previous || !isPlausible(entry) || len(entry.Target)+len(entry.Path) > 0 {
 					return c.fail(fmt.Errorf("%w: an impossible entry, %.200q", wire.ErrProtocol, entry.Name))
 				}
 				listed, previous = append(listed, fileInfo(entry)), string(entry.Name)
@@ -121,31 +169,34 @@ func isName(raw []byte) bool {
 	return name != "" && name != "." && name != ".." && len(name) <= wire.MaxNameBytes && !strings.ContainsAny(name, "/\x00")
 }
 
+func isPlausible(entry wire.Entry) bool {
+	return entry.Size >= 0 && max(len(entry.Owner), len(entry.Group)) <= wire.MaxOwnerBytes
+}
+
 func fileInfo(entry wire.Entry) runtimes.FileInfo {
 	return runtimes.FileInfo{
 		Name: string(entry.Name), Size: entry.Size, Mode: entry.Mode, Modified: time.UnixMilli(entry.Modified), Target: string(entry.Target),
+		Owner: Printable(entry.Owner), Group: Printable(entry.Group), Path: string(entry.Path),
 	}
 }
 
 // MakeFolder is part of runtimes.Files.
-func (c *Client) MakeFolder(ctx context.Context, path string) error {
-	return c.change(ctx, wire.KindMakeFolder, path, path)
+func (f files) MakeFolder(ctx context.Context, path string) error {
+	_, err := f.ask(ctx, wire.KindMakeFolder, wire.FileRequest{Path: []byte(path)})
+	return err
 }
 
 // Move is part of runtimes.Files.
-func (c *Client) Move(ctx context.Context, from, to string) error {
-	return c.change(ctx, wire.KindMove, from, to)
+func (f files) Move(ctx context.Context, from, to string) error {
+	if err := checkPaths(to); err != nil {
+		return err
+	}
+	_, err := f.ask(ctx, wire.KindMove, wire.FileRequest{Path: []byte(from), To: []byte(to)})
+	return err
 }
 
 // Remove is part of runtimes.Files.
-func (c *Client) Remove(ctx context.Context, path string) error {
-	return c.change(ctx, wire.KindRemove, path, path)
-}
-
-func (c *Client) change(ctx context.Context, kind wire.Kind, path, to string) error {
-	if err := checkPaths(path, to); err != nil {
-		return err
-	}
-	_, err := c.ask(ctx, kind, wire.FileRequest{Path: []byte(path), To: []byte(to)})
+func (f files) Remove(ctx context.Context, path string) error {
+	_, err := f.ask(ctx, wire.KindRemove, wire.FileRequest{Path: []byte(path)})
 	return err
 }

@@ -19,7 +19,7 @@ func (c *Client) Dial(ctx context.Context, port uint16) (net.Conn, error) {
 	closeBoth := func() { _, _ = ours.Close(), theirs.Close() }
 	if !c.dialled.tryTake() {
 		closeBoth()
-		return nil, refuse("a sandbox takes at most %d connections at a time", wire.MaxDialled)
+		return nil, tooMany(c.dialled, "connections")
 	}
 	dial := &call{client: c, ctx: ctx, budget: c.patience}
 	err = dial.run(func(call *call) error {
@@ -73,6 +73,18 @@ func (c *Client) splice(stream *wire.Stream, socket wire.Socket) {
 	}
 }
 
+// proxy is a command's, or a live sandbox's. The client's mutex guards it.
+type proxy struct {
+	serve func(net.Conn)
+	open  map[net.Conn]bool
+}
+
+func (p *proxy) closeAll() {
+	for conn := range p.open {
+		_ = conn.Close()
+	}
+}
+
 // acceptProxied serves the streams that the guest opens, and returns why the connection ended.
 func (c *Client) acceptProxied() error {
 	for {
@@ -109,19 +121,25 @@ func (c *Client) serveProxied(stream *wire.Stream) error {
 		return fmt.Errorf("open a connection to the proxy: %w", err)
 	}
 	c.mutex.Lock()
-	owner := c.running[request.ID]
-	if owner != nil && owner.proxy != nil {
-		owner.proxied[ours] = true
+	var owner *proxy
+	if request.ID == wire.SandboxProxy {
+		owner = &c.sandboxProxy
+	} else if p := c.running[request.ID]; p != nil {
+		owner = &p.proxy
+	}
+	if owner != nil && owner.serve != nil {
+		serve := owner.serve
+		owner.open[ours] = true
 		defer func() {
 			c.mutex.Lock()
 			defer c.mutex.Unlock()
-			delete(owner.proxied, ours)
+			delete(owner.open, ours)
 		}()
 		go func() {
 			defer func() { _ = theirs.Close() }()
-			owner.proxy(theirs)
+			serve(theirs)
 		}()
-	} else { // The command ended while its connection was on the way.
+	} else { // The proxy ended while its connection was on the way.
 		_, _ = ours.Close(), theirs.Close()
 	}
 	c.mutex.Unlock()

@@ -11,6 +11,9 @@ import (
 
 var limits = []runtimes.Limit{"", runtimes.LimitTime, runtimes.LimitCPU, runtimes.LimitMemory, runtimes.LimitDisk, runtimes.LimitProcesses}
 
+// petabyte is more than a guest can have of anything.
+const petabyte = 1 << 50
+
 // output gathers a command's stdout and stderr, and holds the guest to their cap.
 type output struct {
 	limit    int
@@ -59,7 +62,7 @@ func (o *output) outcome(reported *wire.Outcome) (runtimes.Outcome, error) {
 	o.mutex.Lock()
 	defer o.mutex.Unlock()
 	if reported == nil || !o.plausible(reported) {
-		return runtimes.Outcome{}, fmt.Errorf("%w: an impossible outcome", wire.ErrProtocol)
+		return runtimes.Outcome{}, impossible("outcome")
 	}
 	return runtimes.Outcome{
 		ExitCode: reported.ExitCode, Signal: signalName(reported.Signal), Limit: reported.Limit,
@@ -77,7 +80,6 @@ func (o *output) plausible(r *wire.Outcome) bool {
 			return false
 		}
 	}
-	const petabyte = 1 << 50
 	return r.ExitCode >= 0 && r.ExitCode <= 255 && r.Signal >= 0 && r.Signal <= lastSignal && slices.Contains(limits, r.Limit) &&
 		min(r.Wall, r.CPU, r.Throttled) >= 0 && min(r.PeakMemoryBytes, r.WorkspaceBytes) >= 0 && max(r.PeakMemoryBytes, r.WorkspaceBytes) < petabyte &&
 		r.WorkspaceEntries >= 0 && r.WorkspaceEntries < 1<<30

@@ -90,13 +90,15 @@ func (c *Client) Export(ctx context.Context, to io.Writer, maxBytes int64) error
 			return &runtimes.ExportError{Problem: known.Error()}
 		}
 	}
+	if c.live && reply.Refusal != runtimes.ErrTooLarge.Error() {
+		return &runtimes.ExportError{Problem: reply.Refusal}
+	}
 	return runtimes.ErrTooLarge
 }
 
 // fetch makes a request that is answered by a body, which read must take to its end.
 func (c *Client) fetch(ctx context.Context, request wire.Frame, read func(body io.Reader) error) (reply wire.Reply, err error) {
-	// A large folder is listed whole before the first byte comes.
-	err = c.stepRequest(ctx, longPatience*c.patience, func(call *call) error {
+	converse := func(call *call) error {
 		if err := call.send(request); err != nil {
 			return err
 		}
@@ -111,7 +113,14 @@ func (c *Client) fetch(ctx context.Context, request wire.Frame, read func(body i
 		}
 		reply, err = call.exchange()
 		return err
-	})
+	}
+	// A large folder is listed whole before the first byte comes.
+	budget := c.budget(longPatience * c.patience)
+	if !c.live {
+		err = c.stepRequest(ctx, budget, converse)
+	} else if err = c.request(ctx, c.transfers, budget, converse); errors.Is(err, wire.ErrProtocol) {
+		err = c.fail(err)
+	}
 	return reply, err
 }
 
@@ -120,6 +129,9 @@ func (c *Client) Collect(ctx context.Context, collect runtimes.Collect, each fun
 	reply, err := c.fetch(ctx, wire.Message(wire.KindCollect, collect), func(body io.Reader) error {
 		return readArtifacts(body, collect, each)
 	})
+	if err == nil && c.live {
+		err = refusal(reply)
+	}
 	if err != nil || reply.Omitted <= 0 {
 		return "", err
 	}

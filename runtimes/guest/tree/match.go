@@ -2,6 +2,7 @@ package tree
 
 import (
 	"archive/tar"
+	"errors"
 	"io"
 	"io/fs"
 	"maps"
@@ -53,7 +54,18 @@ func PackMatches(to io.Writer, dir string, globs []string, maxFiles int, maxByte
 	}
 	archive := tar.NewWriter(to)
 	for _, name := range slices.Sorted(maps.Keys(chosen)) {
-		if err := packFile(archive, &tar.Header{Name: name, Size: chosen[name].size}, chosen[name].full); err != nil {
+		file, err := openFile(chosen[name].full, packFlags)
+		if hasChanged(err) || errors.Is(err, fs.ErrPermission) { // Programs may run, and as other users.
+			continue
+		}
+		if err != nil {
+			return omitted, err
+		}
+		info, err := file.Stat()
+		if err == nil && info.Mode().IsRegular() {
+			err = packFile(archive, &tar.Header{Name: name, Size: min(chosen[name].size, info.Size())}, file)
+		}
+		if err := errors.Join(err, file.Close()); err != nil {
 			return omitted, err
 		}
 	}

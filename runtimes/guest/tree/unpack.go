@@ -60,6 +60,9 @@ func (w Writer) Restore(archive io.Reader) (Overlay, error) {
 		if err != nil {
 			return Overlay{}, fmt.Errorf("the archive is damaged: %w", err)
 		}
+		if header.Typeflag == tar.TypeXGlobalHeader { // git archive writes one.
+			continue
+		}
 		name, err := localPath(header.Name)
 		if err != nil {
 			return Overlay{}, err

@@ -40,6 +40,20 @@ const (
 	KindMove
 	KindRemove
 	KindDial
+	// The requests from here to KindSetAttributes are for a live sandbox.
+	KindAdopt
+	KindLaunch
+	KindLaunched
+	KindAttach
+	KindSetLimits
+	KindSetProxy
+	KindUsage
+	KindFreeze
+	KindPack
+	KindUnpack
+	KindWatch
+	KindAttributes
+	KindSetAttributes
 	// KindProxy is the only request that a guest makes.
 	KindProxy
 
@@ -47,7 +61,7 @@ const (
 	KindReply
 	// KindBody frames carry the bytes of a file, an input or a connection. An empty one ends them.
 	KindBody
-	// KindStarted says that a command runs.
+	// KindStarted says that a command runs, or that a folder is watched.
 	KindStarted
 	// KindOutput and KindTail carry Stdout or Stderr, then bytes: those up to the cap, and the last ones past it.
 	KindOutput
@@ -56,8 +70,10 @@ const (
 	KindNearLimit
 	// KindProgress tells of a step whose clock the worker holds.
 	KindProgress
-	// KindEntries carries a part of a folder's listing.
+	// KindEntries carries a part of a list: of files, of their changes or of commands.
 	KindEntries
+	// KindChunk carries a launched command's output.
+	KindChunk
 	kindEnd
 )
 

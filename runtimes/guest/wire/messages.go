@@ -3,13 +3,14 @@ package wire
 import (
 	"io/fs"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
 // Version changes whenever a worker and a guest of different builds would misunderstand each other.
-const Version = 6
+const Version = 7
 
 // ServeArg is the argument that has sandpit-guest serve its standard streams.
 const ServeArg = "serve"
@@ -35,7 +36,7 @@ const (
 	// MaxCommands counts running commands, and MaxDialled connections from Dial. More are refused.
 	MaxCommands = 64
 	MaxDialled  = 128
-	// MaxTransfers counts inputs and files on their way, and MaxRequests all other requests. More wait.
+	// MaxTransfers counts inputs and files on their way, and MaxRequests other requests about files, and again all the rest. More wait.
 	MaxTransfers = 64
 	MaxRequests  = 32
 	// MaxProxied counts connections to the proxy. More wait in the backlog of the guest's listener.
@@ -70,6 +71,7 @@ type Setup struct {
 	User string `json:",omitempty"`
 	// These describe the spec's Storage. With Layered, all that programs write goes to the file system of /tmp.
 	Layered, WritableRoot, RootTmp, OnDisk bool `json:",omitempty"`
+	Live                                   bool `json:",omitempty"`
 }
 
 // SetSize tells the guest of a cell the limits that the spawner has set.
@@ -117,6 +119,9 @@ type Start struct {
 	Dir                 string                 `json:",omitempty"`
 	OpenStdin, Uncapped bool                   `json:",omitempty"`
 	Terminal            *runtimes.TerminalSize `json:",omitempty"`
+	User                string                 `json:",omitempty"`
+	// Tag is for KindLaunch, which carries a Start too.
+	Tag []byte `json:",omitempty"`
 }
 
 // HasTimeout is false for a command that may run for ever.
@@ -156,6 +161,12 @@ type FileRequest struct {
 	Path, To []byte
 	Mode     fs.FileMode
 	MaxBytes int64
+	User     string `json:",omitempty"`
+	// Recursive is for KindWatch.
+	Recursive bool `json:",omitempty"`
+	// Prefix is how the names of the extended attributes begin.
+	Prefix     []byte      `json:",omitempty"`
+	Attributes []Attribute `json:",omitempty"`
 }
 
 // Entry describes a file. KindEntries carries a list of them.
@@ -164,7 +175,10 @@ type Entry struct {
 	Size         int64
 	Mode         fs.FileMode
 	// Modified counts milliseconds since 1970.
-	Modified int64
+	Modified     int64
+	Owner, Group string
+	// Path is set only for KindStat.
+	Path []byte `json:",omitempty"`
 }
 
 // Dial connects to a loopback port.
@@ -187,7 +201,7 @@ type Reply struct {
 	// Fault is the guest's own failure. Refusal blames the request, and leaves the sandbox usable.
 	Fault   string `json:",omitempty"`
 	Refusal string `json:",omitempty"`
-	// RefusalKind is a key of RefusalKinds, or empty.
+	// RefusalKind is a key of RefusalKinds, UnknownUser or empty.
 	RefusalKind string `json:",omitempty"`
 	// Incomplete is set if a path in Setup.Expect is absent.
 	Incomplete bool `json:",omitempty"`
@@ -199,12 +213,21 @@ type Reply struct {
 	Omitted int      `json:",omitempty"`
 	Outcome *Outcome `json:",omitempty"`
 	Entry   *Entry   `json:",omitempty"`
+
+	Adopted    *Adopted    `json:",omitempty"`
+	Launched   *Launched   `json:",omitempty"`
+	Usage      *Usage      `json:",omitempty"`
+	Attributes []Attribute `json:",omitempty"`
 }
 
 // RefusalKinds are the errors that keep their identity on the way to the worker.
 var RefusalKinds = map[string]error{
 	"absent": fs.ErrNotExist, "exists": fs.ErrExist, "denied": fs.ErrPermission, "large": runtimes.ErrTooLarge, "ended": os.ErrProcessDone,
+	"full": syscall.ENOSPC, "many": syscall.EAGAIN, "closed": syscall.ECONNREFUSED, "folder": syscall.EISDIR, "no folder": syscall.ENOTDIR,
 }
+
+// UnknownUser is the kind of a refusal that is a *runtimes.UserError.
+const UnknownUser = "user"
 
 // Outcome is how a command ended.
 type Outcome struct {

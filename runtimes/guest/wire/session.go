@@ -13,7 +13,7 @@ import (
 )
 
 // MaxStreams is the most that a peer may hold open, with an input for each command. The two ends do not finish with a stream at the same instant, hence the slack.
-const MaxStreams = 2*MaxCommands + MaxDialled + MaxTransfers + MaxRequests + 2*MaxProxied + 64
+const MaxStreams = 2*MaxCommands + MaxDialled + MaxTransfers + 2*MaxRequests + 2*MaxProxied + MaxAttached + MaxWatches + 64
 
 // ErrLost reports a connection that ended by no choice of ours: the sandbox has died, or is cut off.
 var ErrLost = errors.New("the sandbox was lost")
@@ -27,15 +27,15 @@ type Session struct {
 
 // WorkerEnd takes over a connection, whose Close must end blocked reads and writes.
 func WorkerEnd(conn io.ReadWriteCloser) *Session {
-	return newSession(yamux.Client, newTransport(conn, 0), MaxFromGuest)
+	return openSession(yamux.Client, newTransport(conn, newBuffer(conn), 0), MaxFromGuest)
 }
 
 // GuestEnd is the counterpart of WorkerEnd.
 func GuestEnd(conn io.ReadWriteCloser) *Session {
-	return newSession(yamux.Server, newTransport(conn, 1), MaxFromHost)
+	return openSession(yamux.Server, newTransport(conn, newBuffer(conn), 1), MaxFromHost)
 }
 
-func newSession(start func(io.ReadWriteCloser, *yamux.Config) (*yamux.Session, error), transport *transport, maxPayload uint32) *Session {
+func openSession(start func(io.ReadWriteCloser, *yamux.Config) (*yamux.Session, error), transport *transport, maxPayload uint32) *Session {
 	config := yamux.DefaultConfig()
 	// An honest peer meets the transport's bound on streams first. A hostile one can fill this backlog, with a window for each stream.
 	config.AcceptBacklog, config.LogOutput = MaxStreams+1, io.Discard

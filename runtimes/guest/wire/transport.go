@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/yamux"
@@ -56,17 +57,27 @@ type transport struct {
 	// busy counts the reads and writes under way on each stream.
 	busy  map[*yamux.Stream]int
 	cause error
+	// rested is closed when the guest has come to the rest that the worker has asked for.
+	rested chan struct{}
+
+	// replaced is set once the connection is another session's, and so must be neither written nor closed.
+	replaced atomic.Bool
 }
 
-func newTransport(conn io.ReadWriteCloser, peerParity uint32) *transport {
-	return &transport{conn: conn, peerParity: peerParity, from: bufio.NewReaderSize(conn, segmentHeaderBytes+maxSegmentBytes), open: map[uint32]bool{}, busy: map[*yamux.Stream]int{}}
+// newBuffer has room for a whole segment.
+func newBuffer(conn io.Reader) *bufio.Reader {
+	return bufio.NewReaderSize(conn, segmentHeaderBytes+maxSegmentBytes)
+}
+
+func newTransport(conn io.ReadWriteCloser, from *bufio.Reader, peerParity uint32) *transport {
+	return &transport{conn: conn, peerParity: peerParity, from: from, open: map[uint32]bool{}, busy: map[*yamux.Stream]int{}}
 }
 
 func (t *transport) Read(into []byte) (int, error) {
 	if t.checked == 0 {
-		header, err := t.from.Peek(segmentHeaderBytes)
+		header, err := t.nextHeader()
 		if err != nil {
-			return 0, t.lost(err)
+			return 0, err
 		}
 		size, err := t.check(header)
 		if err != nil {
@@ -142,11 +153,14 @@ func (t *transport) flush() {
 	t.writing.Lock()
 	defer t.writing.Unlock()
 	if len(t.held) > 0 && !t.dataNext && t.writeHeld() != nil {
-		_ = t.conn.Close() // yamux has not seen this failure, and learns of it from its next read.
+		_ = t.Close() // yamux has not seen this failure, and learns of it from its next read.
 	}
 }
 
 func (t *transport) writeHeld() error {
+	if t.replaced.Load() {
+		return ErrReplaced
+	}
 	_, err := t.conn.Write(t.held)
 	if t.held = t.held[:0]; err != nil {
 		return t.lost(err)
@@ -157,6 +171,9 @@ func (t *transport) writeHeld() error {
 // Close finds no earlier cause only if yamux itself has refused a segment.
 func (t *transport) Close() error {
 	_ = t.fail(fmt.Errorf("%w: a stream's window or state was ignored", ErrProtocol))
+	if t.replaced.Load() {
+		return nil
+	}
 	return t.conn.Close()
 }
 

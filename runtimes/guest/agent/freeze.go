@@ -1,0 +1,103 @@
+//go:build linux
+
+package agent
+
+import (
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// freeze stops every program. Parents stop before their children, and go on after them, so that no shell sees its job stopped.
+// A cgroup's freezer would stop the guest too, and gVisor has none.
+func (c *children) freeze() {
+	const mostGenerations, longest = 256, 20 * time.Second
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if c.frozen {
+		return
+	}
+	c.frozen = true
+	seen, began := map[int]bool{}, time.Now()
+	for range mostGenerations {
+		// A process may have forked just before it stopped, so each generation takes a new look.
+		all := maps.Collect(c.descendants)
+		var eldest []int
+		for pid, status := range all {
+			if _, hasParent := all[status.parent]; !seen[pid] && (!hasParent || seen[status.parent]) {
+				eldest = append(eldest, pid)
+			}
+		}
+		if len(eldest) == 0 {
+			return
+		}
+		for _, pid := range eldest {
+			// What was stopped already stays so after the thaw.
+			if seen[pid] = true; !all[pid].stopped && unix.Kill(pid, unix.SIGSTOP) == nil {
+				c.stopped = append(c.stopped, pid)
+			}
+		}
+		if awaitStill(eldest); time.Since(began) > longest {
+			break
+		}
+	}
+	// Programs fork faster than we follow. As PID 1, -1 is all in this sandbox, at one instant.
+	if c.confined {
+		_ = unix.Kill(-1, unix.SIGSTOP)
+	}
+	for pid := range c.descendants {
+		if !seen[pid] {
+			c.stopped = append(c.stopped, pid)
+		}
+	}
+}
+
+// awaitStill gives up on a process that stays in the kernel, as it stops on its way out.
+func awaitStill(pids []int) {
+	// Pauses are counted rather than timed, as a CPU quota can stop the guest together with the programs.
+	const pauses, pause = 1000, time.Millisecond
+	for range pauses {
+		for len(pids) > 0 && isStill(pids[0]) {
+			pids = pids[1:]
+		}
+		if len(pids) == 0 {
+			return
+		}
+		time.Sleep(pause)
+	}
+}
+
+func isStill(pid int) bool {
+	tasks := "/proc/" + strconv.Itoa(pid) + "/task/"
+	threads, _ := os.ReadDir(tasks)
+	return !slices.ContainsFunc(threads, func(thread os.DirEntry) bool {
+		status := readStat(tasks + thread.Name() + "/stat")
+		return status.exists && !status.stopped && !status.dead
+	})
+}
+
+func (c *children) thaw() {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if !c.frozen {
+		return
+	}
+	// One may have been killed, and on a host its id may be another's by now.
+	ours := maps.Collect(c.descendants)
+	for _, pid := range slices.Backward(c.stopped) {
+		if _, isOurs := ours[pid]; isOurs {
+			_ = unix.Kill(pid, unix.SIGCONT)
+		}
+	}
+	c.frozen, c.stopped = false, nil
+}
+
+func (c *children) isFrozen() bool {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	return c.frozen
+}
