@@ -39,6 +39,9 @@ const (
 // LongestIdle is how long a spawner lasts with no cell. Its worker stops it sooner, if it can.
 const LongestIdle = 5 * time.Minute
 
+// MemoryMargin is how many bytes a limit that is being lowered stays above the use.
+const MemoryMargin = 64 << 20
+
 // Config is fixed for a spawner's life.
 type Config struct {
 	// Runsc, if set, is the command that makes each cell a gVisor sandbox: the program and its flags.
@@ -72,16 +75,22 @@ type Storage struct {
 	SharedUser bool
 }
 
+// TreeMemory is the tree under which the host keeps a checkpoint, which is a layer of a few regular files.
+const TreeMemory runtimes.Tree = "memory"
+
 // Operation is what a Request asks for.
 type Operation string
 
 // The operations. All but List, Hold and Check name a cell.
 const (
-	// Create takes Size, Spare, Deadline, ForkServer and Storage. It fails with Missing if the host lacks a layer.
+	// Create takes Size, Spare, Deadline, ForkServer, Storage, Live, Makings and Memory.
+	// It fails with Missing if the host lacks a layer, and with Stale if Memory is from other makings.
 	Create Operation = "create"
 	// Resize takes Size and Used, and gives the cell a job's CPU weight.
 	Resize Operation = "resize"
-	// SetDeadline takes Deadline. The zero time leaves only that of Create.
+	// SetLimits takes the memory, CPUs and processes of Size, while programs run. It gives Unsettled.
+	SetLimits Operation = "limits"
+	// SetDeadline takes Deadline. The zero time leaves only that of Create. Only a live cell's can be later than that.
 	SetDeadline Operation = "deadline"
 	// Inspect gives State. With Wait, it does so once the cell has ended.
 	Inspect Operation = "inspect"
@@ -96,6 +105,9 @@ const (
 	Hold Operation = "hold"
 	// Changes takes Tree and MaxBytes. A body with the layer comes before the reply. The body and the reply are hostile.
 	Changes Operation = "changes"
+	// Checkpoint stops a live cell on gVisor, saves it, and replies once it runs again. The checkpoint follows as a body.
+	// The body and the reply are hostile.
+	Checkpoint Operation = "checkpoint"
 	// CheckCell fails if the cell's disk has lost a write.
 	CheckCell Operation = "check-cell"
 	// Check takes Size and Storage, and mounts that with empty layers for a moment.
@@ -117,6 +129,9 @@ type Request struct {
 	Tree       runtimes.Tree   `json:",omitempty"`
 	Layer      string          `json:",omitempty"`
 	MaxBytes   int64           `json:",omitempty"`
+	Live       bool            `json:",omitempty"`
+	// Makings names all that the worker has given the cell, and that a checkpoint of it relies on. Memory is the key of one to go on from.
+	Makings, Memory string `json:",omitempty"`
 }
 
 // Reply answers a Request.
@@ -129,6 +144,10 @@ type Reply struct {
 	Problem string `json:",omitempty"`
 	// Missing is set if the host lacks a layer.
 	Missing bool `json:",omitempty"`
+	// Stale is set if a checkpoint does not fit the cell or the host.
+	Stale bool `json:",omitempty"`
+	// Unsettled is set if the limit on memory stays higher than was asked, as more is in use.
+	Unsettled bool `json:",omitempty"`
 	// Forks is set if the new cell's guest has a socket to a fork server.
 	Forks   bool          `json:",omitempty"`
 	State   *State        `json:",omitempty"`

@@ -32,7 +32,7 @@ func (r runtime) Yields() bool { return !r.engine.config.NoCells && !r.engine.an
 
 // Generalize is part of runtimes.Resizing.
 func (r runtime) Generalize(spec runtimes.Spec) runtimes.Spec {
-	if !r.usesCells(spec.Image) {
+	if !r.usesCells(spec.Image) || spec.Memory != nil {
 		return spec
 	}
 	asked := spec.Size
@@ -52,6 +52,9 @@ func (r runtime) Generalize(spec runtimes.Spec) runtimes.Spec {
 // enclose starts the sandbox in a cell, or in a container if cells are off or the host refuses them.
 // A refusal has many forms, so it is known by this: no cell has ever started, two fail, and a container works.
 func (r runtime) enclose(ctx context.Context, s *sandbox, made makings) error {
+	if made.guest.Spec.Memory != nil {
+		return r.restore(ctx, s, made)
+	}
 	if needsStore(made.guest.Spec) {
 		return r.startStored(ctx, s, made)
 	}
@@ -105,7 +108,13 @@ func (r runtime) startCell(ctx context.Context, s *sandbox, made makings) error 
 	c := &cellEnclosure{spawner: spawner, name: newName(), release: sync.OnceFunc(spawner.release)}
 	request := cell.Request{
 		Operation: cell.Create, Cell: c.name, Size: spec.Size, Spare: spec.Spare, Storage: r.cellStorage(made),
-		Deadline: time.Now().Add(runtimes.MaxIdle + r.engine.config.LongestJob),
+		Deadline: time.Now().Add(runtimes.MaxIdle + r.engine.config.LongestJob), Live: spec.Live,
+	}
+	if r.savesMemory(spec) {
+		request.Makings = made.identify()
+	}
+	if spec.Memory != nil {
+		request.Memory = spec.Memory.Key
 	}
 	if s.gvisor && !spec.Storage.Layered() {
 		c.mounted = spec.Size
@@ -125,10 +134,17 @@ func (r runtime) startCell(ctx context.Context, s *sandbox, made makings) error 
 		made.guest.Limit, made.guest.Starved, made.guest.Forks = c.limit, c.starved, reply.Forks
 		s.Client, err = client.Connect(ctx, conn, made.guest)
 	}
-	if err == nil {
+	switch {
+	case err == nil:
 		return nil
+	case reply.Stale:
+		err = runtimes.ErrStaleMemory
+	case spec.Memory != nil && errors.Is(err, client.ErrLost):
+		err = explainRestore(err, s.inquest(ctx))
+	default:
+		err = s.explainLoss(ctx, err)
 	}
-	err = fmt.Errorf("start a cell: %w", s.explainLoss(ctx, err))
+	err = fmt.Errorf("start a cell: %w", err)
 	cleanUp, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 	defer cancel()
 	_ = c.remove(cleanUp) // Or else the spawner does, once the cell has ended.
@@ -178,6 +194,11 @@ func (c *cellEnclosure) limit(ctx context.Context, size runtimes.Size, used bool
 		return runtimes.ErrFixedSize
 	}
 	return err
+}
+
+func (c *cellEnclosure) setLimits(ctx context.Context, size runtimes.Size) (unsettled bool, err error) {
+	reply, err := c.spawner.engine.askPatiently(ctx, c.spawner.dial, cell.Request{Operation: cell.SetLimits, Cell: c.name, Size: size})
+	return reply.Unsettled, err
 }
 
 func (c *cellEnclosure) starved(ctx context.Context, watch runtimes.Watch) (time.Duration, error) {

@@ -1,9 +1,11 @@
 package docker
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"slices"
 	"strconv"
 	"time"
@@ -11,10 +13,12 @@ import (
 	"github.com/docker/docker/api/types/container"
 	"github.com/docker/docker/api/types/mount"
 	"github.com/docker/docker/api/types/system"
+	dockerclient "github.com/docker/docker/client"
 	"github.com/moby/profiles/seccomp"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/cell"
 	"github.com/sandpit-run/sandpit/runtimes/guest"
 	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
@@ -26,13 +30,25 @@ type ownContainer struct {
 	containerID, name, shownName string
 	unifiedCgroup                bool
 	stream                       *attachStream
+	kernel                       wire.Kernel
+	hostCPUs                     int
+	// memory is its limit in bytes.
+	memory int64
+	// expires is a live sandbox's maximum age, which holds only while it has no deadline.
+	expires time.Time
 }
 
 // startContainer gives the sandbox a container of its own.
 func (r runtime) startContainer(ctx context.Context, s *sandbox, made makings) (err error) {
-	c := &ownContainer{engine: r.engine, name: newName(), unifiedCgroup: made.daemon.CgroupVersion == "2"}
-	host := r.hostConfig(made.daemon, s.size, made.mounts)
-	if c.containerID, err = r.engine.create(ctx, c.name, r.containerConfig(made.daemon, made.image), host); err != nil {
+	c := &ownContainer{engine: r.engine, name: newName(), unifiedCgroup: made.daemon.CgroupVersion == "2", kernel: r.kernel(), hostCPUs: made.daemon.NCPU}
+	config, host := r.containerConfig(made.daemon, made.image), r.hostConfig(made.daemon, s.size, made.mounts)
+	if made.guest.Spec.Live {
+		// Janitors go by the earlier of the label and the name, and only the name can change.
+		delete(config.Labels, labelExpires)
+		c.expires = time.Now().Add(runtimes.MaxIdle + r.engine.config.LongestJob)
+	}
+	c.memory, c.shownName = host.Memory, c.nameFor(time.Time{})
+	if c.containerID, err = r.engine.create(ctx, c.shownName, config, host); err != nil {
 		return err
 	}
 	s.enclosure = c
@@ -47,12 +63,16 @@ func (r runtime) startContainer(ctx context.Context, s *sandbox, made makings) (
 
 func (c *ownContainer) id() string { return c.containerID }
 
+func (c *ownContainer) nameFor(deadline time.Time) string {
+	if deadline = cmp.Or(deadline, c.expires); deadline.IsZero() {
+		return c.name
+	}
+	return c.name + deadlineMark + strconv.FormatInt(deadline.Unix()+1, 10)
+}
+
 // showDeadline puts it in the container's name, as labels cannot change.
 func (c *ownContainer) showDeadline(ctx context.Context, deadline time.Time) error {
-	name := c.name
-	if !deadline.IsZero() {
-		name += deadlineMark + strconv.FormatInt(deadline.Unix()+1, 10)
-	}
+	name := c.nameFor(deadline)
 	if name == c.shownName {
 		return nil // Docker would refuse.
 	}
@@ -93,15 +113,47 @@ func (c *ownContainer) ending(ctx context.Context) *ending {
 	}
 }
 
-func (c *ownContainer) cpuUsed(ctx context.Context) (time.Duration, error) {
+func (c *ownContainer) stats(ctx context.Context) (stats container.StatsResponse, err error) {
 	response, err := c.engine.client.ContainerStatsOneShot(ctx, c.containerID)
 	if err != nil {
-		return 0, err
+		return stats, err
 	}
 	defer func() { _ = response.Body.Close() }()
-	var stats container.StatsResponse
 	err = json.NewDecoder(response.Body).Decode(&stats)
+	return stats, err
+}
+
+func (c *ownContainer) cpuUsed(ctx context.Context) (time.Duration, error) {
+	stats, err := c.stats(ctx)
 	return time.Duration(stats.CPUStats.CPUUsage.TotalUsage), err
+}
+
+// setLimits leaves the memory that is in use, and a little more. With less, cgroup v1 would refuse, and v2 would kill.
+func (c *ownContainer) setLimits(ctx context.Context, size runtimes.Size) (unsettled bool, err error) {
+	if size.CPUs > float64(c.hostCPUs) {
+		return false, fmt.Errorf("%w: the host has %d CPUs", runtimes.ErrFixedSize, c.hostCPUs)
+	}
+	wanted, pids := guest.Caps(c.kernel, size)
+	memory := wanted
+	if wanted < c.memory {
+		stats, err := c.stats(ctx)
+		if err != nil {
+			return false, c.engine.failed("read a container's use of memory", err)
+		}
+		// Version 1 counts shared memory as cache, and Docker does not tell it apart, but those pages are on the anonymous lists.
+		used := stats.MemoryStats.Stats["active_anon"] + stats.MemoryStats.Stats["inactive_anon"]
+		memory = min(c.memory, max(wanted, int64(used)+cell.MemoryMargin))
+	}
+	limits := container.Resources{Memory: memory, MemorySwap: memory, PidsLimit: &pids, NanoCPUs: int64(size.CPUs * 1e9)}
+	updated, err := c.engine.client.ContainerUpdate(ctx, c.containerID, container.UpdateConfig{Resources: limits})
+	switch {
+	case err != nil && c.kernel == wire.GVisor && ctx.Err() == nil && !dockerclient.IsErrConnectionFailed(err):
+		return false, fmt.Errorf("%w: a runsc from before 2026 cannot change a container's limits", runtimes.ErrFixedSize)
+	case err != nil:
+		return false, c.engine.failed("change a container's limits", err)
+	}
+	c.memory = memory
+	return memory != wanted, droppedLimit(updated.Warnings)
 }
 
 func (c *ownContainer) remove(ctx context.Context) error {

@@ -35,13 +35,9 @@ const endedByRoot = "sandpit: the sandbox's first process was killed or stopped,
 // no evidence, so it gets the blame if all else is well, or it could have its job run again.
 func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcome, error) {
 	outcome, err := s.Client.Exec(ctx, exec)
-	select {
-	case <-s.Done():
-	default: // The command has ended, or was only cancelled.
+	// The command has ended, or was only cancelled.
+	if err == nil || !s.hasEnded() {
 		return outcome, err
-	}
-	if err == nil {
-		return outcome, nil
 	}
 	s.Close()
 	var end *ending
@@ -69,6 +65,15 @@ func (s *sandbox) Exec(ctx context.Context, exec runtimes.Exec) (runtimes.Outcom
 	}
 	outcome.Signal, outcome.SandboxEnded = "SIGKILL", true
 	return outcome, nil
+}
+
+func (s *sandbox) hasEnded() bool {
+	select {
+	case <-s.Done():
+		return true
+	default:
+		return false
+	}
 }
 
 func (s *sandbox) inquest(ctx context.Context) *ending {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 )
 
 // SpawnerCalls are the system calls that a spawner may make and a cell may not.
@@ -29,6 +30,9 @@ func spawnerOf(cell runtimes.Sandbox) *spawner {
 	}
 	return cell.(*sandbox).enclosure.(*cellEnclosure).spawner
 }
+
+// GuestOf gives the client of a live sandbox that has no layers.
+func GuestOf(live runtimes.Live) *client.Client { return live.(*liveSandbox).Client }
 
 // IsTunnelled reports whether a cell's bytes pass through Docker.
 func IsTunnelled(cell runtimes.Sandbox) bool {

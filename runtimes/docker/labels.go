@@ -13,7 +13,7 @@ const (
 	labelSpawner = "sandpit.spawner"
 	// labelLayers takes its place on the volume of unpacked layers, which must outlast its spawners, and keeps its own budget.
 	labelLayers = "sandpit.layers"
-	// labelExpires is a container's hard maximum age, in Unix seconds.
+	// labelExpires is a container's hard maximum age, in Unix seconds. A live sandbox has none.
 	labelExpires = "sandpit.expires"
 	// labelHelper marks a container that is in use although it does not run.
 	labelHelper = "sandpit.helper"

@@ -92,6 +92,8 @@ func (r runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbo
 	case err != nil:
 		r.engine.daemon.forgetAll()
 		return nil, err
+	case spec.Live:
+		return newLive(started, spec), nil
 	case spec.Storage.Layered():
 		return layeredSandbox{started, started.enclosure.(*cellEnclosure), spec.Storage}, nil
 	}
@@ -135,6 +137,8 @@ type makings struct {
 	image  imageInfo
 	mounts []mount.Mount
 	guest  client.Config
+	// guestDigest is that of the guest's program.
+	guestDigest string
 }
 
 // sharesUser is true if programs may need files that only their user id may read.
@@ -148,6 +152,9 @@ func (r runtime) gather(ctx context.Context, spec runtimes.Spec) (made makings, 
 		return made, err
 	}
 	if made.image, err = r.engine.image(ctx, spec.Image); err != nil {
+		return made, err
+	}
+	if made.guestDigest, err = r.engine.checkGuest(ctx); err != nil {
 		return made, err
 	}
 	made.guest.ImageEnv = made.image.env
@@ -187,10 +194,17 @@ func (e *Engine) create(ctx context.Context, name string, config *container.Conf
 	if err != nil {
 		return "", e.failed("create a container", err)
 	}
-	for _, warning := range created.Warnings {
-		if strings.Contains(warning, "discarded") || strings.Contains(warning, "without swap") {
-			return "", errors.Join(fmt.Errorf("the host cannot enforce a limit: %s", warning), e.discard(ctx, created.ID))
-		}
+	if err := droppedLimit(created.Warnings); err != nil {
+		return "", errors.Join(err, e.discard(ctx, created.ID))
 	}
 	return created.ID, nil
+}
+
+func droppedLimit(warnings []string) error {
+	for _, warning := range warnings {
+		if strings.Contains(warning, "discarded") || strings.Contains(warning, "without swap") {
+			return fmt.Errorf("the host cannot enforce a limit: %s", warning)
+		}
+	}
+	return nil
 }

@@ -30,6 +30,8 @@ type enclosure interface {
 	// ending waits for its end. It is nil if that cannot be learned.
 	ending(ctx context.Context) *ending
 	cpuUsed(ctx context.Context) (time.Duration, error)
+	// setLimits changes memory, CPUs and processes while programs run. It is unsettled if more memory is in use than that allows.
+	setLimits(ctx context.Context, size runtimes.Size) (unsettled bool, err error)
 	remove(ctx context.Context) error
 }
 

@@ -61,7 +61,7 @@ func (r runtime) holdSpawner(ctx context.Context, made makings) (*spawner, error
 	spec := made.guest.Spec
 	key := r.name + made.image.id + runtimes.Spec{Image: spec.Image, Caches: spec.Caches, Mounts: spec.Mounts}.Key()
 	// Those that need more privileges get spawners of their own.
-	key += fmt.Sprint(needsStore(spec), spec.Storage.OnDisk)
+	key += fmt.Sprint(r.mountsStore(spec), spec.Storage.OnDisk)
 	for {
 		s, err := r.engine.spawners.get(ctx, key, func() (*spawner, error) { return r.startSpawner(ctx, made) })
 		if err != nil || s.hold() {
@@ -257,7 +257,7 @@ func (r runtime) spawnerConfig(ctx context.Context, made makings) (*container.Co
 			settings.AppArmor = "docker-default"
 		}
 	}
-	if needsStore(made.guest.Spec) {
+	if r.mountsStore(made.guest.Spec) {
 		r.addStore(made.guest.Spec, &settings, host)
 	}
 	text, err := json.Marshal(settings)

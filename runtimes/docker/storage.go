@@ -30,6 +30,9 @@ const (
 // needsStore reports whether only a spawner with the host's store of layers can make the sandbox.
 func needsStore(spec runtimes.Spec) bool { return spec.Storage.Layered() || spec.User != "" }
 
+// mountsStore reports whether the sandbox's spawner has that store, through which checkpoints go too.
+func (r runtime) mountsStore(spec runtimes.Spec) bool { return needsStore(spec) || r.savesMemory(spec) }
+
 // ownsRoot reports whether the sandbox's root is an overlay of its own. In the container's, no file belongs to a user of a cell.
 func ownsRoot(spec runtimes.Spec) bool {
 	return len(spec.Storage.Root) > 0 || spec.Storage.WritableRoot || spec.User != ""
@@ -95,6 +98,9 @@ func (r runtime) layers(made makings) (all []hostLayer) {
 	}
 	add(runtimes.TreeRoot, spec.Storage.Root)
 	add(runtimes.TreeWorkspace, spec.Storage.Workspace)
+	if spec.Memory != nil {
+		add(cell.TreeMemory, []runtimes.Layer{*spec.Memory})
+	}
 	return all
 }
 
@@ -111,7 +117,7 @@ func (r runtime) cellStorage(made makings) *cell.Storage {
 	for _, layer := range r.layers(made) {
 		if layer.tree == runtimes.TreeRoot {
 			storage.Root = append(storage.Root, layer.key)
-		} else {
+		} else if layer.tree == runtimes.TreeWorkspace {
 			storage.Workspace = append(storage.Workspace, layer.key)
 		}
 	}

@@ -43,7 +43,9 @@ type hardware struct {
 // machine is a virtual machine and all that it holds on the host.
 type machine struct {
 	record
+	// expires is its maximum age. If it is live, that holds only while it has no deadline.
 	expires time.Time
+	live    bool
 	process *jail.Process
 	stream  net.Conn
 
@@ -139,7 +141,7 @@ func (d driver) hostLimits(hardware hardware) jail.Limits {
 
 // postDeadline writes the deadline to the record in the background, as a busy disk would make the job wait.
 func (m *machine) postDeadline(deadline time.Time) {
-	if deadline.IsZero() || deadline.After(m.expires) {
+	if deadline.IsZero() || (deadline.After(m.expires) && !m.live) {
 		deadline = m.expires
 	}
 	m.deadline.Store(&deadline)

@@ -47,6 +47,9 @@ func (r *Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandb
 	if spec.Storage.Layered() {
 		return nil, fmt.Errorf("%w: a microVM has no layers and no writable disk", runtimes.ErrNoStorage)
 	}
+	if spec.Memory != nil {
+		return nil, fmt.Errorf("%w: a microVM has no checkpoints", runtimes.ErrStaleMemory)
+	}
 	driver, err := r.driver(ctx)
 	if err != nil {
 		return nil, err
@@ -76,6 +79,9 @@ func (r *Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandb
 	})
 	if err != nil {
 		return nil, fmt.Errorf("start a microVM: %w", err)
+	}
+	if s.machine.live = spec.Live; spec.Live {
+		return liveSandbox{s, spec.Size}, nil
 	}
 	return s, nil
 }
@@ -129,3 +135,22 @@ func (s *sandbox) Destroy(ctx context.Context) error {
 	s.Close()
 	return s.machine.destroy(ctx)
 }
+
+// liveSandbox is a runtimes.Live.
+type liveSandbox struct {
+	*sandbox
+	size runtimes.Size
+}
+
+var _ runtimes.Live = liveSandbox{}
+
+// SetLimits can only hold programs to less memory than the machine has. Its init has set the other limits for good.
+func (s liveSandbox) SetLimits(ctx context.Context, size runtimes.Size) error {
+	if size.MemoryMB > s.size.MemoryMB || size.CPUs != s.size.CPUs || size.Pids != s.size.Pids {
+		return runtimes.ErrFixedSize
+	}
+	return s.Client.SetLimits(ctx, size)
+}
+
+// Fatal has no evidence, as the limit on memory ends programs and not the machine.
+func (s liveSandbox) Fatal() runtimes.Limit { return "" }

@@ -40,6 +40,9 @@ func (r Runtime) Start(ctx context.Context, spec runtimes.Spec) (runtimes.Sandbo
 	if spec.Storage.Layered() {
 		return nil, fmt.Errorf("%w: the native runtime has no layers and no disks", runtimes.ErrNoStorage)
 	}
+	if spec.Live {
+		return nil, errors.New("the native runtime has no live sandboxes")
+	}
 	root, err := os.MkdirTemp("", "sandpit-native-")
 	if err != nil {
 		return nil, err

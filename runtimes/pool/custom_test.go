@@ -1,6 +1,8 @@
 package pool
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"testing"
 	"time"
@@ -82,5 +84,37 @@ func TestOnlyASandboxThatCanBeScrubbedIsReused(t *testing.T) {
 		}
 		time.Sleep(maxCustomReuseWait + time.Second)
 		r.expect("reused after a long wait", r.job(oneOff(0), "key").Reused, false)
+	})
+}
+
+func TestLiveSandboxesComeWarm(t *testing.T) {
+	withCells(t, func(r fixture) {
+		kept, learned := runtimes.Spec{Image: "python", Live: true}, template
+		learned.Live = true
+		r.warm(kept)
+		r.expect("one that is kept", r.acquire(kept, "").Warm, true)
+		for range muchUsed {
+			r.acquire(learned, "")
+			time.Sleep(time.Second)
+		}
+		r.expect("one that is much used", r.acquire(learned, "").Warm, true)
+	})
+}
+
+func TestNoCopyOfACheckpointWaitsInThePool(t *testing.T) {
+	withCells(t, func(r fixture) {
+		copied := runtimes.Spec{Image: "python", Live: true, Memory: &runtimes.Layer{Key: "checkpoint"}}
+		before := r.seen()
+		r.warm(copied)
+		for range 2 * muchUsed {
+			r.expect("warm", r.job(copied, "").Warm, false)
+		}
+		brief, cancel := context.WithTimeout(r.t.Context(), cellTakes/2)
+		defer cancel()
+		_, err := r.Acquire(brief, Request{Runtime: runtimes.Docker, Spec: copied})
+		r.expect("given up", errors.Is(err, context.DeadlineExceeded), true)
+		time.Sleep(cellTakes + 2*removeTakes)
+		r.expect("starts", r.seen().starts-before.starts, 2*muchUsed+1)
+		r.expect("sandboxes", r.seen().live, before.live)
 	})
 }

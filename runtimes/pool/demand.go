@@ -82,6 +82,7 @@ func (d *demand) wanted(now time.Time) int {
 func (s *subpool) wanted(now time.Time) int {
 	d := &s.demand
 	switch {
+	case s.restores():
 	case !s.custom() || d.kept:
 		return d.wanted(now)
 	case d.takes >= muchUsed && s.state == imageWorks && now.Sub(d.lastUse) < min(time.Duration(d.takes)*rememberEach, rememberCustom):
@@ -142,7 +143,7 @@ func (p *Pool) setTargets(subpools []*subpool, now time.Time) {
 		}
 		switch {
 		case !s.unused():
-		case s.custom() && counted < maxCounted && now.Sub(s.demand.lastUse) < rememberOnce:
+		case s.custom() && !s.restores() && counted < maxCounted && now.Sub(s.demand.lastUse) < rememberOnce:
 			counted++
 		default:
 			delete(p.subpools, s.key)
@@ -163,7 +164,7 @@ func (p *Pool) grant(subpools []*subpool, leftMB int, now time.Time) int {
 		if !s.demand.kept && wanted[i] > 0 {
 			learned++
 		}
-		if s.demand.kept && s.light() {
+		if s.demand.kept && s.light() && !s.spec.Live {
 			wanted[i] = max(wanted[i], min(p.config.Slots, maxKeptCells)+1)
 		}
 	}

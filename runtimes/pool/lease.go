@@ -28,7 +28,7 @@ type Lease struct {
 	taken      time.Time
 }
 
-// Acquire returns a warm sandbox, or else waits for the next one to be ready. The caller must Resize it before use.
+// Acquire returns a warm sandbox, or else waits for the next one to be ready. The caller must Resize it before use, unless its spec has Memory.
 // It fails only if ctx ends, the pool stops, or a start made after the call fails.
 func (p *Pool) Acquire(ctx context.Context, request Request) (*Lease, error) {
 	w, err := p.enqueue(request)

@@ -145,7 +145,7 @@ func (p *Pool) addStarted(s *subpool, m *member) {
 	s.failures, s.retryAt = 0, time.Time{}
 	s.backOff.Reset()
 	switch {
-	case p.closed:
+	case p.closed, s.restores() && len(s.waiters) == 0:
 		p.retire(m)
 	case len(s.waiters) > 0:
 		p.serve(s.waiters.pop(), m, false)

@@ -49,6 +49,9 @@ type subpool struct {
 
 func (s *subpool) custom() bool { return s.asked.Custom() }
 
+// restores reports whether the sandboxes go on from a checkpoint. Their programs may run, so none waits here.
+func (s *subpool) restores() bool { return s.asked.Memory != nil }
+
 // imageState is a custom spec's own, as its first start may be slow, or fail, where others of its image do not.
 func (s *subpool) imageState() imageState {
 	if s.custom() {

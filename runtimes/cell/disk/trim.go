@@ -24,11 +24,12 @@ const (
 func (d *Disk) keepTrimmed(ctx context.Context) {
 	// Inodes take blocks on the host that no trim frees.
 	var stays int64
-	for ticks := time.Tick(trimEvery); ; {
+	for {
+		// All disks are looked at together, or hundreds of idle ones would keep waking the process.
 		select {
 		case <-ctx.Done():
 			return
-		case <-ticks:
+		case <-time.After(trimEvery - time.Duration(time.Now().UnixNano())%trimEvery):
 		}
 		if d.excess() > stays+trimAbove {
 			_ = d.trim() // If the host cannot take blocks back and fills up, Err says so.

@@ -165,6 +165,30 @@ func (c *cgroup) limit(wanted limits) (err error) {
 	return err
 }
 
+// approach is limit for a cgroup whose processes run. It leaves them the memory that they use, and a little more.
+func (c *cgroup) approach(wanted limits) error {
+	kept := wanted
+	kept.memory = max(wanted.memory, c.limits.memory)
+	if err := c.limit(kept); err != nil || kept == wanted {
+		return err
+	}
+	if wanted.memory = max(wanted.memory, c.memoryUsed()+cell.MemoryMargin); wanted.memory >= kept.memory {
+		return nil
+	}
+	// Version 1 refuses if the use has grown meanwhile.
+	if err := c.limit(wanted); errors.Is(err, unix.EBUSY) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	return c.resetPeak()
+}
+
+// memoryUsed leaves out what the kernel can take back. Version 1 has the first name, and version 2 the second.
+func (c *cgroup) memoryUsed() int64 {
+	return c.number("memory.stat", "rss ") + c.number("memory.stat", "anon ") + c.number("memory.stat", "shmem ")
+}
+
 // yield gives the cell a tenth of a job's CPU weight, or all of it. With less, a job that has come
 // to wait for a spare cell would wait for seconds on a busy host.
 func (c *cgroup) yield(yielding bool) error {
@@ -186,8 +210,7 @@ func (c *cgroup) yield(yielding bool) error {
 func (c *cgroup) awaitUseBelow(bytes int64) error {
 	const looks, between = 50, 10 * time.Millisecond
 	for range looks {
-		used := c.number("memory.stat", "rss ") + c.number("memory.stat", "anon ") + c.number("memory.stat", "shmem ")
-		if used <= bytes {
+		if c.memoryUsed() <= bytes {
 			return nil
 		}
 		time.Sleep(between)
@@ -204,13 +227,24 @@ func (c *cgroup) resetPeak() error {
 	return c.set("memory.max_usage_in_bytes", 0)
 }
 
-func (c *cgroup) ranOutOfMemory() bool {
+func (c *cgroup) memoryKills() int64 {
 	if c.unified {
-		return c.number("memory.events", "oom ") > 0 && c.number("memory.events", "oom_kill ") > 0
+		return c.number("memory.events", "oom_kill ")
+	}
+	return c.number("memory.oom_control", "oom_kill ")
+}
+
+// ranOutOfMemory leaves out so many earlier kills.
+func (c *cgroup) ranOutOfMemory(earlier int64) bool {
+	if c.memoryKills() <= earlier {
+		return false
+	}
+	if c.unified {
+		return c.number("memory.events", "oom ") > 0
 	}
 	// Version 1 counts the host's kills too.
 	const largestCharge = 2 << 20
-	return c.number("memory.oom_control", "oom_kill ") > 0 && c.number("memory.max_usage_in_bytes", "") >= c.limits.memory-largestCharge
+	return c.number("memory.max_usage_in_bytes", "") >= c.limits.memory-largestCharge
 }
 
 func (c *cgroup) cpuUsed() time.Duration {

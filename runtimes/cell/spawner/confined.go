@@ -29,20 +29,36 @@ const unpackDir = "/files"
 
 var diffTrees = layer.Trees{Upper: "/upper", Merged: "/merged", Lower: "/lower"}
 
+const bufferBytes = 128 << 10
+
 // tooLarge begins the refusal of a layer for its size.
 const tooLarge = "it is above the limit"
 
 // WorkOnLayer is the confined process that serves a cell.Hold or a cell.Changes, given in JSON, on its standard streams.
+// For a cell.Checkpoint it writes a tree's changes to a file, and for a cell.Create it unpacks that.
 func WorkOnLayer(text string) error {
 	var request cell.Request
 	if err := errors.Join(json.Unmarshal([]byte(text), &request), allowOnlyFileCalls()); err != nil {
 		return err
 	}
 	options := layer.Options{Tree: request.Tree, MaxBytes: request.MaxBytes}
-	if request.Operation == cell.Changes {
-		return sendChanges(options)
+	// The root's rules keep every owner and mode, which programs that go on must find as they were.
+	exact := layer.Options{Tree: runtimes.TreeRoot, MaxBytes: request.MaxBytes}
+	switch request.Operation {
+	case cell.Changes:
+		return sendChanges(options, request.Live)
+	case cell.Checkpoint:
+		to := bufio.NewWriterSize(os.Stdout, bufferBytes)
+		return errors.Join(layer.Diff(to, diffTrees, exact), to.Flush())
+	case cell.Create:
+		return layer.Unpack(bufio.NewReaderSize(os.Stdin, bufferBytes), unpackDir, exact)
+	default:
+		return receiveLayer(options)
 	}
-	if err := layer.Unpack(bufio.NewReaderSize(cell.ReadBody(impatient{os.Stdin}), 128<<10), unpackDir, options); errors.Is(err, runtimes.ErrTooLarge) {
+}
+
+func receiveLayer(options layer.Options) error {
+	if err := layer.Unpack(bufio.NewReaderSize(cell.ReadBody(impatient{os.Stdin}), bufferBytes), unpackDir, options); errors.Is(err, runtimes.ErrTooLarge) {
 		return fmt.Errorf("%s of %d MB or %d files and folders", tooLarge, options.MaxBytes>>20, layer.DefaultMaxEntries)
 	} else if err != nil {
 		return err
@@ -84,9 +100,9 @@ func diskUse(dir string) (bytes int64, err error) {
 	return bytes, err
 }
 
-func sendChanges(options layer.Options) error {
+func sendChanges(options layer.Options, withHome bool) error {
 	trees := diffTrees
-	if options.Tree == runtimes.TreeRoot {
+	if options.Tree == runtimes.TreeRoot && !withHome {
 		trees.Omit = []string{strings.TrimPrefix(runtimes.HomeDir, "/")}
 	}
 	var failure error

@@ -5,6 +5,7 @@ package spawner
 import (
 	"encoding/json"
 	"errors"
+	"maps"
 	"os"
 	"path"
 	"slices"
@@ -26,6 +27,9 @@ type gVisor struct {
 	command []string
 	// allowsSetuid is set if runsc has the flag for that. Older releases refuse it, and ignore the setuid bit.
 	allowsSetuid func() bool
+	// digest is that of runsc's program when its file was as in hashed.
+	hashing        sync.Mutex
+	hashed, digest string
 }
 
 func newGVisor(s *spawner, config cell.Config) (*gVisor, error) {
@@ -54,6 +58,14 @@ func (g *gVisor) name() wire.Kernel { return wire.GVisor }
 
 // bundle is the folder of a cell's configuration, and of runsc's state for it.
 func bundle(c *sandbox) string { return path.Join(cell.PrivateDir, c.name) }
+
+// containerID is runsc's name for every cell.
+const containerID = "cell"
+
+// ownFlags come last, and so overrule the operator's. The cell's cgroup holds the limits.
+func ownFlags(c *sandbox) []string {
+	return []string{"--root=" + bundle(c), "--ignore-cgroups", "--network=none"}
+}
 
 func (g *gVisor) start(c *sandbox, _ cell.Request, conn, stderr int) (none cell.Reply, err error) {
 	config, err := json.Marshal(containerSpec(c))
@@ -86,8 +98,11 @@ func (g *gVisor) start(c *sandbox, _ cell.Request, conn, stderr int) (none cell.
 	// The network namespace keeps the spawner's socket out of reach, whatever runsc does about its own.
 	p.add("make namespaces", unix.SYS_UNSHARE, unix.CLONE_NEWNS|unix.CLONE_NEWNET)
 	p.mount("proc", "/proc", "proc", inertFlags, "")
-	// The cell's cgroup holds the limits. These flags come last, and so overrule the operator's.
-	argv := slices.Concat(g.command, flags, []string{"--root=" + bundle(c), "--ignore-cgroups", "--network=none", "run", "--bundle=" + bundle(c), "cell"})
+	action := []string{"run"}
+	if c.origin != nil {
+		action = []string{"restore", "--image-path=" + c.origin.dir}
+	}
+	argv := slices.Concat(g.command, flags, ownFlags(c), action, []string{"--bundle=" + bundle(c), containerID})
 	if err = p.exec(argv, nil, conn, conn, stderr); err == nil {
 		err = g.launch(c, p)
 	}
@@ -122,8 +137,10 @@ func containerSpec(c *sandbox) specs.Spec {
 	}
 	// /dev/shm is sized by the memory limit, which may be raised. The guest and the cgroup hold it to that.
 	size.MemoryMB = 1 << 20
-	for path, options := range guest.Tmpfs(size) {
-		mount := specs.Mount{Destination: path, Type: "tmpfs", Source: "tmpfs", Options: strings.Split("rw,exec,nosuid,nodev,"+options, ",")}
+	options := guest.Tmpfs(size)
+	// Later releases of runsc compare this with a checkpoint's.
+	for _, path := range slices.Sorted(maps.Keys(options)) {
+		mount := specs.Mount{Destination: path, Type: "tmpfs", Source: "tmpfs", Options: strings.Split("rw,exec,nosuid,nodev,"+options[path], ",")}
 		if source, staged := stagedFolders(c.storage)[path]; staged {
 			mount.Type, mount.Source, mount.Options = "bind", source, []string{"bind", "rw", "nosuid", "nodev"}
 		}

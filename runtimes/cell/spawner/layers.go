@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -31,6 +32,9 @@ const viewDir = cell.PrivateDir + "/view"
 
 // confinedLimits have room for the names that package layer holds, and for the page cache.
 var confinedLimits = limits{memory: 1 << 30, pids: 32, cpus: 2}
+
+// unpackingRights are the capabilities of a process that unpacks.
+const unpackingRights = 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID
 
 // hold serves cell.Hold.
 func (s *spawner) hold(request cell.Request, conn *net.UnixConn) {
@@ -71,13 +75,12 @@ func (s *spawner) unpack(request cell.Request, conn *net.UnixConn, dir string) (
 	if err := errors.Join(os.Chown(dir, owner, owner), cell.Send(conn, cell.Reply{Missing: true})); err != nil {
 		return 0, err
 	}
-	// Half of the spare room is for this, so that a full disk still takes a layer, and no layer fills it.
-	room := max(1, s.store.free()-s.store.spare/2)
+	room := s.store.room()
 	cramped := room < request.MaxBytes
 	request.MaxBytes = min(request.MaxBytes, room)
 	process, err := s.startConfined(confinement{
 		request: request, namespace: -1, folders: map[string]string{unpackDir: dir}, user: storedRoot, ids: idMap{{0, storedRoot, wideIDs}},
-		capabilities: 1<<unix.CAP_CHOWN | 1<<unix.CAP_DAC_OVERRIDE | 1<<unix.CAP_FOWNER | 1<<unix.CAP_FSETID,
+		capabilities: unpackingRights,
 	}, conn)
 	if err != nil {
 		return 0, fmt.Errorf("start to unpack a layer: %w", err)
@@ -95,9 +98,11 @@ func (s *spawner) unpack(request cell.Request, conn *net.UnixConn, dir string) (
 
 // changes serves cell.Changes. A process that succeeds has answered by itself.
 func (s *spawner) changes(request cell.Request, conn *net.UnixConn) {
-	process, removed, err := s.startDiff(request, conn)
-	if err == nil {
-		_, err = process.wait(removed)
+	var err error
+	if c := s.find(request.Cell); c == nil {
+		err = fmt.Errorf("there is no cell %q", request.Cell)
+	} else {
+		err = s.diff(c, request, conn)
 	}
 	if err != nil {
 		_ = cell.EndBody(conn) // The reply then fails too.
@@ -105,32 +110,58 @@ func (s *spawner) changes(request cell.Request, conn *net.UnixConn) {
 	}
 }
 
-func (s *spawner) startDiff(request cell.Request, conn *net.UnixConn) (_ *confined, removed <-chan struct{}, err error) {
-	c := s.find(request.Cell)
-	if c == nil {
-		return nil, nil, fmt.Errorf("there is no cell %q", request.Cell)
+// diff has a confined process write a tree's changes.
+func (s *spawner) diff(c *sandbox, request cell.Request, to syscall.Conn) error {
+	process, removed, err := s.startDiff(c, request, to)
+	if err == nil {
+		_, err = process.wait(removed)
 	}
+	return err
+}
+
+func (s *spawner) startDiff(c *sandbox, request cell.Request, to syscall.Conn) (_ *confined, removed <-chan struct{}, err error) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	if err := c.checkStorage(); err != nil {
 		return nil, nil, err
 	}
 	tree := request.Tree
-	if tree != runtimes.TreeWorkspace && (tree != runtimes.TreeRoot || !c.storage.WritableRoot) {
+	if !slices.Contains(writtenTrees(c.storage), tree) {
 		return nil, nil, fmt.Errorf("the cell has no writable %.20q", tree)
 	}
+	merged, lower := treeDir(tree, "merged"), treeDir(tree, "lower")
+	if tree == treeTmp {
+		merged, lower = tmpDir, blankDir
+	}
+	request.Live = c.live
 	process, err := s.startConfined(confinement{
 		request: request, namespace: c.stage.namespace, readOnly: true,
-		folders: map[string]string{diffTrees.Upper: upperDir(tree), diffTrees.Merged: treeDir(tree, "merged"), diffTrees.Lower: treeDir(tree, "lower")},
-		user:    readerID, ids: append(slices.Clone(c.ids), idRange{wideIDs, readerID, 1}), capabilities: 1 << unix.CAP_DAC_READ_SEARCH,
-	}, conn)
+		folders: map[string]string{diffTrees.Upper: upperDir(tree), diffTrees.Merged: merged, diffTrees.Lower: lower},
+		user:    readerID, ids: withReader(c.ids), capabilities: 1 << unix.CAP_DAC_READ_SEARCH,
+	}, to)
 	return process, c.stage.unmounted, err
 }
 
-// confinement describes a process that works on a layer. It has the worker's connection and some folders, and nothing else.
+// writtenTrees are those that hold all that a cell writes to the host.
+func writtenTrees(storage cell.Storage) (trees []runtimes.Tree) {
+	if storage.Layered {
+		trees = append(trees, runtimes.TreeWorkspace)
+	}
+	if storage.WritableRoot {
+		trees = append(trees, runtimes.TreeRoot)
+	}
+	if storage.Layered && !storage.RootTmp {
+		trees = append(trees, treeTmp)
+	}
+	return trees
+}
+
+func withReader(ids idMap) idMap { return append(slices.Clone(ids), idRange{wideIDs, readerID, 1}) }
+
+// confinement describes a process that works on a layer. It has one connection or file and some folders, and nothing else.
 type confinement struct {
 	request cell.Request
-	// namespace has the folders, or is -1 for the spawner's own. Their keys are their paths for the process.
+	// namespace has the folders, or is -1 for that of the calling thread. Their keys are their paths for the process.
 	namespace int
 	folders   map[string]string
 	readOnly  bool
@@ -138,26 +169,50 @@ type confinement struct {
 	user         int
 	ids          idMap
 	capabilities uint32
+	// cgroup, if set, takes the place of one of its own.
+	cgroup *cgroup
 }
 
+// confined is a process that works for the spawner, in a PID namespace and a cgroup.
 type confined struct {
 	*spawner
-	process *child
-	cgroup  *cgroup
+	process    *child
+	cgroup     *cgroup
+	ownsCgroup bool
 	// stderr is the reading end of its own.
 	stderr int
 }
 
-func (s *spawner) startConfined(how confinement, conn *net.UnixConn) (*confined, error) {
+func (s *spawner) startConfined(how confinement, stream syscall.Conn) (*confined, error) {
+	request, err := json.Marshal(how.request)
+	if err != nil {
+		return nil, err
+	}
+	return s.startHelper(how, stream, []string{guest.Path, cell.LayerArg, string(request)}, func(p *program) {
+		p.takeProfile(s.config.AppArmor)
+		p.enterView(how)
+		p.enterUserNamespace(how.user)
+		p.keepCapabilities(how.capabilities, 0, s.lastCapability)
+		for capability := range 32 {
+			if how.capabilities>>capability&1 == 1 {
+				p.add("pass a capability on", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, capability)
+			}
+		}
+		p.forbidNewPrivileges()
+	})
+}
+
+// startHelper runs a program on the stream, after the calls that confine adds.
+func (s *spawner) startHelper(how confinement, stream syscall.Conn, argv []string, confine func(*program)) (*confined, error) {
 	var stderr [2]int
 	if err := unix.Pipe2(stderr[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
 		return nil, err
 	}
 	defer closeAll(stderr[1])
-	c := &confined{spawner: s, stderr: stderr[0]}
-	raw, err := conn.SyscallConn()
+	c := &confined{spawner: s, cgroup: how.cgroup, ownsCgroup: how.cgroup == nil, stderr: stderr[0]}
+	raw, err := stream.SyscallConn()
 	if err == nil {
-		controlErr := raw.Control(func(fd uintptr) { err = c.start(how, int(fd), stderr[1]) })
+		controlErr := raw.Control(func(fd uintptr) { err = c.start(how, argv, confine, int(fd), stderr[1]) })
 		err = errors.Join(err, controlErr)
 	}
 	if err != nil {
@@ -167,35 +222,27 @@ func (s *spawner) startConfined(how confinement, conn *net.UnixConn) (*confined,
 	return c, nil
 }
 
-func (c *confined) start(how confinement, conn, stderr int) (err error) {
-	if c.cgroup, err = c.cgroups.create("layer-" + rand.Text()); err != nil {
-		return err
-	}
-	request, err := json.Marshal(how.request)
-	if err := errors.Join(err, c.cgroup.limit(confinedLimits)); err != nil {
-		return err
+func (c *confined) start(how confinement, argv []string, confine func(*program), stream, stderr int) (err error) {
+	if c.ownsCgroup {
+		if c.cgroup, err = c.cgroups.create("layer-" + rand.Text()); err != nil {
+			return err
+		}
+		if err := c.cgroup.limit(confinedLimits); err != nil {
+			return err
+		}
 	}
 	entrances, err := c.cgroup.openEntrances()
 	if err != nil {
 		return err
 	}
 	defer closeAll(entrances...)
-	p, err := newProgram(append([]int{conn, stderr, how.namespace}, entrances...)...)
+	p, err := newProgram(append([]int{stream, stderr, how.namespace}, entrances...)...)
 	if err != nil {
 		return err
 	}
 	p.join(entrances)
-	p.takeProfile(c.config.AppArmor)
-	p.enterView(how)
-	p.enterUserNamespace(how.user)
-	p.keepCapabilities(how.capabilities, 0, c.lastCapability)
-	for capability := range 32 {
-		if how.capabilities>>capability&1 == 1 {
-			p.add("pass a capability on", unix.SYS_PRCTL, unix.PR_CAP_AMBIENT, unix.PR_CAP_AMBIENT_RAISE, capability)
-		}
-	}
-	p.forbidNewPrivileges()
-	if err = p.exec([]string{guest.Path, cell.LayerArg, string(request)}, guest.Env(), conn, conn, stderr); err == nil {
+	confine(p)
+	if err = p.exec(argv, guest.Env(), stream, stream, stderr); err == nil {
 		c.process, err = c.adopt(p.clone, nil)
 	}
 	return errors.Join(err, p.finish(func() error { return c.mapUsers(c.process, how.ids, how.ids) }))
@@ -237,8 +284,8 @@ func (c *confined) wait(stop <-chan struct{}) (string, error) {
 	switch code := c.process.exitCode(); {
 	case code == 0:
 		return said, nil
-	case c.cgroup.ranOutOfMemory():
-		return "", fmt.Errorf("that takes more than %d MB of memory", confinedLimits.memory>>20)
+	case c.cgroup.ranOutOfMemory(0):
+		return "", fmt.Errorf("that takes more than %d MB of memory", c.cgroup.limits.memory>>20)
 	default:
 		return "", errors.New(cmp.Or(said, fmt.Sprint("its process exited with ", code)))
 	}
@@ -250,7 +297,7 @@ func (c *confined) cleanUp() {
 		c.kill(c.process)
 		c.process.awaitExit()
 	}
-	if c.cgroup != nil {
+	if c.ownsCgroup && c.cgroup != nil {
 		_ = c.cgroup.remove()
 	}
 	closeAll(c.stderr)

@@ -61,7 +61,7 @@ func (g *stage) mountRoot() error {
 	if g.storage.WritableRoot {
 		// Under gVisor the owners are the host's, and gVisor itself honours the setuid bit.
 		flags := map[wire.Kernel]uintptr{wire.GVisor: unix.MS_NOSUID}[g.kernel.name()]
-		if err := errors.Join(g.makeFolder(upperDir(tree), 0o755, 0, 0), mountWritable(tree, lowers, flags)); err != nil {
+		if err := errors.Join(g.makeUpper(tree, 0o755, 0, 0), mountWritable(tree, lowers, flags)); err != nil {
 			return err
 		}
 		shown = treeDir(tree, "merged")
@@ -129,8 +129,11 @@ func (g *stage) makeAdditions(view string, mounts []sharedMount) error {
 		err = errors.Join(err, a.folder(dir))
 	}
 	if g.storage.RootTmp {
+		err = errors.Join(err, unix.Chmod(additionsDir+"/tmp", unix.S_ISVTX|0o777))
+	}
+	if g.storage.RootTmp && !g.ownsHome {
 		// The guest makes the home folder anew, so a whiteout hides any other.
-		err = errors.Join(err, unix.Chmod(additionsDir+"/tmp", unix.S_ISVTX|0o777), unix.Mknod(additionsDir+runtimes.HomeDir, unix.S_IFCHR, 0))
+		err = errors.Join(err, unix.Mknod(additionsDir+runtimes.HomeDir, unix.S_IFCHR, 0))
 	}
 	named := g.storage.User != ""
 	passwd, passwdErr := a.complete("/etc/passwd", func(text string) string {

@@ -24,6 +24,8 @@ const (
 	keepEnded = time.Minute
 	// exitWait bounds a request's wait for a cell's end.
 	exitWait = 20 * time.Second
+
+	sharedMemoryDir = "/dev/shm"
 )
 
 var errNoRoom = errors.New("what the cell holds does not fit in that size")
@@ -32,6 +34,9 @@ var errNoRoom = errors.New("what the cell holds does not fit in that size")
 type sandbox struct {
 	name             string
 	created, expires time.Time
+	live             bool
+	// saving is held to make a checkpoint.
+	saving sync.Mutex
 	// deadline is the job's. The spawner's mutex guards it.
 	deadline time.Time
 
@@ -60,10 +65,16 @@ type sandbox struct {
 	// gVisors are gVisor's own processes, once a watch has found them. excused sums what watches have put down to their upkeep.
 	gVisors []int
 	excused time.Duration
+	// makings names all that a checkpoint of the cell relies on, or is empty if it can have none.
+	makings string
+	// origin is the checkpoint that it goes on from, until it runs.
+	origin *checkpoint
+	// kills are the counts of processes killed for memory when a live cell's last two deadlines came, the older first.
+	kills [2]int64
 }
 
 func (s *spawner) create(request cell.Request, conn *net.UnixConn) (reply cell.Reply, err error) {
-	c := &sandbox{name: request.Cell, created: time.Now(), expires: request.Deadline, size: request.Size, stderr: -1}
+	c := &sandbox{name: request.Cell, created: time.Now(), expires: request.Deadline, live: request.Live, size: request.Size, stderr: -1}
 	c.mutex.Lock()
 	if err = s.enter(c); err == nil {
 		reply, err = s.start(c, request, conn)
@@ -98,13 +109,23 @@ func (s *spawner) start(c *sandbox, request cell.Request, conn *net.UnixConn) (r
 	}
 	if request.Storage != nil {
 		c.storage = *request.Storage
-		if c.stage, err = s.newStage(c.storage, c.size); err != nil {
+	}
+	if err := s.findOrigin(c, request); err != nil {
+		return reply, err
+	}
+	first := c.limits(c.size)
+	if c.origin != nil {
+		// Its source may have had more memory than this size. SetLimits takes that back.
+		first.memory += c.origin.bytes
+	}
+	if err := errors.Join(c.cgroup.limit(first), c.cgroup.yield(request.Spare)); err != nil {
+		return reply, err
+	}
+	if request.Storage != nil {
+		if c.stage, err = s.newStage(c); err != nil {
 			return reply, err
 		}
 		c.ids = c.stage.ids
-	}
-	if err := errors.Join(c.cgroup.limit(c.limits(c.size)), c.cgroup.yield(request.Spare)); err != nil {
-		return reply, err
 	}
 	// Nothing reads it while the cell lives, so a guest that fills it must not wait.
 	var stderr [2]int
@@ -182,6 +203,43 @@ func (c *sandbox) resize(size runtimes.Size, used bool) error {
 	return c.cgroup.resetPeak()
 }
 
+// setLimits is for a cell whose programs run. The limit on memory goes only as far down as the use allows.
+func (c *sandbox) setLimits(asked runtimes.Size) (unsettled bool, err error) {
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if c.removed {
+		return false, errors.New("the cell has been removed")
+	}
+	c.origin.release()
+	c.origin = nil
+	size := c.size
+	size.MemoryMB, size.CPUs, size.Pids = asked.MemoryMB, asked.CPUs, asked.Pids
+	if shm, held := c.tmpfs[sharedMemoryDir]; held && size.MemoryMB != c.size.MemoryMB {
+		// One that holds too much keeps its size. Its files count as memory all the same.
+		if err := resizeTmpfs(shm, guest.Tmpfs(size)[sharedMemoryDir]); err != nil && size.MemoryMB > c.size.MemoryMB {
+			return false, fmt.Errorf("resize %s: %w", sharedMemoryDir, err)
+		}
+	}
+	wanted := c.limits(size)
+	if err := errors.Join(c.cgroup.yield(false), c.cgroup.approach(wanted)); err != nil {
+		return false, err
+	}
+	c.size = size
+	return c.cgroup.limits != wanted, nil
+}
+
+// forgetOldKills keeps a command that ran out of memory long ago from being taken for the cause of a live cell's end.
+func (c *sandbox) forgetOldKills() {
+	if !c.live {
+		return
+	}
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if !c.removed && c.first != nil && !c.first.hasExited() {
+		c.kills = [2]int64{c.kills[1], c.cgroup.memoryKills()}
+	}
+}
+
 // checkStorage fails unless the cell has layered storage that can be relied on. It needs the mutex.
 func (c *sandbox) checkStorage() error {
 	if c.stage == nil || c.stage.data == nil {
@@ -202,7 +260,7 @@ func (c *sandbox) inspect(wait bool) (*cell.State, error) {
 	if c.removed {
 		return nil, errors.New("the cell has been removed")
 	}
-	state := &cell.State{OutOfMemory: c.cgroup.ranOutOfMemory(), CPU: c.cgroup.cpuUsed() - c.excused}
+	state := &cell.State{OutOfMemory: c.cgroup.ranOutOfMemory(c.kills[0]), CPU: c.cgroup.cpuUsed() - c.excused}
 	if wait {
 		words := make([]byte, 1<<10)
 		n, _ := unix.Read(c.stderr, words)
@@ -236,6 +294,7 @@ func (s *spawner) remove(c *sandbox) error {
 		return err
 	}
 	c.stage.release()
+	c.origin.release()
 	closeAll(c.stderr)
 	c.removed = true
 	s.mutex.Lock()

@@ -3,6 +3,7 @@
 // Package spawner makes cells, as the first process of a container that may mount and make namespaces.
 // It is trusted: it reads nothing that a cell writes, apart from passing on a dead guest's last words unparsed,
 // and skipping a thread's name to find its state. Of a layer it reads only the few files of /etc that it completes.
+// It passes a checkpoint on unparsed, and reads back only its own note in it.
 // Package cell describes the protocol.
 package spawner
 
@@ -144,6 +145,8 @@ func (s *spawner) serve(conn *net.UnixConn) {
 		s.hold(request, conn)
 	case cell.Changes:
 		s.changes(request, conn)
+	case cell.Checkpoint:
+		s.checkpoint(request, conn)
 	default:
 		reply, err := s.handle(request, conn)
 		answer(conn, reply, err)
@@ -152,7 +155,7 @@ func (s *spawner) serve(conn *net.UnixConn) {
 
 func answer(conn io.Writer, reply cell.Reply, err error) {
 	if err != nil {
-		reply = cell.Reply{Error: err.Error(), NoRoom: errors.Is(err, errNoRoom), Missing: errors.Is(err, errMissing)}
+		reply = cell.Reply{Error: err.Error(), NoRoom: errors.Is(err, errNoRoom), Missing: errors.Is(err, errMissing), Stale: errors.Is(err, errStale)}
 	}
 	_ = cell.Send(conn, reply) // A guest whose worker has gone exits by itself.
 }
@@ -181,10 +184,13 @@ func (s *spawner) handle(request cell.Request, conn *net.UnixConn) (reply cell.R
 		err = s.remove(c)
 	case request.Operation == cell.Resize:
 		err = c.resize(request.Size, request.Used)
+	case request.Operation == cell.SetLimits:
+		reply.Unsettled, err = c.setLimits(request.Size)
 	case request.Operation == cell.SetDeadline:
 		s.mutex.Lock()
 		c.deadline = request.Deadline
 		s.mutex.Unlock()
+		c.forgetOldKills()
 	case request.Operation == cell.WatchStep:
 		reply.Starved, err = c.watchStep(request.Watch)
 	case request.Operation == cell.CheckCell:
@@ -199,13 +205,13 @@ func (s *spawner) handle(request cell.Request, conn *net.UnixConn) (reply cell.R
 	return reply, err
 }
 
-// list gives each cell's earlier deadline.
+// list gives each cell's earlier deadline. A live cell has no maximum age once it has been given one.
 func (s *spawner) list() (entries []cell.Entry) {
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
 	for _, c := range s.cells {
 		entry := cell.Entry{Cell: c.name, Created: c.created, Deadline: c.expires}
-		if !c.deadline.IsZero() && c.deadline.Before(c.expires) {
+		if !c.deadline.IsZero() && (c.live || c.deadline.Before(c.expires)) {
 			entry.Deadline = c.deadline
 		}
 		entries = append(entries, entry)

@@ -25,12 +25,15 @@ const (
 	stageDir = cell.PrivateDir + "/stage"
 	// dataDir is the one file system for all that the cell writes.
 	dataDir = stageDir + "/data"
-	tmpDir  = dataDir + "/tmp"
+	tmpDir  = dataDir + "/" + string(treeTmp)
 	// blankDir stays empty. An overlay with no upper needs two lowers.
 	blankDir = stageDir + "/blank"
 	// ownRootDir is the root's overlay with all that is mounted on it.
 	ownRootDir = stageDir + "/cell"
 )
+
+// treeTmp is /tmp where that is no part of the root. Only a checkpoint keeps it.
+const treeTmp runtimes.Tree = "tmp"
 
 // treeDir is "merged" for what the cell sees of a tree, and "lower" for what it saw at first.
 func treeDir(tree runtimes.Tree, part string) string {
@@ -58,6 +61,10 @@ type stage struct {
 	*spawner
 	storage cell.Storage
 	ids     idMap
+	// ownsHome is set if the home folder is a part of the root, where /tmp is.
+	ownsHome bool
+	// fill puts the files of a checkpoint in the folder for a tree's changes, if the cell goes on from one.
+	fill func(tree runtimes.Tree, dir string) error
 	// owner is the user and the group of the workspace, as the cell knows them.
 	owner [2]int
 
@@ -76,15 +83,16 @@ type stage struct {
 }
 
 // newStage gives nil if it fails.
-func (s *spawner) newStage(storage cell.Storage, size runtimes.Size) (*stage, error) {
+func (s *spawner) newStage(c *sandbox) (*stage, error) {
 	if s.store == nil {
 		return nil, errors.New("this spawner has no store of layers")
 	}
 	g := &stage{
-		spawner: s, storage: storage, owner: [2]int{runtimes.UID, runtimes.UID}, namespace: -1, top: -1,
+		spawner: s, storage: c.storage, ownsHome: c.live, owner: [2]int{runtimes.UID, runtimes.UID}, namespace: -1, top: -1,
 		detached: map[string]int{}, layers: map[runtimes.Tree][]string{}, unmounted: make(chan struct{}),
 	}
-	if err := g.open(size); err != nil {
+	g.fill = func(tree runtimes.Tree, dir string) error { return s.restoreFiles(c, g.ids, tree, dir) }
+	if err := g.open(c.size); err != nil {
 		g.release()
 		return nil, err
 	}
@@ -153,7 +161,7 @@ func (g *stage) mountAll() error {
 	if !g.storage.Layered {
 		return nil
 	}
-	if err := errors.Join(g.makeFolder(tmpDir, unix.S_ISVTX|0o777, 0, 0), g.mountWorkspace()); err != nil {
+	if err := errors.Join(g.makeUpper(treeTmp, unix.S_ISVTX|0o777, 0, 0), g.mountWorkspace()); err != nil {
 		return fmt.Errorf("mount the cell's workspace: %w", err)
 	}
 	if g.kernel.name() != wire.Linux {
@@ -171,7 +179,7 @@ func (g *stage) mountAll() error {
 
 func (g *stage) mountWorkspace() error {
 	const tree = runtimes.TreeWorkspace
-	if err := g.makeFolder(upperDir(tree), 0o755, g.owner[0], g.owner[1]); err != nil {
+	if err := g.makeUpper(tree, 0o755, g.owner[0], g.owner[1]); err != nil {
 		return err
 	}
 	if len(g.layers[tree]) == 0 {
@@ -266,6 +274,14 @@ func (g *stage) makeFolder(dir string, mode uint32, user, group int) error {
 	return errors.Join(os.Mkdir(dir, 0o700), os.Chown(dir, g.ids.host(user), g.ids.host(group)), unix.Chmod(dir, mode))
 }
 
+// makeUpper must come before the tree's overlay is mounted.
+func (g *stage) makeUpper(tree runtimes.Tree, mode uint32, user, group int) error {
+	if err := g.makeFolder(upperDir(tree), mode, user, group); err != nil {
+		return err
+	}
+	return g.fill(tree, upperDir(tree))
+}
+
 // unmount leaves the mounts to the cell's processes. Like release, it can be called on nil.
 func (g *stage) unmount() {
 	if g == nil {
@@ -304,7 +320,7 @@ func (s *spawner) check(request cell.Request) error {
 		}
 		defer closeAll(mark)
 	}
-	g, err := s.newStage(storage, request.Size)
+	g, err := s.newStage(&sandbox{storage: storage, size: request.Size})
 	// A host whose disk is full today has not refused.
 	if g.release(); errors.Is(err, disk.ErrHostFull) {
 		return nil

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/cell"
 )
 
 var errMissing = errors.New("the host lacks a layer")
@@ -67,9 +68,9 @@ func openStore(dir string, budget int64) (*store, error) {
 
 var layerKey = regexp.MustCompile(`^[0-9a-f]{64}$`)
 
-// layerName has the tree in it, as the two are unpacked by different rules.
+// layerName has the tree in it, as they are unpacked by different rules.
 func layerName(tree runtimes.Tree, key string) (string, error) {
-	if !layerKey.MatchString(key) || (tree != runtimes.TreeRoot && tree != runtimes.TreeWorkspace) {
+	if !layerKey.MatchString(key) || (tree != runtimes.TreeRoot && tree != runtimes.TreeWorkspace && tree != cell.TreeMemory) {
 		return "", fmt.Errorf("%.20q and %.80q name no layer", tree, key)
 	}
 	return string(tree) + "-" + key, nil
@@ -162,6 +163,27 @@ func (s *store) publish(name string, lock int, unpack func(dir string) (int64, e
 	}
 	return unix.Rename(dir, path.Join(s.ready, name))
 }
+
+// scratch gives an empty folder, which goes with remove, or else after the spawner.
+func (s *store) scratch() (dir string, remove func(), err error) {
+	for {
+		dir = path.Join(s.partial, rand.Text())
+		if err := os.Mkdir(dir, 0o700); err != nil {
+			return "", nil, err
+		}
+		// A spawner that tidies may take it before it is locked.
+		lock, err := lockFolder(dir, unix.LOCK_EX)
+		if !errors.Is(err, fs.ErrNotExist) {
+			return dir, func() {
+				_ = os.RemoveAll(dir) // Or else tidy does.
+				closeAll(lock)
+			}, err
+		}
+	}
+}
+
+// room is what a layer may take. Half of the spare room is for that, so that a full disk still takes a layer, and no layer fills it.
+func (s *store) room() int64 { return max(1, s.free()-s.spare/2) }
 
 // keepTidy tidies after each call of noteGrowth, and goes on for as long as layers in use keep the store too large.
 func (s *store) keepTidy() {
