@@ -183,15 +183,14 @@ func (j Job) checkSandbox() error {
 		uses    []use
 	}{
 		{fixed, []use{
-			{"template", j.Template != ""}, {"image", j.Image != ""}, {"from", j.From != ""}, {"runtime", j.Runtime != ""},
+			{"template", j.Template != ""}, {"image", j.Image != ""}, {"runtime", j.Runtime != ""},
 			{"writable_root", j.WritableRoot}, {"network", j.Network != nil}, {"caches", j.Caches != nil}, {"build_limits.disk_mb", j.BuildLimits.DiskMB != 0},
 		}},
 		{"takes only timeout_s and output_bytes with sandbox, whose own limits hold for the rest", []use{sizes("limits", j.Limits)}},
 		{"cannot be used with sandbox", []use{
-			{"tests", len(j.Tests) > 0}, {"reuse", j.Reuse != ""}, {"build_template", j.BuildTemplate != nil},
+			{"tests", len(j.Tests) > 0}, {"remove", len(j.Remove) > 0}, {"reuse", j.Reuse != ""}, {"build_template", j.BuildTemplate != nil},
 			{"limits.cpu_s", j.Limits.CPUS != 0}, {"build_limits.cpu_s", j.BuildLimits.CPUS != 0},
 		}},
-		{"cannot be used with sandbox; take a snapshot instead", []use{{"keep_workspace", j.KeepWorkspace}}},
 		{"must be 1 with sandbox, as a command that has started is never tried again", []use{{"max_attempts", j.MaxAttempts > 1}}},
 		{"is above the limit of 8 MiB in a sandbox; write a file instead", []use{{"stdin", len(j.Stdin)+len(j.StdinBase64) > maxCommandStdinBytes}}},
 		{"cannot be used with context, which runs code", []use{

@@ -90,7 +90,12 @@ func (w liveWorker) RunJob(ctx context.Context, sandbox *live.Sandbox, message b
 func (a *admitter) prepareCommand(ctx context.Context, job *admitted, deliveries uint64) (err error) {
 	if job.sandbox != nil {
 		job.command, err = job.sandbox.Plan(job.Job)
-		job.request = runner.Request{Plan: job.command.Plan, Artifacts: job.Job.Artifacts}
+		job.request = runner.Request{Plan: job.command.Plan, Artifacts: job.Job.Artifacts, KeepWorkspace: job.Job.KeepWorkspace, ReplacesWorkspace: job.Job.From != ""}
+		if err == nil {
+			var parent store.Workspace
+			parent, job.request.InputBytes, err = a.findParent(ctx, job)
+			job.request.Base.Layers = parent.Layers
+		}
 		return err
 	}
 	if deliveries == 1 && a.holder.Runs(job.Queue, job.Job.Sandbox) {

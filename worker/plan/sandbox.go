@@ -9,6 +9,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/languages"
 )
 
 // SandboxLimits are a live sandbox's defaults.
@@ -96,14 +97,23 @@ type Command struct {
 	Context, Code string
 	CellEnv       []string
 	Cwd           string
-	// Private is the file that holds the job's code, if that is to be removed afterwards.
+	// Private is the file or folder that holds the job's code, if that is to be removed afterwards.
 	Private string
 }
 
 // MakeCommand plans a job in a settled sandbox.
 func MakeCommand(job jobs.Job, sandbox jobs.Sandbox, offer Offer, env Environment) (command Command, err error) {
 	command.Context, command.Code, command.Cwd = job.Context, job.Code, job.Cwd
-	private := job.Context == "" && offer.runsPrivately(job, sandbox)
+	private, built := job.Context == "" && offer.runsPrivately(job, sandbox), offer.buildsPrivately(job, sandbox)
+	sum := sha256.Sum256([]byte(job.ID))
+	privateName := "." + hex.EncodeToString(sum[:6]) + "-"
+	// A shell runs the tools of the sandbox's language, which need that language's variables.
+	if name, _ := offer.Profiles.Find(job.Language); offer.Profiles[name].CodeIsShell && name != sandbox.Language {
+		shell, own := offer.Profiles[name], offer.Profiles[sandbox.Language]
+		shell.Env, shell.OfflineEnv = OverlayEnv(own.Env, shell.Env), OverlayEnv(own.OfflineEnv, shell.OfflineEnv)
+		offer.Profiles = maps.Clone(offer.Profiles)
+		offer.Profiles[name] = shell
+	}
 	if job.Context != "" {
 		for _, name := range slices.Sorted(maps.Keys(job.Env)) {
 			command.CellEnv = append(command.CellEnv, name+"="+job.Env[name])
@@ -121,21 +131,31 @@ func MakeCommand(job jobs.Job, sandbox jobs.Sandbox, offer Offer, env Environmen
 		command.Files, command.Steps = command.Files[1:], command.Steps[len(command.Steps)-1:]
 	case private:
 		// Jobs run side by side, and the workspace may have a main file of its own. The name stays in the workspace, so that imports work.
-		main, sum := command.Files[0].Path, sha256.Sum256([]byte(job.ID))
-		command.Private = "." + hex.EncodeToString(sum[:6]) + "-" + main
+		main := command.Files[0].Path
+		command.Private = privateName + main
 		argv := slices.Clone(command.Steps[0].Argv)
 		command.Files[0].Path, argv[slices.Index(argv, main)] = command.Private, command.Private
 		command.Steps[0].Argv = argv
+	case built:
+		command.Private = privateName + "build"
+		command.buildIn(offer.profileIn(job, sandbox))
 	}
 	return command, nil
 }
 
 // runsPrivately reports whether a job's code can run under any name.
 func (o Offer) runsPrivately(job jobs.Job, sandbox jobs.Sandbox) bool {
+	profile := o.profileIn(job, sandbox)
+	return isOnlyCode(job) && profile.Build.IsZero() && slices.Contains(profile.RunOn(sandbox.Runtime).Argv, profile.Main)
+}
+
+func (o Offer) profileIn(job jobs.Job, sandbox jobs.Sandbox) languages.Profile {
 	name, _ := o.Profiles.Find(cmp.Or(job.Language, sandbox.Language))
-	profile := o.Profiles[name]
-	return job.Code != "" && job.Command.IsZero() && len(job.Steps) == 0 && !job.BuildOnly && profile.Build.IsZero() &&
-		slices.Contains(profile.RunOn(sandbox.Runtime).Argv, profile.Main)
+	return o.Profiles[name]
+}
+
+func isOnlyCode(job jobs.Job) bool {
+	return job.Code != "" && job.Command.IsZero() && len(job.Steps) == 0 && !job.BuildOnly
 }
 
 // Lane names the line in which a job waits for those before it in its sandbox, or is empty if it need wait for none.
@@ -144,7 +164,9 @@ func (o Offer) Lane(job jobs.Job, sandbox jobs.Sandbox) string {
 	switch {
 	case job.Context != "":
 		return language + "/" + job.Context
-	case job.Code != "" && !o.runsPrivately(job, sandbox):
+	case job.From != "":
+		return "the workspace"
+	case job.Code != "" && !o.runsPrivately(job, sandbox) && !o.buildsPrivately(job, sandbox):
 		return "the main file"
 	}
 	return ""

@@ -210,6 +210,9 @@ func SandboxEnded(state jobs.SandboxState) error {
 // Sandboxes gives a control that needs only NATS. Any worker or gateway answers it.
 func (b *Broker) Sandboxes() SandboxControl { return remoteControl{b} }
 
+// ErrNoControl reports that nobody who knows of live sandboxes can be reached.
+var ErrNoControl = fmt.Errorf("%w: live sandboxes need a running worker", errNoResponders)
+
 type remoteControl struct{ broker *Broker }
 
 // ask repeats a request that met a process which was stopping or frozen, as each is safe to repeat.
@@ -230,7 +233,7 @@ func ask[Answer any](ctx context.Context, r remoteControl, queue, id string, cal
 		case ctx.Err() != nil && err != nil:
 			return answer, context.Cause(ctx)
 		case errors.Is(err, nats.ErrNoResponders):
-			return answer, fmt.Errorf("%w: live sandboxes need a running worker", errNoResponders)
+			return answer, ErrNoControl
 		case errors.Is(err, context.DeadlineExceeded) && (tries < 3 || timeout > callTimeout && time.Since(began) < SaveTimeout):
 		case isRefusal && refused.kind == nil && tries < 3:
 		default:

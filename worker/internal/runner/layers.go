@@ -256,7 +256,12 @@ func (r *Run) Keep(ctx context.Context, holder store.Holder) (kept store.Workspa
 	if kept.Root, err = stored.Extend(ctx, holder, runtimes.TreeRoot, request.Base.Root, r.rootDrafts...); err != nil {
 		return kept, err
 	}
-	if kept.Layers, err = stored.Extend(ctx, holder, runtimes.TreeWorkspace, request.Base.Layers, r.workspaceDrafts...); err != nil {
+	if r.live != nil {
+		kept.Layers, err = r.live.keepWorkspace(ctx, holder, r)
+	} else {
+		kept.Layers, err = stored.Extend(ctx, holder, runtimes.TreeWorkspace, request.Base.Layers, r.workspaceDrafts...)
+	}
+	if err != nil {
 		return kept, err
 	}
 	if request.CanMount {

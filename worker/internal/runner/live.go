@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
@@ -37,6 +38,10 @@ type Live struct {
 	// raises has the limits of each build that runs.
 	raiseMutex sync.Mutex
 	raises     []*jobs.Limits
+
+	// freezing is held by whoever reads it frozen, so that no other thaws it meanwhile.
+	freezing sync.Mutex
+	lastKept atomic.Pointer[lastKept]
 }
 
 // layout is what a checkpoint needs of the sandbox that it is restored in, beyond what its request gives.
@@ -181,6 +186,7 @@ func (l *Live) Save(ctx context.Context, holder store.Holder, memory bool, read 
 	defer run.DropFiles()
 	var checkpoint *layers.Draft
 	defer func() { checkpoint.Close() }()
+	l.freezing.Lock()
 	if err = l.Freeze(ctx); err == nil {
 		err = run.readWorkspace(ctx)
 	}
@@ -191,7 +197,8 @@ func (l *Live) Save(ctx context.Context, holder store.Holder, memory bool, read 
 			saved.Lacks, err = fmt.Sprintf("Its memory could not be saved: %.300s.", err), nil
 		}
 	}
-	if read(); err != nil {
+	read()
+	if l.freezing.Unlock(); err != nil {
 		return saved, err
 	}
 	if !run.keepable {

@@ -18,7 +18,7 @@ import (
 // killTimeout bounds the wait for a cancelled command's end.
 const killTimeout = 15 * time.Second
 
-// Run is Runner.Run for a job in this sandbox. Of the request it takes the artifacts and the hooks.
+// Run is Runner.Run for a job in this sandbox. Of the request it takes the artifacts, the workspaces to start from and to keep, and the hooks.
 func (l *Live) Run(ctx context.Context, command plan.Command, request Request, result *jobs.Result) (*Run, error) {
 	run := &Run{runner: l.opened.runner, request: request, result: result}
 	result.Warm, result.Image = true, l.ImageDigest()
@@ -26,7 +26,13 @@ func (l *Live) Run(ctx context.Context, command plan.Command, request Request, r
 		before, _ := l.egress.Records()
 		defer func() { result.Egress = append(result.Egress, l.egressSince(before)...) }()
 	}
-	err := l.writeFiles(ctx, command.Files)
+	var err error
+	if request.ReplacesWorkspace {
+		err = l.takeWorkspace(ctx, run)
+	}
+	if err == nil {
+		err = l.writeFiles(ctx, command.Files)
+	}
 	if request.OnStage("load"); err == nil {
 		request.OnStart()
 		err = l.runSteps(ctx, run, command)
@@ -35,6 +41,9 @@ func (l *Live) Run(ctx context.Context, command plan.Command, request Request, r
 		removeCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), killTimeout)
 		_ = l.Remove(removeCtx, command.Private) // The program may have removed it, or the sandbox be gone.
 		cancel()
+	}
+	if err == nil && request.KeepWorkspace && l.alive() {
+		l.readToKeep(ctx, run)
 	}
 	if err != nil || len(request.Artifacts) == 0 {
 		return run, err

@@ -70,6 +70,8 @@ type Request struct {
 	Base store.Workspace
 	// Live is set if the request is for a live sandbox, and so for OpenLive.
 	Live bool
+	// ReplacesWorkspace is set for a job in a live sandbox that starts from Base or Origin.
+	ReplacesWorkspace bool
 	// CanMount is set if the runtime can mount layers on this host.
 	CanMount bool
 	// Origin is a workspace that was kept as one archive, in place of Base.Layers, or nil.
@@ -126,6 +128,8 @@ type Run struct {
 	egress  *egress.Session
 	spool   spool.Spool
 	sandbox *pool.Lease
+	// live is set if the workspace to keep is that of a live sandbox.
+	live *Live
 	// hitLimit is set once a step in this sandbox has hit a limit. Such a sandbox is not reused.
 	hitLimit       bool
 	workspaceBytes int64
