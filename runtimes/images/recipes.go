@@ -64,8 +64,8 @@ var recipes = []recipe{
 		packages: strings.Fields(`python3 python3-pip python3-venv python3-setuptools python3-pytest
 			python3-numpy libopenblas0-pthread python3-pandas python3-matplotlib python3-scipy python3-sympy
 			python3-sklearn python3-sortedcontainers python3-networkx python3-requests python3-pil python3-seaborn
-			python3-openpyxl python3-yaml fonts-wqy-microhei`),
-		omit: strings.Fields(`libjs-jquery libjs-jquery-ui python3-fs python3-lxml python3-pil.imagetk
+			python3-openpyxl python3-yaml python3-ipython fonts-wqy-microhei`),
+		omit: strings.Fields(`libjs-jquery libjs-jquery-ui python3-fs python3-jedi python3-lxml python3-pil.imagetk
 			python3-ufolib2 unicode-data`),
 		env: []string{"PATH=" + searchPath, "PYTHONUSERBASE=" + installDir, "MPLBACKEND=Agg"},
 	},

@@ -4,7 +4,7 @@
 python:
   aliases: [py, python3, py3]
   extensions: [.py]
-  image: sandpit/python:e900ea8c81cd
+  image: sandpit/python:c0dce0b3a9d3
   shell: bash
   main: main.py
   check: [python3, -c, "compile(open('main.py', 'rb').read(), 'main.py', 'exec')"]

@@ -33,7 +33,7 @@ python3 -m compileall -q -f -j0 --invalidation-mode unchecked-hash /usr/lib/pyth
 echo "stage: listing fonts"
 python3 - "$cjk" /var/cache/matplotlib <<'END'
 import dataclasses, io, sys, warnings
-import matplotlib.pyplot, numpy.testing, pip, pytest, seaborn
+import IPython, matplotlib.pyplot, numpy.testing, pip, pytest, seaborn
 from matplotlib import font_manager
 
 # Programs ask for the fonts of their authors' desktops by name.
