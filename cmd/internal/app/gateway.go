@@ -18,6 +18,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
 // newGateway creates the HTTP gateway. workerReady is nil unless a worker runs in the same process.
@@ -25,7 +26,8 @@ func (s gatewaySettings) newGateway(p *Process, servers *Servers, ledger *ledger
 	p.Metrics.WatchDeployment(servers.Store)
 	return gateway.New(gateway.Config{
 		Ledger: ledger, Broker: servers.Broker, Store: servers.Store, Log: p.Log, Version: p.Version, BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
-		Metrics: p.Metrics.Handler(), Observe: p.Metrics.Request,
+		Sandboxes: &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: ledger, Log: p.Log},
+		Metrics:   p.Metrics.Handler(), Observe: p.Metrics.Request,
 		Dashboard: dashboard.New(ledger, servers.Broker, servers.Store, p.Log), WorkerReady: workerReady,
 	})
 }

@@ -36,10 +36,11 @@ func TestEveryRouteWithNoTokenAndWithAnotherQueues(t *testing.T) {
 	owner := startGateway(t, gateway.Config{Metrics: http.NotFoundHandler()})
 	stranger := owner.withToken(t, store.Token{Queues: []string{"other"}})
 	owner.send(t, "POST /v1/jobs", asJSON(t, shell("theirs", "true"))).want(t, http.StatusAccepted)
+	owner.send(t, "POST /v1/sandboxes?wait_s=0", `{"id":"theirs","language":"bash"}`).want(t, http.StatusAccepted)
 	body, checked := asJSON(t, map[string]string{"language": "bash", "code": "true"}), 0
 	for path, operations := range read[description](t, owner.send(t, "GET /openapi.json", ""), http.StatusOK).Paths {
 		for method, operation := range operations {
-			line := strings.ToUpper(method) + " " + strings.NewReplacer("{id}", "theirs", "{path}", "a.txt").Replace(path)
+			line := strings.ToUpper(method) + " " + strings.NewReplacer("{id}", "theirs", "{path}", "a.txt", "{port}", "8000", "{process}", "1").Replace(path)
 			checked++
 			t.Run(line, func(t *testing.T) {
 				if path == "/healthz" || path == "/readyz" {
@@ -62,7 +63,7 @@ func TestEveryRouteWithNoTokenAndWithAnotherQueues(t *testing.T) {
 			})
 		}
 	}
-	if checked < 15 {
+	if checked < 50 {
 		t.Errorf("only %d routes are described", checked)
 	}
 	for _, line := range []string{"GET /", "GET /v1/nothing", "PUT /v1/jobs", "POST /guess/run_code", "GET /guess/v1/ping"} {
@@ -72,6 +73,9 @@ func TestEveryRouteWithNoTokenAndWithAnotherQueues(t *testing.T) {
 	stranger.send(t, "GET /v1/jobs?queue=other,default", "").problem(t, http.StatusForbidden, "")
 	owner.withSecret("").send(t, "POST /"+stranger.token+"/run_code?queue=default", body).problem(t, http.StatusForbidden, "")
 
+	stranger.send(t, "POST /v1/sandboxes", `{"language":"bash","queue":"default"}`).problem(t, http.StatusForbidden, "")
+	equal(t, "the stranger's sandboxes", len(read[api.SandboxPage](t, stranger.send(t, "GET /v1/sandboxes", ""), http.StatusOK).Sandboxes), 0)
+	equal(t, "state", read[jobs.SandboxState](t, owner.send(t, "GET /v1/sandboxes/theirs", ""), http.StatusOK).State, jobs.SandboxQueued)
 	equal(t, "status", read[jobs.Result](t, owner.send(t, "GET /v1/jobs/theirs", ""), http.StatusOK).Status, jobs.StatusQueued)
 	owner.send(t, "POST /v1/jobs/theirs/cancel?wait=true", "").want(t, http.StatusOK)
 	equal(t, "the owner's history", len(read[api.Page](t, owner.send(t, "GET /v1/jobs", ""), http.StatusOK).Jobs), 1)

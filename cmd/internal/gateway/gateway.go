@@ -2,7 +2,7 @@
 //
 // The packages api, mcp and fusion each give a list of routes, and dashboard gives a handler. This package joins them.
 // They share web (requests, replies and errors), access (tokens), upload (request bodies), intake (submitting jobs),
-// results (loading results), search (filters of history) and memory (budgets for large bodies and results).
+// ports (servers inside sandboxes), results (loading results), search (filters of history) and memory (budgets for large bodies and results).
 package gateway
 
 import (
@@ -31,7 +31,6 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/results"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/upload"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
-	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -62,13 +61,10 @@ type Store interface {
 	Ready(ctx context.Context) error
 }
 
-// Sandboxes is what the gateway's packages need of live sandboxes.
+// Sandboxes is what the gateway's packages need of live sandboxes. The gateway also runs it.
 type Sandboxes interface {
-	broker.SandboxControl
-	// Dial connects to a sandbox's holder. It resumes a paused sandbox, and waits for a queued one.
-	Dial(ctx context.Context, queue, id string) (net.Conn, error)
-	// Secret gives the key from which a sandbox's links are derived.
-	Secret(ctx context.Context, queue, id string) ([]byte, error)
+	api.Sandboxes
+	Run(ctx context.Context, queues []string) error
 }
 
 // Config sets up a gateway. Ledger, Broker, Store and Log are required, and the database must have been migrated.
@@ -127,6 +123,9 @@ func New(config Config) (*Gateway, error) {
 		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Version: config.Version, Log: config.Log}.Routes(newBudget()),
 		g.healthRoutes(),
 	)
+	if config.Sandboxes != nil {
+		routes = append(routes, api.SandboxRoutes(config.Sandboxes, offers)...)
+	}
 	router := &web.Router{
 		Tokens: access.NewAuthenticator(config.Store), Bodies: bodies, Results: results.Loader{Ledger: config.Ledger, Budget: newBudget()},
 		StallTimeout: config.Patience, Log: config.Log, Observe: config.Observe, Rewrite: fusion.TakeTokenFromPath,
@@ -158,7 +157,13 @@ func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) 
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	var group sync.WaitGroup
-	var serveErr, ledgerErr error
+	var serveErr, ledgerErr, sandboxesErr error
+	if g.config.Sandboxes != nil {
+		group.Go(func() {
+			defer stop()
+			sandboxesErr = g.config.Sandboxes.Run(requests, nil)
+		})
+	}
 	group.Go(func() {
 		defer stop()
 		ledgerErr = g.config.Ledger.Run(requests, nil, ready)
@@ -182,7 +187,7 @@ func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) 
 	}
 	endRequests(errStopping)
 	group.Wait()
-	return errors.Join(serveErr, ledgerErr)
+	return errors.Join(serveErr, ledgerErr, sandboxesErr)
 }
 
 func (g *Gateway) healthRoutes() []web.Route {

@@ -35,6 +35,8 @@ func TestNewFieldsAreRefusedWhileAWorkerWouldRejectThem(t *testing.T) {
 		refused := client.send(t, "POST /v1/jobs", `{"language":"bash",`+members+`}`).problem(t, http.StatusUnprocessableEntity, field)
 		contains(t, refused.Detail, "an earlier release, old,")
 	}
+	client.send(t, "POST /v1/sandboxes", `{"language":"bash"}`).problem(t, http.StatusUnprocessableEntity, "sandbox")
+	client.send(t, "POST /v1/jobs", `{"sandbox":"a","command":":"}`).problem(t, http.StatusUnprocessableEntity, "sandbox")
 	client.send(t, "POST /v1/jobs", `{"language":"bash","code":":"}`).want(t, http.StatusAccepted)
 
 	checkIn("old", "default", store.WorkerDraining, earlier)

@@ -1,4 +1,4 @@
-// Package api is Sandpit's own HTTP API for jobs and templates, under /v1, and the OpenAPI description of all the gateway's routes.
+// Package api is Sandpit's own HTTP API for jobs, templates and live sandboxes, under /v1, and the OpenAPI description of all the gateway's routes.
 package api
 
 import (
@@ -85,6 +85,7 @@ var (
 		{Name: "queue", Type: []string{}, Doc: "Defaults to all that the token reaches."},
 		{Name: "status", Type: []string{}, Doc: "Any of these."},
 		{Name: "id", Type: "", Doc: "Only jobs with this id."},
+		{Name: "sandbox", Type: "", Doc: "Only the commands of the live sandbox with this id."},
 		{Name: "language", Type: "", Doc: "A profile's name, or an alias of a built-in one."},
 		{Name: "label", Type: []string{}, Doc: "name=value. A job must have them all."},
 		{Name: "since", Type: time.Time{}, Doc: "Submitted at or after this time."},
@@ -206,20 +207,27 @@ func waitContext(c *web.Call) (ctx context.Context, cancel context.CancelFunc, e
 	if !c.Query.Has("wait_s") {
 		return c.Context(), func() {}, nil
 	}
+	limit, err := waitSeconds(c)
+	if err != nil {
+		return nil, nil, err
+	}
+	ctx, cancel = context.WithTimeoutCause(c.Context(), limit, errWaitOver)
+	return ctx, cancel, nil
+}
+
+func waitSeconds(c *web.Call) (time.Duration, error) {
 	const day = 24 * 60 * 60
 	seconds, err := strconv.ParseFloat(c.Query.Get("wait_s"), 64)
 	if inRange := seconds >= 0 && seconds <= day; err != nil || !inRange {
-		return nil, nil, web.Refuse(http.StatusBadRequest, "wait_s", "must be a number from 0 to %d, not %.32q", day, c.Query.Get("wait_s"))
+		return 0, web.Refuse(http.StatusBadRequest, "wait_s", "must be a number from 0 to %d, not %.32q", day, c.Query.Get("wait_s"))
 	}
-	ctx, cancel = context.WithTimeoutCause(c.Context(), time.Duration(seconds*float64(time.Second)), errWaitOver)
-	return ctx, cancel, nil
+	return time.Duration(seconds * float64(time.Second)), nil
 }
 
 // findJob checks the queue and the id in the URL, and gives them to lookup.
 func findJob(c *web.Call, lookup broker.Lookup) (jobs.Result, error) {
-	queue, err := c.Queue()
-	id := c.Request.PathValue("id")
-	if err := cmp.Or(err, jobs.CheckID(id)); err != nil {
+	queue, id, err := named(c)
+	if err != nil {
 		return jobs.Result{}, err
 	}
 	return lookup(c.Context(), queue, id)

@@ -15,6 +15,9 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 )
 
+// anyMethod stands in the pattern of a route that claims its requests, whatever their method.
+const anyMethod = "ANY"
+
 var pathParameter = regexp.MustCompile(`\{(\w+)\}`)
 
 // WithDescription adds the route /openapi.json, which describes all the routes from their Go types.
@@ -32,7 +35,9 @@ func describe(routes []web.Route, version string) *huma.OpenAPI {
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Status](), reflect.TypeFor[statusSchema]())
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Kind](), reflect.TypeFor[kindSchema]())
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.CheckMode](), reflect.TypeFor[checkModeSchema]())
-	schemas.Schema(reflect.TypeFor[jobs.Job](), true, "")
+	for _, request := range []any{jobs.Job{}, jobs.Sandbox{}, jobs.Process{}} {
+		schemas.Schema(reflect.TypeOf(request), true, "")
+	}
 	strict := map[string]bool{}
 	for name := range schemas.Map() {
 		strict[name] = true
@@ -46,11 +51,17 @@ func describe(routes []web.Route, version string) *huma.OpenAPI {
 		},
 	}
 	for _, route := range routes {
-		if !route.Unlisted {
+		if path, every := strings.CutPrefix(route.Pattern, anyMethod); every && !route.Unlisted {
+			for _, method := range []string{"get", "post", "put", "patch", "delete"} {
+				one := route
+				one.Pattern, one.Name, one.Query = strings.ToUpper(method)+path, method+route.Name, queueOnly
+				description.AddOperation(describeRoute(one, schemas))
+			}
+		} else if !route.Unlisted {
 			description.AddOperation(describeRoute(route, schemas))
 		}
 	}
-	// Only a job refuses unknown fields. Replies may gain some.
+	// Only requests refuse unknown fields. Replies may gain some.
 	for name, schema := range schemas.Map() {
 		schema.AdditionalProperties = !strict[name]
 	}
@@ -61,6 +72,10 @@ func describeRoute(r web.Route, schemas huma.Registry) *huma.Operation {
 	schemaOf := func(value any) *huma.Schema { return schemas.Schema(reflect.TypeOf(value), true, "") }
 	content := func(value any) map[string]*huma.MediaType {
 		switch value := value.(type) {
+		case nil:
+			return nil
+		case SandboxFrame:
+			return map[string]*huma.MediaType{linesType: {Schema: schemaOf(value)}}
 		case web.MediaType:
 			return map[string]*huma.MediaType{string(value): {}}
 		case jobs.Frame:
@@ -85,7 +100,7 @@ func describeRoute(r web.Route, schemas huma.Registry) *huma.Operation {
 		operation.Parameters = append(operation.Parameters, &huma.Param{Name: p.Name, In: "query", Description: p.Doc, Schema: schemaOf(p.Type)})
 	}
 	if r.Body != nil {
-		operation.RequestBody = &huma.RequestBody{Required: true, Content: content(r.Body)}
+		operation.RequestBody = &huma.RequestBody{Required: !r.OptionalBody, Content: content(r.Body)}
 	}
 	for status, reply := range r.Replies {
 		operation.Responses[strconv.Itoa(status)] = &huma.Response{Description: http.StatusText(status), Content: content(reply)}

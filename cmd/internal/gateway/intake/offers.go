@@ -96,6 +96,21 @@ func (o *Offers) readSince(ctx context.Context, oldest time.Time) (*snapshot, er
 
 // Check returns an error if no live worker of the job's queue would take it. With no worker up, any job may wait for one.
 func (o *Offers) Check(ctx context.Context, job jobs.Job) error {
+	return o.check(ctx, job.Queue, job, func(offer plan.Offer) error {
+		// Only its sandbox's holder can judge a command.
+		if job.Sandbox != "" {
+			return nil
+		}
+		return templates.Offered(job, offer)
+	})
+}
+
+// CheckSandbox is Check for a live sandbox, whose commands any worker of the queue must understand.
+func (o *Offers) CheckSandbox(ctx context.Context, sandbox jobs.Sandbox) error {
+	return o.check(ctx, sandbox.Queue, jobs.Job{Sandbox: "any"}, func(offer plan.Offer) error { return plan.CheckSandbox(sandbox, offer) })
+}
+
+func (o *Offers) check(ctx context.Context, queue string, job jobs.Job, offered func(plan.Offer) error) error {
 	// An old snapshot may accept a job, as the worker checks it again. A refusal is final, so it needs a new snapshot.
 	now := time.Now()
 	var refusal error
@@ -104,7 +119,7 @@ func (o *Offers) Check(ctx context.Context, job jobs.Job) error {
 		if err != nil {
 			return err
 		}
-		if refusal = found.check(job); refusal == nil {
+		if refusal = found.check(queue, job, offered); refusal == nil {
 			break
 		}
 	}
@@ -129,20 +144,19 @@ func (o *Offers) hasWorkers(ctx context.Context, queue string) bool {
 	return err == nil && len(found.byQueue[queue].Offers) > 0
 }
 
-func (s *snapshot) check(job jobs.Job) (first error) {
+func (s *snapshot) check(queue string, job jobs.Job, offered func(plan.Offer) error) (first error) {
 	// Any of a queue's workers may be handed the job, and one that does not know a field rejects it for good.
-	if worker, found := s.outdated[job.Queue]; found {
+	if worker, found := s.outdated[queue]; found {
 		if field := plan.FieldUnknownTo(worker.jobFormat, job); field != "" {
 			return &plan.NotOfferedError{Field: field, Problem: fmt.Sprintf(
-				"the queue %s still has a worker of an earlier release, %s, which would reject this field; upgrade it first", job.Queue, worker.id)}
+				"the queue %s still has a worker of an earlier release, %s, which would reject this field; upgrade it first", queue, worker.id)}
 		}
 	}
-	// Only its sandbox's holder can judge a command.
-	if s.unreadable[job.Queue] || job.Sandbox != "" {
+	if s.unreadable[queue] {
 		return nil
 	}
-	for _, offer := range s.byQueue[job.Queue].Offers {
-		err := templates.Offered(job, offer)
+	for _, offer := range s.byQueue[queue].Offers {
+		err := offered(offer)
 		if err == nil {
 			return nil
 		}

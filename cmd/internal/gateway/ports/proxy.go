@@ -196,7 +196,8 @@ func (t Target) relocate(location string, request *http.Request) string {
 	}
 	// Resolving removes every step up.
 	to = from.ResolveReference(&url.URL{Path: to.Path, RawPath: to.RawPath, RawQuery: to.RawQuery, Fragment: to.Fragment, Host: to.Host})
-	if t.Queue != "" {
+	// Otherwise the server could name another queue.
+	if t.Queue != "" || t.Prefix != "" && !t.ByLink && strings.Contains(to.RawQuery, "queue=") {
 		to.RawQuery = strings.TrimSuffix("queue="+t.Queue+"&"+to.RawQuery, "&")
 	}
 	to.Scheme, to.Host = "", ""

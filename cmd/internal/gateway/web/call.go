@@ -81,10 +81,18 @@ func (c *Call) TraceParent() string {
 	return traceParentForm.FindString(c.Request.Header.Get("Traceparent"))
 }
 
+// CheckEncoding refuses a body that is compressed.
+func (c *Call) CheckEncoding() error {
+	if encoding := c.Request.Header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
+		return Refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send the body uncompressed", encoding)
+	}
+	return nil
+}
+
 // ReadBody receives the request's JSON body, of at most limit bytes.
 func (c *Call) ReadBody(limit int64) (upload.Body, error) {
-	if encoding := c.Request.Header.Get("Content-Encoding"); encoding != "" && !strings.EqualFold(encoding, "identity") {
-		return upload.Body{}, Refuse(http.StatusUnsupportedMediaType, "Content-Encoding", "%.32q is not supported; send plain JSON", encoding)
+	if err := c.CheckEncoding(); err != nil {
+		return upload.Body{}, err
 	}
 	return c.router.Bodies.Receive(c.Context(), c.Caller.ID, &timedBody{call: c}, c.Request.ContentLength, limit)
 }

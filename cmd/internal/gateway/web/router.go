@@ -21,6 +21,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/upload"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sandboxio"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
@@ -36,6 +37,8 @@ type Route struct {
 	// Body and the values of Replies are examples of their Go types, or a MediaType.
 	Body    any
 	Replies map[int]any
+	// OptionalBody tells the description that Body may be left out.
+	OptionalBody bool
 	// RetryStatus, if set, replaces the statuses 429 and 503, for clients that try again only after another.
 	RetryStatus int
 	// Streams marks a route whose requests may last any time. They end once their token is revoked, and an error breaks a reply that has begun.
@@ -291,6 +294,9 @@ func Explain(err error) *Problem {
 	}
 	if notOffered, ok := errors.AsType[*plan.NotOfferedError](err); ok {
 		return Refuse(http.StatusUnprocessableEntity, notOffered.Field, "%s", notOffered.Problem)
+	}
+	if refusal, ok := errors.AsType[*sandboxio.Error](err); ok {
+		return Refuse(refusal.Status(), "", "%.1000s", refusal.Message)
 	}
 	if errors.Is(err, upload.ErrIncomplete) && errors.Is(err, os.ErrDeadlineExceeded) {
 		return Refuse(http.StatusRequestTimeout, "", "the body stalled, or came slower than %d KiB a second", minRate>>10)
