@@ -51,6 +51,7 @@ func installWheel(t *testing.T) (site string) {
 func serve(t *testing.T) (address *url.URL, token string) {
 	r := rig.New(t)
 	testenv.Image(t, "bash")
+	testenv.Image(t, "python")
 	r.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}})
 	create := exec.Command(testenv.Sandpit(t), "token", "create", "--reuse")
 	create.Env = testenv.Environ("SANDPIT_NATS_URL="+r.NATSURL, "SANDPIT_DATABASE_URL="+r.DatabaseURL)
@@ -100,9 +101,15 @@ func TestTheInstalledWheel(t *testing.T) {
 
 	page, err := os.ReadFile(filepath.Join(testenv.Root(t), "docs", "python.md"))
 	must.Succeed(t, err)
-	_, example, _ := strings.Cut(string(page), "```python\n")
-	example, _, _ = strings.Cut(example, "```")
-	if got := python(t, env, "-c", example); got != "succeeded 42\n\n1\n2\n3\n[True, False, True, False]\n" {
-		t.Fatalf("the manual's example printed %q", got)
+	for heading, want := range map[string]string{
+		"# Python client":   "succeeded 42\n\n1\n2\n3\n[True, False, True, False]\n",
+		"## Live sandboxes": "index.html\n42\nhello\n",
+	} {
+		_, section, _ := strings.Cut(string(page), heading)
+		_, example, _ := strings.Cut(section, "```python\n")
+		example, _, _ = strings.Cut(example, "```")
+		if got := python(t, env, "-c", example); got != want {
+			t.Errorf("the example under %q printed %q", heading, got)
+		}
 	}
 }

@@ -11,9 +11,12 @@ import httpx
 
 from . import _folders as folders
 from . import _protocol as protocol
+from . import _sandbox as live
 from ._errors import InvalidJobError, check
 from ._job import Job, prepare
 from ._result import Frame, Result, read_result
+from ._sandbox import AsyncSandbox, Snapshot, Starting
+from ._wire import AsyncWire
 
 
 class AsyncClient:
@@ -23,6 +26,7 @@ class AsyncClient:
                  retry_for: float = 120) -> None:
         self._http = httpx.AsyncClient(**protocol.http_options(url, token))
         self._queue, self._retry_for = queue, retry_for
+        self._wire = AsyncWire(self._http, self.run, self.submit, queue, retry_for)
 
     async def __aenter__(self) -> AsyncClient:
         return self
@@ -101,6 +105,22 @@ class AsyncClient:
             for task in pending:
                 task.cancel()
             await asyncio.gather(*pending, return_exceptions=True)
+
+    def sandbox(self, **fields: Any) -> Starting:
+        return Starting(live.create(self._wire, fields))
+
+    async def get_sandbox(self, sandbox_id: str, *, queue: str | None = None) -> AsyncSandbox:
+        return await live.find(self._wire, sandbox_id, queue)
+
+    def sandboxes(self, *, labels: dict[str, str] | None = None, states: Iterable[str] = live.ALIVE,
+                  queue: str | None = None) -> AsyncIterator[AsyncSandbox]:
+        return live.search(self._wire, labels, states, queue)
+
+    async def snapshots(self, *, queue: str | None = None) -> list[Snapshot]:
+        return await live.snapshots(self._wire, queue)
+
+    async def remove_snapshot(self, snapshot_id: str, *, queue: str | None = None) -> None:
+        await live.remove_snapshot(self._wire, snapshot_id, queue)
 
     async def _run_or_reject(self, job: dict[str, Any], slots: asyncio.Semaphore) -> Result:
         async with slots:

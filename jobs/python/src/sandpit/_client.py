@@ -12,9 +12,12 @@ import httpx
 
 from . import _folders as folders
 from . import _protocol as protocol
+from . import _sandbox as live
+from ._blocking import BlockingWire, Sandbox, finish, iterate
 from ._errors import InvalidJobError, check
 from ._job import Job, prepare
 from ._result import Frame, Result, read_result
+from ._sandbox import Snapshot
 
 
 class Client:
@@ -28,6 +31,7 @@ class Client:
                  retry_for: float = 120) -> None:
         self._http = httpx.Client(**protocol.http_options(url, token))
         self._queue, self._retry_for = queue, retry_for
+        self._wire = BlockingWire(self._http, self.run, self.submit, queue, retry_for)
 
     def __enter__(self) -> Client:
         return self
@@ -111,6 +115,25 @@ class Client:
                 yield pending.popleft().result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def sandbox(self, **fields: Any) -> Sandbox:
+        """Create a live sandbox, and wait until it runs. A `with` block ends it."""
+        return Sandbox(finish(live.create(self._wire, fields)))
+
+    def get_sandbox(self, sandbox_id: str, *, queue: str | None = None) -> Sandbox:
+        """Give a sandbox that was created earlier."""
+        return Sandbox(finish(live.find(self._wire, sandbox_id, queue)))
+
+    def sandboxes(self, *, labels: dict[str, str] | None = None, states: Iterable[str] = live.ALIVE,
+                  queue: str | None = None) -> Iterator[Sandbox]:
+        """Yield sandboxes, newest first. By default those that have ended are left out."""
+        return (Sandbox(found) for found in iterate(live.search(self._wire, labels, states, queue)))
+
+    def snapshots(self, *, queue: str | None = None) -> list[Snapshot]:
+        return finish(live.snapshots(self._wire, queue))
+
+    def remove_snapshot(self, snapshot_id: str, *, queue: str | None = None) -> None:
+        finish(live.remove_snapshot(self._wire, snapshot_id, queue))
 
     def _run_or_reject(self, job: dict[str, Any]) -> Result:
         try:

@@ -20,11 +20,15 @@ class InvalidJobError(SandpitError):
 
 
 class ConflictError(InvalidJobError):
-    """Another job has this id."""
+    """Another job or sandbox has this id, or the call does not fit the present state."""
 
 
 class NotFoundError(SandpitError):
-    """There is no such job, queue or artifact."""
+    """There is no such job, queue, artifact, sandbox, file or process."""
+
+
+class SandboxEndedError(NotFoundError):
+    """The live sandbox has ended."""
 
 
 class UnavailableError(SandpitError):

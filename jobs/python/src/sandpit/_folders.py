@@ -39,6 +39,21 @@ class _Upload(io.BytesIO):
 
 def upload_job(folder: Folder, to: str, git: bool, exclude: Iterable[str], fields: dict[str, Any]) -> dict[str, Any]:
     """Give the job that unpacks the folder, and keeps its workspace."""
+    packed = _Upload()
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as archive:
+        disk_bytes = _add(archive, folder, git, exclude)
+    job = _job('mkdir -p "$0" && exec tar -xzopf - -C "$0"', to, max(128, disk_bytes // MB + 16), fields)
+    return {**job, "stdin": packed.getvalue(), "keep_workspace": True}
+
+
+def pack(folder: Folder, file: IO[bytes], git: bool, exclude: Iterable[str]) -> None:
+    """Write a folder's content as an archive that is not compressed."""
+    with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        _add(archive, folder, git, exclude)
+
+
+def _add(archive: tarfile.TarFile, folder: Folder, git: bool, exclude: Iterable[str]) -> int:
+    """Add a folder's content, and give the room that it takes on a disk."""
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
     if git and not Path(folder, ".git").is_dir():
         raise InvalidJobError(f"{folder} has no .git folder; a worktree's or a submodule's lies elsewhere")
@@ -57,12 +72,9 @@ def upload_job(folder: Folder, to: str, git: bool, exclude: Iterable[str], field
         disk_bytes += entry.size + 4096
         return entry
 
-    packed = _Upload()
-    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1, format=tarfile.GNU_FORMAT) as archive:
-        for name in sorted(os.listdir(folder)):
-            archive.add(Path(folder, name), name, filter=choose)
-    job = _job('mkdir -p "$0" && exec tar -xzopf - -C "$0"', to, max(128, disk_bytes // MB + 16), fields)
-    return {**job, "stdin": packed.getvalue(), "keep_workspace": True}
+    for name in sorted(os.listdir(folder)):
+        archive.add(Path(folder, name), name, filter=choose)
+    return disk_bytes
 
 
 def check_uploaded(result: Result) -> Result:
@@ -107,14 +119,18 @@ class _LeftOut(Exception):
     """One entry cannot be saved safely."""
 
 
-def unpack(packed: bytes, folder: Folder, git: bool, max_mb: int) -> dict[str, str]:
-    """Save an archive below a folder, and give the entries that were left out, each with the reason."""
+def unpack(packed: bytes | IO[bytes], folder: Folder, git: bool, max_mb: int) -> dict[str, str]:
+    """Save an archive below a folder, and give the entries that were left out, each with the reason.
+
+    An artifact's bytes are compressed, and a live sandbox's file is not.
+    """
+    file = io.BytesIO(packed) if isinstance(packed, bytes) else packed
     top = Path(folder)
     top.mkdir(parents=True, exist_ok=True)
     saver = _Saver(top, git, max_mb)
     left_out: dict[str, str] = {}
     try:
-        with tarfile.open(fileobj=io.BytesIO(packed), mode="r|gz", tarinfo=_Entry) as archive:
+        with tarfile.open(fileobj=file, mode="r|gz" if isinstance(packed, bytes) else "r|", tarinfo=_Entry) as archive:
             for count, entry in enumerate(archive):
                 if count == MAX_ENTRIES:
                     raise SandpitError(f"the folder has more than {MAX_ENTRIES} entries")

@@ -72,6 +72,8 @@ class Job(_Origin, total=False):
     cwd: str
     user: str
     writable_root: bool
+    sandbox: str
+    context: str
     files: list[File]
     stdin: str | bytes
     stdin_base64: str

@@ -53,19 +53,26 @@ class Call:
 
 
 def submit(job: dict[str, Any], queue: str | None, wait: bool) -> Call:
+    return Call("POST", job["id"], "/v1/jobs", _params(None if job.get("queue") else queue, wait), encode(job, "job"))
+
+
+def encode(fields: dict[str, Any], what: str) -> bytes:
     try:
-        content = json.dumps(job, allow_nan=False).encode()
+        return json.dumps(fields, allow_nan=False).encode()
     except (TypeError, ValueError) as error:
-        raise InvalidJobError(f"the job is not JSON: {error}") from error
-    return Call("POST", job["id"], "/v1/jobs", _params(None if job.get("queue") else queue, wait), content)
+        raise InvalidJobError(f"the {what} is not JSON: {error}") from error
 
 
 def about(method: str, job_id: str, queue: str | None, suffix: str = "", wait: bool = False) -> Call:
-    # Dots too, or ".." would be read as a step up the path.
-    segment = quote(job_id, safe="").replace(".", "%2E")
-    if not segment:
+    return Call(method, job_id, f"/v1/jobs/{segment(job_id)}{suffix}", _params(queue, wait))
+
+
+def segment(name: str) -> str:
+    """Give an id as a part of a path."""
+    if not name:
         raise InvalidJobError("id: is empty", field="id")
-    return Call(method, job_id, f"/v1/jobs/{segment}{suffix}", _params(queue, wait))
+    # Dots too, or ".." would be read as a step up the path.
+    return quote(name, safe="").replace(".", "%2E")
 
 
 def artifact(result: Result, path: str) -> bytes | Call:
@@ -96,7 +103,7 @@ def check_concurrency(concurrency: int) -> None:
 class Retries:
     """Paces the tries at one call. The time counts from the first of a run of faults."""
 
-    def __init__(self, retry_for: float, job_id: str) -> None:
+    def __init__(self, retry_for: float, job_id: str | None = None) -> None:
         self._retry_for = retry_for
         self._job_id = job_id
         self.reset()

@@ -75,6 +75,8 @@ class Result(_Output):
     raw: dict[str, Any] = field(default_factory=dict, repr=False)
     tests: list[TestResult] = field(default_factory=list, repr=False)
     tests_passed: int = 0
+    displays: list[dict[str, str]] = field(default_factory=list, repr=False)
+    cell: dict[str, Any] | None = field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -84,6 +86,12 @@ class Result(_Output):
     def template(self) -> str:
         """The template that the job ran in, as name:version, or empty."""
         return str(self.raw.get("template", ""))
+
+    @property
+    def value(self) -> str | None:
+        """The text of the last expression's value, if code that ran in a context had one."""
+        index = (self.cell or {}).get("value")
+        return None if index is None or index >= len(self.displays) else self.displays[index].get("text/plain")
 
     @property
     def finished(self) -> bool:
@@ -107,12 +115,13 @@ class Frame:
 
 
 def read_result(raw: dict[str, Any]) -> Result:
-    known = _known(Result, raw)
-    known["tests"] = [TestResult(**_known(TestResult, test)) for test in raw.get("tests") or []]
+    known = known_fields(Result, raw)
+    known["tests"] = [TestResult(**known_fields(TestResult, test)) for test in raw.get("tests") or []]
     return Result(**known)
 
 
-def _known(shape: type[Result] | type[TestResult], raw: dict[str, Any]) -> dict[str, Any]:
+def known_fields(shape: Any, raw: dict[str, Any]) -> dict[str, Any]:
+    """Give the arguments of a dataclass that has the field `raw`."""
     names = [known.name for known in dataclasses.fields(shape)]
     return {**{name: raw[name] for name in names if raw.get(name) is not None}, "raw": raw}
 
