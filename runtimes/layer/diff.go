@@ -122,8 +122,8 @@ func (d *differ) trace(name string) (origin, error) {
 		return elsewhere, err
 	}
 	if !isFolder(merged) {
-		// An overlay may put the number of a layer in the high bits.
-		const ownBits = 1<<48 - 1
+		// An overlay may put the number of a layer in the high bits, which begin at 32 if all its layers are on ext4.
+		const ownBits = 1<<32 - 1
 		switch {
 		case merged.Ino&ownBits != lower.Ino&ownBits:
 			return elsewhere, nil
