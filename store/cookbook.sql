@@ -57,3 +57,14 @@ ORDER BY worker;
 SELECT kind, reason, sum(count) AS removed
 FROM janitor_actions WHERE at > now() - interval '1 day'
 GROUP BY kind, reason ORDER BY removed DESC, kind;
+
+-- How do live sandboxes end?
+SELECT queue, reason, count(*) AS sandboxes, round(sum(cpu_ms) / 1000) AS cpu_s, max(peak_memory_mb) AS most_mb
+FROM sandbox_history WHERE ended_at > now() - interval '1 day'
+GROUP BY queue, reason ORDER BY sandboxes DESC, queue, reason;
+
+-- Which live sandboxes have had no command for an hour?
+SELECT queue, id, worker
+FROM sandbox_history s WHERE ended_at IS NULL AND state = 'running' AND created_at < now() - interval '1 hour' AND NOT EXISTS (
+    SELECT FROM job_history j WHERE j.queue = s.queue AND j.sandbox = s.id AND j.submitted_at > now() - interval '1 hour')
+ORDER BY created_at, id LIMIT 20;

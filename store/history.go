@@ -21,6 +21,7 @@ type Filter struct {
 	Statuses []jobs.Status
 	Language string
 	ID       string
+	Sandbox  string
 	Labels   map[string]string
 	// Since and Until bound the time of submission.
 	Since, Until time.Time
@@ -54,6 +55,7 @@ type Entry struct {
 	Tests        *int              `json:"tests"`
 	TestsPassed  *int              `json:"tests_passed"`
 	Template     *string           `json:"template"`
+	Sandbox      *string           `json:"sandbox"`
 }
 
 // History returns one page of jobs, newest first. It is a report: see ErrReportsBusy and ErrReportTooSlow.

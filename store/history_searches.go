@@ -26,7 +26,7 @@ const (
 	recentRows = 5000
 
 	entryColumns = `queue, id, status, reason, language, runtime, worker, attempts, exit_code, message, labels,
-		submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, tests, tests_passed, template`
+		submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, tests, tests_passed, template, sandbox`
 	// groupTime is the time as the index sandpit_jobs_groups has it.
 	groupTime = `(submitted_at AT TIME ZONE 'UTC')`
 )
@@ -72,7 +72,7 @@ func (f Filter) searches() ([]search, error) {
 	}
 	arguments := pgx.NamedArgs{
 		"queues": distinct(f.Queues), "statuses": distinct(statuses), "language": cleanText(f.Language),
-		"id": cleanText(f.ID), "labels": labels, "since": f.Since, "until": f.Until,
+		"id": cleanText(f.ID), "sandbox": cleanText(f.Sandbox), "labels": labels, "since": f.Since, "until": f.Until,
 	}
 	if f.After != nil {
 		arguments["after"], arguments["after_queue"], arguments["after_id"] = f.After.SubmittedAt, cleanText(f.After.Queue), cleanText(f.After.ID)
@@ -84,11 +84,18 @@ func (f Filter) searches() ([]search, error) {
 	during, matching := f.during(`submitted_at`, `%s`), f.matching()
 	// OFFSET 0 hides the page's order from the planner.
 	unfinished := `(` + rows + `finished_at IS NULL AND ` + during + matching + ` OFFSET 0) UNION ALL `
+	queues := everyQueue
+	if len(f.Queues) > 0 {
+		queues = `unnest(@queues::text[])`
+	}
 	switch {
 	case f.ID != "":
 		// Naming every queue lets the primary key serve.
 		return []search{page(inOrder, `SELECT `+entryColumns+` FROM `+everyQueue+` q,
 			LATERAL (`+rows+`queue = q.name AND id = @id OFFSET 0) job WHERE `+during+matching)}, nil
+	case f.Sandbox != "":
+		return []search{page(inOrder, fmt.Sprintf(`SELECT job.* FROM %s q (name),
+			LATERAL (%s ORDER BY submitted_at DESC FETCH FIRST %d ROWS WITH TIES) job`, queues, rows+`queue = q.name AND `+during+matching, f.Limit))}, nil
 	case len(f.Labels) > 0:
 		recent := fmt.Sprintf(`SELECT * FROM (%s ORDER BY submitted_at DESC FETCH FIRST %d ROWS WITH TIES) recent WHERE true`, rows+during, recentRows)
 		return []search{
@@ -100,10 +107,7 @@ func (f Filter) searches() ([]search, error) {
 	}
 
 	// The page is among the newest jobs of each queue, status and language that the filter allows.
-	queues, languages := everyQueue, everyLanguage
-	if len(f.Queues) > 0 {
-		queues = `unnest(@queues::text[])`
-	}
+	languages := everyLanguage
 	if f.Language != "" {
 		languages = `(SELECT @language::text)`
 	}
@@ -133,7 +137,7 @@ func (f Filter) during(column, format string) string {
 	return condition
 }
 
-// matching is the filter's conditions on queue, status, language and labels, each after an AND.
+// matching is the filter's conditions on queue, status, language, sandbox and labels, each after an AND.
 func (f Filter) matching() (conditions string) {
 	if len(f.Queues) > 0 {
 		conditions += " AND queue = ANY (@queues::text[])"
@@ -143,6 +147,9 @@ func (f Filter) matching() (conditions string) {
 	}
 	if f.Language != "" {
 		conditions += " AND language = @language::text"
+	}
+	if f.Sandbox != "" {
+		conditions += " AND sandbox = @sandbox::text"
 	}
 	if len(f.Labels) > 0 {
 		conditions += " AND labels <> '{}' AND labels @> @labels"

@@ -18,6 +18,7 @@ func TestHistoryFiltersAndPages(t *testing.T) {
 		asked := request(fmt.Sprint(i), time.Hour)
 		// Pairs share a time, so that paging must break ties.
 		asked.Submitted, asked.Labels = base.Add(time.Duration(i/2)*time.Second), map[string]string{"odd": fmt.Sprint(i%2 == 1)}
+		asked.Sandbox = []string{"", "a", "a"}[i%3]
 		claim, err := s.Claim(ctx, asked)
 		must.Succeed(t, err)
 		if i < 2 {
@@ -34,6 +35,9 @@ func TestHistoryFiltersAndPages(t *testing.T) {
 		{store.Filter{Language: "python", Labels: map[string]string{"odd": "true"}}, "53"},
 		{store.Filter{Language: "' OR ''='"}, ""},
 		{store.Filter{ID: "4"}, "4"},
+		{store.Filter{Sandbox: "a"}, "5421"},
+		{store.Filter{Sandbox: "a", Queues: []string{"q"}, Labels: map[string]string{"odd": "true"}}, "51"},
+		{store.Filter{Sandbox: "a", ID: "3"}, ""},
 		{store.Filter{Since: base.Add(time.Second), Until: base.Add(2 * time.Second)}, "32"},
 	} {
 		must.Succeed(t, s.SaveBacklog(ctx, "q", 0, time.Time{}))

@@ -73,6 +73,15 @@ func aDay(t *testing.T) *store.Store {
 	ask(t, s, `UPDATE sandpit_jobs SET submitted_at = now() - interval '2 days', finished_at = now() - interval '2 days' WHERE id LIKE 'old-%'`)
 	_, err := s.Claim(ctx, request("running", time.Hour))
 	must.Succeed(t, err)
+	for _, id := range []string{"idle", "busy", "done", "old"} {
+		_, _, err := s.CreateSandbox(ctx, store.NewSandbox{Request: jobs.Sandbox{Queue: "q", ID: id, TTLS: 900, OnTTL: jobs.OnTTLEnd}, Fingerprint: []byte{1}})
+		must.Succeed(t, err)
+	}
+	ask(t, s, `
+		UPDATE sandpit_sandboxes SET state = 'running', worker = 'w', created_at = now() - interval '3 days', cpu_ms = 4000, peak_memory_mb = 30;
+		UPDATE sandpit_sandboxes SET state = 'ended', reason = 'expired', ended_at = now() - CASE id WHEN 'old' THEN interval '2 days' ELSE '0' END
+		WHERE id IN ('done', 'old');
+		UPDATE sandpit_jobs SET sandbox = CASE id WHEN 'quick' THEN 'busy' WHEN 'old-quick' THEN 'idle' END`)
 	must.Succeed(t, s.SaveBacklog(ctx, "q", 7, time.Time{}))
 	must.Succeed(t, s.SaveSweep(ctx, store.JanitorSweep{Janitor: "j", Part: "sandboxes"}, []store.JanitorAction{
 		{At: time.Now(), Kind: "sandbox", Name: "a", Reason: "orphaned", Count: 1}, {At: time.Now(), Kind: "sandbox", Name: "b", Reason: "orphaned", Count: 1},
@@ -102,6 +111,8 @@ func TestTheCookbookAnswersItsQuestions(t *testing.T) {
 		"On which workers are tries lost?":                         "w sandbox_lost 1",
 		"Which workers take no jobs, and why?":                     "w2 h waiting no Docker | w3 h lost",
 		"What has the janitor removed?":                            "sandbox orphaned 2",
+		"How do live sandboxes end?":                               "q expired 1 4 30",
+		"Which live sandboxes have had no command for an hour?":    "q idle w",
 	}
 	var documented []store.Recipe
 	for _, found := range regexp.MustCompile("(?s)### ([^\n]+)\n\n```sql\n(.*?)\n```").FindAllStringSubmatch(manual(t), -1) {

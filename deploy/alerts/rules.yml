@@ -42,6 +42,29 @@ groups:
           summary: Over a fifth of {{ $labels.language }} {{ $labels.kind }} steps on {{ $labels.queue }} hit {{ $labels.limit }}.
           runbook: docs/runbook.md#sandpitlimitstoolow
 
+      - alert: SandpitSandboxesLost
+        expr: max by (queue) (sandpit_queue_sandboxes_lost) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Faults of Sandpit's own have ended {{ $value }} live sandboxes of queue {{ $labels.queue }}.
+          runbook: docs/runbook.md#sandpitsandboxeslost
+
+      - alert: SandpitSandboxesQueued
+        expr: max by (queue) (sandpit_queue_sandbox_wait_seconds) > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Live sandboxes of queue {{ $labels.queue }} wait long for a worker with room.
+          runbook: docs/runbook.md#sandpitsandboxesqueued
+
+      - alert: SandpitSandboxAllowanceLow
+        expr: max by (instance) (sandpit_worker_sandbox_reserved_bytes / (sandpit_worker_sandbox_allowance_bytes > 0)) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Worker {{ $labels.instance }} has under 10% of its allowance for live sandboxes left.
+          runbook: docs/runbook.md#sandpitsandboxallowancelow
+
       - alert: SandpitHostCPUSaturated
         expr: |
           sum by (instance) (rate(sandpit_host_cpu_seconds_total{mode="busy"}[5m]))

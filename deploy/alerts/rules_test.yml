@@ -161,3 +161,50 @@ tests:
         eval_time: 35m
         exp_samples:
           - {labels: '{alertname="SandpitJanitorSilent", alertstate="firing", part="retention", severity="warning"}', value: 1}
+
+  # Two processes report the same loss.
+  - interval: 1m
+    input_series:
+      - {series: 'sandpit_queue_sandboxes_lost{queue="a", instance="one"}', values: 0x9 2x14 0x15}
+      - {series: 'sandpit_queue_sandboxes_lost{queue="a", instance="two"}', values: 0x9 2x14 0x15}
+      - {series: 'sandpit_queue_sandboxes_lost{queue="b", instance="one"}', values: 0x40}
+    promql_expr_test:
+      - expr: ALERTS{alertname="SandpitSandboxesLost", alertstate="firing"} + 0
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="SandpitSandboxesLost", alertstate="firing", queue="a", severity="critical"}', value: 1}
+      - expr: ALERTS{alertname="SandpitSandboxesLost", alertstate="firing"} + 0
+        eval_time: 30m
+        exp_samples: []
+
+  # A burst that finds room within minutes is no fault.
+  - interval: 1m
+    input_series:
+      - {series: 'sandpit_queue_sandbox_wait_seconds{queue="full"}', values: 0+60x20}
+      - {series: 'sandpit_queue_sandbox_wait_seconds{queue="burst"}', values: 0+60x4 0x15}
+    promql_expr_test:
+      - expr: ALERTS{alertname="SandpitSandboxesQueued", alertstate="firing"} + 0
+        eval_time: 4m
+        exp_samples: []
+      - expr: ALERTS{alertname="SandpitSandboxesQueued", alertstate="firing"} + 0
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="SandpitSandboxesQueued", alertstate="firing", queue="full", severity="warning"}', value: 1}
+
+  # A worker with no allowance holds no live sandboxes on purpose.
+  - interval: 1m
+    input_series:
+      - {series: 'sandpit_worker_sandbox_reserved_bytes{instance="full"}', values: 95x30}
+      - {series: 'sandpit_worker_sandbox_allowance_bytes{instance="full"}', values: 100x30}
+      - {series: 'sandpit_worker_sandbox_reserved_bytes{instance="roomy"}', values: 50x30}
+      - {series: 'sandpit_worker_sandbox_allowance_bytes{instance="roomy"}', values: 100x30}
+      - {series: 'sandpit_worker_sandbox_reserved_bytes{instance="none"}', values: 0x30}
+      - {series: 'sandpit_worker_sandbox_allowance_bytes{instance="none"}', values: 0x30}
+    promql_expr_test:
+      - expr: ALERTS{alertname="SandpitSandboxAllowanceLow", alertstate="firing"} + 0
+        eval_time: 10m
+        exp_samples: []
+      - expr: ALERTS{alertname="SandpitSandboxAllowanceLow", alertstate="firing"} + 0
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="SandpitSandboxAllowanceLow", alertstate="firing", instance="full", severity="warning"}', value: 1}

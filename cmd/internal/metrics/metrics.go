@@ -27,7 +27,7 @@ type Metrics struct {
 
 	jobs, retries, sandboxes, steps, limitHits *prometheus.CounterVec
 	cpu, throttled                             *prometheus.CounterVec
-	startFailures, janitor                     *prometheus.CounterVec
+	startFailures, janitor, changes            *prometheus.CounterVec
 	egress, egressBytes, requests              *prometheus.CounterVec
 	latency, stages, starts, requestTimes      *prometheus.HistogramVec
 }
@@ -62,6 +62,7 @@ func New(version string) *Metrics {
 		cpu:           counter("job_cpu_seconds_total", "CPU time of jobs.", "queue"),
 		throttled:     counter("job_throttled_seconds_total", "Time for which the CPU limit held jobs back.", "queue"),
 		startFailures: counter("sandbox_start_failures_total", "Sandboxes that did not start.", "runtime"),
+		changes:       counter("sandbox_changes_total", "Live sandboxes that this process has brought to a state.", "queue", "state", "reason"),
 		janitor:       counter("janitor_actions_total", "What the janitor removed or settled.", "kind", "reason"),
 		egress:        counter("egress_attempts_total", "Connections that jobs asked the proxy for.", "allowed", "reason"),
 		egressBytes:   counter("egress_bytes_total", "Bytes through the proxy.", "direction"),
@@ -145,6 +146,11 @@ func (m *Metrics) SandboxStarted(runtime string, took time.Duration, err error) 
 	m.starts.WithLabelValues(runtime).Observe(took.Seconds())
 }
 
+// SandboxChanged counts a live sandbox's new state.
+func (m *Metrics) SandboxChanged(state jobs.SandboxState) {
+	m.changes.WithLabelValues(state.Queue, state.State, state.Reason).Inc()
+}
+
 // Egress counts an attempt at the proxy.
 func (m *Metrics) Egress(attempt jobs.Egress) {
 	m.egress.WithLabelValues(strconv.FormatBool(attempt.Allowed), attempt.Reason).Inc()
@@ -200,6 +206,7 @@ type Worker interface {
 // Store knows the state of the whole deployment.
 type Store interface {
 	Queues(ctx context.Context) ([]store.QueueStatus, error)
+	SandboxCounts(ctx context.Context) ([]store.SandboxCounts, error)
 	JanitorSweeps(ctx context.Context) ([]store.JanitorSweep, error)
 }
 
@@ -218,6 +225,13 @@ func (m *Metrics) WatchWorker(w Worker, queues []string) {
 		s.gauge("worker_busy_slots", "Jobs in hand.", float64(state.Busy))
 		s.gauge("worker_budget_bytes", "Memory that running jobs may reserve.", float64(state.BudgetMB)*megabyte)
 		s.gauge("worker_reserved_bytes", "Memory that running jobs have reserved.", float64(state.ReservedMB)*megabyte)
+		live := state.Sandboxes
+		for state, count := range map[string]int{jobs.SandboxRunning: live.Running, jobs.SandboxPaused: live.Paused} {
+			s.gauge("worker_sandboxes", "Live sandboxes that the worker holds.", float64(count), "state", state)
+		}
+		s.gauge("worker_sandbox_allowance_bytes", "Memory that they may reserve.", float64(live.AllowanceMB)*megabyte)
+		s.gauge("worker_sandbox_reserved_bytes", "Memory that they have reserved.", float64(live.ReservedMB)*megabyte)
+		s.gauge("worker_sandbox_used_bytes", "Memory that they use.", float64(live.UsedMB)*megabyte)
 		// Pools are labelled by runtime and not by size, as jobs choose the sizes.
 		pools := map[[2]string]int{}
 		for _, pool := range state.Pools {
@@ -242,6 +256,15 @@ func (m *Metrics) WatchDeployment(database Store) {
 			s.gauge("queue_backlog_age_seconds", "How long the oldest of them has waited.", queue.BacklogAgeS, "queue", queue.Queue)
 			s.gauge("queue_running", "Jobs that are running.", float64(queue.Running), "queue", queue.Queue)
 			s.gauge("queue_workers", "Workers that are ready.", float64(queue.Workers), "queue", queue.Queue)
+		}
+		counts, _ := database.SandboxCounts(ctx)
+		for _, queue := range counts {
+			for state, count := range map[string]int64{jobs.SandboxQueued: queue.Queued, jobs.SandboxRunning: queue.Running, jobs.SandboxPaused: queue.Paused} {
+				s.gauge("queue_sandboxes", "Live sandboxes that have not ended.", float64(count), "queue", queue.Queue, "state", state)
+			}
+			s.gauge("queue_sandbox_wait_seconds", "How long the oldest queued one has waited.", queue.QueuedAgeS, "queue", queue.Queue)
+			// No counter would do, as the process that records a loss may be a janitor that nobody scrapes.
+			s.gauge("queue_sandboxes_lost", "Those that a fault of ours has ended in the last 15 minutes.", float64(queue.Lost), "queue", queue.Queue)
 		}
 		sweeps, _ := database.JanitorSweeps(ctx)
 		latest := map[string]int64{}

@@ -5,6 +5,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/metrics"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
@@ -27,6 +28,31 @@ func TestAJanitorPartThatFailsHasASeriesForItsAlert(t *testing.T) {
 		watcher.Handler().ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 		return strings.Contains(page.Body.String(), `sandpit_janitor_last_sweep_timestamp_seconds{part="queues"} 0`)
 	})
+}
+
+func TestLiveSandboxesAreCountedFromPostgres(t *testing.T) {
+	r := rig.New(t)
+	must.Succeed(t, r.Store.SaveBacklog(t.Context(), "empty", 0, time.Time{}))
+	for id, reason := range map[string]string{"waits": "", "lost": jobs.ReasonWorkerLost, "done": jobs.ReasonEnded} {
+		request := jobs.Sandbox{Queue: "q", ID: id, TTLS: 900, OnTTL: jobs.OnTTLEnd}
+		_, _, err := r.Store.CreateSandbox(t.Context(), store.NewSandbox{Request: request, Fingerprint: []byte{1}})
+		if err == nil && reason != "" {
+			_, _, err = r.Store.EndSandbox(t.Context(), "q", id, -1, reason, "")
+		}
+		must.Succeed(t, err)
+	}
+	watcher := metrics.New("")
+	watcher.WatchDeployment(r.Store)
+	for _, want := range []string{
+		`queue_sandboxes{queue="q",state="queued"} 1`, `queue_sandboxes{queue="q",state="running"} 0`, `queue_sandboxes_lost{queue="q"} 1`,
+		`queue_sandboxes_lost{queue="empty"} 0`, `queue_sandbox_wait_seconds{queue="empty"} 0`,
+	} {
+		testenv.Eventually(t, "a line ends in "+want, func() bool {
+			page := httptest.NewRecorder()
+			watcher.Handler().ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
+			return strings.Contains(page.Body.String(), want+"\n")
+		})
+	}
 }
 
 func TestEveryTestThatRanCountsOnce(t *testing.T) {

@@ -82,7 +82,7 @@ func (b browser) await(selector, want string) {
 // inspect fails if a job's text became markup, or the page took anything from elsewhere.
 func (b browser) inspect(name string) {
 	b.t.Helper()
-	strays := read(b, chromedp.Evaluate[int](`document.querySelectorAll("#injected, main img").length +
+	strays := read(b, chromedp.Evaluate[int](`document.querySelectorAll("#injected, main img:not(.display)").length +
 		performance.getEntriesByType("resource").filter((r) => !r.name.startsWith(location.origin)).length`))
 	if strays > 0 {
 		b.t.Fatalf("%s has %d elements or resources that are not ours", name, strays)
@@ -169,6 +169,20 @@ func TestAnOperatorInChromium(t *testing.T) {
 		b.await("main", page[2])
 		b.inspect(page[0])
 	}
+
+	s.addSandboxes(t, 3)
+	b.click("header a[href='/sandboxes']")
+	b.await("tbody", markup)
+	b.inspect("sandboxes")
+	b.click("a.id[title=agent]")
+	b.await("#commands", markup)
+	b.inspect("sandbox")
+	b.click("#commands a.id")
+	b.await("#displays", markup)
+	if width := read(b, chromedp.Evaluate[int](`document.querySelector("img.display").naturalWidth`)); width != pictureWidth {
+		t.Errorf("the display's picture is %d pixels wide", width)
+	}
+	b.inspect("job-displays")
 	b.click("#logout")
 	b.await("h1", "Log in")
 	b.do(chromedp.Navigate(s.url))

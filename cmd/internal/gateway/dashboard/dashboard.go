@@ -34,7 +34,7 @@ import (
 var files embed.FS
 
 const (
-	contentPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
+	contentPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; " +
 		"form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 	// pageTimeout also ends the page's queries, so a wide search cannot hold a connection for long.
 	pageTimeout  = store.ReportTimeout
@@ -73,6 +73,11 @@ type Store interface {
 	Pools(ctx context.Context) ([]store.Pool, error)
 	Trends(ctx context.Context, from time.Time, interval time.Duration) ([]store.Trend, error)
 	LimitsHit(ctx context.Context, from time.Time, most int) ([]store.LimitHits, error)
+	Sandbox(ctx context.Context, queue, id string) (store.Sandbox, error)
+	SandboxCounts(ctx context.Context) ([]store.SandboxCounts, error)
+	SearchSandboxes(ctx context.Context, filter store.SandboxSearch) ([]store.Sandbox, error)
+	Snapshots(ctx context.Context, queue, sandbox string, limit int) ([]jobs.Snapshot, error)
+	Commands(ctx context.Context, queue, sandbox string, after store.Position, limit int) ([]store.Command, error)
 }
 
 type dashboard struct {
@@ -101,6 +106,8 @@ func New(ledger Ledger, broker Broker, store Store, log *slog.Logger) http.Handl
 	mux.Handle("POST /jobs/{queue}/{id}/cancel", d.private(d.cancel))
 	mux.Handle("GET /jobs/{queue}/{id}/output", d.private(d.output))
 	mux.Handle("GET /jobs/{queue}/{id}/artifact", d.private(d.artifact))
+	mux.Handle("GET /sandboxes", d.private(d.sandboxes))
+	mux.Handle("GET /sandboxes/{queue}/{id}", d.private(d.sandbox))
 	mux.Handle("/", d.private(func(*pageRequest) error { return web.Refuse(http.StatusNotFound, "", "There is no such page.") }))
 	guarded := http.NewCrossOriginProtection().Handler(mux)
 	return http.HandlerFunc(func(writer http.ResponseWriter, request *http.Request) {
@@ -178,11 +185,15 @@ func (d *dashboard) fail(r *pageRequest, err error) {
 var imageTag = regexp.MustCompile(`[:@][^/]*$`)
 
 var formats = template.FuncMap{
-	"count": count, "ms": milliseconds, "bytes": byteSize, "number": number, "percent": percent, "clip": clip, "jobPath": jobPath,
+	"count": count, "ms": milliseconds, "bytes": byteSize, "number": number, "percent": percent, "clip": clip,
+	"jobPath": jobPath, "sandboxPath": sandboxPath,
 	"seconds": func(s float64) string { return milliseconds(s * 1000) },
 	"when":    func(at time.Time) string { return at.UTC().Format(time.DateTime) },
 	"ago": func(at time.Time) string {
 		return milliseconds(max(time.Since(at).Round(time.Second).Seconds(), 0) * 1000)
+	},
+	"left": func(at time.Time) string {
+		return milliseconds(max(time.Until(at).Round(time.Second).Seconds(), 0) * 1000)
 	},
 	"untagged": func(image string) string { return imageTag.ReplaceAllString(image, "") },
 	"join":     strings.Join,
@@ -191,7 +202,7 @@ var formats = template.FuncMap{
 // templates are parsed on first use, so that commands which serve no page do not pay for them.
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	pages := map[string]*template.Template{}
-	for _, name := range []string{"login", "problem", "overview", "history", "queue", "job", "limits"} {
+	for _, name := range []string{"login", "problem", "overview", "history", "queue", "job", "limits", "sandboxes", "sandbox"} {
 		pages[name] = template.Must(template.New("layout.html").Funcs(formats).ParseFS(files, "pages/layout.html", "pages/parts.html", "pages/"+name+".html"))
 	}
 	return pages

@@ -16,37 +16,59 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 )
 
-type historyPage struct {
-	Query   url.Values
-	Problem string
-	Entries []store.Entry
-	// Waiting are jobs with the id that was asked for, which have no row yet.
-	Waiting      []store.Entry
-	Newest, Next string
+// searchForm is the filters of a page that lists things, and the links to the pages beside it.
+type searchForm struct {
+	Query       url.Values
+	Problem     string
+	First, Next string
 }
 
 // All joins the values of a repeated parameter, for one field of the form.
-func (p historyPage) All(name string) string { return strings.Join(p.Query[name], ",") }
+func (f searchForm) All(name string) string { return strings.Join(f.Query[name], ",") }
 
-// Statuses returns the choices of the form. They include the present filter, even if that is a list of statuses.
-func (p historyPage) Statuses() (choices []string) {
-	for _, status := range store.Statuses {
-		choices = append(choices, string(status))
+// choices include the present filter, even if that is a list.
+func (f searchForm) choices(name string, usual []string) []string {
+	if chosen := f.All(name); chosen != "" && !slices.Contains(usual, chosen) {
+		return append(slices.Clone(usual), chosen)
 	}
-	if chosen := p.All("status"); chosen != "" && !slices.Contains(choices, chosen) {
-		choices = append(choices, chosen)
-	}
-	return choices
+	return usual
 }
 
-// Labels has a value for each field of the form: those in use, and one to add.
-func (p historyPage) Labels() []string {
-	return append(slices.DeleteFunc(slices.Clone(p.Query["label"]), func(label string) bool { return label == "" }), "")
+// LabelFields has a value for each field of the form: those in use, and one to add.
+func (f searchForm) LabelFields() []string {
+	return append(slices.DeleteFunc(slices.Clone(f.Query["label"]), func(label string) bool { return label == "" }), "")
+}
+
+// link takes the cursor of the next page, which is empty on the last.
+func (f *searchForm) link(path, cursor string) {
+	query := maps.Clone(f.Query)
+	if delete(query, "cursor"); f.Query.Get("cursor") != "" {
+		f.First = path + "?" + query.Encode()
+	}
+	if query.Set("cursor", cursor); cursor != "" {
+		f.Next = path + "?" + query.Encode()
+	}
+}
+
+type historyPage struct {
+	searchForm
+	Entries []store.Entry
+	// Waiting are jobs with the id that was asked for, which have no row yet.
+	Waiting []store.Entry
+}
+
+// Statuses returns the choices of the form.
+func (p historyPage) Statuses() []string {
+	var names []string
+	for _, status := range store.Statuses {
+		names = append(names, string(status))
+	}
+	return p.choices("status", names)
 }
 
 func (d *dashboard) history(r *pageRequest) error {
 	query, err := url.ParseQuery(r.request.URL.RawQuery)
-	page := historyPage{Query: query}
+	page := historyPage{searchForm: searchForm{Query: query}}
 	var filter store.Filter
 	if err == nil {
 		filter, err = search.Parse(query)
@@ -64,13 +86,7 @@ func (d *dashboard) history(r *pageRequest) error {
 			return err
 		}
 	}
-	link := maps.Clone(query)
-	if delete(link, "cursor"); filter.After != nil {
-		page.Newest = "/jobs?" + link.Encode()
-	}
-	if link.Set("cursor", cursor); cursor != "" {
-		page.Next = "/jobs?" + link.Encode()
-	}
+	page.link("/jobs", cursor)
 	return r.render(http.StatusOK, "history", "History", page)
 }
 

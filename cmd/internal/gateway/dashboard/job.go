@@ -21,12 +21,13 @@ import (
 
 type jobPage struct {
 	jobs.Result
-	Submitted time.Time
-	Input     input
-	Attempts  []store.Attempt
-	StepViews []stepView
-	TestViews []jobs.TestResult
-	Denied    int
+	Submitted    time.Time
+	Input        input
+	Attempts     []store.Attempt
+	StepViews    []stepView
+	TestViews    []jobs.TestResult
+	DisplayViews []displayView
+	Denied       int
 	// Cancelling is set if a cancel was requested, and the job has not yet ended.
 	Cancelling bool
 	CSRFToken  string
@@ -35,12 +36,12 @@ type jobPage struct {
 // input is the part of a job that its page may show. It has no field for the values of env, which can be secrets.
 type input struct {
 	// Missing says why the job cannot be shown.
-	Missing               string
-	Language, Code, Stdin string
-	From                  string
-	Commands, EnvNames    []string
-	Allow                 []string
-	Files                 []inputFile
+	Missing                string
+	Language, Code, Stdin  string
+	From, Sandbox, Context string
+	Commands, EnvNames     []string
+	Allow                  []string
+	Files                  []inputFile
 }
 
 type inputFile struct {
@@ -66,11 +67,11 @@ func (d *dashboard) job(r *pageRequest) error {
 	if err != nil {
 		return err
 	}
-	page := jobPage{Result: result, CSRFToken: r.csrfToken, StepViews: viewSteps(result), TestViews: viewTests(result)}
+	page := jobPage{Result: result, CSRFToken: r.csrfToken, StepViews: viewSteps(result), TestViews: viewTests(result), DisplayViews: viewDisplays(result.Displays)}
 	if page.Input, err = d.readInput(r.ctx, result); err != nil {
 		return err
 	}
-	page.Language = cmp.Or(page.Language, page.Input.Language)
+	page.Language, page.Sandbox = cmp.Or(page.Language, page.Input.Language), cmp.Or(page.Sandbox, page.Input.Sandbox)
 	if page.Attempts, err = d.store.Attempts(r.ctx, result.Queue, result.ID); err != nil {
 		return err
 	}
@@ -112,7 +113,7 @@ func (d *dashboard) readInput(ctx context.Context, result jobs.Result) (input, e
 }
 
 func describe(job jobs.Job) input {
-	in := input{Language: job.Language, Code: job.Code, Stdin: job.Stdin, From: job.From}
+	in := input{Language: job.Language, Code: job.Code, Stdin: job.Stdin, From: job.From, Sandbox: job.Sandbox, Context: job.Context}
 	for _, step := range append([]jobs.Step{{Command: job.Command, Env: job.Env, Network: job.Network}}, job.Steps...) {
 		if !step.Command.IsZero() {
 			in.Commands = append(in.Commands, commandLine(step.Command))
@@ -157,13 +158,14 @@ type gauge struct {
 	Percent           float64
 }
 
-func viewSteps(result jobs.Result) (views []stepView) {
-	share := func(used, limit float64) float64 {
-		if limit <= 0 {
-			return 0
-		}
-		return tenths(min(100*used/limit, 100))
+func share(used, limit float64) float64 {
+	if limit <= 0 {
+		return 0
 	}
+	return tenths(min(100*used/limit, 100))
+}
+
+func viewSteps(result jobs.Result) (views []stepView) {
 	for i, step := range result.Steps {
 		counted := step.WallMS - step.StarvedMS
 		limits, cpus := step.Limits, step.CPUMS/max(counted, 1)

@@ -20,10 +20,11 @@ func TestPagesWithNothingToShow(t *testing.T) {
 	for path, text := range map[string]string{
 		"/": "No worker has been seen", "/?span=7d": "No jobs in this span", "/jobs": "No job has run yet",
 		"/jobs?id=x&status=&label=": "No job matches", "/limits": "No job hit a limit", "/queues/batch": "Nothing waits",
+		"/sandboxes": "no live sandbox yet", "/sandboxes?state=paused&id=%00": "No sandbox matches",
 	} {
 		s.get(t, path).want(http.StatusOK, text).without("NaN", "Inf")
 	}
-	for _, path := range []string{"/jobs/default/x", "/jobs/nowhere/x", "/jobs/default/%00", "/queues/nowhere", "/x"} {
+	for _, path := range []string{"/jobs/default/x", "/jobs/nowhere/x", "/jobs/default/%00", "/queues/nowhere", "/sandboxes/default/%00", "/x"} {
 		s.get(t, path).want(http.StatusNotFound)
 	}
 }
@@ -35,6 +36,7 @@ func TestABadFilterIsNamed(t *testing.T) {
 		"/jobs?status=done": "status", "/jobs?since=yesterday": "since", "/jobs?until=2030-13-01": "until", "/jobs?label=team": "label",
 		"/jobs?queue=a.b": "queue", "/jobs?limit=0": "limit", "/jobs?cursor=x": "cursor", "/jobs?stauts=failed": "stauts",
 		"/jobs?since=1h&until=2h": "until", "/jobs?id=a&id=b": "id", "/?span=1y": "span", "/limits?span=1y": "span",
+		"/sandboxes?state=done": "state", "/sandboxes?status=running": "status", "/sandboxes/default/x?cursor=x": "cursor",
 	} {
 		s.get(t, path).want(http.StatusBadRequest, `role="alert">`+name+": ")
 	}

@@ -17,31 +17,19 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 )
 
-var (
-	repeatable = []string{"queue", "status", "label"}
-	parameters = append([]string{"id", "language", "since", "until", "limit", "cursor"}, repeatable...)
-)
-
 func invalid(parameter, format string, args ...any) error {
 	return &jobs.InvalidError{Field: parameter, Problem: fmt.Sprintf(format, args...)}
 }
 
 // Parse reads a query string, in which an empty value is no filter. An error is a *jobs.InvalidError that names the parameter.
 func Parse(query url.Values) (filter store.Filter, err error) {
-	for name, values := range query {
-		if !slices.Contains(parameters, name) {
-			return filter, invalid(fmt.Sprintf("%.64s", name), "unknown filter; there are %s", strings.Join(parameters, ", "))
-		}
-		if len(values) > 1 && !slices.Contains(repeatable, name) {
-			return filter, invalid(name, "appears twice")
-		}
+	if err := checkNames(query, []string{"id", "sandbox", "language", "since", "until", "limit", "cursor"}, []string{"queue", "status", "label"}); err != nil {
+		return filter, err
 	}
 	one := func(name string) string { return strings.TrimSpace(query.Get(name)) }
-	filter = store.Filter{Queues: List(query["queue"]), ID: one("id"), Language: Language(one("language")), Limit: store.DefaultPageSize}
-	for _, queue := range filter.Queues {
-		if err := jobs.CheckQueue(queue); err != nil {
-			return filter, err
-		}
+	filter = store.Filter{ID: one("id"), Sandbox: one("sandbox"), Language: Language(one("language")), Limit: store.DefaultPageSize}
+	if filter.Queues, err = readQueues(query["queue"]); err != nil {
+		return filter, err
 	}
 	if filter.Statuses, err = Statuses(List(query["status"])); err != nil {
 		return filter, invalid("status", "%v", err)
@@ -63,8 +51,33 @@ func Parse(query url.Values) (filter store.Filter, err error) {
 	if !filter.Until.IsZero() && filter.Until.Before(filter.Since) {
 		return filter, invalid("until", "is before since")
 	}
-	filter.After, err = readCursor(one("cursor"))
+	after, err := ReadCursor(one("cursor"))
+	if !after.At.IsZero() {
+		filter.After = &store.Entry{SubmittedAt: after.At, Queue: after.Queue, ID: after.ID}
+	}
 	return filter, err
+}
+
+func checkNames(query url.Values, single, repeatable []string) error {
+	for name, values := range query {
+		if known := slices.Concat(single, repeatable); !slices.Contains(known, name) {
+			return invalid(fmt.Sprintf("%.64s", name), "unknown filter; there are %s", strings.Join(known, ", "))
+		}
+		if len(values) > 1 && !slices.Contains(repeatable, name) {
+			return invalid(name, "appears twice")
+		}
+	}
+	return nil
+}
+
+func readQueues(values []string) ([]string, error) {
+	queues := List(values)
+	for _, queue := range queues {
+		if err := jobs.CheckQueue(queue); err != nil {
+			return nil, err
+		}
+	}
+	return queues, nil
 }
 
 // List reads a parameter that may be repeated, or hold commas.
@@ -138,21 +151,26 @@ func Page(ctx context.Context, history Store, filter store.Filter) (entries []st
 	}
 	entries = entries[:size]
 	last := entries[size-1]
-	position := last.SubmittedAt.UTC().Format(time.RFC3339Nano) + " " + last.Queue + " " + last.ID
-	return entries, base64.RawURLEncoding.EncodeToString([]byte(position)), nil
+	return entries, Cursor(store.Position{At: last.SubmittedAt, Queue: last.Queue, ID: last.ID}), nil
 }
 
-func readCursor(cursor string) (*store.Entry, error) {
+// Cursor names the page that follows a row.
+func Cursor(last store.Position) string {
+	return base64.RawURLEncoding.EncodeToString([]byte(last.At.UTC().Format(time.RFC3339Nano) + " " + last.Queue + " " + last.ID))
+}
+
+// ReadCursor reads what Cursor gives. An empty one is the start.
+func ReadCursor(cursor string) (store.Position, error) {
 	if cursor == "" {
-		return nil, nil
+		return store.Position{}, nil
 	}
 	text, err := base64.RawURLEncoding.DecodeString(cursor)
 	if parts := strings.SplitN(string(text), " ", 3); err == nil && len(parts) == 3 {
-		if submitted, err := time.Parse(time.RFC3339Nano, parts[0]); err == nil {
-			return &store.Entry{SubmittedAt: submitted, Queue: parts[1], ID: parts[2]}, nil
+		if at, err := time.Parse(time.RFC3339Nano, parts[0]); err == nil {
+			return store.Position{At: at, Queue: parts[1], ID: parts[2]}, nil
 		}
 	}
-	return nil, invalid("cursor", "is not the next_cursor of a page")
+	return store.Position{}, invalid("cursor", "is not the next_cursor of a page")
 }
 
 // Moment reads an age or a time. A time that names no zone is taken to be in the given one.
