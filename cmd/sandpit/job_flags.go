@@ -36,9 +36,14 @@ type jobSource struct {
 	KeepWorkspace bool      `group:"Job" help:"Keep the workspace, for --from."`
 	From          string    `group:"Job" placeholder:"ID" help:"Start from the workspace that this job kept."`
 	Reuse         string    `group:"Job" placeholder:"KEY" help:"Let jobs with this key follow each other in one scrubbed sandbox."`
+	Sandbox       string    `group:"Job" placeholder:"ID" help:"Run in this live sandbox, whose language is then the default."`
+	Context       string    `group:"Job" placeholder:"NAME" help:"Run the code in that sandbox's lasting interpreter of this name."`
 	Flags         jobFlags  `embed:"" group:"Job"`
 	Tests         testFlags `embed:"" group:"Tests"`
 	app.ConfigSettings
+
+	// argv is a command that no shell reads.
+	argv []string
 }
 
 type testFlags struct {
@@ -64,11 +69,12 @@ func (s *jobSource) read(ctx context.Context, p *app.Process) (*jobfile.Draft, e
 		return nil, err
 	}
 	draft := &jobfile.Draft{
-		Console: p.Console, Profiles: file.Offer().Profiles, Job: s.Job, Code: s.Code, Command: s.Command, Project: s.Project,
+		Console: p.Console, Profiles: file.Offer().Profiles, Job: s.Job, Code: s.Code, Command: s.Command, Argv: s.argv, Project: s.Project,
 		Files: s.File, From: s.From, Language: s.Flags.Language, NoStdin: s.NoStdin, Git: s.Git, Tests: s.Tests.Folder,
 		Amend: func(job *jobs.Job) {
 			job.ID, job.Reuse, job.Artifacts = cmp.Or(s.ID, job.ID), cmp.Or(s.Reuse, job.Reuse), slices.Concat(job.Artifacts, s.Artifact)
 			job.BuildOnly, job.KeepWorkspace = job.BuildOnly || s.BuildOnly, job.KeepWorkspace || s.KeepWorkspace
+			job.Sandbox, job.Context = cmp.Or(s.Sandbox, job.Sandbox), cmp.Or(s.Context, job.Context)
 			s.Tests.amend(job)
 			amend(job)
 		},
@@ -130,23 +136,18 @@ func (f limitFlags) amend(limits *jobs.Limits) {
 
 // amender checks the flags, and returns the function that applies them to a job.
 func (f jobFlags) amender() (func(*jobs.Job), error) {
-	env := map[string]string{}
-	for _, entry := range f.Env {
-		name, value, given := strings.Cut(entry, "=")
-		if !given {
-			if value, given = os.LookupEnv(name); !given {
-				return nil, fmt.Errorf("--env: %.64q has no value, here or in this shell; the form is NAME=VALUE", name)
-			}
-		}
-		env[name] = value
+	env, err := readEnv(f.Env)
+	if err != nil {
+		return nil, err
 	}
 	amend := func(job *jobs.Job) {
-		job.Queue, job.Language, job.Runtime = cmp.Or(string(f.Queue), job.Queue), cmp.Or(f.Language, job.Language), cmp.Or(f.Runtime, job.Runtime, app.RuntimeFromEnv())
+		job.Queue, job.Language, job.Runtime = cmp.Or(string(f.Queue), job.Queue), cmp.Or(f.Language, job.Language), cmp.Or(f.Runtime, job.Runtime)
+		if job.Sandbox == "" {
+			job.Runtime = cmp.Or(job.Runtime, app.RuntimeFromEnv())
+		}
 		job.StartWithinS, job.MaxAttempts = cmp.Or(float64(f.StartWithin), job.StartWithinS), cmp.Or(f.MaxAttempts, job.MaxAttempts)
 		job.Env, job.Labels = overlaid(job.Env, env), overlaid(job.Labels, f.Label)
-		if len(f.Allow) > 0 {
-			job.Network = &jobs.Network{Allow: slices.Concat(cmp.Or(job.Network, &jobs.Network{}).Allow, f.Allow)}
-		}
+		job.Network = allowing(job.Network, f.Allow)
 		if len(f.Cache) > 0 {
 			job.Caches = f.Cache
 		}
@@ -157,6 +158,28 @@ func (f jobFlags) amender() (func(*jobs.Job), error) {
 	sample := jobs.Job{Language: "bash", Code: ":"}
 	amend(&sample)
 	return amend, sample.Validate()
+}
+
+// readEnv reads the values of --env.
+func readEnv(entries []string) (map[string]string, error) {
+	env := map[string]string{}
+	for _, entry := range entries {
+		name, value, given := strings.Cut(entry, "=")
+		if !given {
+			if value, given = os.LookupEnv(name); !given {
+				return nil, fmt.Errorf("--env: %.64q has no value, here or in this shell; the form is NAME=VALUE", name)
+			}
+		}
+		env[name] = value
+	}
+	return env, nil
+}
+
+func allowing(network *jobs.Network, hosts []string) *jobs.Network {
+	if len(hosts) == 0 {
+		return network
+	}
+	return &jobs.Network{Allow: slices.Concat(cmp.Or(network, &jobs.Network{}).Allow, hosts)}
 }
 
 func overlaid(below, above map[string]string) map[string]string {

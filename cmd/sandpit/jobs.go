@@ -20,6 +20,7 @@ type jobsCommand struct {
 	Language string             `short:"l" placeholder:"NAME" help:"Only jobs in this language."`
 	Label    labels             `placeholder:"NAME=VALUE" help:"Only jobs with all these labels."`
 	ID       string             `placeholder:"ID" help:"Only jobs with this id."`
+	Sandbox  string             `placeholder:"ID" help:"Only the commands of this live sandbox."`
 	Since    moment             `placeholder:"TIME" help:"Only jobs submitted since: an age such as 90m or 7d, a date, or an RFC 3339 time."`
 	Until    moment             `placeholder:"TIME" help:"Only jobs submitted before."`
 	Limit    int                `short:"n" min:"1" max:"1000000" default:"50" help:"The most jobs to list."`
@@ -34,11 +35,14 @@ Examples:
 
 	sandpit jobs
 	sandpit jobs --status failed,timeout --language python --since 2h
+	sandpit jobs --sandbox dev
 	sandpit jobs --label batch=nightly --limit 10000 --json`
 }
 
 func (c *jobsCommand) filter() (store.Filter, error) {
-	filter := store.Filter{Language: search.Language(c.Language), ID: c.ID, Labels: c.Label, Since: time.Time(c.Since), Until: time.Time(c.Until)}
+	filter := store.Filter{
+		Language: search.Language(c.Language), ID: c.ID, Sandbox: c.Sandbox, Labels: c.Label, Since: time.Time(c.Since), Until: time.Time(c.Until),
+	}
 	if c.Queue != "" {
 		filter.Queues = []string{string(c.Queue)}
 	}
@@ -89,14 +93,18 @@ func historyRow(entry store.Entry) []string {
 	if entry.Tests != nil && entry.TestsPassed != nil {
 		message = strings.TrimSpace(fmt.Sprintf("%d of %d tests passed. %s", *entry.TestsPassed, *entry.Tests, message))
 	}
-	var labels []string
-	for _, name := range slices.Sorted(maps.Keys(entry.Labels)) {
-		labels = append(labels, name+"="+entry.Labels[name])
-	}
 	return []string{
 		entry.SubmittedAt.Local().Format(time.DateTime), entry.Queue, entry.ID, string(entry.Status),
-		cell(entry.Language, 16), cell(entry.Runtime, 16), exit, run, cell(strings.Join(labels, ","), 60), cell(message, 120),
+		cell(entry.Language, 16), cell(entry.Runtime, 16), exit, run, labelsCell(entry.Labels), cell(message, 120),
 	}
+}
+
+func labelsCell(labels map[string]string) string {
+	var pairs []string
+	for _, name := range slices.Sorted(maps.Keys(labels)) {
+		pairs = append(pairs, name+"="+labels[name])
+	}
+	return cell(strings.Join(pairs, ","), 60)
 }
 
 // cell cuts text to a width. An empty one becomes a dash, so that awk still counts the columns.

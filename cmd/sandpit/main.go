@@ -11,6 +11,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -39,6 +40,7 @@ type commandLine struct {
 	Jobs    jobsCommand    `cmd:"" group:"Jobs" help:"List the history."`
 	Status  statusCommand  `cmd:"" group:"Jobs" help:"Show the queues and the workers."`
 
+	Sandbox  sandboxCommand  `cmd:"" group:"Jobs" help:"Create and use live sandboxes, which last from one command to the next."`
 	Template templateCommand `cmd:"" group:"Jobs" help:"Build, list and remove templates, which are environments for jobs."`
 
 	Dev    devCommand    `cmd:"" group:"Services" help:"Run everything in one process, on loopback."`
@@ -114,9 +116,9 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	return failureCode(parsed, exitFailure)
 }
 
-// failureCode keeps a failure of `run` apart from the codes that a program exits with.
+// failureCode keeps a failure of a command that runs a program apart from the codes that a program exits with.
 func failureCode(parsed *kong.Context, usual int) int {
-	if fullName(parsed.Selected()) == "run" {
+	if slices.Contains([]string{"run", "sandbox exec", "sandbox shell"}, fullName(parsed.Selected())) {
 		return exitCouldNotRun
 	}
 	return usual

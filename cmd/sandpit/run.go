@@ -1,17 +1,21 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/app"
+	"github.com/sandpit-run/sandpit/cmd/internal/jobfile"
 	"github.com/sandpit-run/sandpit/cmd/internal/printer"
+	"github.com/sandpit-run/sandpit/cmd/internal/project"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes/guest/tree"
@@ -19,7 +23,7 @@ import (
 
 type runCommand struct {
 	JSON bool   `name:"json" help:"Print the result as JSON, instead of the output."`
-	Out  string `short:"o" placeholder:"FOLDER" help:"Where to save artifacts; by default ./artifacts, or with --json nowhere."`
+	Out  string `short:"o" placeholder:"FOLDER" help:"Where to save artifacts; by default ./artifacts, or with --json nowhere. If it is given, the pictures that a context shows go there too."`
 	jobSource
 	Client app.ClientSettings `embed:"" group:"Servers"`
 }
@@ -36,6 +40,7 @@ Examples:
 	sandpit run plot.py data.csv --artifact '*.png' --out plots
 	sandpit run ./project --command 'pytest -q'
 	sandpit run --template app --writable-root --user root --command 'make test'
+	sandpit run --sandbox dev --context main analysis.py
 	sandpit run --job job.json --json`
 }
 
@@ -49,18 +54,14 @@ func (c *runCommand) Run(ctx context.Context, p *app.Process) error {
 	if err != nil {
 		return err
 	}
-	needs := app.Needs{NATS: true, Worker: true, WorkerEnv: c.WorkerEnv()}
-	if language, known := draft.Profiles.Find(submission.Job.Language); known && submission.Invalid == nil {
-		needs.WorkerEnv = append(needs.WorkerEnv, "SANDPIT_WARM="+language)
-	}
-	ctx, servers, err := c.Client.Connect(ctx, p, needs)
+	ctx, servers, err := c.connect(ctx, p, draft, submission)
 	if err != nil {
 		return err
 	}
 
 	var live *printer.Printer
 	if !c.JSON {
-		live, c.Out = printer.New(p.Console), cmp.Or(c.Out, "artifacts")
+		live = printer.New(p.Console)
 	}
 	stopWarning := servers.WarnIfUnserved(ctx, submission.Queue)
 	result, err := printer.Run(ctx, servers.Broker, submission.Message, live)
@@ -73,6 +74,17 @@ func (c *runCommand) Run(ctx context.Context, p *app.Process) error {
 	}
 	noteUnmatched(p, submission.Job.Artifacts, result)
 	return c.report(ctx, p, servers, submission.Job, result)
+}
+
+func (c *runCommand) connect(ctx context.Context, p *app.Process, draft *jobfile.Draft, submission jobfile.Submission) (context.Context, *app.Servers, error) {
+	if submission.Job.Sandbox != "" {
+		return c.Client.ConnectLive(ctx, p)
+	}
+	needs := app.Needs{NATS: true, Worker: true, WorkerEnv: c.WorkerEnv()}
+	if language, known := draft.Profiles.Find(submission.Job.Language); known && submission.Invalid == nil {
+		needs.WorkerEnv = append(needs.WorkerEnv, "SANDPIT_WARM="+language)
+	}
+	return c.Client.Connect(ctx, p, needs)
 }
 
 // noteUnmatched names the globs that matched no file, unless the result has a reason of its own for that.
@@ -108,10 +120,33 @@ func (c *runCommand) report(ctx context.Context, p *app.Process, servers *app.Se
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	if err := servers.SaveArtifacts(ctx, result, c.Out); err != nil {
+	folder := c.Out
+	if !c.JSON {
+		folder = cmp.Or(c.Out, "artifacts")
+	}
+	if err := errors.Join(servers.SaveArtifacts(ctx, result, folder), c.savePictures(p, result)); err != nil {
 		return err
 	}
 	return exitStatus(exitCodeOf(result))
+}
+
+// savePictures saves what a context showed only if --out asks for that, as the job did not.
+func (c *runCommand) savePictures(p *app.Process, result jobs.Result) error {
+	pictures := printer.Pictures(result)
+	if len(pictures) == 0 || c.Out == "" {
+		if len(pictures) > 0 && !c.JSON {
+			p.Note("--out FOLDER saves pictures")
+		}
+		return nil
+	}
+	saved, err := project.WriteArtifacts(c.Out, pictures, func(path string) (io.ReadCloser, error) {
+		found := slices.IndexFunc(pictures, func(picture jobs.Artifact) bool { return picture.Path == path })
+		return io.NopCloser(bytes.NewReader(pictures[found].Base64)), nil
+	})
+	if err == nil {
+		p.Note("pictures saved in %s: %d", c.Out, saved)
+	}
+	return err
 }
 
 func exitCodeOf(result jobs.Result) int {
@@ -125,14 +160,18 @@ func exitCodeOf(result jobs.Result) int {
 	case result.Status != jobs.StatusFailed:
 		return exitCouldNotRun
 	case result.Signal != nil:
-		const firstRealTime = 34
-		var offset int
-		if _, err := fmt.Sscanf(*result.Signal, "SIGRTMIN%d", &offset); err == nil {
-			return exitSignalled + firstRealTime + offset
-		}
-		return exitSignalled + int(unix.SignalNum(*result.Signal))
+		return signalledCode(*result.Signal)
 	case result.ExitCode != nil && *result.ExitCode != 0:
 		return *result.ExitCode
 	}
 	return exitFailure
+}
+
+func signalledCode(name string) int {
+	const firstRealTime = 34
+	var offset int
+	if _, err := fmt.Sscanf(name, "SIGRTMIN%d", &offset); err == nil {
+		return exitSignalled + firstRealTime + offset
+	}
+	return exitSignalled + int(unix.SignalNum(name))
 }

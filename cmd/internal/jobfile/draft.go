@@ -27,7 +27,7 @@ type Draft struct {
 	Profiles languages.Profiles
 	// These hold the flags of the same names.
 	Job, Code, Command, Project, From, Language, Tests string
-	Files                                              []string
+	Files, Argv                                        []string
 	NoStdin, Git                                       bool
 	// Amend applies all the other flags to a job.
 	Amend func(*jobs.Job)
@@ -48,11 +48,9 @@ func (d *Draft) Load(ctx context.Context, args []string) error {
 	if len(args) > 0 {
 		d.classify(args)
 	}
-	if d.source+d.Job+d.Code+d.Command+d.Project+d.From == "" {
+	if d.source+d.Job+d.Code+d.Command+d.Project+d.From == "" && d.Argv == nil {
 		return errors.New("there is no job: give a file, --code, --command, --job or --from")
 	}
-	d.input.Git = d.Git
-	d.input.Skipped = func(path, why string) { d.Console.Note("%s is left out: %s", path, why) }
 	if d.Tests != "" {
 		if err := d.readTests(); err != nil {
 			return err
@@ -113,6 +111,8 @@ func (d *Draft) readJobFile(ctx context.Context) error {
 }
 
 func (d *Draft) readFiles() error {
+	d.input.Git = d.Git
+	d.input.Skipped = func(path, why string) { d.Console.Note("%s is left out: %s", path, why) }
 	if d.Project != "" {
 		if err := d.input.Add(d.Project+string(filepath.Separator), "."); err != nil {
 			return err
@@ -178,8 +178,8 @@ func (d *Draft) readStdin(ctx context.Context) (err error) {
 // amend applies the command line to a job, which may be empty.
 func (d *Draft) amend(job *jobs.Job) {
 	job.From, job.Code, job.Files = cmp.Or(d.From, job.From), cmp.Or(d.Code, job.Code), slices.Concat(job.Files, d.input.Files)
-	if d.Command != "" {
-		job.Command = jobs.Command{Shell: d.Command}
+	if d.Command != "" || d.Argv != nil {
+		job.Command = jobs.Command{Shell: d.Command, Argv: d.Argv}
 	}
 	if d.tests != nil {
 		job.Tests = d.tests
@@ -236,7 +236,7 @@ func (d *Draft) applyLanguage(job *jobs.Job) (err error) {
 			return err
 		}
 	}
-	if name, known := d.Profiles.Find(job.Language); known && d.source != "" {
+	if name, known := d.Profiles.Find(job.Language); known && d.source != "" && job.Context == "" {
 		d.runInPlace(job, d.Profiles[name])
 	}
 	return nil
@@ -245,6 +245,10 @@ func (d *Draft) applyLanguage(job *jobs.Job) (err error) {
 func (d *Draft) guessLanguage(job *jobs.Job) (string, error) {
 	if name, known := d.Profiles.ForFile(d.source, job.Code); known {
 		return name, nil
+	}
+	// The sandbox's own language then holds.
+	if job.Sandbox != "" && (job.Code != "" || !job.Command.IsZero()) {
+		return "", nil
 	}
 	if job.Code != "" {
 		return "python", nil
@@ -297,7 +301,7 @@ func (d *Draft) runInPlace(job *jobs.Job, profile languages.Profile) {
 	case profile.Build.IsZero() && word >= 0 && job.Command.IsZero() && !job.BuildOnly:
 		job.Command.Argv = slices.Replace(slices.Clone(profile.Run.Argv), word, word+1, "./"+name)
 		// The file is in the workspace, and a command may start elsewhere.
-		if job.Cwd+job.Template+job.Image+job.From != "" && !strings.EqualFold(job.Runtime, runtimes.Native) {
+		if job.Cwd+job.Template+job.Image+job.From+job.Sandbox != "" && !strings.EqualFold(job.Runtime, runtimes.Native) {
 			job.Command.Argv[word] = path.Join(runtimes.WorkspaceDir, name)
 		}
 	default:

@@ -148,6 +148,7 @@ func (p *Printer) Finish(result jobs.Result) error {
 	if result.OutputExpired && len(p.printed) == 0 {
 		p.Note("the job's output has passed its retention")
 	}
+	p.printDisplays(result)
 	p.printTests(result)
 	return p.err
 }

@@ -56,3 +56,16 @@ func TestARetryAndALostFrameAreMarked(t *testing.T) {
 		}
 	}
 }
+
+func TestDisplaysAreTextOrNamed(t *testing.T) {
+	result := jobs.Result{Cell: &jobs.Cell{Lost: true}, Displays: []jobs.Display{
+		{"text/plain": "42", "text/html": "<b>42</b>"}, {"text/plain": "<Figure>", "image/png": "AAEC"}, {"text/html": "<hr>"}, {"image/svg+xml": "<svg/>"},
+	}}
+	printer, out := newPrinter()
+	if err, want := printer.Finish(result), "42\n<it shows a p><it shows tex><it shows a p><the context'>"; err != nil || out.String() != want {
+		t.Errorf("got %q, %v; want %q", out, err, want)
+	}
+	if files := Pictures(result); len(files) != 2 || files[0].Path != "display-2.png" || string(files[0].Base64) != "\x00\x01\x02" || files[1].Path != "display-4.svg" {
+		t.Errorf("the pictures are %v", files)
+	}
+}

@@ -2,7 +2,6 @@
 package project
 
 import (
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -323,26 +322,19 @@ func writeArtifact(root *os.Root, artifact jobs.Artifact, open func(path string)
 		return err
 	}
 	defer content.Close()
-	parent := filepath.Dir(artifact.Path)
-	if err := root.MkdirAll(parent, 0o777); err != nil {
+	if err := root.MkdirAll(filepath.Dir(artifact.Path), 0o777); err != nil {
 		return err
 	}
-	// The rename replaces a link instead of following it, and leaves no half-written file under the real name.
-	partial := filepath.Join(parent, ".sandpit-"+rand.Text())
-	file, err := root.OpenFile(partial, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	if err != nil {
-		return err
-	}
-	// Reading on to the end has the object store check its digest.
-	size, err := io.Copy(file, io.LimitReader(content, artifact.Size+1))
-	if err == nil && size != artifact.Size {
-		err = fmt.Errorf("it should have %d bytes, and has not", artifact.Size)
-	}
-	if err = errors.Join(err, file.Close()); err == nil {
-		err = root.Rename(partial, artifact.Path)
-	}
-	if err != nil {
-		_ = root.Remove(partial) // the first fault is the one to tell
-	}
-	return err
+	return replace(root, artifact.Path, func(partial string) error {
+		file, err := root.OpenFile(partial, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
+		if err != nil {
+			return err
+		}
+		// Reading on to the end has the object store check its digest.
+		size, err := io.Copy(file, io.LimitReader(content, artifact.Size+1))
+		if err == nil && size != artifact.Size {
+			err = fmt.Errorf("it should have %d bytes, and has not", artifact.Size)
+		}
+		return errors.Join(err, file.Close())
+	})
 }

@@ -90,6 +90,16 @@ func (i *Instance) Context(ctx context.Context) context.Context {
 	return ctx
 }
 
+// Lasting reports whether a process provides the service until it is told to stop. It waits for one that is starting.
+func (s Service) Lasting(ctx context.Context) (lasting bool, err error) {
+	err = poll.Until(ctx, func() (bool, error) {
+		seen, err := s.status()
+		lasting = seen.lifetime == UntilStopped
+		return !seen.running || seen.pid != 0, err
+	})
+	return lasting, err
+}
+
 // status is the service's process, as a user sees it.
 type status struct {
 	running bool
