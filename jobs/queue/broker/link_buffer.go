@@ -14,7 +14,7 @@ var linkPages = sync.Pool{New: func() any { return new(linkPage) }}
 
 // linkBuffer is a window on a stream. Its first page is always to be had, so that a link moves on however much others hold.
 type linkBuffer struct {
-	// budget, unless nil, lends the other pages.
+	// budget lends the other pages.
 	budget *allowance
 	pages  []*linkPage
 	// start is the offset in the stream of the first byte, which lies at head in the first page.
@@ -74,7 +74,7 @@ func (b *linkBuffer) drop(n int) {
 
 func (b *linkBuffer) clear() { b.drop(b.size) }
 
-// allowance counts what one sandbox takes, also against that of the whole worker. A nil one has no limit.
+// allowance counts what is taken, also against a larger one unless that is nil.
 type allowance struct {
 	most  int64
 	used  atomic.Int64

@@ -22,13 +22,19 @@ const (
 	linkLinger = 10 * time.Second
 )
 
+// dialedPages bounds what all the links of one process buffer, as a gateway dials for any number of slow callers.
+var dialedPages = &allowance{most: (128 << 20) / linkPageBytes}
+
 // DialSandbox connects to whoever listens for a sandbox, or gives ErrNoHolder. The connection outlives ctx.
 // It also has CloseWrite, and Abort, which closes it so that the other side reads an error.
 func (b *Broker) DialSandbox(ctx context.Context, queue, id string) (net.Conn, error) {
 	if err := checkAddress(queue, id); err != nil {
 		return nil, err
 	}
-	link := &dialedLink{broker: b, linkEnd: linkEnd{address: linkAddr(ioChannel.subject(queue, id)), serving: func() bool { return true }}}
+	link := &dialedLink{broker: b, linkEnd: linkEnd{
+		address: linkAddr(ioChannel.subject(queue, id)), serving: func() bool { return true },
+		in: linkBuffer{budget: dialedPages}, out: linkBuffer{budget: dialedPages},
+	}}
 	link.changed.L = &link.mu
 	_, _ = rand.Read(link.id[:])
 	link.ctx, link.cancel = context.WithCancel(context.Background())
@@ -207,13 +213,17 @@ func (l *dialedLink) receive() {
 		}
 		var finished bool
 		l.change(func() {
-			ok = reply.offset == l.in.end() && l.in.add(reply.data) == len(reply.data)
-			l.inEnded = l.inEnded || (ok && reply.code&flagLast != 0)
-			l.peerClosed = l.peerClosed || reply.code&flagClosed != 0
+			// What does not fit is asked for again.
+			if ok = reply.offset == l.in.end(); ok && !l.inEnded {
+				l.inEnded = l.in.add(reply.data) == len(reply.data) && reply.code&flagLast != 0
+			}
+			if l.peerClosed = l.peerClosed || reply.code&flagClosed != 0; l.peerClosed {
+				l.out.clear()
+			}
 			if l.closed {
 				l.in.clear()
 			}
-			finished = l.inEnded && l.peerClosed
+			finished = l.peerClosed && (l.inEnded || l.closed)
 		})
 		if !ok {
 			l.fail(ErrLinkBroken)
@@ -252,6 +262,7 @@ func (l *dialedLink) fail(err error) {
 		if l.broken == nil {
 			l.broken = err
 		}
+		l.out.clear()
 	})
 }
 

@@ -17,6 +17,7 @@ import (
 	"os"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -58,6 +59,8 @@ type server struct {
 	ctx context.Context
 	// bulky takes turns at JSON that may be large, and attached counts the streams of output.
 	bulky, attached chan struct{}
+	// unrecorded counts the processes that run or wait for Record.
+	unrecorded atomic.Int64
 
 	mu       sync.Mutex
 	stopped  bool
@@ -236,7 +239,7 @@ func (s *server) died() bool {
 	}
 }
 
-// inTurn bounds the memory that a sandbox's callers can take. A slow caller cannot keep its turn.
+// inTurn bounds the memory that a sandbox's callers can take.
 func (s *server) inTurn(c *call, do func() error) error {
 	select {
 	case s.bulky <- struct{}{}:

@@ -40,6 +40,9 @@ func (s *server) startProcess(c *call) error {
 		if err != nil {
 			return err
 		}
+		if s.unrecorded.Load() >= maxUnrecorded {
+			return refuse(sandboxio.KindTooMany, "%d of the sandbox's processes run or wait to be recorded; try again", maxUnrecorded)
+		}
 		// A caller that leaves just now must not leave a process that nobody records.
 		if launched, err = s.Sandbox.Launch(s.ctx, command, process.Tag); err == nil {
 			s.record(launched, process.Labels, starter)

@@ -10,6 +10,9 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
+// maxUnrecorded bounds the output that waits for a slow Record.
+const maxUnrecorded = 256
+
 // adoptProcesses records those that run already, as after a pause or a move. Those that have ended were an earlier holder's to record.
 func (s *server) adoptProcesses() {
 	all, err := s.Sandbox.Launched(s.ctx)
@@ -25,7 +28,9 @@ func (s *server) adoptProcesses() {
 
 // record follows a process to its end. It is called only from a task that Serve waits for, or by Serve itself.
 func (s *server) record(p runtimes.Launched, labels map[string]string, starter *follower) {
+	s.unrecorded.Add(1)
 	s.tasks.Go(func() {
+		defer s.unrecorded.Add(-1)
 		var stdout, stderr capture
 		p.Written = 0
 		outcome, err := s.Sandbox.Attach(s.ctx, p.ID, 0, func(chunk runtimes.Chunk) error {

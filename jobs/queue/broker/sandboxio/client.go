@@ -45,7 +45,7 @@ func (c Client) Port(ctx context.Context, port uint16) (net.Conn, error) {
 	}
 	request.Header.Set("Connection", "Upgrade")
 	request.Header.Set("Upgrade", "tcp")
-	call, response, err := c.send(request)
+	call, response, err := c.send(request) //nolint:bodyclose // The call owns the connection.
 	if err != nil {
 		return nil, err
 	}
@@ -161,7 +161,7 @@ type source struct {
 
 func (s *source) Read(p []byte) (int, error) {
 	n, err := s.ReadCloser.Read(p)
-	if err != nil && err != io.EOF { //nolint:errorlint // Only the bare error is a clean end.
+	if err != nil && err != io.EOF {
 		s.failure.Store(&err)
 		abort(s.conn)
 	}

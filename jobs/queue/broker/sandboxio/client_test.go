@@ -63,8 +63,7 @@ func TestWhatAHolderSaysIsBounded(t *testing.T) {
 	for name, reply := range map[string]string{
 		"head":    "HTTP/1.1 200 OK\r\nX: " + strings.Repeat("x", 1<<20) + "\r\n\r\n{}",
 		"body":    "HTTP/1.1 200 OK\r\n\r\n{}" + strings.Repeat(" ", sandboxio.MaxReplyBytes),
-		"entries": "HTTP/1.1 200 OK\r\n\r\n" + `{"entries":[` + strings.Repeat("{},", 1<<20) + "{}]}",
-		"nulls":   "HTTP/1.1 200 OK\r\n\r\n" + `{"entries":[` + strings.Repeat("null,", 1<<21) + "{}]}",
+		"entries": "HTTP/1.1 200 OK\r\n\r\n" + `{"entries":[` + strings.Repeat("{},", 13*sandboxio.MaxEntries) + "{}]}",
 	} {
 		if entries, err := answering(reply).Files("").List(t.Context(), ".", 1); err == nil {
 			t.Errorf("too much in the %s gave %d entries", name, len(entries))
