@@ -24,6 +24,7 @@ type Live interface {
 	SetProxy(ctx context.Context, serve func(net.Conn)) error
 	Usage(ctx context.Context) (Usage, error)
 	// Freeze stops all programs in a way that they do not notice, so that Changes and Export see one moment. Both are idempotent.
+	// Start and Launch wait for the thaw.
 	Freeze(ctx context.Context) error
 	Thaw(ctx context.Context) error
 	// Fatal, once Done is closed, is LimitMemory if there is evidence that this limit ended the sandbox.
@@ -39,6 +40,7 @@ type Background interface {
 	Launched(ctx context.Context) ([]Launched, error)
 	// Attach calls each with the output from an offset on, or from the oldest that is kept, until the command has ended.
 	// A reader that keeps reading loses nothing, as the command waits for it. If ctx ends, the command goes on.
+	// One that takes nothing for 30 s is not waited for, and may then find a gap between two offsets.
 	// An unknown id is refused with fs.ErrNotExist.
 	Attach(ctx context.Context, id uint32, from int64, each func(Chunk) error) (Outcome, error)
 	// Process gives the handle of a launched command, without looking whether there is one.
@@ -75,8 +77,11 @@ type LiveFiles interface {
 	// Unpack lays a hostile tar stream over a folder, which it makes if need be. Nothing lands outside that.
 	Unpack(ctx context.Context, path string, archive io.Reader) error
 	// Watch calls ready once it is watching a folder, and then each for every change, until ctx ends or each fails.
+	// It ends with fs.ErrNotExist if the folder goes, and with ErrTooLarge rather than miss a change.
 	Watch(ctx context.Context, path string, recursive bool, ready func(), each func(FileEvent) error) error
 	// Attributes reads a file's extended attributes of the user namespace. SetAttributes replaces those with the prefix.
+	// A prefix gets "user." before it unless it begins so, and keys lack the prefix. Where files keep none, as gVisor's
+	// may not, there are none to read, and setting any is refused with errors.ErrUnsupported.
 	Attributes(ctx context.Context, path, prefix string) (map[string]string, error)
 	SetAttributes(ctx context.Context, path, prefix string, values map[string]string) error
 }

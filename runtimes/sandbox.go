@@ -105,7 +105,8 @@ type Process interface {
 }
 
 // Files acts with the rights of the programs' user. A relative path starts at the workspace.
-// A *RefusedError matches fs.ErrNotExist, fs.ErrExist, fs.ErrPermission or ErrTooLarge where one fits.
+// A *RefusedError matches fs.ErrNotExist, fs.ErrExist, fs.ErrPermission or ErrTooLarge where one fits,
+// or else syscall's ENOSPC, EISDIR or ENOTDIR. Here and elsewhere, EAGAIN is for too many at a time.
 type Files interface {
 	// ReadFile copies a regular file of at most maxBytes.
 	ReadFile(ctx context.Context, path string, to io.Writer, maxBytes int64) error
@@ -195,7 +196,7 @@ type Exec struct {
 	// MostStarved is how much of a step's starved time is not counted against Timeout, in a sandbox that measures it.
 	// A step that needs more ends with ErrStarved. With 0, none is measured.
 	MostStarved time.Duration
-	// CPULimit, unless 0, bounds the CPU time of all its processes. Only a step can have it.
+	// CPULimit, unless 0, bounds the CPU time of all its processes. Only a step can have it, or a command in a Live sandbox.
 	CPULimit    time.Duration
 	OutputBytes int
 	// OnOutput, if set, gets the first OutputBytes of each stream as they are written.

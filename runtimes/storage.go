@@ -29,7 +29,7 @@ type Storage struct {
 	// WritableRoot sends changes to the image to a private layer, which counts against Size.DiskMB.
 	// It also lets setuid programs work.
 	WritableRoot bool
-	// RootTmp makes /tmp a folder of a writable root, and so part of its layers and its changes, apart from HomeDir.
+	// RootTmp makes /tmp a folder of a writable root, and so part of its layers and its changes, apart from HomeDir unless the Spec is Live.
 	RootTmp bool
 	// OnDisk keeps what programs write on the host's disk, and not in memory.
 	OnDisk bool
@@ -75,7 +75,7 @@ const (
 // Changing is a Sandbox whose Storage is layered.
 type Changing interface {
 	// Changes writes a layer of all that differs from the tree's own layers, at a cost that goes by the changes alone.
-	// No program may be running. Past maxBytes it stops with ErrTooLarge, and the sandbox stays usable.
+	// No program may be running, unless the sandbox is Live. Past maxBytes it stops with ErrTooLarge, and the sandbox stays usable.
 	Changes(ctx context.Context, tree Tree, to io.Writer, maxBytes int64) error
 }
 

@@ -71,7 +71,9 @@ func writeAttributes(path, prefix string, attributes []wire.Attribute) error {
 	}
 	for _, attribute := range attributes {
 		old = slices.DeleteFunc(old, func(name string) bool { return name == string(attribute.Name) })
-		if err := unix.Setxattr(path, prefix+string(attribute.Name), attribute.Value, 0); err != nil {
+		if err := unix.Setxattr(path, prefix+string(attribute.Name), attribute.Value, 0); errors.Is(err, unix.ENOTSUP) {
+			return fmt.Errorf("the file system of %s keeps no extended attributes, as on gVisor: %w", path, err)
+		} else if err != nil {
 			return &fs.PathError{Op: "set an attribute of", Path: path, Err: err}
 		}
 	}

@@ -19,9 +19,9 @@ import (
 
 // children are all the processes below the guest, which inherits every orphan.
 type children struct {
-	confined bool
-	kernel   wire.Kernel
-	user     account
+	confined, live bool
+	kernel         wire.Kernel
+	user           account
 	// hasRoot is set if a program can have the guest's own user id.
 	hasRoot bool
 	// pids is the limit on processes.
@@ -86,7 +86,7 @@ type reapedUsage struct {
 
 func adoptChildren(setup wire.Setup, user account) (*children, error) {
 	c := &children{
-		confined: setup.Kernel != wire.Unconfined, kernel: setup.Kernel, user: user, hasRoot: setup.WritableRoot || user.UID == 0,
+		confined: setup.Kernel != wire.Unconfined, live: setup.Live, kernel: setup.Kernel, user: user, hasRoot: setup.WritableRoot || user.UID == 0,
 		exited: make(chan os.Signal, 1), firsts: map[int]*firstProcess{},
 	}
 	signal.Notify(c.exited, unix.SIGCHLD)

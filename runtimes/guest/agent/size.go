@@ -48,7 +48,7 @@ func (c *children) limitPrograms(size runtimes.Size) error {
 	if c.kernel == wire.GVisor {
 		// gVisor counts a user's processes for each sandbox. Linux counts them for the whole host.
 		// A command's first process was made by root, and stays on its account.
-		fix(unix.RLIMIT_NPROC, uint64(max(0, size.Pids-1)))
+		err = errors.Join(err, c.setProcessLimit(size.Pids-1))
 	}
 	return err
 }
@@ -58,15 +58,26 @@ func (c *children) limitProcesses(user account) error {
 	if c.kernel != wire.GVisor || (user.UID != 0 && !c.hasRoot) {
 		return nil
 	}
-	limit := uint64(max(0, c.pids-1))
+	limit := c.pids - 1
 	if user.UID == 0 {
 		threads, err := guestThreads()
 		if err != nil {
 			return err
 		}
-		limit = uint64(c.pids + threads)
+		limit = c.pids + threads
 	}
-	return syscall.Setrlimit(unix.RLIMIT_NPROC, &syscall.Rlimit{Cur: limit, Max: limit})
+	return c.setProcessLimit(limit)
+}
+
+// setProcessLimit leaves a live sandbox a high hard limit, as gVisor lets nobody raise that of another process.
+// The monitor kills a program that helps itself to the room.
+func (c *children) setProcessLimit(processes int) error {
+	const liveHardLimit = 1 << 15
+	limit := syscall.Rlimit{Cur: uint64(max(0, processes)), Max: uint64(max(0, processes))}
+	if c.live {
+		limit.Max = max(limit.Max, liveHardLimit)
+	}
+	return syscall.Setrlimit(unix.RLIMIT_NPROC, &limit)
 }
 
 // changeLimits is limitPrograms while programs run. On gVisor each of them has a limit on processes of its own.
@@ -74,11 +85,11 @@ func (c *children) changeLimits(size runtimes.Size) error {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	if more := size.Pids - c.pids; c.kernel == wire.GVisor && more != 0 {
-		change := func(limit uint64) uint64 { return uint64(max(1, int(limit)+more)) }
 		for pid := range c.descendants {
 			// It fails only for one that has ended.
 			if limit := (unix.Rlimit{}); unix.Prlimit(pid, unix.RLIMIT_NPROC, nil, &limit) == nil {
-				_ = unix.Prlimit(pid, unix.RLIMIT_NPROC, &unix.Rlimit{Cur: change(limit.Cur), Max: change(limit.Max)}, nil)
+				limit.Cur = min(uint64(max(0, int(limit.Cur)+more)), limit.Max)
+				_ = unix.Prlimit(pid, unix.RLIMIT_NPROC, &limit, nil)
 			}
 		}
 	}

@@ -109,10 +109,10 @@ func (w *watch) sample() error {
 	return nil
 }
 
-// hasTooManyTasks catches a root that spreads its processes over several users. The slack is for the guest's
-// threads, which are not counted at the same instant.
+// hasTooManyTasks catches a root that spreads its processes over several users, and a live sandbox's program that raises
+// its own limit. The slack is for the guest's threads, which are not counted at the same instant.
 func (w *watch) hasTooManyTasks(excused int) bool {
-	return w.agent.children.hasRoot && w.last.extraTasks > excused+wire.GuestThreads
+	return (w.agent.children.hasRoot || w.agent.children.live) && w.last.extraTasks > excused+wire.GuestThreads
 }
 
 func (w *watch) noteReached() {

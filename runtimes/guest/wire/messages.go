@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"errors"
 	"io/fs"
 	"os"
 	"syscall"
@@ -224,6 +225,7 @@ type Reply struct {
 var RefusalKinds = map[string]error{
 	"absent": fs.ErrNotExist, "exists": fs.ErrExist, "denied": fs.ErrPermission, "large": runtimes.ErrTooLarge, "ended": os.ErrProcessDone,
 	"full": syscall.ENOSPC, "many": syscall.EAGAIN, "closed": syscall.ECONNREFUSED, "folder": syscall.EISDIR, "no folder": syscall.ENOTDIR,
+	"unsupported": errors.ErrUnsupported,
 }
 
 // UnknownUser is the kind of a refusal that is a *runtimes.UserError.
