@@ -375,8 +375,9 @@ func (b liveBox) watching(t *testing.T) {
 		t.Errorf("saw %s\nnot %s", got, want)
 	}
 	b.expect(t, "", "mkdir -p watched/a/b/c; echo >watched/a/b/c/deep", "")
+	// What is made just as its folder is first looked at may be told twice.
 	want = "create a, create a/b, create a/b/c, create a/b/c/deep, write a/b/c/deep"
-	if got := strings.Join(until("write a/b/c/deep"), ", "); got != want {
+	if got := strings.Join(slices.Compact(slices.Sorted(slices.Values(until("write a/b/c/deep")))), ", "); got != want {
 		t.Errorf("saw %s\nnot %s", got, want)
 	}
 	wantRefusal(t, b.FilesAs("").Watch(ctx, "watched/a/b/c/deep", false, nil, nil), syscall.ENOTDIR, "")

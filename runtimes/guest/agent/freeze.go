@@ -59,7 +59,7 @@ func (c *children) freeze() {
 // awaitStill gives up on a process that stays in the kernel, as it stops on its way out.
 func awaitStill(pids []int) {
 	// Pauses are counted rather than timed, as a CPU quota can stop the guest together with the programs.
-	const pauses, pause = 1000, time.Millisecond
+	const pauses, pause = 5000, time.Millisecond
 	for range pauses {
 		for len(pids) > 0 && isStill(pids[0]) {
 			pids = pids[1:]

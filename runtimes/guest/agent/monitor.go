@@ -59,7 +59,7 @@ func (m *monitor) run() {
 	// After so many looks with no growth the sandbox counts as idle, and its looks are spaced out.
 	const idleAfter, idleInterval = 100, 250 * time.Millisecond
 	// Where the kernel would kill a program rather than the sandbox, they come further apart still while all programs sleep.
-	const asleepAfter, longestSleep = time.Second, 5 * time.Second
+	const asleepAfter, longestSleep = time.Second, 10 * time.Second
 	for range m.woken {
 		for calm, active := 0, time.Now(); m.agent.children.shared.Load(); {
 			anyProcess := m.agent.children.mayHaveAny()
@@ -108,8 +108,13 @@ func (m *monitor) isAsleep() bool {
 	return asleep
 }
 
-// roomToClearUp is enough memory for a shell and rm.
-const roomToClearUp = 8 << 20
+// roomToClearUp is enough memory for a shell and rm. A live sandbox that is above its limit must still run small jobs.
+func (m *monitor) roomToClearUp() int64 {
+	if m.agent.setup.Live {
+		return max(16<<20, m.watch.limit/16)
+	}
+	return 8 << 20
+}
 
 // changeLimits takes nothing away that is in use. Only growth is then above the limit, which follows the use down.
 func (m *monitor) changeLimits(size runtimes.Size) error {
@@ -123,7 +128,7 @@ func (m *monitor) changeLimits(size runtimes.Size) error {
 	allowed := w.limit + m.memoryExcess
 	w.limit = int64(size.MemoryMB) << 20
 	err := w.read()
-	m.memoryExcess, m.taskExcess = max(0, min(allowed, w.last.programs+roomToClearUp)-w.limit), max(0, w.last.extraTasks)
+	m.memoryExcess, m.taskExcess = max(0, min(allowed, w.last.programs+m.roomToClearUp())-w.limit), max(0, w.last.extraTasks)
 	return err
 }
 
@@ -151,7 +156,7 @@ func (m *monitor) look() (next time.Duration, grew bool, err error) {
 		return time.Hour, false, nil // Nothing but time and output is limited.
 	}
 
-	m.memoryExcess = min(m.memoryExcess, max(0, w.last.programs-w.limit+roomToClearUp))
+	m.memoryExcess = min(m.memoryExcess, max(0, w.last.programs-w.limit+m.roomToClearUp()))
 	m.diskExcess, m.taskExcess = min(m.diskExcess, max(0, -w.disk.left)), min(m.taskExcess, max(0, w.last.extraTasks))
 	switch {
 	case w.disk.exceeded && -w.disk.left > m.diskExcess:
@@ -171,7 +176,7 @@ func (m *monitor) look() (next time.Duration, grew bool, err error) {
 			err = m.kill(tree, runtimes.LimitMemory)
 		}
 		if !children.hasAny() {
-			m.memoryExcess = max(0, w.last.programs-w.limit+roomToClearUp)
+			m.memoryExcess = max(0, w.last.programs-w.limit+m.roomToClearUp())
 		}
 	}
 	return w.interval(), w.steady == 0 || w.disk.files > diskBefore, err

@@ -91,7 +91,8 @@ type Client struct {
 	cpuUsed  func(ctx context.Context) (time.Duration, error)
 	starved  func(ctx context.Context, watch runtimes.Watch) (time.Duration, error)
 	// Each sort of request has its own slots, so that those which last cannot keep out a Kill.
-	commands, inputs, dialled, proxied, transfers, requests, fileRequests, attached, watches slots
+	commands, dialled, proxied, transfers, requests, fileRequests, attached, watches slots
+	inputs                                                                           [wire.InputLanes]slots
 	// These have one slot each.
 	changes, suspensions slots
 
@@ -134,11 +135,14 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, config Config) (*Clie
 		patience: cmp.Or(config.Patience, defaultPatience), running: map[uint32]*process{}, done: make(chan struct{}),
 		cpuUsed: config.CPUUsed, starved: config.Starved, onDisk: storage.OnDisk, reusable: config.Spec.Reusable(),
 		commands: make(slots, wire.MaxCommands), dialled: make(slots, wire.MaxDialled),
-		inputs: make(slots, wire.MaxCommands), transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
+		transfers: make(slots, wire.MaxTransfers), requests: make(slots, wire.MaxRequests),
 		fileRequests: make(slots, wire.MaxRequests),
 		// The guest may finish with a connection, and open the next, before we have.
 		proxied: make(slots, 2*wire.MaxProxied),
 		live:    config.Spec.Live, attached: make(slots, wire.MaxAttached), watches: make(slots, wire.MaxWatches), changes: make(slots, 1), suspensions: make(slots, 1),
+	}
+	for lane := range c.inputs {
+		c.inputs[lane] = make(slots, wire.InputsPerLane)
 	}
 	c.files, c.sandboxProxy.open = files{client: c}, map[net.Conn]bool{}
 	setup := wire.Setup{

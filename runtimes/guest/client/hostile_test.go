@@ -293,6 +293,23 @@ func TestEveryOtherRequestIsBounded(t *testing.T) {
 		}
 		return err
 	}
+	attach := func(c *client.Client) error {
+		_, err := c.Attach(context.Background(), 1, 0, func(runtimes.Chunk) error { return nil })
+		return err
+	}
+	waitLaunched := func(c *client.Client) error { _, err := c.Process(1).Wait(context.Background()); return err }
+	launch := func(c *client.Client) error {
+		_, err := c.Launch(context.Background(), runtimes.Command{Exec: command}, "")
+		return err
+	}
+	launched := func(c *client.Client) error { _, err := c.Launched(context.Background()); return err }
+	usage := func(c *client.Client) error { _, err := c.Usage(context.Background()); return err }
+	watch := func(c *client.Client) error {
+		return c.FilesAs("").Watch(context.Background(), ".", true, nil, func(runtimes.FileEvent) error { return nil })
+	}
+	chunk := wire.ChunkFrame(0, wire.Stdout, []byte("x"))
+	stranger := wire.Message(wire.KindEntries, wire.Launched{ID: 7, Argv: [][]byte{{'x'}}})
+	climbs := wire.Message(wire.KindEntries, []wire.Event{{Name: []byte("../a"), Op: wire.OpWrite}})
 	endless := func(guest peer) {
 		for next := 0; ; {
 			names := make([]string, 500)
@@ -322,6 +339,14 @@ func TestEveryOtherRequestIsBounded(t *testing.T) {
 		"an end with no start":    {wait, sends(ends(wire.Outcome{})), wire.ErrProtocol},
 		"starts without end":      {wait, repeats(started), wire.ErrProtocol},
 		"no end":                  {wait, sends(started), client.ErrSilent},
+		"output twice":            {attach, sends(chunk, chunk), wire.ErrProtocol},
+		"output for a wait":       {waitLaunched, sends(chunk), wire.ErrProtocol},
+		"no outcome":              {attach, sends(emptyReply), wire.ErrProtocol},
+		"no launch":               {launch, sends(emptyReply), wire.ErrProtocol},
+		"a command of nobody's":   {launched, sends(stranger), wire.ErrProtocol},
+		"no usage":                {usage, sends(emptyReply), wire.ErrProtocol},
+		"a change that climbs":    {watch, sends(started, climbs), wire.ErrProtocol},
+		"a rest without cause":    {usage, func(guest peer) { _, _ = guest.conn.Write([]byte{1: 0x7f, 11: 0}) }, wire.ErrProtocol},
 	} {
 		t.Run(name, func(t *testing.T) {
 			withFakeClock(t, func(t *testing.T) {

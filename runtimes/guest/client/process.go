@@ -307,7 +307,7 @@ type handle struct {
 func (p handle) ID() uint32 { return p.id }
 
 func (p handle) Input(ctx context.Context, from io.Reader) error {
-	return p.client.request(ctx, p.client.inputs, forever, func(call *call) error {
+	return p.client.request(ctx, p.client.inputs[p.id%wire.InputLanes], forever, func(call *call) error {
 		return call.upload(wire.Message(wire.KindInput, wire.Control{ID: p.ID()}), from)
 	})
 }

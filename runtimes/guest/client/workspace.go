@@ -118,7 +118,7 @@ func (c *Client) fetch(ctx context.Context, request wire.Frame, read func(body i
 	budget := c.budget(longPatience * c.patience)
 	if !c.live {
 		err = c.stepRequest(ctx, budget, converse)
-	} else if err = c.request(ctx, c.transfers, budget, converse); errors.Is(err, wire.ErrProtocol) {
+	} else if err = c.request(ctx, c.fileRequests, budget, converse); errors.Is(err, wire.ErrProtocol) {
 		err = c.fail(err)
 	}
 	return reply, err

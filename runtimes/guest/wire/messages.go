@@ -37,7 +37,9 @@ const (
 	// MaxCommands counts running commands, and MaxDialled connections from Dial. More are refused.
 	MaxCommands = 64
 	MaxDialled  = 128
-	// MaxTransfers counts inputs and files on their way, and MaxRequests other requests about files, and again all the rest. More wait.
+	// Commands fall into InputLanes by their numbers. Each lane takes InputsPerLane, so a command that does not read cannot take all. More wait.
+	InputLanes, InputsPerLane = 64, 4
+	// MaxTransfers counts files on their way, and MaxRequests other requests about files, and again all the rest. More wait.
 	MaxTransfers = 64
 	MaxRequests  = 32
 	// MaxProxied counts connections to the proxy. More wait in the backlog of the guest's listener.

@@ -12,8 +12,8 @@ import (
 	"github.com/hashicorp/yamux"
 )
 
-// MaxStreams is the most that a peer may hold open, with an input for each command. The two ends do not finish with a stream at the same instant, hence the slack.
-const MaxStreams = 2*MaxCommands + MaxDialled + MaxTransfers + 2*MaxRequests + 2*MaxProxied + MaxAttached + MaxWatches + 64
+// MaxStreams is the most that a peer may hold open. The two ends do not finish with a stream at the same instant, hence the slack.
+const MaxStreams = MaxCommands + InputLanes*InputsPerLane + MaxDialled + MaxTransfers + 2*MaxRequests + 2*MaxProxied + MaxAttached + MaxWatches + 64
 
 // ErrLost reports a connection that ended by no choice of ours: the sandbox has died, or is cut off.
 var ErrLost = errors.New("the sandbox was lost")
