@@ -3,6 +3,7 @@ package jobs
 import (
 	"bytes"
 	"errors"
+	"strings"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs/internal/strictjson"
@@ -131,7 +132,12 @@ func DecodeSandbox(data []byte) (Sandbox, error) {
 		return sandbox, invalid("", "the sandbox is %d bytes of JSON, and the limit is %d MiB", len(data), MaxSandboxBytes>>20)
 	}
 	if fault, ok := errors.AsType[*strictjson.Error](strictjson.Decode(bytes.NewReader(data), &sandbox)); ok {
-		return sandbox, (*InvalidError)(fault)
+		// The decoder speaks of jobs.
+		problem, _, _ := strings.Cut(fault.Problem, "; the smallest is")
+		if rest, found := strings.CutPrefix(problem, "the job "); found {
+			problem = "the sandbox " + rest
+		}
+		return sandbox, &InvalidError{Field: fault.Field, Problem: problem}
 	}
 	return sandbox, sandbox.Validate()
 }
