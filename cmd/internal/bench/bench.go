@@ -82,6 +82,8 @@ var suites = []suite{
 	{"caches", packageCaches},
 	{"network", network},
 	{"templates", templateCosts},
+	{"live", liveCosts},
+	{"idle-live", idleSandboxes},
 	{"http", overHTTP},
 	{"sleepers", besideSleepers},
 	{"fleet", fleet},

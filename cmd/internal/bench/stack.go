@@ -17,6 +17,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sandboxio"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -31,6 +32,8 @@ type queues interface {
 	Cancelled(ctx context.Context, queue, id string) (bool, error)
 	PublishFrame(queue, id string, frame jobs.Frame) error
 	PublishResult(ctx context.Context, result jobs.Result, answers uint64) error
+	Sandboxes() broker.SandboxControl
+	SandboxIO(queue, id string) sandboxio.Client
 }
 
 // database is what the suites need of Postgres.
@@ -133,7 +136,9 @@ func (s *stack) service(ctx context.Context, command string, env ...string) (*pr
 
 // run publishes a job and waits for its result.
 func (s *stack) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
-	job.Runtime = cmp.Or(job.Runtime, s.Runtime) // Only a job that names native gets it.
+	if job.Sandbox == "" {
+		job.Runtime = cmp.Or(job.Runtime, s.Runtime) // Only a job that names native gets it.
+	}
 	message, err := broker.NewMessage(job)
 	if err != nil {
 		return jobs.Result{}, err

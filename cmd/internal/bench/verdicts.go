@@ -5,10 +5,15 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"os/exec"
 	"runtime"
+	"slices"
 	"sync"
 	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -85,7 +90,7 @@ func (s *stack) judgeAll(ctx context.Context, host string, programs []knownProgr
 	var mutex sync.Mutex
 	var wrong, retried float64
 	var nearWall, nearOwn, sleepersStarved sample
-	count := cmp.Or(s.Samples, s.count(500))
+	count, stopControl := cmp.Or(s.Samples, s.count(500)), startControl(ctx)
 	seconds, err := elapsed(ctx, count, inFlight, func(ctx context.Context, number int) (float64, error) {
 		program := programs[number%len(programs)]
 		result, err := s.run(ctx, jobs.Job{Language: "python", Code: fmt.Sprintf("n = %d\n%s\n", number, program.code), Limits: jobs.Limits{TimeoutS: timeoutS}})
@@ -114,6 +119,7 @@ func (s *stack) judgeAll(ctx context.Context, host string, programs []knownProgr
 		}
 		return 0, nil
 	})
+	control := stopControl()
 	if err != nil {
 		return err
 	}
@@ -122,9 +128,46 @@ func (s *stack) judgeAll(ctx context.Context, host string, programs []knownProgr
 	s.record(host+": near the limit: wall time / limit, median", nearWall.median(), "x")
 	s.record(host+": near the limit: less starved time, median", nearOwn.median(), "x")
 	s.record(host+": near the limit: less starved time, most", nearOwn.quantile(1), "x")
+	s.record(host+": CPU time of fixed work in no sandbox: slowest second / median", control.quantile(1)/control.median(), "x")
 	s.record(host+": a sleeper's starved time, median", sleepersStarved.median(), "ms")
 	s.record(host+": all of them", seconds, "s")
 	return nil
+}
+
+// startControl does a little fixed work ten times a second, and gives the CPU time that it took in each second. Where that varies, as on
+// a shared host, so does what a program needs, which no clock can make up for.
+func startControl(ctx context.Context) (stop func() sample) {
+	ctx, cancel := context.WithCancel(ctx)
+	taken := make(chan sample)
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		threadNS := func() float64 {
+			var now unix.Timespec
+			_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &now) // Linux has this clock.
+			return float64(now.Nano())
+		}
+		var seconds sample
+		numbers, source := make([]int, 8192), rand.New(rand.NewPCG(1, 1))
+		for ctx.Err() == nil {
+			var tenths sample
+			for range 10 {
+				began := threadNS()
+				for i := range numbers {
+					numbers[i] = source.Int()
+				}
+				slices.Sort(numbers)
+				tenths = append(tenths, threadNS()-began)
+				pause(ctx, time.Second/10)
+			}
+			seconds = append(seconds, tenths.median())
+		}
+		taken <- seconds
+	}()
+	return func() sample {
+		cancel()
+		return <-taken
+	}
 }
 
 // keepBusy starts processes that spin. stop must be called also after an error.
