@@ -1,6 +1,7 @@
 package worker_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,7 +31,8 @@ func newLiveRig(t *testing.T) liveRig {
 func (r liveRig) ask(t *testing.T, sandbox jobs.Sandbox) string {
 	t.Helper()
 	if sandbox.From == "" {
-		sandbox.Language = "bash"
+		// A writable root costs each test a copy of the image.
+		sandbox.Language, sandbox.WritableRoot = "bash", cmp.Or(sandbox.WritableRoot, new(false))
 	}
 	state, err := r.Create(t.Context(), sandbox)
 	must.Succeed(t, err)
@@ -75,6 +77,7 @@ func TestCommandsInALiveSandbox(t *testing.T) {
 	r.Worker(t, config)
 	box := r.create(t, jobs.Sandbox{
 		Env: map[string]string{"WHO": "box"}, Files: []jobs.File{{Path: "main.sh", Content: "mine"}}, Limits: jobs.Limits{MemoryMB: 64},
+		WritableRoot: new(true),
 	})
 	r.prints(t, in(box, "sleep 1000 & echo $! >pid; echo $WHO"), "box\n")
 	alive := func(t *testing.T) { r.prints(t, in(box, "kill -0 $(cat pid) && cat main.sh"), "mine") }
@@ -116,7 +119,7 @@ func TestCommandsInALiveSandbox(t *testing.T) {
 	})
 	t.Run("a build has more memory while it runs", func(t *testing.T) {
 		const hungry = "head -c 120000000 /dev/zero | tail | wc -c"
-		got := r.prints(t, in(box, "make --version >/dev/null; "+hungry), "120000000\n")
+		got := r.prints(t, in(box, "make 2>/dev/null; "+hungry), "120000000\n")
 		if step := got.Steps[0]; step.Kind != jobs.KindBuild || step.Limits.MemoryMB != 2048 {
 			t.Errorf("the step was a %s with %+v", step.Kind, step.Limits)
 		}

@@ -195,6 +195,7 @@ func (h *Holder) takeWanted(draining context.Context) error {
 	if err != nil {
 		return err
 	}
+	var full, took bool
 	for _, row := range rows {
 		if held, _ := h.find(row.Queue, row.ID); held != nil {
 			held.observe(row)
@@ -207,12 +208,16 @@ func (h *Holder) takeWanted(draining context.Context) error {
 			h.refuse(ctx, row, err)
 			continue
 		}
+		if full {
+			continue
+		}
 		settled, _ := plan.SettleSandbox(row.Asked, config.Offer) // The check has done this too.
 		needMB := int(math.Ceil(float64(config.Offer.SandboxMemoryMB(settled)) / config.Overcommit))
 		load := h.Load()
 		if count := len(h.sandboxes()); count >= config.MaxSandboxes || count > 0 && load.ReservedMB+needMB > load.AllowanceMB {
 			h.evictOne((*Sandbox).isFrozen)
-			return nil
+			full = true
+			continue
 		}
 		// The fuller a replica is, the later it comes, which spreads the sandboxes.
 		time.Sleep(time.Duration(min(load.ReservedMB, load.AllowanceMB)) * 3 * time.Millisecond / time.Duration(max(load.AllowanceMB, 1)))
@@ -226,9 +231,10 @@ func (h *Holder) takeWanted(draining context.Context) error {
 		sandbox := h.newSandbox(draining, claimed, needMB, asked)
 		h.change(func() { h.held[sandbox.address()] = sandbox })
 		h.tasks.Go(func() { sandbox.run(claimed) })
+		took = true
 	}
-	if len(rows) == listed {
-		time.AfterFunc(100*time.Millisecond, h.wake)
+	if len(rows) == listed && took {
+		h.wake()
 	}
 	return nil
 }
