@@ -108,6 +108,8 @@ func TestTheInstalledWheel(t *testing.T) {
 		_, section, _ := strings.Cut(string(page), heading)
 		_, example, _ := strings.Cut(section, "```python\n")
 		example, _, _ = strings.Cut(example, "```")
+		// A writable root would cost a copy of the image.
+		example = strings.Replace(example, "client.sandbox(", "client.sandbox(writable_root=False, ", 1)
 		if got := python(t, env, "-c", example); got != want {
 			t.Errorf("the example under %q printed %q", heading, got)
 		}

@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
@@ -128,7 +129,7 @@ func TestALiveSandbox(t *testing.T) {
 	testenv.Image(t, "python")
 	client.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}})
 	const box = " /v1/sandboxes/box"
-	created := client.send(t, "POST /v1/sandboxes?wait_s=600", `{"id":"box","language":"python","limits":{"disk_mb":256}}`)
+	created := client.send(t, "POST /v1/sandboxes?wait_s=600", `{"id":"box","language":"python","writable_root":false,"limits":{"disk_mb":256}}`)
 	equal(t, "state", read[jobs.SandboxState](t, created, http.StatusCreated).State, jobs.SandboxRunning)
 	run := func(t *testing.T, sandbox, command string) string {
 		t.Helper()
@@ -168,7 +169,7 @@ func TestALiveSandbox(t *testing.T) {
 		client.send(t, "POST"+box+"/files/move?path=a.html&to=tree/b.html", "").want(t, http.StatusOK)
 		equal(t, "changed", awaitFrame(t, events, "").Event.Name, "b.html")
 		client.send(t, "GET"+box+"/files?path=a.html", "").problem(t, http.StatusNotFound, "")
-		client.send(t, "GET"+box+"/files/stat?path=/proc/1/root/root/a", "").problem(t, http.StatusForbidden, "")
+		client.send(t, "GET"+box+"/files/stat?path=/root/a", "").problem(t, http.StatusForbidden, "")
 
 		download := client.send(t, "GET"+box+"/files?path=tree/b.html", "").want(t, http.StatusOK)
 		equal(t, "content", download.body, page)
@@ -185,6 +186,10 @@ func TestALiveSandbox(t *testing.T) {
 	t.Run("an upload that breaks off writes nothing", func(t *testing.T) {
 		client.send(t, "PUT"+box+"/files?path=whole", "before").want(t, http.StatusOK)
 		contains(t, client.raw(t, "PUT"+box+"/files?path=whole HTTP/1.1\r\nContent-Length: 100", "a part"), "400 Bad Request")
+		hasty := client.anotherGateway(t, gateway.Config{Patience: 4 * time.Second})
+		stalled, err := io.ReadAll(hasty.sendRaw(t, "PUT"+box+"/files?path=whole HTTP/1.1\r\nContent-Length: 100", "a part"))
+		must.Succeed(t, err)
+		contains(t, string(stalled), "408 Request Timeout")
 		equal(t, "content", client.send(t, "GET"+box+"/files?path=whole", "").body, "before")
 	})
 
@@ -201,7 +206,7 @@ func TestALiveSandbox(t *testing.T) {
 		awaitFrame(t, frames, "33 99")
 		client.send(t, "POST"+process+"/signal", `{"signal":"SIGKILL"}`).want(t, http.StatusNoContent)
 		equal(t, "signal", awaitFrame(t, frames, "").Exit.Signal, "SIGKILL")
-		client.send(t, "GET"+box+"/processes/%2E%2E/output", "").want(t, http.StatusBadRequest)
+		client.send(t, "GET"+box+"/processes/%2E%2E/output", "").problem(t, http.StatusNotFound, "")
 		client.send(t, "GET"+box+"/samples", "").want(t, http.StatusOK)
 	})
 
@@ -246,7 +251,9 @@ func TestALiveSandbox(t *testing.T) {
 	})
 
 	t.Run("the manual's example", func(t *testing.T) {
-		script := exec.CommandContext(t.Context(), "bash", "-euc", example(t, "live-http.md", "bash"))
+		// A writable root would cost a copy of the image.
+		text := strings.Replace(example(t, "live-http.md", "bash"), `"python"`, `"python", "writable_root": false`, 1)
+		script := exec.CommandContext(t.Context(), "bash", "-euc", text)
 		script.Env = testenv.Environ("SANDPIT_URL="+client.url(), "SANDPIT_TOKEN="+client.token)
 		output, err := script.CombinedOutput()
 		equal(t, string(output), err, nil)

@@ -36,7 +36,10 @@ class Blocking:
         return self
 
     def __next__(self):
-        if (item := self.settle(anext(self.inner, None))) is None:
+        async def step():
+            return await anext(self.inner, None)
+
+        if (item := self.settle(step())) is None:
             raise StopIteration
         return item
 
@@ -60,7 +63,7 @@ class SandboxTest(unittest.TestCase):
     def setUpClass(cls):
         cls.client = cls.connect()
         cls.box = cls.client.sandbox(language="python", labels={"test": cls.__name__}, limits={"disk_mb": 128},
-                                     files=[{"path": "given", "content": b"\xff"}])
+                                     files=[{"path": "given", "content": b"\xff"}], writable_root=False)
         cls.addClassCleanup(cls.box.end)
 
     def test_commands_and_cells(self):
@@ -157,7 +160,7 @@ class AsyncSandboxTest(SandboxTest):
 
     def test_async_with_ends_it(self):
         async def use():
-            async with self.client.inner.sandbox(language="bash") as box:
+            async with self.client.inner.sandbox(language="bash", writable_root=False) as box:
                 return box
 
         self.assertEqual(self.loop.run_until_complete(use()).state.state, "ended")

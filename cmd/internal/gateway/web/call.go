@@ -101,10 +101,10 @@ func (c *Call) ReadBody(limit int64) (upload.Body, error) {
 func (c *Call) Body() io.Reader { return streamedBody{&timedBody{call: c}} }
 
 // streamedBody marks its errors as the client's.
-type streamedBody struct{ io.Reader }
+type streamedBody struct{ *timedBody }
 
 func (b streamedBody) Read(p []byte) (int, error) {
-	n, err := b.Reader.Read(p)
+	n, err := b.timedBody.Read(p)
 	if err != nil && !errors.Is(err, io.EOF) {
 		err = fmt.Errorf("%w: %w", upload.ErrIncomplete, err)
 	}

@@ -150,7 +150,7 @@ func (r *Router) serve(route Route) http.HandlerFunc {
 		c.route = cmp.Or(route.Pattern, unknownRoute)
 		c.Header().Set("Cache-Control", "no-store")
 		c.Header().Set("X-Content-Type-Options", "nosniff")
-		defer c.endStreams()
+		defer func() { _ = c.endStreams() }() // A reply has been sent by then.
 		err := r.check(c, route)
 		if err == nil {
 			if route.Streams && route.Audience != Everyone {
@@ -205,8 +205,10 @@ func (r *Router) fail(c *Call, route Route, err error) {
 		c.cutShort = route.Streams && c.status != http.StatusSwitchingProtocols
 		return
 	}
-	problem := Explain(err)
-	if cause := context.Cause(c.Context()); cause != nil && (problem == nil || errors.Is(cause, access.ErrBadToken)) {
+	cause := context.Cause(c.Context())
+	// A body that fails also ends the context, and so is the cause of all else.
+	problem := Explain(cmp.Or(c.endStreams(), err))
+	if cause != nil && (problem == nil || errors.Is(cause, access.ErrBadToken)) {
 		if problem = Explain(cause); problem == nil {
 			const statusCallerLeft = 499 // This status is only ever logged and counted.
 			c.WriteHeader(statusCallerLeft)
@@ -225,7 +227,6 @@ func (r *Router) fail(c *Call, route Route, err error) {
 		c.Header().Set("Retry-After", "1")
 		status = cmp.Or(route.RetryStatus, status)
 	}
-	c.endStreams()
 	if !c.bodyRead.Load() {
 		c.Header().Set("Connection", "close")
 	}

@@ -2,6 +2,7 @@ package web
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/upload"
 )
 
 // guardInterval is how often a lasting request looks whether its token has been revoked.
@@ -50,7 +52,7 @@ func (c *Call) ActFor(tokenID string) (err error) {
 func (c *Call) StreamBody(quiet time.Duration) io.Reader {
 	_ = c.control.EnableFullDuplex() // Only HTTP/1 needs it, and has it.
 	c.stream = &openBody{call: c, ctx: c.Context(), body: c.Request.Body, quiet: max(quiet, c.router.StallTimeout)}
-	return streamedBody{c.stream}
+	return c.stream
 }
 
 type openBody struct {
@@ -62,6 +64,8 @@ type openBody struct {
 	// reading is held during a Read.
 	reading sync.Mutex
 	closed  bool
+	// failure is set if the client broke the body off, or stalled.
+	failure error
 }
 
 func (b *openBody) Read(p []byte) (int, error) {
@@ -75,15 +79,23 @@ func (b *openBody) Read(p []byte) (int, error) {
 	case b.ctx.Err() != nil:
 		return 0, context.Cause(b.ctx)
 	}
-	b.call.setReadDeadline(time.Now().Add(b.quiet))
+	deadline := time.Now().Add(b.quiet)
+	b.call.setReadDeadline(deadline)
 	defer context.AfterFunc(b.ctx, b.interrupt)()
 	n, err := b.body.Read(p)
-	if err == io.EOF {
+	switch {
+	case err == nil:
+	case err == io.EOF:
 		b.call.endBody()
-	} else if errors.Is(err, os.ErrDeadlineExceeded) {
-		err = fmt.Errorf("%w: %w", Refuse(http.StatusRequestTimeout, "", "the body stalled for %s", b.quiet), err)
+	case !errors.Is(err, os.ErrDeadlineExceeded):
+		b.failure = fmt.Errorf("%w: %w", upload.ErrIncomplete, err)
+	case time.Now().Before(deadline):
+		// This is our own interruption.
+		err = http.ErrBodyReadAfterClose
+	default:
+		b.failure = Refuse(http.StatusRequestTimeout, "", "the body stalled for %s", b.quiet)
 	}
-	return n, err
+	return n, cmp.Or(b.failure, err)
 }
 
 func (b *openBody) interrupt() {
@@ -104,13 +116,16 @@ func (b *openBody) close() {
 	}
 }
 
-func (c *Call) endStreams() {
-	if c.stream != nil {
-		c.stream.close()
-	}
+// endStreams returns the failure of a streamed body, if the client caused one.
+func (c *Call) endStreams() error {
 	if c.stopGuard != nil {
 		c.stopGuard()
 	}
+	if c.stream == nil {
+		return nil
+	}
+	c.stream.close()
+	return c.stream.failure
 }
 
 // Hijack gives the connection to a route that switches protocols. It is closed when the call's context ends.
