@@ -1,0 +1,105 @@
+package kernels
+
+import (
+	"context"
+	_ "embed" // For the script.
+	"errors"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/sandpit-run/sandpit/runtimes"
+)
+
+//go:embed drivers/signal.sh
+var signalScript string
+
+// escalation is what a cell is sent until it ends. After the last, its interpreter is killed with all that it has started.
+var escalation = []struct {
+	// interpreter is the signal for that, and children the one for the processes that the cell has started.
+	interpreter, children string
+	wait                  time.Duration
+}{
+	{"INT", "INT", time.Second},
+	{"INT", "KILL", 4 * time.Second},
+	// A shell comes back from this with the state that it had before the cell.
+	{"KILL", "KILL", 2 * time.Second},
+}
+
+// interrupt ends the cell, and reports whether that took its interpreter. With no began, the cell was never sent.
+func (r *run) interrupt(ctx context.Context, began *begin, fresh bool) (killed bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	defer cancel()
+	switch {
+	case began != nil:
+		if r.escalate(ctx, *began) && !r.gone {
+			return false, nil
+		}
+	case !fresh:
+		// It is busy with something earlier, such as a cell that was running when a snapshot was taken.
+		r.sendInterrupt()
+		_ = r.process.Signal(ctx, "SIGINT") // If it fails, the interpreter is killed.
+		select {
+		case <-r.begun:
+			return false, nil
+		case <-r.read:
+		case <-time.After(escalation[1].wait):
+		}
+	}
+	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), callLimit)
+	defer cancel()
+	if err := r.process.Kill(ctx); err != nil {
+		return true, err
+	}
+	return true, r.await(ctx, 0)
+}
+
+// escalate reports whether the reader has left, and the cell's processes are dead.
+func (r *run) escalate(ctx context.Context, began begin) bool {
+	for _, step := range escalation {
+		r.sendInterrupt()
+		if r.signal(ctx, began, step.interpreter, step.children) != nil && step.interpreter == "INT" {
+			_ = r.process.Signal(ctx, "SIGINT") // If it fails, the next step follows.
+		}
+		if r.await(ctx, step.wait) == nil {
+			err := r.signal(ctx, began, "0", "KILL")
+			return err == nil || errors.Is(err, errNoShell)
+		}
+	}
+	return false
+}
+
+func (r *run) sendInterrupt() {
+	if r.language.interrupt != "" {
+		r.inputs <- r.language.interrupt
+	}
+}
+
+var errNoShell = errors.New("the image has no /bin/sh")
+
+var digits = regexp.MustCompile(`\d{1,9}`)
+
+// signal spares what earlier cells have left running, which a signal to the process group would not.
+func (r *run) signal(ctx context.Context, began begin, interpreter, children string) error {
+	const mostProcesses = 10000
+	before := strings.Join(digits.FindAllString(began.Before, mostProcesses), " ")
+	command := runtimes.Command{Exec: runtimes.Exec{
+		Argv: []string{"/bin/sh", "-c", signalScript, "sh", strconv.Itoa(max(began.PID, 2)), interpreter, children, before},
+		Dir:  "/", Timeout: callLimit,
+	}}
+	// Only root reaches what sudo has started. Without a writable root, there is neither.
+	command.User = "root"
+	process, err := r.sandbox.Start(ctx, command)
+	if err != nil {
+		command.User = ""
+		if process, err = r.sandbox.Start(ctx, command); err != nil {
+			return err
+		}
+	}
+	outcome, err := process.Wait(ctx)
+	if err == nil && outcome.ExitCode >= 126 {
+		return errNoShell
+	}
+	return err
+}
