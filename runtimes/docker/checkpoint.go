@@ -8,11 +8,15 @@ import (
 	"io"
 	"net"
 	"strings"
+	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/cell"
 	"github.com/sandpit-run/sandpit/runtimes/guest/client"
 )
+
+// longestRestore has room for a spawner to fill a whole disk with a checkpoint's files.
+const longestRestore = 15 * time.Minute
 
 // savesMemory reports whether a cell of the spec can be checkpointed.
 func (r runtime) savesMemory(spec runtimes.Spec) bool { return r.name == runtimes.GVisor && spec.Live }

@@ -122,7 +122,11 @@ func (s *spawner) dial(ctx context.Context) (net.Conn, error) { return s.route.d
 
 // open makes a request whose connection goes on. A spawner that cannot be reached takes no more cells, so that the next start gets another.
 func (s *spawner) open(ctx context.Context, request cell.Request) (net.Conn, cell.Reply, error) {
-	patient, cancel := context.WithTimeout(ctx, 2*s.engine.patience)
+	patience := 2 * s.engine.patience
+	if request.Memory != "" {
+		patience = longestRestore
+	}
+	patient, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	conn, reply, err := exchange(patient, s.dial, request)
 	if err != nil && !errors.Is(err, errAnswered) && ctx.Err() == nil {
