@@ -1,6 +1,7 @@
 package live
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -24,6 +25,8 @@ type lines struct {
 	lanes   map[string]*lane
 	known   map[uint64]bool
 	running int
+	// early is the first that came while the sandbox was starting. It looks for all from there on once it runs.
+	early uint64
 	// ctx is that of the jobs that run, and idle is closed once none does.
 	ctx  context.Context
 	stop context.CancelCauseFunc
@@ -54,8 +57,12 @@ func (s *Sandbox) offer(ctx context.Context, message broker.Message, job jobs.Jo
 	var passOn bool
 	s.locked(func() {
 		l := &s.lines
-		if passOn = s.paused || s.life.Err() != nil; l.known[message.Seq] || s.box == nil {
-			return // One that is starting looks for its jobs once it runs.
+		if s.box == nil {
+			l.early = min(cmp.Or(l.early, message.Seq), message.Seq)
+			return
+		}
+		if passOn = s.paused || s.life.Err() != nil; l.known[message.Seq] {
+			return
 		}
 		if l.known == nil {
 			l.known, l.lanes = map[uint64]bool{}, map[string]*lane{}

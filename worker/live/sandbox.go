@@ -223,7 +223,10 @@ func (s *Sandbox) begin(message string, hadSaved bool) error {
 	if err != nil {
 		return err
 	}
-	s.locked(func() { s.paused, s.frozen = false, false })
+	s.locked(func() {
+		waitingSeq = cmp.Or(min(waitingSeq, s.lines.early), waitingSeq, s.lines.early)
+		s.paused, s.frozen, s.lines.early = false, false, 0
+	})
 	s.observe(row)
 	if waitingSeq > 0 {
 		if err := s.holder.catchUp(s.life, s.claim.Queue, waitingSeq); err != nil {

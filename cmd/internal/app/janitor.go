@@ -30,7 +30,7 @@ func (s sweepSettings) config(p *Process, b *backends, servers *Servers, name st
 		config.Broker = servers.Broker
 	}
 	if servers.Store != nil && servers.Broker != nil {
-		config.Sandboxes = &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: config.Ledger, Log: p.Log}
+		config.Sandboxes = &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: config.Ledger, Log: p.Log, OnChange: p.Metrics.SandboxChanged}
 	}
 	return config
 }
