@@ -170,6 +170,9 @@ func maxAttempts(job jobs.Job) int {
 }
 
 func attemptsUsedUp(job jobs.Job, last store.Fault) ledger.Verdict {
+	if job.Sandbox != "" {
+		return ledger.Verdict{Status: jobs.StatusError, Reason: last.Reason, Message: fmt.Sprintf("The job ended because %.1000s. In a live sandbox it is not tried again.", last.Message)}
+	}
 	return ledger.Verdict{
 		Status: jobs.StatusError, Reason: last.Reason,
 		Message: fmt.Sprintf("The job used up max_attempts, %d; the last ended because %.1000s.", maxAttempts(job), last.Message),

@@ -13,6 +13,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -25,6 +26,8 @@ func TestDecide(t *testing.T) {
 		first   = &store.Claim{Attempts: 1}
 		last    = &store.Claim{Attempts: 3}
 		beyond  = &store.Claim{Attempts: 4, LastFault: store.Fault{Reason: stopped}}
+		command = ledger.Submission{Job: jobs.Job{Sandbox: "box"}}
+		ended   = &live.Stopped{Verdict: ledger.Verdict{Status: jobs.StatusCancelled, Reason: jobs.ReasonSandboxEnded}}
 		oneTry  = ledger.Submission{Job: jobs.Job{MaxAttempts: 1}}
 	)
 	type summary struct {
@@ -54,6 +57,18 @@ func TestDecide(t *testing.T) {
 		"cancelled while running": {
 			events{err: broken, stopped: errCancelled, claim: first, started: true},
 			summary{action: finish, status: jobs.StatusCancelled, reason: jobs.ReasonCancelled, counted: true},
+		},
+
+		"a command that was pulled":  {events{err: errForHolder, submission: command}, summary{action: handBack, delay: 2 * time.Second}},
+		"a command with no sandbox":  {events{err: ended, submission: command}, summary{action: finish, status: jobs.StatusCancelled, reason: jobs.ReasonSandboxEnded}},
+		"a command before its start": {events{err: ended, stopped: ended, submission: command, claim: first}, summary{action: retry}},
+		"a command whose sandbox ends": {
+			events{err: ended, stopped: ended, submission: command, claim: first, started: true},
+			summary{action: finish, status: jobs.StatusCancelled, reason: jobs.ReasonSandboxEnded, counted: true},
+		},
+		"a command is never tried again": {
+			events{err: broken, submission: command, claim: first, started: true},
+			summary{action: finish, status: jobs.StatusError, reason: lost, fault: lost, counted: true},
 		},
 
 		"a drain before the claim":    {events{err: health.ErrDraining}, summary{action: handBack}},
