@@ -11,7 +11,7 @@ import (
 
 const (
 	startTimeout = 2 * time.Minute
-	// firstStartTimeout has room for building or pulling the image.
+	// firstStartTimeout has room for building or pulling the image, or fetching a checkpoint.
 	firstStartTimeout = 20 * time.Minute
 )
 
@@ -112,7 +112,7 @@ func (p *Pool) beginStart(ctx context.Context, s *subpool, schedule *schedule, s
 func (p *Pool) start(ctx context.Context, attempt start) {
 	s, b := attempt.subpool, attempt.subpool.backend
 	timeout := startTimeout
-	if attempt.trial {
+	if attempt.trial || attempt.spec.Memory != nil {
 		timeout = firstStartTimeout
 	}
 	startCtx, cancel := context.WithTimeout(ctx, timeout)
