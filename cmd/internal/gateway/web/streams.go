@@ -111,9 +111,10 @@ func (b *openBody) close() {
 		time.Sleep(time.Millisecond)
 	}
 	defer b.reading.Unlock()
-	if b.closed = true; !b.call.bodyRead.Load() {
+	if !b.closed && !b.call.bodyRead.Load() {
 		b.call.setReadDeadline(time.Now().Add(b.call.router.StallTimeout))
 	}
+	b.closed = true
 }
 
 // endStreams returns the failure of a streamed body, if the client caused one.
