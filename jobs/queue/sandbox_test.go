@@ -34,7 +34,7 @@ func TestTheClientFollowsASandboxsWholeLife(t *testing.T) {
 	}
 
 	labels, small := map[string]string{"agent": "a"}, jobs.Limits{MemoryMB: 128, DiskMB: 64}
-	sandbox, err := client.CreateSandbox(ctx, jobs.Sandbox{Language: "bash", Labels: labels, Limits: small})
+	sandbox, err := client.CreateSandbox(ctx, jobs.Sandbox{Language: "bash", Labels: labels, Limits: small, WritableRoot: new(false)})
 	must.Succeed(t, err)
 	_, err = sandbox.Files().Write(ctx, "in", 0, strings.NewReader("hello"))
 	must.Succeed(t, err)

@@ -70,7 +70,7 @@ func TestALiveSandboxIsReachedOverALink(t *testing.T) {
 
 	runtime := testenv.Engine(t).Runtime(runtimes.Docker)
 	spec := runtimes.Spec{
-		Image: testenv.Image(t, "python"), Live: true, Storage: runtimes.Storage{WritableRoot: true, RootTmp: true},
+		Image: testenv.Image(t, "python"), Live: true, Storage: runtimes.Storage{OnDisk: true},
 		Size: runtimes.Size{MemoryMB: 256, CPUs: 1, Pids: 128, DiskMB: 64, CarryMB: 1},
 	}
 	sandbox, err := runtime.Start(t.Context(), runtime.(runtimes.Resizing).Generalize(spec))
@@ -202,9 +202,6 @@ func (s *served) testFiles(t *testing.T) {
 	if got := s.read(t, "empty"); len(got) != 0 {
 		t.Errorf("an empty file has %q", got)
 	}
-	if info, err := s.Files("root").Write(ctx, "/etc/new", 0, strings.NewReader("x")); err != nil || info.Owner != "root" {
-		t.Errorf("as root: %+v, %v", info, err)
-	}
 	must.Succeed(t, s.files.SetAttributes(ctx, name, "user.app.", map[string]string{"k": "v"}))
 	if got, err := s.files.Attributes(ctx, name, "user.app."); err != nil || !maps.Equal(got, map[string]string{"k": "v"}) {
 		t.Errorf("attributes: %v, %v", got, err)
@@ -263,7 +260,7 @@ func (s *served) ask(t *testing.T, method, path, body string) (status int, answe
 
 func (s *served) testRefusals(t *testing.T) {
 	ctx := t.Context()
-	s.run(t, "ln -s loop loop; truncate -s 9M large")
+	s.run(t, "ln -s loop loop; truncate -s 9M large; mkdir -m 500 locked")
 	sleeper := shell("sleep 1000")
 	sleeper.Tag = "only/one"
 	must.Succeed(t, second(s.Start(ctx, sleeper)))
@@ -278,7 +275,7 @@ func (s *served) testRefusals(t *testing.T) {
 		"a NUL":           {second(s.files.Stat(ctx, "a\x00")), fs.ErrInvalid},
 		"a folder":        {second(s.files.Read(ctx, ".")), fs.ErrInvalid},
 		"a loop":          {second(s.files.Resolve(ctx, "loop")), fs.ErrInvalid},
-		"not ours":        {second(s.files.Write(ctx, "/etc/passwd", 0, bytes.NewReader(noise(4<<20)))), fs.ErrPermission},
+		"not ours":        {second(s.files.Write(ctx, "locked/new", 0, bytes.NewReader(noise(4<<20)))), fs.ErrPermission},
 		"too much in":     {second(s.files.Write(ctx, "big", 0, bytes.NewReader(make([]byte, maxFileBytes+1)))), sandboxio.ErrTooLarge},
 		"too much out":    {second(s.files.Read(ctx, "large")), sandboxio.ErrTooLarge},
 		"no user's files": {second(s.Files("nobody-here").Stat(ctx, ".")), sandboxio.ErrUnknownUser},
