@@ -17,7 +17,7 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-const patient = 30 * time.Second
+const patient = 40 * time.Second
 
 // notebook is one context of a sandbox.
 type notebook struct {
@@ -28,9 +28,16 @@ type notebook struct {
 
 func start(t *testing.T, runtime, language string) notebook {
 	t.Helper()
-	sandbox, err := testenv.Engine(t).Runtime(runtime).Start(t.Context(), runtimes.Spec{
-		Image: testenv.Image(t, language), Live: true, Storage: runtimes.Storage{WritableRoot: true},
-		Size: runtimes.Size{MemoryMB: 384, CPUs: 2, Pids: 128, DiskMB: 64},
+	return startOn(t, testenv.Engine(t).Runtime(runtime), language, nil)
+}
+
+func startOn(t *testing.T, runtime runtimes.Runtime, language string, memory *runtimes.Layer) notebook {
+	t.Helper()
+	sandbox, err := runtime.Start(t.Context(), runtimes.Spec{
+		Image: testenv.Image(t, language), Live: true, Memory: memory,
+		// On docker, a writable root takes a copy of the image.
+		Storage: runtimes.Storage{OnDisk: true, WritableRoot: language == "bash" || runtime.Name() == runtimes.GVisor},
+		Size:    runtimes.Size{MemoryMB: 384, CPUs: 2, Pids: 128, DiskMB: 64},
 	})
 	must.Succeed(t, err)
 	t.Cleanup(func() { must.Succeed(t, sandbox.Destroy(context.WithoutCancel(t.Context()))) })

@@ -22,9 +22,10 @@ var escalation = []struct {
 	wait                  time.Duration
 }{
 	{"INT", "INT", time.Second},
-	{"INT", "KILL", 4 * time.Second},
+	{"INT", "KILL", time.Second},
+	{"INT", "KILL", 3 * time.Second},
 	// A shell comes back from this with the state that it had before the cell.
-	{"KILL", "KILL", 2 * time.Second},
+	{"KILL", "KILL", 10 * time.Second},
 }
 
 // interrupt ends the cell, and reports whether that took its interpreter. With no began, the cell was never sent.
@@ -37,14 +38,13 @@ func (r *run) interrupt(ctx context.Context, began *begin, fresh bool) (killed b
 			return false, nil
 		}
 	case !fresh:
+		if r.answers() {
+			return false, nil
+		}
 		// It is busy with something earlier, such as a cell that was running when a snapshot was taken.
 		r.sendInterrupt()
-		_ = r.process.Signal(ctx, "SIGINT") // If it fails, the interpreter is killed.
-		select {
-		case <-r.begun:
+		if r.process.Signal(ctx, "SIGINT") == nil && r.answers() {
 			return false, nil
-		case <-r.read:
-		case <-time.After(escalation[1].wait):
 		}
 	}
 	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), callLimit)
@@ -66,6 +66,17 @@ func (r *run) escalate(ctx context.Context, began begin) bool {
 			err := r.signal(ctx, began, "0", "KILL")
 			return err == nil || errors.Is(err, errNoShell)
 		}
+	}
+	return false
+}
+
+// answers waits a little for the driver to be ready.
+func (r *run) answers() bool {
+	select {
+	case <-r.begun:
+		return true
+	case <-r.read:
+	case <-time.After(5 * time.Second):
 	}
 	return false
 }

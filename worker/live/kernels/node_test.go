@@ -56,12 +56,13 @@ func TestNode(t *testing.T) {
 		for _, endless := range []string{
 			"await 1; console.log(); for (;;);",
 			"console.log(); for (;;) await null",
+			"for (;;) console.log(1)",
 			"await new Promise(() => setTimeout(() => { console.log(); for (;;); }))",
 			"require('child_process').execSync('echo; sleep 1003', {stdio: 'inherit'})",
 			"await new Promise((go) => { globalThis.go = go; console.log() }); a = 0",
 		} {
 			node.cancels(t, endless)
-			node.want(t, "await new Promise((done) => setTimeout(done)); a", "5")
+			node.want(t, "await new Promise((done) => setTimeout(done)); console.log(a)", "5\n")
 		}
 		node.want(t, "go(); await new Promise(setImmediate); a", "5")
 	})

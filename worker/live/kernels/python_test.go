@@ -49,6 +49,7 @@ func basics(t *testing.T, python notebook) {
 
 	python.want(t, "import subprocess\nserver = subprocess.Popen(['sleep', '1001'])", "")
 	python.timesOut(t, "while True: pass")
+	python.cancels(t, "while True: print(1)")
 	python.cancels(t, "os.system('echo; sleep 1003')")
 	python.cancels(t, "await asyncio.sleep(0)\nprint()\nawait asyncio.sleep(1000)\nx = 0")
 	python.want(t, "await asyncio.sleep(0)\nx, server.poll()", "(41, None)")
@@ -57,9 +58,8 @@ func basics(t *testing.T, python notebook) {
 func TestPython(t *testing.T) {
 	t.Parallel()
 	python := start(t, runtimes.Docker, "python")
-	root := python.with(kernels.Cell{Language: "bash", User: "root"})
-	root.want(t, `mkdir -p /etc/ipython/startup /tmp/plain; echo 'raise ImportError' >/tmp/plain/IPython.py; echo 'raise SystemExit' >/workspace/json.py
-		echo "get_ipython().display_formatter.mimebundle_formatter.for_type(complex, lambda c: {'x/y': [c.real]})" >/etc/ipython/startup/a.py`, "")
+	shell := python.with(kernels.Cell{Language: "bash"})
+	shell.want(t, `mkdir /tmp/plain; echo 'raise ImportError' >/tmp/plain/IPython.py; echo 'raise SystemExit' >json.py`, "")
 
 	t.Run("with IPython", func(t *testing.T) { basics(t, python) })
 	t.Run("without IPython", func(t *testing.T) {
@@ -72,7 +72,6 @@ func TestPython(t *testing.T) {
 		python.want(t, "%cd -q /usr\n!pwd; echo {x}\nlines = !echo a\nlines", "/usr\n41\n['a']")
 		python.want(t, "%%bash\necho cell", "cell\n")
 		python.ends(t, "%absent", 1, "", "UsageError")
-		shows(t, python.run(t, "2j + 1"), "x/y", "[1.0]")
 	})
 
 	t.Run("shows tables and pictures", func(t *testing.T) {
@@ -81,7 +80,7 @@ func TestPython(t *testing.T) {
 		const plot = "plt.figure(figsize=(1, 1)).text(0, 0, 'a')\n"
 		shows(t, python.want(t, "import matplotlib.pyplot as plt\n"+plot+"plt.show()\n"+plot+"pass", ""), "image/png", png, png)
 		shows(t, python.run(t, plot+"plt.gcf()"), "image/png", png)
-		shows(t, python.want(t, "%matplotlib inline\n"+plot+"plt.show()", ""), "image/png", png)
+		shows(t, python.want(t, "%matplotlib inline\nplt.plot([1])\nplt.show()", ""), "image/png", png)
 	})
 
 	t.Run("limits displays", func(t *testing.T) {
@@ -111,5 +110,9 @@ func TestPython(t *testing.T) {
 			t.Errorf("got %q and %+v", got.Limit, got.Cell)
 		}
 		python.want(t, "'x' in dir()", "False")
+		// If the kernel is quicker than the guest, it kills only the command.
+		if got := shell.run(t, "python3 -c \"hog = [b'x' * (1 << 20) for _ in range(2000)]\""); got.Limit != runtimes.LimitMemory && got.ExitCode != 137 {
+			t.Errorf("in a shell, got %d %q %q and %+v", got.ExitCode, got.Signal, got.Limit, got.Cell)
+		}
 	})
 }

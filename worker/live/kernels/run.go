@@ -17,7 +17,10 @@ const (
 	// startLimit is how long a new interpreter may take to be ready.
 	startLimit = time.Minute
 	// callLimit bounds each call that is made after the cell's own context may have ended.
-	callLimit = 30 * time.Second
+	callLimit = time.Minute
+
+	// All of a cell's output passes through the worker. Past floodBytes it is slowed, to spare the worker's CPU.
+	floodBytes, floodBytesPerSecond = 64 << 20, 32 << 20
 )
 
 // run is one cell's turn in an interpreter.
@@ -191,12 +194,15 @@ var errCellEnded = errors.New("the cell has ended")
 // follow is the reader. It leaves at the end of the cell, or of the interpreter.
 func (r *run) follow(ctx context.Context) {
 	defer close(r.read)
-	first := true
+	var taken int
 	exit, err := r.sandbox.Attach(ctx, r.in.id, r.in.offset, func(chunk runtimes.Chunk) error {
-		if first && chunk.Offset > r.in.offset {
+		if taken == 0 && len(chunk.Data) > 0 && chunk.Offset > r.in.offset {
 			close(r.gapped)
 		}
-		first, r.in.offset = false, chunk.Offset+int64(len(chunk.Data))
+		r.in.offset = chunk.Offset + int64(len(chunk.Data))
+		if taken += len(chunk.Data); taken > floodBytes {
+			time.Sleep(time.Duration(len(chunk.Data)) * time.Second / floodBytesPerSecond)
+		}
 		if chunk.Stderr {
 			r.streams[stderr].write(chunk.Data)
 		} else {

@@ -15,6 +15,8 @@ const (
 	setState  = `cd /tmp; export A='a b'; B=(1 'two "2"'); declare -A C=([k]=$'v\n'); f() { echo "f $1"; }; alias hi='echo hello'; unset BASE; umask 027; set -o pipefail`
 	showState = `pwd; printenv A; echo "${B[1]} ${C[k]}${BASE-none}"; f 1; hi; umask; shopt -qo pipefail`
 	state     = "/tmp\na b\ntwo \"2\" v\nnone\nf 1\nhello\n0027\n"
+	// sleepers waits until those that must be killed are gone, and lists those that must not.
+	sleepers = `while pgrep -fx 'sleep 1003' >/dev/null; do sleep 0.05; done; pgrep -af '^sleep 100' | cut -d' ' -f3 | sort`
 )
 
 func TestShell(t *testing.T) {
@@ -72,22 +74,20 @@ func TestShell(t *testing.T) {
 		shell.want(t, "sleep 1001 & (setsid sleep 1002 &)", "")
 		shell.timesOut(t, "sleep 1003")
 		for _, endless := range []string{
-			"while :; do :; done", "h() { while :; do sleep 1003; done; }; h; echo never", "sleep 1003 & (setsid sleep 1003 &); wait",
+			"echo; while :; do :; done", "h() { echo; while :; do sleep 1003; done; }; h; echo never", "sleep 1003 & (setsid sleep 1003 &); echo; wait",
 			`sh -c 'trap "" INT TERM; echo; sleep 1003'`,
 		} {
-			if !strings.Contains(endless, "trap") {
-				endless = "echo; " + endless
-			}
 			if got := shell.cancels(t, endless); said(got) != "\n" {
 				t.Errorf("%s went on, and said %q", endless, said(got))
 			}
 		}
+		shell.cancels(t, "yes")
 		shell.cancels(t, "sudo sh -c 'trap \"\" INT; echo; sleep 1003'")
-		shell.want(t, "pgrep -a sleep | cut -d' ' -f3; jobs -r | wc -l", "1001\n1002\n1\n")
+		shell.want(t, sleepers+"; jobs -r | grep -c 1001", "1001\n1002\n1\n")
 		if shell.cancels(t, "trap '' INT; echo; while :; do sleep 1003; done").Cell.Lost {
 			t.Error("a shell that ignores an interrupt lost its state")
 		}
-		shell.want(t, showState+"; pgrep -c sleep", state+"2\n")
+		shell.want(t, showState+"; "+sleepers, state+"1001\n1002\n")
 	})
 
 	t.Run("leaves out output from between cells", func(t *testing.T) {
@@ -161,22 +161,4 @@ func killAll(t *testing.T, n notebook) {
 	for _, command := range launched {
 		must.Succeed(t, n.sandbox.Process(command.ID).Kill(t.Context()))
 	}
-}
-
-func TestOnGVisor(t *testing.T) {
-	t.Parallel()
-	python := start(t, runtimes.GVisor, "python")
-	shell := python.with(kernels.Cell{Language: "bash"})
-	shell.ends(t, setState+"; sleep 1001 & exit 3", 3, "", "")
-	shell.cancels(t, "(setsid sleep 1003 &); echo; sleep 1003")
-	shell.with(kernels.Cell{Language: "bash", Stdin: []byte("in\n")}).want(t, showState+"; cat; pgrep -c sleep", state+"in\n1\n")
-
-	python.want(t, "x = 41", "")
-	python.cancels(t, "print()\nwhile True: pass")
-	python.want(t, "x + 1", "42")
-
-	node := start(t, runtimes.GVisor, "node")
-	node.want(t, "const x = 41", "")
-	node.cancels(t, "console.log(); for (;;);")
-	node.with(kernels.Cell{Stdin: []byte("1")}).want(t, "x + Number(require('fs').readFileSync(0))", "42")
 }

@@ -11,7 +11,20 @@
 
   const partBytes = 4000;
   const [requests, stdout, stderr] = ['r', 'w', 'w'].map((mode, fd) => fs.openSync(`/proc/self/fd/${fd}`, mode));
-  for (const stream of [process.stdout, process.stderr]) stream._handle?.setBlocking?.(true);
+
+  // A stream that is interrupted within its own write would never write again.
+  for (const [stream, fd] of [[process.stdout, stdout], [process.stderr, stderr]]) {
+    stream._handle?.setBlocking?.(true);
+    stream.write = (data, encoding, done = encoding) => {
+      const bytes = typeof data === 'string' ? Buffer.from(data, typeof encoding === 'string' ? encoding : 'utf8') : data;
+      for (let at = 0; at < bytes.byteLength; ) at += fs.writeSync(fd, bytes, at);
+      if (typeof done === 'function') process.nextTick(done, null);
+      return true;
+    };
+  }
+
+  // Otherwise each line leaves a callback, and a long loop fills the memory with them.
+  console._ignoreErrors = false;
 
   function send(kind, message, to = stdout) {
     const body = Buffer.from(JSON.stringify(message));
@@ -261,22 +274,23 @@
   }
 
   // This runs in the second thread. It stops whatever the first is running, if that does not take an interrupt in time.
-  function readRequests() {
+  async function readRequests() {
     const { parentPort, workerData } = require('worker_threads');
     const input = new (require('net').Socket)({ fd: workerData.requests, writable: false });
-    let latest;
-    require('readline').createInterface({ input }).on('line', (line) => {
-      const request = (latest = JSON.parse(line));
+    for await (const line of require('readline').createInterface({ input })) {
+      const request = JSON.parse(line);
+      const pass = () => parentPort.postMessage(request);
       Atomics.store(workerData.taken, 0, 0);
-      parentPort.postMessage(request);
-      if (!request.interrupt || Atomics.wait(workerData.taken, 0, 0, 200) !== 'timed-out') return;
-      const session = new (require('inspector').Session)();
+      pass();
+      if (!request.interrupt || Atomics.wait(workerData.taken, 0, 0, 200) !== 'timed-out') continue;
+      // If the first thread has come to rest meanwhile, what it runs next is stopped. That must not be the next cell.
+      const [session, bait] = [new (require('inspector').Session)(), setInterval(pass, 20)];
       session.connectToMainThread();
-      session.post('Runtime.terminateExecution', () => {
-        session.disconnect();
-        if (latest === request) parentPort.postMessage(request);
-      });
-    });
+      await new Promise((stopped) => session.post('Runtime.terminateExecution', stopped));
+      clearInterval(bait);
+      session.disconnect();
+      pass();
+    }
   }
 
   enter(process.cwd());

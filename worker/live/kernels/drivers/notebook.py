@@ -200,7 +200,7 @@ class Notebook(Plain):
         shell.set_hook("show_in_pager", lambda _, data, **__: print(data["text/plain"] if type(data) is dict else data))
         shell.system, shell.loop_runner, shell.after_import = self.system, self.wait_for, hooks.after_import
         shell.push({"exit": sys.exit, "quit": sys.exit}, interactive=False)
-        warnings.filterwarnings("ignore", "To exit: use")
+        warnings.filterwarnings("ignore", "To exit: use|.*`pickleshare` library")
 
         self.pictures = Pictures(hooks, getattr(builtins, "display"))
         png = shell.display_formatter.formatters["image/png"]
