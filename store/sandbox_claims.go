@@ -16,11 +16,12 @@ type SandboxClaim struct {
 }
 
 // WantedSandboxes lists those of the queues that wait for any worker, or lie frozen at this one.
-// Those that have run before come first, and then the queues take turns.
-func (s *Store) WantedSandboxes(ctx context.Context, queues []string, worker string, limit int) ([]Sandbox, error) {
+// Those that have run before come first, and then the queues take turns. It leaves out those that skip names, as queue/id.
+func (s *Store) WantedSandboxes(ctx context.Context, queues []string, worker string, skip []string, limit int) ([]Sandbox, error) {
 	return s.sandboxes(ctx, `SELECT `+sandboxColumns+` FROM sandpit_sandboxes
 		WHERE ended_at IS NULL AND wanted AND queue = ANY ($1) AND (lease_until IS NULL OR worker = $2 AND state = 'paused')
-		ORDER BY lease_until IS NULL, state = 'queued', row_number() OVER (PARTITION BY queue ORDER BY created_at), created_at LIMIT $3`, queues, worker, limit)
+		  AND queue || '/' || id NOT IN (SELECT unnest($4::text[]))
+		ORDER BY lease_until IS NULL, state = 'queued', row_number() OVER (PARTITION BY queue ORDER BY created_at), created_at LIMIT $3`, queues, worker, limit, skip)
 }
 
 // ClaimedSandbox is all that a worker needs to start a sandbox.
@@ -92,6 +93,8 @@ type PausedSandbox struct {
 	Reason string
 	// StopClock is set unless the pause is for our own reasons. InPlace keeps the claim.
 	StopClock, InPlace bool
+	// WaitingSeq, unless 0, is of the first job that waits for it, and so makes it wanted.
+	WaitingSeq uint64
 }
 
 // PauseSandbox records a pause, or returns ErrFenced. It is safe to repeat.
@@ -100,14 +103,15 @@ func (s *Store) PauseSandbox(ctx context.Context, claim SandboxClaim, paused Pau
 	if err != nil {
 		return Sandbox{}, err
 	}
-	set := `waiting_seq = CASE WHEN state = 'paused' THEN waiting_seq END, state = 'paused', saved = $4, kept = $5, reason = $6, message = $7`
+	set := `waiting_seq = least(CASE WHEN state = 'paused' THEN waiting_seq END, nullif($8::bigint, 0)), wanted = wanted OR $8 > 0,
+		state = 'paused', saved = $4, kept = $5, reason = $6, message = $7`
 	if paused.StopClock {
 		set += ", " + stopClock
 	}
 	if !paused.InPlace {
 		set += `, lease_until = NULL, memory_mb = 0`
 	}
-	return s.updateClaimed(ctx, claim, set, saved, paused.Saved.Kept(), paused.Reason, cleanText(paused.Saved.Lacks))
+	return s.updateClaimed(ctx, claim, set, saved, paused.Saved.Kept(), paused.Reason, cleanText(paused.Saved.Lacks), int64(paused.WaitingSeq))
 }
 
 // ReleaseSandbox gives up the claim on a sandbox that does not run. With refund, the claim does not count as a start.

@@ -268,10 +268,11 @@ type SandboxSweep struct {
 func (s *Store) SweepSandboxes(ctx context.Context, sweep SandboxSweep) (changed []Sandbox, err error) {
 	const (
 		lapsed  = `NOT $2 AND greatest(lease_until, pg_postmaster_start_time() + $1::interval) < now() AND lease_until IS NOT NULL`
+		unheld  = `state = 'running' AND lease_until IS NULL`
 		overdue = `expires_at < now() AND NOT (wanted AND lease_until IS NOT NULL)`
 	)
 	var due bool
-	err = s.pool.QueryRow(ctx, `SELECT EXISTS (SELECT FROM sandpit_sandboxes WHERE ended_at IS NULL AND (`+lapsed+` OR `+overdue+`))`,
+	err = s.pool.QueryRow(ctx, `SELECT EXISTS (SELECT FROM sandpit_sandboxes WHERE ended_at IS NULL AND (`+lapsed+` OR `+unheld+` OR `+overdue+`))`,
 		sweep.Lease, sweep.SpareHolders).Scan(&due)
 	if err != nil || !due {
 		return nil, err
@@ -285,7 +286,7 @@ func (s *Store) SweepSandboxes(ctx context.Context, sweep SandboxSweep) (changed
 		set, where string
 		arguments  []any
 	}{
-		{endSandbox + `, reason = 'worker_lost', message = 'worker ' || worker || ' stopped answering'`, `state = 'running' AND ` + lapsed, []any{sweep.Lease, sweep.SpareHolders}},
+		{endSandbox + `, reason = 'worker_lost', message = 'worker ' || worker || ' stopped answering'`, `state = 'running' AND (` + lapsed + ` OR ` + unheld + `)`, []any{sweep.Lease, sweep.SpareHolders}},
 		// One that was starting, or frozen in place, goes on from what is stored.
 		{`lease_until = NULL, epoch = epoch + 1`, lapsed, []any{sweep.Lease, sweep.SpareHolders}},
 		{endSandbox + `, reason = 'expired', message = ''`, overdue + ` AND (on_ttl = 'end' OR clock_stopped OR state = 'queued')`, nil},

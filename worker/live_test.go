@@ -133,7 +133,10 @@ func TestCommandsInALiveSandbox(t *testing.T) {
 		waiting := r.Start(t, bash("", "true"))
 		var last func() jobs.Result
 		for i := range 20 {
-			last = r.Start(t, jobs.Job{Sandbox: box, Context: "shell", Code: fmt.Sprintf("all+=%c; echo $all", 'a'+i), Limits: jobs.Limits{TimeoutS: 120}})
+			cell := jobs.Job{ID: fmt.Sprint("cell", i), Sandbox: box, Context: "shell", Code: fmt.Sprintf("all+=%c; echo $all", 'a'+i), Limits: jobs.Limits{TimeoutS: 120}}
+			if last = r.Start(t, cell); i%5 == 0 {
+				r.Start(t, cell)
+			}
 		}
 		if got := last(); got.Stdout != "abcdefghijklmnopqrst\n" {
 			t.Errorf("got %q (%s)", got.Stdout, got.Message)

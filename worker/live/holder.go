@@ -55,7 +55,7 @@ type Broker interface {
 // Store is what a holder needs of Postgres.
 type Store interface {
 	Sandbox(ctx context.Context, queue, id string) (store.Sandbox, error)
-	WantedSandboxes(ctx context.Context, queues []string, worker string, limit int) ([]store.Sandbox, error)
+	WantedSandboxes(ctx context.Context, queues []string, worker string, skip []string, limit int) ([]store.Sandbox, error)
 	ClaimSandbox(ctx context.Context, listed store.Sandbox, worker string, lease time.Duration) (store.ClaimedSandbox, error)
 	SandboxRuns(ctx context.Context, claim store.SandboxClaim, started store.StartedSandbox) (row store.Sandbox, waitingSeq uint64, err error)
 	PauseSandbox(ctx context.Context, claim store.SandboxClaim, paused store.PausedSandbox) (store.Sandbox, error)
@@ -112,7 +112,7 @@ type Holder struct {
 	// held has those that take room. left has those that were paused a moment ago, whose jobs may still come here.
 	held, left map[address]*Sandbox
 	watches    map[string]*watch
-	// notBefore keeps this worker from a sandbox that it has just failed to start.
+	// notBefore keeps this worker from a sandbox that it does not offer, or has just failed to start.
 	notBefore map[address]time.Time
 }
 
@@ -191,21 +191,23 @@ func (h *Holder) takeWanted(draining context.Context) error {
 	ctx, cancel := context.WithTimeout(draining, queryTimeout)
 	defer cancel()
 	config := h.config
-	rows, err := config.Store.WantedSandboxes(ctx, slices.DeleteFunc(slices.Clone(config.Queues), func(queue string) bool { return !h.worker.Accepts(queue) }), config.ID, listed)
+	queues := slices.DeleteFunc(slices.Clone(config.Queues), func(queue string) bool { return !h.worker.Accepts(queue) })
+	rows, err := config.Store.WantedSandboxes(ctx, queues, config.ID, h.skipped(), listed)
 	if err != nil {
 		return err
 	}
-	var full, took bool
+	var full, moved bool
 	for _, row := range rows {
 		if held, _ := h.find(row.Queue, row.ID); held != nil {
 			held.observe(row)
 			continue
 		}
-		if row.Held || h.mustWait(row) {
+		if row.Held {
 			continue
 		}
 		if err := plan.CheckSandbox(row.Asked, config.Offer); err != nil {
 			h.refuse(ctx, row, err)
+			moved = true
 			continue
 		}
 		if full {
@@ -231,23 +233,34 @@ func (h *Holder) takeWanted(draining context.Context) error {
 		sandbox := h.newSandbox(draining, claimed, needMB, asked)
 		h.change(func() { h.held[sandbox.address()] = sandbox })
 		h.tasks.Go(func() { sandbox.run(claimed) })
-		took = true
+		moved = true
 	}
-	if len(rows) == listed && took {
+	if len(rows) == listed && moved {
 		h.wake()
 	}
 	return nil
 }
 
-func (h *Holder) mustWait(row store.Sandbox) bool {
+// skip keeps this worker from a sandbox for a while.
+func (h *Holder) skip(sandbox address, length time.Duration) {
+	h.mutex.Lock()
+	defer h.mutex.Unlock()
+	h.notBefore[sandbox] = time.Now().Add(length)
+}
+
+func (h *Holder) skipped() (names []string) {
 	h.mutex.Lock()
 	defer h.mutex.Unlock()
 	maps.DeleteFunc(h.notBefore, func(_ address, at time.Time) bool { return time.Now().After(at) })
-	return !h.notBefore[address{row.Queue, row.ID}].IsZero()
+	for sandbox := range h.notBefore {
+		names = append(names, sandbox.queue+"/"+sandbox.id)
+	}
+	return names
 }
 
 // refuse ends a new sandbox that no replica would take. One that has run has files to lose, and waits for a replica that would.
 func (h *Holder) refuse(ctx context.Context, row store.Sandbox, cause error) {
+	h.skip(address{row.Queue, row.ID}, 5*lookInterval)
 	if _, notOffered := errors.AsType[*plan.NotOfferedError](cause); row.State != jobs.SandboxQueued || notOffered && h.worker.Elsewhere(ctx, row.Asked) {
 		return
 	}

@@ -21,8 +21,9 @@ const maxUnordered, maxRunning = 32, 64
 // lines are the jobs that wait and run in one sandbox. Only their sequences are held, so any number can wait.
 type lines struct {
 	// closed is set while no job may begin.
-	closed  bool
-	lanes   map[string]*lane
+	closed bool
+	lanes  map[string]*lane
+	// known has an entry for each job in line, which is true once it has been offered again, as a copy may then wait behind it.
 	known   map[uint64]bool
 	running int
 	// early is the first that came while the sandbox was starting. It looks for all from there on once it runs.
@@ -36,6 +37,21 @@ type lines struct {
 type lane struct {
 	waiting []uint64
 	running int
+}
+
+func (l *lane) add(seq uint64) {
+	at, _ := slices.BinarySearch(l.waiting, seq)
+	l.waiting = slices.Insert(l.waiting, at, seq)
+}
+
+// first is the lowest sequence that waits, or 0.
+func (l *lines) first() (seq uint64) {
+	for _, lane := range l.lanes {
+		if len(lane.waiting) > 0 && (seq == 0 || lane.waiting[0] < seq) {
+			seq = lane.waiting[0]
+		}
+	}
+	return seq
 }
 
 // Plan plans a job in the sandbox.
@@ -61,7 +77,9 @@ func (s *Sandbox) offer(ctx context.Context, message broker.Message, job jobs.Jo
 			l.early = min(cmp.Or(l.early, message.Seq), message.Seq)
 			return
 		}
-		if passOn = s.paused || s.life.Err() != nil; l.known[message.Seq] {
+		passOn = s.paused || s.life.Err() != nil
+		if _, known := l.known[message.Seq]; known {
+			l.known[message.Seq] = true
 			return
 		}
 		if l.known == nil {
@@ -71,8 +89,8 @@ func (s *Sandbox) offer(ctx context.Context, message broker.Message, job jobs.Jo
 		if l.lanes[name] == nil {
 			l.lanes[name] = &lane{}
 		}
-		at, _ := slices.BinarySearch(l.lanes[name].waiting, message.Seq)
-		l.known[message.Seq], l.lanes[name].waiting = true, slices.Insert(l.lanes[name].waiting, at, message.Seq)
+		l.known[message.Seq] = false
+		l.lanes[name].add(message.Seq)
 	})
 	if passOn {
 		s.passOnJobs(ctx)
@@ -117,9 +135,11 @@ func (s *Sandbox) runJob(ctx context.Context, name string, seq uint64, message *
 	}
 	s.locked(func() {
 		l, lane := &s.lines, s.lines.lanes[name]
+		if l.known[seq] && !again && err == nil {
+			go s.holder.remind(s, message.ID)
+		}
 		if lane.running--; again {
-			// It keeps its place.
-			lane.waiting = slices.Insert(lane.waiting, 0, seq)
+			lane.add(seq)
 		} else if delete(l.known, seq); len(lane.waiting)+lane.running == 0 {
 			delete(l.lanes, name)
 		}

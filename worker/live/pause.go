@@ -83,6 +83,7 @@ func (s *Sandbox) pause(how pause) error {
 	if err != nil {
 		s.thawOrEnd()
 		s.reopen()
+		s.prune(s.base)
 		return err
 	}
 	// Nobody else can claim it before the pause is recorded, and so no later hold is pruned.
@@ -92,7 +93,9 @@ func (s *Sandbox) pause(how pause) error {
 		// The claim may end with this very statement.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), queryTimeout)
 		defer cancel()
-		row, err = config.Store.PauseSandbox(ctx, s.claim, store.PausedSandbox{Saved: saved, Reason: how.reason, StopClock: how.stopClock, InPlace: inPlace})
+		paused := store.PausedSandbox{Saved: saved, Reason: how.reason, StopClock: how.stopClock, InPlace: inPlace}
+		s.locked(func() { paused.WaitingSeq = s.lines.first() })
+		row, err = config.Store.PauseSandbox(ctx, s.claim, paused)
 		return err
 	})
 	if err != nil {
@@ -101,12 +104,16 @@ func (s *Sandbox) pause(how pause) error {
 		return err
 	}
 	s.locked(func() { s.paused, s.frozen = true, inPlace })
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), queryTimeout)
+	defer cancel()
+	config.Control.Changed(ctx, row)
+	s.passOnJobs(ctx)
 	if inPlace || saved.Memory != nil {
 		s.stopServing(nil)
 	}
-	config.Control.Changed(s.life, row)
+	// A job that was passed on may have made the row wanted since.
 	if s.observe(row) {
-		s.passOnJobs(s.life)
+		_, _ = s.look() // The next heartbeat looks too.
 	}
 	return nil
 }
@@ -153,7 +160,6 @@ func (s *Sandbox) save(holder store.Holder, memory bool, read func()) (store.Sav
 	}
 	ctx, cancel := context.WithTimeout(s.life, broker.SaveTimeout)
 	defer cancel()
-	s.box.SetDeadline(time.Now().Add(broker.SaveTimeout + janitorSlack))
 	return s.box.Save(ctx, holder, memory, read, func(call func() error) error { return s.retry(ctx, call) })
 }
 

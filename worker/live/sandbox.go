@@ -74,7 +74,7 @@ type Sandbox struct {
 	trusted, expires time.Time
 	// open is set while it takes jobs and requests. paused is set from a recorded pause on, and frozen if it stays here.
 	open, paused, frozen, wanted bool
-	active                       time.Time
+	active, deadlineSet          time.Time
 	use                          store.SandboxUse
 	samples                      []sandboxio.Sample
 	lines                        lines
@@ -114,7 +114,7 @@ func (s *Sandbox) signal() {
 // run is the sandbox's whole time on this worker.
 func (s *Sandbox) run(claimed store.ClaimedSandbox) {
 	h := s.holder
-	unwatch, err := h.watch(s.claim.Queue)
+	unwatch, err := h.watch(s.life, s.claim.Queue)
 	stopOrders, ordersErr := h.config.Broker.OnOrder(s.claim.Queue, s.claim.ID, s.takeOrder)
 	if err = errors.Join(err, ordersErr); err == nil {
 		err = s.start(claimed)
@@ -173,7 +173,7 @@ func (s *Sandbox) start(claimed store.ClaimedSandbox) (err error) {
 	}
 	box, err := s.holder.worker.Open(ctx, request, saved, hold)
 	// Files that can be had are worth more than memory that never starts.
-	if saved != nil && saved.Memory != nil && ctx.Err() == nil && (errors.Is(err, runtimes.ErrStaleMemory) || err != nil && claimed.Starts == maxStarts) {
+	if saved != nil && saved.Memory != nil && ctx.Err() == nil && (errors.Is(err, runtimes.ErrStaleMemory) || err != nil && claimed.Starts >= maxStarts && !errors.Is(err, runner.ErrOutage)) {
 		saved, message = &store.SavedSandbox{Files: saved.Files}, fmt.Sprintf("Its files were brought back, but not its processes: %.300s.", err)
 		box, err = s.holder.worker.Open(ctx, request, saved, hold)
 	} else if saved != nil && saved.Memory == nil && claimed.State == jobs.SandboxPaused {
@@ -185,9 +185,11 @@ func (s *Sandbox) start(claimed store.ClaimedSandbox) (err error) {
 	if claimed.State == jobs.SandboxQueued && saved != nil && saved.Memory != nil {
 		box.Kernels.Forked()
 	}
-	box.SetDeadline(time.Now().Add(janitorSlack))
 	request.Files, request.Template = nil, box.Environment().Template
-	s.locked(func() { s.box, s.request = box, request })
+	s.locked(func() {
+		s.box, s.request = box, request
+		s.putOffJanitor()
+	})
 	return s.begin(message, saved != nil)
 }
 
@@ -225,11 +227,12 @@ func (s *Sandbox) begin(message string, hadSaved bool) error {
 	}
 	s.locked(func() {
 		waitingSeq = cmp.Or(min(waitingSeq, s.lines.early), waitingSeq, s.lines.early)
-		s.paused, s.frozen, s.lines.early = false, false, 0
+		// Requests need not wait for the search below.
+		s.open, s.paused, s.frozen, s.lines.closed, s.lines.early = true, false, false, true, 0
 	})
 	s.observe(row)
 	if waitingSeq > 0 {
-		if err := s.holder.catchUp(s.life, s.claim.Queue, waitingSeq); err != nil {
+		if err := s.retry(s.life, func() error { return s.holder.catchUp(s.life, s.claim.Queue, &waitingSeq) }); err != nil {
 			s.log.Warn("jobs that waited for the sandbox will come as they are pulled", "error", err)
 		}
 	}
@@ -241,7 +244,7 @@ func (s *Sandbox) begin(message string, hadSaved bool) error {
 	return nil
 }
 
-// giveUp ends a sandbox that cannot start, or leaves it for another try.
+// giveUp ends a sandbox that cannot start, or leaves it for another try. One that has run is ended only if its files are lost.
 func (s *Sandbox) giveUp(claimed store.ClaimedSandbox, cause error) {
 	_, invalid := errors.AsType[*jobs.InvalidError](cause)
 	_, notOffered := errors.AsType[*plan.NotOfferedError](cause)
@@ -250,7 +253,7 @@ func (s *Sandbox) giveUp(claimed store.ClaimedSandbox, cause error) {
 	case s.life.Err() != nil, errors.Is(cause, store.ErrFenced):
 	case claimed.State == jobs.SandboxQueued && (invalid || notOffered && claimed.Starts >= maxStarts):
 		s.end(jobs.ReasonInvalidSandbox, cause.Error())
-	case claimed.Starts >= maxStarts && !outage:
+	case invalid, claimed.State == jobs.SandboxQueued && claimed.Starts >= maxStarts && !outage:
 		s.end(jobs.ReasonSandboxLost, fmt.Sprintf("It could not be started: %.1000s.", cause))
 	default:
 		s.log.Warn("cannot start a live sandbox", "error", cause)
@@ -266,7 +269,7 @@ func (s *Sandbox) keep(earlierCPUMS float64) {
 	look, expiry := time.NewTimer(time.Second), time.NewTimer(0)
 	defer look.Stop()
 	defer expiry.Stop()
-	for deadlineSet := time.Now(); s.life.Err() == nil; {
+	for s.life.Err() == nil {
 		s.locked(func() { expiry.Reset(time.Until(s.expires)) })
 		select {
 		case <-s.life.Done():
@@ -280,10 +283,6 @@ func (s *Sandbox) keep(earlierCPUMS float64) {
 			s.carryOut(order)
 		case <-look.C:
 			look.Reset(s.sample(earlierCPUMS))
-			if time.Since(deadlineSet) > time.Minute {
-				deadlineSet = time.Now()
-				s.box.SetDeadline(deadlineSet.Add(janitorSlack))
-			}
 		case <-s.signalled:
 			var thaw bool
 			if s.locked(func() { thaw = s.frozen && s.wanted }); thaw {
@@ -346,14 +345,11 @@ func (s *Sandbox) end(reason, message string) {
 	s.stop(errEnded)
 }
 
-// release gives up the claim on a sandbox that is queued or paused.
+// release gives up the claim on a sandbox that is queued or paused. A sweep ends one that was recorded as running.
 func (s *Sandbox) release(refund bool) {
 	config := s.holder.config
 	_ = s.retry(s.life, func() error { // Otherwise the lease lapses.
 		row, err := config.Store.ReleaseSandbox(s.life, s.claim, refund)
-		if err == nil && row.State == jobs.SandboxRunning {
-			row, _, err = config.Store.EndSandbox(s.life, row.Queue, row.ID, row.Epoch, jobs.ReasonSandboxLost, "Its worker could not serve it.")
-		}
 		if err == nil {
 			config.Control.Changed(s.life, row)
 		}
@@ -419,8 +415,18 @@ func (s *Sandbox) observe(row store.Sandbox) (holds bool) {
 }
 
 func (s *Sandbox) renewed(asked time.Time) {
-	s.locked(func() { s.trusted = asked.Add(s.holder.config.Lease) })
+	s.locked(func() {
+		if s.trusted = asked.Add(s.holder.config.Lease); s.box != nil && time.Since(s.deadlineSet) > time.Minute {
+			s.putOffJanitor()
+		}
+	})
 	s.dispatch(nil)
+}
+
+// putOffJanitor needs the mutex.
+func (s *Sandbox) putOffJanitor() {
+	s.deadlineSet = time.Now()
+	s.box.SetDeadline(s.deadlineSet.Add(janitorSlack + s.holder.config.Lease))
 }
 
 // serving is false once the lease may have lapsed, so a worker that wakes from a freeze serves nothing until Postgres has said that it may.

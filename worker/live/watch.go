@@ -5,11 +5,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
 
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/worker/internal/runner"
 )
 
 // watch follows the jobs of a queue that has a sandbox here, as they are published. So they wait for no slot, and behind no backlog.
@@ -23,16 +25,23 @@ type watch struct {
 	// mutex keeps the jobs in order.
 	mutex      sync.Mutex
 	reconnects uint64
+	// missed is set once a job could not be looked up.
+	missed bool
 	// All jobs before seen had been seen when the connection was last known to be whole. next becomes seen one check later.
 	seen, next uint64
 }
 
-func (h *Holder) watch(queue string) (unwatch func(), err error) {
+func (h *Holder) watch(ctx context.Context, queue string) (unwatch func(), err error) {
+	reconnects := h.config.Broker.Reconnects()
+	next, err := h.config.Broker.NextSeq(ctx, queue)
+	if err != nil {
+		return func() {}, fmt.Errorf("%w: %w", runner.ErrOutage, err)
+	}
 	h.mutex.Lock()
 	defer h.mutex.Unlock()
 	w := h.watches[queue]
 	if w == nil {
-		w = &watch{queue: queue, reconnects: h.config.Broker.Reconnects()}
+		w = &watch{queue: queue, reconnects: reconnects, seen: next, next: next}
 		if w.stop, err = h.config.Broker.OnSandboxJob(queue, "", func(seen broker.Message) { h.saw(w, seen) }); err != nil {
 			return func() {}, err
 		}
@@ -54,21 +63,24 @@ func (h *Holder) saw(w *watch, seen broker.Message) {
 	defer cancel()
 	w.mutex.Lock()
 	defer w.mutex.Unlock()
-	if err := cmp.Or(h.mend(ctx, w), h.offer(ctx, seen)); err != nil {
-		h.config.Log.Debug("a sandbox's job is left until it is pulled", "error", err)
+	// No job may pass one that was missed.
+	err := h.mend(ctx, w)
+	if err == nil {
+		err = h.offer(ctx, seen)
+	}
+	if w.missed = err != nil; w.missed {
+		h.config.Log.Debug("a sandbox's job will be looked for again", "error", err)
 	}
 }
 
-// mend looks for the jobs that were published while the connection was down. It needs the watch's mutex.
+// mend looks for the jobs that were missed, or published while the connection was down. It needs the watch's mutex.
 func (h *Holder) mend(ctx context.Context, w *watch) error {
 	reconnects := h.config.Broker.Reconnects()
-	if reconnects == w.reconnects {
+	if reconnects == w.reconnects && !w.missed {
 		return nil
 	}
-	err := h.catchUp(ctx, w.queue, w.seen)
-	if err == nil {
-		w.reconnects = reconnects
-	}
+	err := h.catchUp(ctx, w.queue, &w.seen)
+	w.reconnects, w.missed = reconnects, err != nil
 	return err
 }
 
@@ -85,7 +97,7 @@ func (h *Holder) checkWatches(ctx context.Context) (err error) {
 			nextErr = h.mend(ctx, w)
 		}
 		if nextErr == nil {
-			w.seen, w.next = cmp.Or(w.next, next), next
+			w.seen, w.next = w.next, next
 		}
 		w.mutex.Unlock()
 		err = errors.Join(err, nextErr)
@@ -93,11 +105,14 @@ func (h *Holder) checkWatches(ctx context.Context) (err error) {
 	return err
 }
 
-// catchUp offers the stored jobs from a sequence on.
-func (h *Holder) catchUp(ctx context.Context, queue string, from uint64) (err error) {
-	scanErr := h.config.Broker.Scan(ctx, queue, from, func(message broker.Message) bool {
+// catchUp offers the stored jobs from a sequence on, which it moves along.
+func (h *Holder) catchUp(ctx context.Context, queue string, from *uint64) (err error) {
+	scanErr := h.config.Broker.Scan(ctx, queue, *from, func(message broker.Message) bool {
 		if message.MayNameSandbox() {
 			err = h.offer(ctx, message)
+		}
+		if err == nil {
+			*from = message.Seq + 1
 		}
 		return err == nil
 	})

@@ -59,7 +59,7 @@ func (c *Control) RouteStored(ctx context.Context, message broker.Message) (sett
 	if err != nil || job.Invalid != nil || job.Job.Sandbox == "" {
 		return false, err
 	}
-	verdict, err := c.Route(ctx, job, false)
+	verdict, err := c.Route(ctx, job, true)
 	if err != nil || verdict.Status == "" {
 		return false, err
 	}

@@ -28,13 +28,13 @@ func (b *Broker) OnSandboxJob(queue, group string, seen func(Message)) (stop fun
 	})
 }
 
-// AwaitStored gives the newest stored message under the id of one that has just been seen, or ErrNotFound if none comes.
+// AwaitStored gives the oldest unfinished message under the id of one that has just been seen, or ErrNotFound if none comes.
 func (b *Broker) AwaitStored(ctx context.Context, seen Message) (Message, error) {
 	if checkAddress(seen.Queue, seen.ID) != nil {
 		return Message{}, ErrNotFound
 	}
 	for pause := 200 * time.Microsecond; ; pause *= 2 {
-		raw, err := b.last(ctx, jobsChannel, seen.Queue, seen.ID)
+		raw, err := b.next(ctx, jobsChannel, seen.Queue, seen.ID, 1)
 		if err == nil {
 			return storedMessage(raw), nil
 		}

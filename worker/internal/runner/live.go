@@ -2,6 +2,7 @@ package runner
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -112,6 +113,11 @@ func (l *Live) restore(ctx context.Context, saved store.SavedSandbox) (err error
 	if errors.Is(err, layers.ErrLost) {
 		return fmt.Errorf("%w: %w", runtimes.ErrStaleMemory, err)
 	}
+	if err != nil && !errors.Is(err, runtimes.ErrStaleMemory) {
+		if outage := run.runner.Health.FindOutage(ctx, run.request.Runtime, false); outage != nil {
+			return fmt.Errorf("%w: %w", ErrOutage, outage)
+		}
+	}
 	return err
 }
 
@@ -205,19 +211,23 @@ func (l *Live) Save(ctx context.Context, holder store.Holder, memory bool, read 
 		return saved, &UnsavableError{run.result.Workspace.Reason}
 	}
 	err = retry(func() (err error) {
-		if saved.Files, err = run.Keep(ctx, holder); err == nil && checkpoint != nil {
-			err = stored.Put(ctx, holder, checkpoint)
-		}
+		saved.Files, err = run.Keep(ctx, holder)
 		return err
 	})
 	if reason, refused := layers.WhyRefused(err); refused {
 		return saved, &UnsavableError{reason}
 	}
-	if err == nil && checkpoint != nil {
-		saved.Memory, saved.Base = &checkpoint.Layer, opened.request.Base
-		saved.Base.Environment = saved.Files.Environment
-		saved.Layout, err = json.Marshal(l.layout)
+	if err != nil || checkpoint == nil {
+		return saved, err
 	}
+	if err := retry(func() error { return stored.Put(ctx, holder, checkpoint) }); err != nil {
+		reason, _ := layers.WhyRefused(err)
+		saved.Lacks = "Its memory could not be stored: " + cmp.Or(reason, "NATS did not take it") + "."
+		return saved, nil
+	}
+	saved.Memory, saved.Base = &checkpoint.Layer, opened.request.Base
+	saved.Base.Environment = saved.Files.Environment
+	saved.Layout, err = json.Marshal(l.layout)
 	return saved, err
 }
 

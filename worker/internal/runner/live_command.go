@@ -23,8 +23,8 @@ func (l *Live) Run(ctx context.Context, command plan.Command, request Request, r
 	run := &Run{runner: l.opened.runner, request: request, result: result}
 	result.Warm, result.Image = true, l.ImageDigest()
 	if l.egress != nil {
-		before, _ := l.egress.Records()
-		defer func() { result.Egress = append(result.Egress, l.egressSince(before)...) }()
+		before, dropped := l.egress.Records()
+		defer l.addEgress(result, before, dropped)
 	}
 	var err error
 	if request.ReplacesWorkspace {
@@ -168,15 +168,16 @@ func (l *Live) runCell(ctx context.Context, command plan.Command, exec runtimes.
 	return outcome.Outcome, err
 }
 
-// egressSince gives the exchanges that have ended since the records were read. Any of the sandbox's programs may have made them.
-func (l *Live) egressSince(before []jobs.Egress) []jobs.Egress {
-	records, _ := l.egress.Records()
+// addEgress gives a result the exchanges that have ended since the records were read. Any of the sandbox's programs may have made them.
+func (l *Live) addEgress(result *jobs.Result, before []jobs.Egress, droppedBefore int) {
+	records, dropped := l.egress.Records()
 	for i, earlier := range before {
 		records[i].Count -= earlier.Count
 		records[i].BytesSent -= earlier.BytesSent
 		records[i].BytesReceived -= earlier.BytesReceived
 	}
-	return slices.DeleteFunc(records, func(record jobs.Egress) bool { return record.Count == 0 })
+	result.Egress = append(result.Egress, slices.DeleteFunc(records, func(record jobs.Egress) bool { return record.Count == 0 })...)
+	result.EgressDropped = dropped - droppedBefore
 }
 
 // Describe writes the end of a process that no job started into a result.
