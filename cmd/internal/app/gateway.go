@@ -26,7 +26,7 @@ func (s gatewaySettings) newGateway(p *Process, servers *Servers, ledger *ledger
 	p.Metrics.WatchDeployment(servers.Store)
 	return gateway.New(gateway.Config{
 		Ledger: ledger, Broker: servers.Broker, Store: servers.Store, Log: p.Log, Version: p.Version, BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
-		Sandboxes: &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: ledger, Log: p.Log},
+		Sandboxes: &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: ledger, Log: p.Log, OnChange: p.Metrics.SandboxChanged},
 		Metrics:   p.Metrics.Handler(), Observe: p.Metrics.Request,
 		Dashboard: dashboard.New(ledger, servers.Broker, servers.Store, p.Log), WorkerReady: workerReady,
 	})
