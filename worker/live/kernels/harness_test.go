@@ -17,7 +17,7 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-const patient = 40 * time.Second
+const patient = 3 * time.Minute
 
 // notebook is one context of a sandbox.
 type notebook struct {

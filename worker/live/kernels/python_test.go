@@ -33,6 +33,8 @@ func basics(t *testing.T, python notebook) {
 	python.want(t, "import ctypes\nos.system('echo child')\nctypes.CDLL(None).puts(b'C');", "child\nC\n")
 	python.want(t, "open('mine.py', 'w').write('z = 3')\nos.chdir('/')\nimport mine\nmine.z", "3")
 	python.ends(t, "sys.exit(3)", 3, "", "")
+	python.want(t, "sys.stdout.close()\nos.close(1)", "")
+	python.want(t, "print('open')", "open\n")
 	python.ends(t, "1 +", 1, "", "SyntaxError")
 	python.ends(t, "input()", 1, "", "EOFError")
 	python.with(kernels.Cell{Stdin: []byte("é\n"), Env: []string{"BASE=lent"}, Dir: "/tmp"}).want(t, "input(), os.getenv('BASE')", "('é', 'lent')")
@@ -71,6 +73,8 @@ func TestPython(t *testing.T) {
 	t.Run("has IPython's syntax", func(t *testing.T) {
 		python.want(t, "%cd -q /usr\n!pwd; echo {x}\nlines = !echo a\nlines", "/usr\n41\n['a']")
 		python.want(t, "%%bash\necho cell", "cell\n")
+		python.ends(t, "%%time\n1 / 0", 1, "", "ZeroDivisionError")
+		python.ends(t, "type('A', (), {'_repr_html_': lambda _: 1 / 0, '__repr__': lambda _: 'a'})()", 0, "a", "ZeroDivisionError")
 		python.ends(t, "%absent", 1, "", "UsageError")
 	})
 

@@ -45,10 +45,17 @@ class Channel:
                 frame = (b"+" if start else kind) + body[start:end] + (b"\x1f" if end < len(body) else b"\n")
                 os.write(to or self.stdout, self.marker + frame)
 
+    def mend_streams(self) -> None:
+        """Undoes what an earlier cell has closed, which would fail every later one."""
+        for name, ours, fd in ("stdout", self.stdout, 1), ("stderr", self.stderr, 2):
+            os.dup2(ours, fd)
+            if getattr(getattr(sys, name), "closed", False):
+                setattr(sys, name, io.TextIOWrapper(io.FileIO(fd, "w", closefd=False), "utf-8", write_through=True))
+
     def flush(self) -> None:
         for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
             with contextlib.suppress(Exception):
-                stream.flush()  # type: ignore[union-attr]
+                stream.flush()
         if self.flush_c:
             self.flush_c(None)
 
@@ -180,7 +187,7 @@ class Notebook(Plain):
     def __init__(self, channel: Channel, hooks: ImportHooks) -> None:
         core: Any = importlib.import_module("IPython.core.interactiveshell")
         self.channel, self.loop = channel, None
-        self.errors: list[BaseException] = []
+        self.caught: BaseException | None = None
         config = importlib.import_module("traitlets.config").Config()
         config.HistoryManager.enabled = False
         config.InteractiveShell.colors = "nocolor"
@@ -191,7 +198,11 @@ class Notebook(Plain):
 
         def note_error(given: Any = None, *_: Any, **__: Any) -> None:
             error = given[1] if isinstance(given, tuple) else sys.exc_info()[1]
-            self.errors += [error] if error else []
+            # A formatter's error does not fail the cell, but one that a magic catches does.
+            if sys._getframe(1).f_globals.get("__name__") == "IPython.core.formatters" and error:
+                sys.stderr.write(describe(error))
+            else:
+                self.caught = error
 
         shell.showtraceback = shell.showsyntaxerror = shell.showindentationerror = note_error
         shell.enable_gui = shell.displayhook.write_output_prompt = shell.display_pub.clear_output = nothing
@@ -220,21 +231,19 @@ class Notebook(Plain):
     def run(self, code: str, count: int) -> None:
         self.shell.execution_count = count
         result = self.shell.run_cell(code, store_history=True)
-        failure = result.error_in_exec if result.error_before_exec is None else result.error_before_exec
-        errors, self.errors = self.errors, []
-        for error in errors:
-            if error is not failure:
-                sys.stderr.write(describe(error))
-        if failure is not None:
-            raise failure
+        caught, self.caught = self.caught, None
+        for error in result.error_before_exec, result.error_in_exec, caught:
+            if error is not None:
+                raise error
 
 
 def describe(error: BaseException) -> str:
     """Gives the traceback without the frames that only run the cell."""
     report = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in report.stack if frame.filename != "<sandpit>"]
-    cells = [i for i, frame in enumerate(frames) if frame.filename.startswith(("<cell", "<ipython-input"))]
-    report.stack[:] = frames[cells[0]:] if cells else []
+    users = ("<cell", "<ipython-input", "<timed", "/workspace/")
+    first = next((i for i, frame in enumerate(frames) if frame.filename.startswith(users)), len(frames))
+    report.stack[:] = frames[first:]
     return "".join(report.format())
 
 
@@ -297,6 +306,7 @@ class Driver:
         for request in map(json.loads, channel.requests):
             if "hello" in request:
                 channel.flush()
+                channel.mend_streams()
                 begin = {"id": request["hello"], "count": self.count + 1, "pid": self.pid, "cpu_ms": cpu_ms()}
                 channel.send(b"B", {"id": request["hello"]}, channel.stderr)
                 channel.send(b"B", {**begin, "before": " ".join(filter(str.isdigit, os.listdir("/proc")))})
