@@ -115,9 +115,10 @@ func (r runtime) cellStorage(made makings) *cell.Storage {
 		OnDisk: spec.Storage.OnDisk, User: spec.User, SharedUser: made.sharesUser(),
 	}
 	for _, layer := range r.layers(made) {
-		if layer.tree == runtimes.TreeRoot {
+		switch layer.tree {
+		case runtimes.TreeRoot:
 			storage.Root = append(storage.Root, layer.key)
-		} else if layer.tree == runtimes.TreeWorkspace {
+		case runtimes.TreeWorkspace:
 			storage.Workspace = append(storage.Workspace, layer.key)
 		}
 	}

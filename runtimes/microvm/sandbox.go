@@ -152,5 +152,12 @@ func (s liveSandbox) SetLimits(ctx context.Context, size runtimes.Size) error {
 	return s.Client.SetLimits(ctx, size)
 }
 
+// Usage has the whole machine's CPU time, with its kernel's and its monitor's.
+func (s liveSandbox) Usage(ctx context.Context) (runtimes.Usage, error) {
+	usage, err := s.Client.Usage(ctx)
+	usage.CPU = s.machine.cgroup().CPUUsed()
+	return usage, err
+}
+
 // Fatal has no evidence, as the limit on memory ends programs and not the machine.
 func (s liveSandbox) Fatal() runtimes.Limit { return "" }

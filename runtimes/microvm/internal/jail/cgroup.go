@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandpit-run/sandpit/runtimes/poll"
 )
 
@@ -122,6 +124,19 @@ func (c Cgroup) Pids() []int {
 		}
 	}
 	return pids
+}
+
+// CPUUsed goes by the processes' own clocks, as under version 1 the cgroup has no account of it.
+func (c Cgroup) CPUUsed() (used time.Duration) {
+	for _, pid := range c.Pids() {
+		// This is the clock that clock_getcpuclockid gives.
+		const scheduled = 2
+		var clock unix.Timespec
+		if unix.ClockGettime(int32(^pid<<3|scheduled), &clock) == nil {
+			used += time.Duration(clock.Nano())
+		}
+	}
+	return used
 }
 
 // Remove kills what is in the group, and succeeds if it is already gone.
