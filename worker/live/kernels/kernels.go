@@ -8,6 +8,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
+	"encoding/base32"
 	"errors"
 	"fmt"
 	"strings"
@@ -142,7 +144,9 @@ func (k *Kernels) try(ctx context.Context, cell Cell, language language, request
 // find gives the cell's interpreter, which it may have to launch.
 func (k *Kernels) find(ctx context.Context, cell Cell, language language) (*interpreter, error) {
 	tag := Tag(cell.Language, cell.Context)
-	suits := func(in *interpreter) bool { return cell.User == "" || cell.User == in.user }
+	suits := func(in *interpreter) bool {
+		return cell.User == "" || cell.User == in.user || strings.HasSuffix(in.token, userMark(cell.User))
+	}
 	k.mutex.Lock()
 	defer k.mutex.Unlock()
 	if in := k.known[tag]; in != nil && suits(in) {
@@ -182,7 +186,7 @@ func (k *Kernels) find(ctx context.Context, cell Cell, language language) (*inte
 }
 
 func (k *Kernels) launch(ctx context.Context, cell Cell, language language) (*interpreter, error) {
-	token := rand.Text()
+	token := rand.Text() + userMark(cell.User)
 	// A launch that is given up halfway would leave an interpreter that never gets its driver.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), startLimit)
 	defer cancel()
@@ -194,6 +198,12 @@ func (k *Kernels) launch(ctx context.Context, cell Cell, language language) (*in
 		return nil, blame(err, "context", "cannot start")
 	}
 	return &interpreter{id: launched.ID, token: token, user: launched.User, fresh: true, forks: k.forks.Load()}, nil
+}
+
+// userMark ends a token. It tells any worker how the user was spelled, such as by number, where the guest gives only the name.
+func userMark(user string) string {
+	sum := sha256.Sum256([]byte(user))
+	return base32.StdEncoding.EncodeToString(sum[:5])
 }
 
 // writeStdin uses a file, which has an end and which children can inherit. It is in /dev/shm,

@@ -102,7 +102,9 @@ func TestShell(t *testing.T) {
 		shell.want(t, "printenv A; echo ${D-none} $E; cat; ls -A /dev/shm", "a b\nnone changed\n")
 		shell.with(kernels.Cell{Dir: "."}).want(t, "pwd", "/workspace\n")
 		shell.with(kernels.Cell{BaseDir: "/usr"}).want(t, "pwd", "/workspace\n")
-		shell.in("root").with(kernels.Cell{User: "root", BaseDir: "/root"}).want(t, "echo $UID $PWD", "0 /root\n")
+		for _, user := range []string{"0", "0", "root", ""} {
+			shell.in("root").with(kernels.Cell{User: user, BaseDir: "/root"}).want(t, "echo $UID $PWD", "0 /root\n")
+		}
 		shell.want(t, "x='"+strings.Repeat("é", 200000)+"'; echo ${#x}; unset x", "200000\n")
 	})
 
