@@ -122,7 +122,12 @@ func adoptChildren(setup wire.Setup, user account) (*children, error) {
 			return nil, err
 		}
 	}
-	return c, confine(setup, c.capabilities)
+	err := confine(setup, c.capabilities)
+	if err == nil && setup.Kernel == wire.GVisor && user.UID == 0 {
+		// A thread that the guest started later would take the place of one of root's processes.
+		err = holdThreads()
+	}
+	return c, err
 }
 
 // follow needs the mutex. It has the reaper report the end of a process.
