@@ -96,7 +96,7 @@ func (s Sandbox) Shell(ctx context.Context, process jobs.Process) (exit jobs.Pro
 		}
 		defer func() {
 			if err != nil || exit.Signal != "" {
-				_, _ = io.WriteString(c.screen, resetModes+"\r\n") // The terminal itself may have gone.
+				_, _ = io.WriteString(c.screen, resetModes+"\r\n\x1b[J") // The terminal itself may have gone.
 			}
 			_ = term.Restore(int(keyboard.Fd()), before)
 		}()
@@ -166,7 +166,7 @@ func (c *session) reattach(ctx context.Context) (output *sandboxio.Output, err e
 			output, err = c.waking().Attach(ctx, c.process, c.offset)
 		default:
 			if !told {
-				c.note("the sandbox is paused (%s); input or any other use resumes it", state.Reason)
+				c.note("the sandbox is paused; input or any other use resumes it")
 			}
 			deadline, told = time.Now().Add(patience), true
 			return false, nil

@@ -29,7 +29,7 @@ type linkLimits struct {
 
 var workerLinks = &linkLimits{links: allowance{most: 2048}, pages: allowance{most: (128 << 20) / linkPageBytes}, idle: 30 * time.Second}
 
-// ListenSandbox takes the connections of DialSandbox. While serving is false it says nothing, and no byte passes either way.
+// ListenSandbox takes the connections of DialSandbox. While serving is false it says only that a link has broken, and no byte passes either way.
 // Beside CloseWrite and Abort, its connections have Gone, whose channel is closed once the dialer has left or the link is broken.
 func (b *Broker) ListenSandbox(queue, id string, serving func() bool) (net.Listener, error) {
 	return b.listenWithin(queue, id, serving, workerLinks)
@@ -175,7 +175,8 @@ func (l *linkListener) admit(id linkID) bool {
 
 func (l *linkListener) run(link *heldLink) {
 	for subject, reply := link.nextReply(); reply != nil; subject, reply = link.nextReply() {
-		if l.serving() {
+		// Otherwise a dialer would learn of a pause only when its request timed out.
+		if l.serving() || reply[0] == flagBroken {
 			l.reply(subject, reply)
 		}
 	}
