@@ -264,6 +264,18 @@ func (b liveBox) freezing(t *testing.T) {
 	if got := p.say(t, "rm got; jobs\n", "prompt>"); strings.Count(got, "Stopped") != 1 {
 		t.Errorf("the job that was stopped before: %q", got)
 	}
+
+	// A shell that starts one job after another is caught at any point of that.
+	p.say(t, `echo loop""ing; until [ -e enough ]; do /bin/true || echo fail""ed; done; rm enough`+"\n", "looping")
+	for range 25 {
+		must.Succeed(t, b.Freeze(ctx), b.Thaw(ctx))
+		time.Sleep(rand.N(20 * time.Millisecond))
+	}
+	must.Succeed(t, b.WriteFile(ctx, "enough", 0, strings.NewReader("")))
+	if got := p.say(t, "", "prompt>"); strings.Contains(got, "Stopped") || strings.Contains(got, "failed") {
+		t.Errorf("after many thaws: %q", got)
+	}
+	must.Succeed(t, b.Freeze(ctx), p.Kill(ctx), b.Thaw(ctx))
 }
 
 func (b liveBox) suspending(t *testing.T) {

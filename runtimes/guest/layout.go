@@ -32,7 +32,7 @@ func Env() []string {
 }
 
 // Capabilities are what the guest of a container starts with. It gives up those from SETPCAP on before any program runs.
-// On gVisor it keeps SYS_PTRACE, with which it lengthens a stack, and SYS_RESOURCE, which exempts its threads from pids.
+// On gVisor it keeps SYS_PTRACE, with which it lengthens a stack and freezes programs, and SYS_RESOURCE, which exempts its threads from pids.
 func Capabilities(kernel wire.Kernel) []string {
 	names := []string{"CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID", "SETPCAP", "SYS_NICE", "SYS_PTRACE"}
 	if kernel == wire.GVisor {

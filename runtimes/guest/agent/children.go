@@ -58,6 +58,8 @@ type children struct {
 	// stopped are the processes that a freeze has stopped, parents first.
 	frozen  bool
 	stopped []int
+	// untrace lets go of those that it holds as their tracer.
+	untrace func()
 }
 
 // firstProcess is the one that the guest starts for a command. Its end is the command's.
@@ -111,7 +113,7 @@ func adoptChildren(setup wire.Setup, user account) (*children, error) {
 		// In a cell it lets the guest change the limits of an interpreter that is waiting.
 		c.capabilities |= 1 << unix.CAP_SYS_RESOURCE
 	}
-	if c.missingStack > 0 || (setup.Kernel == wire.GVisor && setup.Cell) {
+	if c.missingStack > 0 || (setup.Kernel == wire.GVisor && (setup.Cell || setup.Live)) {
 		c.capabilities |= 1 << unix.CAP_SYS_PTRACE
 	}
 	if setup.WritableRoot {
@@ -179,6 +181,7 @@ func (c *children) reapLocked() (anyChild bool) {
 		switch pid, err := unix.Wait4(-1, &status, unix.WNOHANG|unix.WALL, &usage); {
 		case pid <= 0:
 			return !errors.Is(err, unix.ECHILD)
+		case status.Stopped() && c.untrace != nil: // The freeze holds it.
 		case status.Stopped(): // It asked its parent to trace it.
 			_, _, _ = unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(pid), 0, uintptr(status.StopSignal()), 0, 0)
 		case pid == c.server:

@@ -10,18 +10,30 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
 
-// freeze stops every program. Parents stop before their children, and go on after them, so that no shell sees its job stopped.
-// A cgroup's freezer would stop the guest too, and gVisor has none.
+// longestFreeze bounds the pursuit of programs that keep forking.
+const longestFreeze = 20 * time.Second
+
+// freeze stops every program. A cgroup's freezer would stop the guest too, and gVisor has none.
 func (c *children) freeze() {
-	const mostGenerations, longest = 256, 20 * time.Second
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
 	if c.frozen {
 		return
 	}
-	c.frozen = true
+	if c.frozen = true; c.kernel == wire.GVisor {
+		c.untrace = c.holdByTracing()
+	} else {
+		c.holdBySignals()
+	}
+}
+
+// holdBySignals needs the mutex. Parents stop before their children, and go on after them, so that no shell sees its job stopped.
+func (c *children) holdBySignals() {
+	const mostGenerations = 256
 	seen, began := map[int]bool{}, time.Now()
 	for range mostGenerations {
 		// A process may have forked just before it stopped, so each generation takes a new look.
@@ -41,7 +53,7 @@ func (c *children) freeze() {
 				c.stopped = append(c.stopped, pid)
 			}
 		}
-		if awaitStill(eldest); time.Since(began) > longest {
+		if awaitStill(eldest); time.Since(began) > longestFreeze {
 			break
 		}
 	}
@@ -93,7 +105,10 @@ func (c *children) thaw() {
 			_ = unix.Kill(pid, unix.SIGCONT)
 		}
 	}
-	c.frozen, c.stopped = false, nil
+	if c.untrace != nil {
+		c.untrace()
+	}
+	c.frozen, c.stopped, c.untrace = false, nil, nil
 }
 
 func (c *children) isFrozen() bool {

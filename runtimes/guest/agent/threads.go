@@ -47,20 +47,31 @@ func occupyThreads() {
 	}
 }
 
-// endThread relies on Go ending the thread of a goroutine that returns while locked to it.
 func endThread() {
 	ending := make(chan int)
+	goOnDoomedThread(func() { ending <- unix.Gettid() })
+	awaitThreadsEnd(<-ending)
+}
+
+// goOnDoomedThread relies on Go ending the thread of a goroutine that returns while locked to it.
+func goOnDoomedThread(work func()) {
+	locked := make(chan struct{})
 	go func() {
 		runtime.LockOSThread()
-		id := unix.Gettid()
-		if id == unix.Getpid() { // Go never ends the main thread.
-			endThread()
+		if unix.Gettid() == unix.Getpid() { // Go never ends the main thread.
+			goOnDoomedThread(work)
 			runtime.UnlockOSThread()
-			id = 0
+			close(locked)
+			return
 		}
-		ending <- id
+		close(locked)
+		work()
 	}()
-	for task := "/proc/self/task/" + strconv.Itoa(<-ending); exists(task); {
+	<-locked
+}
+
+func awaitThreadsEnd(id int) {
+	for task := "/proc/self/task/" + strconv.Itoa(id); exists(task); {
 		time.Sleep(100 * time.Microsecond)
 	}
 }
