@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"bytes"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -12,6 +13,7 @@ import (
 	"net/url"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -101,7 +103,7 @@ func testPorts(t *testing.T, client apiClient) {
 	awaitFrame(t, json.NewDecoder(started.Body), "listening")
 	must.Succeed(t, started.Body.Close())
 	type seen struct{ Method, Target, Headers, Body string }
-	browser, link := client.withSecret(""), client.link(t, 600)
+	browser, link := client.withSecret(""), client.link(t, 3000)
 
 	t.Run("a request arrives as it was written", func(t *testing.T) {
 		for sent, want := range map[string]string{
@@ -134,7 +136,7 @@ func testPorts(t *testing.T, client apiClient) {
 		must.Succeed(t, err)
 		defer switched.Body.Close()
 		equal(t, "status", switched.StatusCode, http.StatusSwitchingProtocols)
-		for _, reply := range []string{plain, fmt.Sprint(switched.Header), browser.raw(t, "GET "+link+" HTTP/1.1", "")} {
+		for _, reply := range []string{plain, fmt.Sprint(switched.Status, switched.Header), browser.raw(t, "GET "+link+" HTTP/1.1", "")} {
 			contains(t, reply, "X-Own", "sandbox allow-scripts", "no-store", "no-referrer")
 			lacks(t, reply, "Set-Cookie", "Clear-Site", "Service-Worker", "Alt-Svc", "Strict-", "WWW-", "Accel-Redirect", "allow-same-origin", "public", "Early")
 		}
@@ -145,6 +147,9 @@ func testPorts(t *testing.T, client apiClient) {
 			"/v1/jobs": port + "/v1/jobs", "b?c=d#e": port + "/a/b?c=d#e", "../../../../../../jobs": port + "/jobs", "/%2e%2E/.%2e/files": port + "/files",
 			`/\..\a`: port + "/%5C..%5Ca", "http://localhost:8000/b": port + "/b", client.url() + "/v1/jobs": port + "/v1/jobs", "//" + client.address: port + "/",
 			"http:../../b": port + "/a/redirect", "/?queue=other": port + "/?queue=&queue=other", "https://site.example/a": "https://site.example/a",
+			"http://127.1:8080/b": port + "/b", "//2130706433/b": port + "/b", "//0x7f000001/b": port + "/b", "//127.0.0.01/b": port + "/b", "//127.0.0.2/b": port + "/b",
+			"//\uff4cocalhost/b": port + "/b", "//a.LOCALHOST./b": port + "/b", "//[::ffff:127.0.0.1]/b": port + "/b", "//[0::1]/b": port + "/b",
+			"//192.0.2.1/b": "//192.0.2.1/b", "//[2001:db8::1]:81/b": "//[2001:db8::1]:81/b",
 		} {
 			contains(t, client.raw(t, "GET "+port+"/a/redirect?"+url.QueryEscape(to)+" HTTP/1.1", ""), "\r\nLocation: "+want+"\r\n")
 		}
@@ -167,6 +172,12 @@ func testPorts(t *testing.T, client apiClient) {
 	t.Run("a broken reply shows", func(t *testing.T) {
 		client.send(t, "GET "+port+"/nonsense", "").problem(t, http.StatusBadGateway, "")
 		contains(t, client.send(t, "GET "+port+"/cut", "").want(t, 0).body, "EOF")
+		for _, status := range []string{"099", "000", "+99", "101"} {
+			client.send(t, "GET "+port+"/status/"+status, "").problem(t, http.StatusBadGateway, "")
+		}
+		_, err := io.ReadAll(client.sendRaw(t, "GET "+port+"/cut HTTP/1.0", ""))
+		equal(t, "a reset over HTTP/1.0", errors.Is(err, syscall.ECONNRESET), true)
+		contains(t, client.raw(t, "GET "+port+"/ HTTP/1.0", ""), `"method": "GET"`)
 	})
 
 	t.Run("only a whole link, or a token, opens it", func(t *testing.T) {

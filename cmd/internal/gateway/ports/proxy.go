@@ -6,12 +6,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log"
 	"maps"
 	"net"
 	"net/http"
 	"net/http/httputil"
+	"net/netip"
 	"net/url"
 	"regexp"
 	"slices"
@@ -66,7 +68,7 @@ func Serve(c *web.Call, conn net.Conn, target Target) (err error) {
 		},
 		ModifyResponse: func(reply *http.Response) error {
 			target.confine(reply.Header, request)
-			return nil
+			return checkStatus(reply)
 		},
 		ErrorHandler:  func(_ http.ResponseWriter, _ *http.Request, cause error) { err = target.explain(c, cause) },
 		FlushInterval: -1,
@@ -84,6 +86,21 @@ func Serve(c *web.Call, conn net.Conn, target Target) (err error) {
 	proxy.ServeHTTP(writer, request)
 	writer.sendTrailers()
 	return err
+}
+
+// checkStatus lets through a final reply, or a switch to WebSocket that was asked for.
+func checkStatus(reply *http.Response) error {
+	if reply.StatusCode >= http.StatusOK {
+		return nil
+	}
+	if reply.StatusCode != http.StatusSwitchingProtocols || reply.Request.Header.Get("Upgrade") == "" {
+		return fmt.Errorf("unexpected status %03d", reply.StatusCode)
+	}
+	// The proxy writes a switch's first line as it came, and a browser would take what follows a carriage return in it for a header.
+	reply.Status, reply.ProtoMajor, reply.ProtoMinor = http.StatusText(reply.StatusCode), 1, 1
+	reply.TransferEncoding, reply.Trailer = nil, nil
+	reply.Header.Set("Connection", "Upgrade")
+	return nil
 }
 
 func (t Target) explain(c *web.Call, cause error) error {
@@ -186,8 +203,8 @@ func (t Target) relocate(location string, request *http.Request) string {
 	if err != nil {
 		return t.Prefix + "/"
 	}
-	ours := []string{"", "localhost", "127.0.0.1", "0.0.0.0", "::1", hostname(t.Host), hostname(request.Host), hostname(request.Header.Get("X-Forwarded-Host"))}
-	if to.Host != "" && !slices.Contains(ours, hostname(to.Host)) {
+	ours := append(strings.Split(strings.Join(request.Header.Values("X-Forwarded-Host"), ","), ","), t.Host, request.Host)
+	if isForeign(to.Hostname(), ours) {
 		return to.String()
 	}
 	from, err := url.Parse("http://sandbox" + escapedDots.Replace(t.Path))
@@ -204,8 +221,29 @@ func (t Target) relocate(location string, request *http.Request) string {
 	return t.Prefix + "/" + strings.TrimPrefix(to.String(), "/")
 }
 
-func hostname(host string) string {
-	return strings.TrimSuffix(strings.ToLower((&url.URL{Host: host}).Hostname()), ".")
+// plainName leaves out what clients read as an address, such as 127.1, or turn into other letters.
+var plainName = regexp.MustCompile(`^([\w-]+\.)*[A-Za-z][\w-]*\.?$`)
+
+// isForeign reports whether a host is none of ours, nor this machine, however a client reads it.
+func isForeign(host string, ours []string) bool {
+	if address, err := netip.ParseAddr(host); err == nil {
+		if address.String() != host || address.Zone() != "" || address.Is4In6() || address.IsLoopback() || address.IsUnspecified() {
+			return false
+		}
+	} else if !plainName.MatchString(host) {
+		return false
+	}
+	host = usualForm(host)
+	return !strings.HasSuffix("."+host, ".localhost") && !slices.ContainsFunc(ours, func(our string) bool {
+		return usualForm((&url.URL{Host: strings.TrimSpace(our)}).Hostname()) == host
+	})
+}
+
+func usualForm(host string) string {
+	if address, err := netip.ParseAddr(host); err == nil {
+		return address.Unmap().String()
+	}
+	return strings.TrimSuffix(strings.ToLower(host), ".")
 }
 
 // replyWriter has a header of its own, so that only what confine has seen reaches the caller. Informational replies do not.
@@ -228,6 +266,14 @@ func (w *replyWriter) WriteHeader(status int) {
 	maps.Copy(w.Call.Header(), w.header)
 	w.Call.WriteHeader(status)
 	w.header, w.begun = http.Header{}, true
+}
+
+// Write never lets the call begin a reply by itself, which would not be confined.
+func (w *replyWriter) Write(data []byte) (int, error) {
+	if !w.begun {
+		return 0, errors.New("a body came before its header")
+	}
+	return w.Call.Write(data)
 }
 
 // sendTrailers passes on the few kinds of trailer that are in use.

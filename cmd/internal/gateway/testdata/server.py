@@ -24,6 +24,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def serve(self):
         target, write = self.requestline.split()[1], self.wfile.write
         self.close_connection = True
+        if target.startswith("/status/"):
+            head = b"HTTP/1.1 %s x\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n" % target[8:].encode()
+            return write(head + b"Content-Length: 6\r\n\r\n<html>")
         if self.headers["Upgrade"] == "websocket":
             return self.echo_messages()
         if target == "/nonsense":
@@ -50,7 +53,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def echo_messages(self):
         key = self.headers["Sec-WebSocket-Key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
-        self.wfile.write(b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n" + GREEDY)
+        self.wfile.write(b"HTTP/1.1 101 Switching\rSet-Cookie: a=b\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n" + GREEDY)
         accept = base64.b64encode(hashlib.sha1(key.encode()).digest())
         self.wfile.write(b"Sec-WebSocket-Accept: " + accept + b"\r\n\r\n")
         while head := self.rfile.read(6):

@@ -139,7 +139,7 @@ func (r *Router) Handler(routes []Route, dashboard http.Handler) http.Handler {
 			r.Observe(c.route, status, took)
 		}
 		if c.cutShort {
-			panic(http.ErrAbortHandler)
+			c.breakOff()
 		}
 	})
 }

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -127,6 +128,23 @@ func (c *Call) endStreams() error {
 	}
 	c.stream.close()
 	return c.stream.failure
+}
+
+// breakOff ends the connection so that the client sees a failure. It does not return.
+func (c *Call) breakOff() {
+	// HTTP/1.0 has no chunks, so a plain close is how a whole reply ends. Only a reset differs.
+	if !c.Request.ProtoAtLeast(1, 1) {
+		if conn, _, err := c.control.Hijack(); err == nil {
+			if secure, ok := conn.(*tls.Conn); ok {
+				conn = secure.NetConn()
+			}
+			if tcp, ok := conn.(*net.TCPConn); ok {
+				_ = tcp.SetLinger(0) // It fails only on a closed connection.
+			}
+			_ = conn.Close()
+		}
+	}
+	panic(http.ErrAbortHandler)
 }
 
 // Hijack gives the connection to a route that switches protocols. It is closed when the call's context ends.
