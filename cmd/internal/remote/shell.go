@@ -33,8 +33,10 @@ const (
 	// patience is how long a shell tries to reach a sandbox that should be running.
 	patience      = 2 * time.Minute
 	hangUpTimeout = 2 * time.Second
-	// maxTyped is the most input that waits to be sent, and is sent at once.
+	// maxTyped is the most input that is sent at once.
 	maxTyped = 1 << 20
+	// So many reads of stdin may wait to be sent. A pipe then waits too, but a keyboard's further keys are dropped.
+	pipeBacklog, keyboardBacklog = 32, 4096
 )
 
 // commonTerminals are those that any image with terminal descriptions knows.
@@ -109,7 +111,11 @@ func (c *session) run(ctx context.Context, output *sandboxio.Output) (jobs.Proce
 	defer helpers.Wait()
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	typed := make(chan []byte, 32)
+	backlog := pipeBacklog
+	if c.screen != nil {
+		backlog = keyboardBacklog
+	}
+	typed := make(chan []byte, backlog)
 	// A read of stdin cannot be stopped, so this one is not waited for.
 	go c.readInput(ctx, typed, stop)
 	helpers.Go(func() { c.sendInput(ctx, typed, stop) })
@@ -186,9 +192,10 @@ func (c *session) reattach(ctx context.Context) (output *sandboxio.Output, err e
 	return output, err
 }
 
-// readInput closes typed at the end of stdin.
+// readInput closes typed at the end of stdin. With a screen it never waits for room, as it must go on looking for ~.
 func (c *session) readInput(ctx context.Context, typed chan<- []byte, stop context.CancelCauseFunc) {
 	var escape escapeKeys
+	var dropping bool
 	for buffer := make([]byte, 32<<10); ; {
 		n, err := c.Console.Stdin.Read(buffer)
 		keys, leave := bytes.Clone(buffer[:n]), false
@@ -199,7 +206,17 @@ func (c *session) readInput(ctx context.Context, typed chan<- []byte, stop conte
 			stop(errLeft)
 			return
 		}
-		if len(keys) > 0 {
+		switch {
+		case ctx.Err() != nil:
+			return
+		case len(keys) == 0:
+		case c.screen != nil && len(typed) == cap(typed):
+			if !dropping {
+				c.note("the process takes no input, so keys are dropped; Enter and ~. leaves")
+			}
+			dropping = true
+		default:
+			dropping = false
 			select {
 			case typed <- keys:
 			case <-ctx.Done():
