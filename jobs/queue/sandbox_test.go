@@ -34,7 +34,7 @@ func TestTheClientFollowsASandboxsWholeLife(t *testing.T) {
 	}
 
 	labels, small := map[string]string{"agent": "a"}, jobs.Limits{MemoryMB: 128, DiskMB: 64}
-	sandbox, err := client.CreateSandbox(ctx, jobs.Sandbox{Language: "bash", Labels: labels, Limits: small, WritableRoot: new(false)})
+	sandbox, err := client.CreateSandbox(ctx, jobs.Sandbox{Language: "bash", Labels: labels, Limits: small, TTLS: 3000, WritableRoot: new(false)})
 	must.Succeed(t, err)
 	_, err = sandbox.Files().Write(ctx, "in", 0, strings.NewReader("hello"))
 	must.Succeed(t, err)
@@ -61,7 +61,7 @@ func TestTheClientFollowsASandboxsWholeLife(t *testing.T) {
 
 	snapshot, err := sandbox.Snapshot(ctx, "")
 	must.Succeed(t, err)
-	fork, err := client.CreateSandbox(ctx, jobs.Sandbox{From: snapshot.ID})
+	fork, err := client.CreateSandbox(ctx, jobs.Sandbox{From: snapshot.ID, TTLS: 3000})
 	must.Succeed(t, err)
 	if got := read(fork, "out"); got != "typed" {
 		t.Errorf("the fork has %q", got)

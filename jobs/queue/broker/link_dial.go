@@ -16,8 +16,9 @@ import (
 
 const (
 	// A link outlasts linkPatience of silence, and linkAbsence in which NATS knows of no holder.
+	// That is enough for a holder whose first try to reconnect times out. One that pauses or moves says so itself.
 	linkPatience = 20 * time.Second
-	linkAbsence  = 5 * time.Second
+	linkAbsence  = 8 * time.Second
 	// linkLinger is how long a closed link tries to deliver what was written.
 	linkLinger = 10 * time.Second
 )
@@ -28,10 +29,14 @@ var dialedPages = &allowance{most: (128 << 20) / linkPageBytes}
 // DialSandbox connects to whoever listens for a sandbox, or gives ErrNoHolder. The connection outlives ctx.
 // It also has CloseWrite, and Abort, which closes it so that the other side reads an error.
 func (b *Broker) DialSandbox(ctx context.Context, queue, id string) (net.Conn, error) {
+	return b.dialWithin(ctx, queue, id, linkPatience, linkAbsence)
+}
+
+func (b *Broker) dialWithin(ctx context.Context, queue, id string, patience, absence time.Duration) (net.Conn, error) {
 	if err := checkAddress(queue, id); err != nil {
 		return nil, err
 	}
-	link := &dialedLink{broker: b, linkEnd: linkEnd{
+	link := &dialedLink{broker: b, patience: patience, absence: absence, linkEnd: linkEnd{
 		address: linkAddr(ioChannel.subject(queue, id)), serving: func() bool { return true },
 		in: linkBuffer{budget: dialedPages}, out: linkBuffer{budget: dialedPages},
 	}}
@@ -73,6 +78,8 @@ type dialedLink struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	leaving sync.Once
+
+	patience, absence time.Duration
 }
 
 func (l *dialedLink) open(ctx context.Context) error {
@@ -116,7 +123,7 @@ func (l *dialedLink) ask(ctx context.Context, timeout time.Duration, request []b
 // The pace is the most data for one message. It follows the network, so that a slow one does not time out for ever.
 func (l *dialedLink) exchange(pace *int, build func(most int) []byte) (linkMessage, bool) {
 	const timeout, pause, leastPace = 2 * linkHold, 50 * time.Millisecond, 4 << 10
-	giveUp, absentUntil := time.Now().Add(linkPatience), time.Time{}
+	giveUp, absentUntil := time.Now().Add(l.patience), time.Time{}
 	for {
 		var reply linkMessage
 		// Requests would only fill the client's buffer while it reconnects.
@@ -140,7 +147,7 @@ func (l *dialedLink) exchange(pace *int, build func(most int) []byte) (linkMessa
 			l.fail(err)
 			return reply, false
 		case errors.Is(err, nats.ErrNoResponders):
-			absentUntil = earliest(absentUntil, began.Add(linkAbsence))
+			absentUntil = earliest(absentUntil, began.Add(l.absence))
 		case errors.Is(err, context.DeadlineExceeded):
 			*pace, absentUntil = max(*pace/4, leastPace), time.Time{}
 		default:

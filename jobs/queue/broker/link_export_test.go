@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"context"
 	"net"
 	"time"
 )
@@ -24,6 +25,16 @@ func (l *LinkLimits) Listen(b *Broker, id string) (net.Listener, error) {
 
 func (l *LinkLimits) Used() (links, pages int64) {
 	return l.limits.links.used.Load(), l.limits.pages.used.Load()
+}
+
+// PatientDialer makes links that outlast that much silence or absence.
+type PatientDialer struct {
+	Broker   *Broker
+	Patience time.Duration
+}
+
+func (d PatientDialer) DialSandbox(ctx context.Context, queue, id string) (net.Conn, error) {
+	return d.Broker.dialWithin(ctx, queue, id, d.Patience, d.Patience)
 }
 
 // OpenRequest is what a dialer sends first.

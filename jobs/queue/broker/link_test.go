@@ -2,6 +2,7 @@ package broker_test
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -29,6 +30,10 @@ type link interface {
 	Abort()
 }
 
+type linkDialer interface {
+	DialSandbox(ctx context.Context, queue, id string) (net.Conn, error)
+}
+
 func always() bool { return true }
 
 func listenFor(t *testing.T, b *broker.Broker, id string, serving func() bool) net.Listener {
@@ -40,7 +45,7 @@ func listenFor(t *testing.T, b *broker.Broker, id string, serving func() bool) n
 }
 
 // dialLink tries again after silence, which a loaded machine can cause.
-func dialLink(t *testing.T, b *broker.Broker, id string) (conn net.Conn, err error) {
+func dialLink(t *testing.T, b linkDialer, id string) (conn net.Conn, err error) {
 	t.Helper()
 	testenv.Eventually(t, "the holder answers", func() bool {
 		conn, err = b.DialSandbox(t.Context(), "q", id)
@@ -53,7 +58,7 @@ func dialLink(t *testing.T, b *broker.Broker, id string) (conn net.Conn, err err
 }
 
 // linkPair greets, so as to pass over what a dial that gave up has left.
-func linkPair(t *testing.T, b *broker.Broker, id string, listener net.Listener) (dialer, holder link) {
+func linkPair(t *testing.T, b linkDialer, id string, listener net.Listener) (dialer, holder link) {
 	t.Helper()
 	dialed, err := dialLink(t, b, id)
 	must.Succeed(t, err)
@@ -120,7 +125,7 @@ func TestLinksCarryEveryByteBothWays(t *testing.T) {
 	var links sync.WaitGroup
 	for seed := range byte(18) {
 		r := rand.New(rand.NewPCG(uint64(seed), 0))
-		dialer, holder := linkPair(t, b, "a", listener)
+		dialer, holder := linkPair(t, broker.PatientDialer{Broker: b, Patience: testenv.Patience}, "a", listener)
 		links.Go(func() {
 			transferBothWays(t, dialer, holder, seed, sizes[int(seed)%len(sizes)], r.IntN(1<<r.IntN(23)), func() {})
 			_, _ = dialer.Close(), holder.Close()
@@ -149,9 +154,11 @@ func TestALinkPassesAnAccountsImportAndOutlastsReconnects(t *testing.T) {
 	if _, err := dialing.DialSandbox(t.Context(), "q", "a"); !errors.Is(err, broker.ErrNoHolder) {
 		t.Errorf("with no listener: %v", err)
 	}
-	listener := listenFor(t, holding, "a", always)
+	listener, err := broker.NewLinkLimits(0, 256, testenv.Patience).Listen(holding, "a")
+	must.Succeed(t, err)
+	defer listener.Close()
 	for seed, conn := range []*nats.Conn{dialerConn, holderConn} {
-		dialer, holder := linkPair(t, dialing, "a", listener)
+		dialer, holder := linkPair(t, broker.PatientDialer{Broker: dialing, Patience: testenv.Patience}, "a", listener)
 		transferBothWays(t, dialer, holder, byte(seed), 6<<20, 6<<20, func() { _ = conn.ForceReconnect() })
 		testenv.Eventually(t, "it has reconnected", func() bool { return conn.Stats().Reconnects > 0 })
 	}

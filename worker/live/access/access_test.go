@@ -335,14 +335,16 @@ func (s *served) testWatching(t *testing.T) {
 
 func (s *served) testProcesses(t *testing.T) {
 	ctx := t.Context()
-	// It writes more than the guest keeps, as soon as it starts.
-	chatty := shell(`echo "$A $B $PWD" >&2; seq 400000; exit 3`)
+	// It writes more than the guest keeps, once it has a reader.
+	chatty := shell(`read -r _; echo "$A $B $PWD" >&2; seq 400000; exit 3`)
 	chatty.Env, chatty.Cwd, chatty.Labels = map[string]string{"B": "own"}, "/tmp", map[string]string{"k": "v"}
+	chatty.OpenStdin = true
 	var want strings.Builder
 	for i := range 400000 {
 		fmt.Fprintln(&want, i+1)
 	}
 	output, selector := s.start(t, chatty)
+	must.Succeed(t, s.Input(ctx, selector, strings.NewReader("\n")))
 	if stdout, stderr, exit := finish(t, output); stdout != want.String() || stderr != "base own /tmp\n" || exit.ExitCode != 3 {
 		t.Errorf("got %d of %d bytes, %q, %+v", len(stdout), want.Len(), stderr, exit)
 	}
