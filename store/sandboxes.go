@@ -182,8 +182,8 @@ func (s *Store) SandboxSecret(ctx context.Context, queue, id string) (secret []b
 	return secret, notFound(err)
 }
 
-// Sandboxes lists a queue's, newest first. Empty states and a zero time allow all.
-func (s *Store) Sandboxes(ctx context.Context, queue string, states []string, labels map[string]string, before time.Time, limit int) ([]Sandbox, error) {
+// Sandboxes lists a queue's, newest first, from after the one with that time and id. Empty states and a zero time allow all.
+func (s *Store) Sandboxes(ctx context.Context, queue string, states []string, labels map[string]string, before time.Time, beforeID string, limit int) ([]Sandbox, error) {
 	wanted, err := cleanLabels(labels)
 	if err != nil {
 		return nil, err
@@ -197,8 +197,8 @@ func (s *Store) Sandboxes(ctx context.Context, queue string, states []string, la
 		open = " AND ended_at IS NULL"
 	}
 	return s.sandboxes(ctx, `SELECT `+sandboxColumns+` FROM sandpit_sandboxes
-		WHERE queue = $1 AND (cardinality($2::text[]) = 0 OR state = ANY ($2)) AND labels @> $3 AND created_at < $4`+open+`
-		ORDER BY created_at DESC LIMIT $5`, cleanText(queue), cleanAll(states), wanted, before, limit)
+		WHERE queue = $1 AND (cardinality($2::text[]) = 0 OR state = ANY ($2)) AND labels @> $3 AND (created_at, id) < ($4, $5)`+open+`
+		ORDER BY created_at DESC, id DESC LIMIT $6`, cleanText(queue), cleanAll(states), wanted, before, cleanText(beforeID), limit)
 }
 
 // QueuesWithSandboxes lists those with a sandbox that has not ended.

@@ -24,7 +24,7 @@ var (
 )
 
 type (
-	// SandboxFilter narrows a listing by States and Labels, and pages it by Before and Limit.
+	// SandboxFilter narrows a listing by States and Labels, and pages it by Before, BeforeID and Limit.
 	SandboxFilter = broker.SandboxFilter
 	// Files has Read, Write, Stat, Resolve, List, MakeFolder, Move, Remove, Watch, Attributes and SetAttributes, and Pack and Unpack for trees as tar.
 	Files = sandboxio.Files

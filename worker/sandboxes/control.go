@@ -48,7 +48,7 @@ type Store interface {
 	CreateSandbox(ctx context.Context, sandbox store.NewSandbox) (row store.Sandbox, created bool, err error)
 	Sandbox(ctx context.Context, queue, id string) (store.Sandbox, error)
 	SandboxSecret(ctx context.Context, queue, id string) ([]byte, error)
-	Sandboxes(ctx context.Context, queue string, states []string, labels map[string]string, before time.Time, limit int) ([]store.Sandbox, error)
+	Sandboxes(ctx context.Context, queue string, states []string, labels map[string]string, before time.Time, beforeID string, limit int) ([]store.Sandbox, error)
 	QueuesWithSandboxes(ctx context.Context) ([]string, error)
 	WantSandbox(ctx context.Context, queue, id string, seq uint64) (store.Sandbox, error)
 	ExtendSandbox(ctx context.Context, queue, id string, ttlS float64) (store.Sandbox, error)
@@ -228,7 +228,7 @@ func (c *Control) List(ctx context.Context, queue string, filter broker.SandboxF
 			return nil, &jobs.InvalidError{Field: "state", Problem: fmt.Sprintf("must be queued, running, paused or ended, not %.32q", state)}
 		}
 	}
-	rows, err := c.Store.Sandboxes(ctx, queue, filter.States, filter.Labels, filter.Before, cmp.Or(filter.Limit, 100))
+	rows, err := c.Store.Sandboxes(ctx, queue, filter.States, filter.Labels, filter.Before, filter.BeforeID, cmp.Or(filter.Limit, 100))
 	states := make([]jobs.SandboxState, len(rows))
 	for i, row := range rows {
 		states[i] = row.SandboxState

@@ -104,7 +104,7 @@ func (s *Servers) ListSandboxes(ctx context.Context, queue string, filter broker
 		if listed = append(listed, page...); len(page) < filter.Limit {
 			break
 		}
-		filter.Before = page[len(page)-1].CreatedAt
+		filter.Before, filter.BeforeID = page[len(page)-1].CreatedAt, page[len(page)-1].ID
 	}
 	return listed, nil
 }

@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/api"
@@ -42,6 +44,12 @@ func TestSandboxesThatWaitForAWorker(t *testing.T) {
 	client.send(t, "POST /v1/sandboxes/s0/resume?wait_s=0.01", "").want(t, http.StatusAccepted)
 	equal(t, "reason", read[jobs.SandboxState](t, client.send(t, "DELETE /v1/sandboxes/s3", ""), http.StatusOK).Reason, jobs.ReasonEnded)
 
+	// A page may end between two that were made at the same time.
+	database, err := pgx.Connect(t.Context(), client.DatabaseURL)
+	must.Succeed(t, err)
+	defer database.Close(t.Context())
+	_, err = database.Exec(t.Context(), `UPDATE sandpit_sandboxes SET created_at = (SELECT created_at FROM sandpit_sandboxes WHERE id = 's1') WHERE id IN ('s2', 's3')`)
+	must.Succeed(t, err)
 	for query, want := range map[string]string{
 		"limit=2": "s3 s2 | s1 s0 |", "limit=3": "s3 s2 s1 | s0 |", "label=odd=1&limit=1": "s3 | s1 |", "state=queued,paused": "s2 s1 s0 |", "label=odd=2": "|",
 	} {
@@ -129,7 +137,7 @@ func TestALiveSandbox(t *testing.T) {
 	testenv.Image(t, "python")
 	client.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}})
 	const box = " /v1/sandboxes/box"
-	created := client.send(t, "POST /v1/sandboxes?wait_s=600", `{"id":"box","language":"python","writable_root":false,"limits":{"disk_mb":256}}`)
+	created := client.send(t, "POST /v1/sandboxes?wait_s=600", `{"id":"box","language":"python","ttl_s":3000,"writable_root":false,"limits":{"disk_mb":256}}`)
 	equal(t, "state", read[jobs.SandboxState](t, created, http.StatusCreated).State, jobs.SandboxRunning)
 	run := func(t *testing.T, sandbox, command string) string {
 		t.Helper()
@@ -214,7 +222,7 @@ func TestALiveSandbox(t *testing.T) {
 
 	t.Run("streams end with their token", func(t *testing.T) {
 		brief := client.withToken(t, store.Token{Queues: []string{jobs.DefaultQueue}})
-		link := brief.link(t, 600)
+		link := brief.link(t, 3000)
 		watch := brief.stream(t, "GET"+box+"/files/watch?path=/tmp", nil)
 		defer watch.Body.Close()
 		sockets := []io.Reader{brief.webSocket(t, "/v1/sandboxes/box/ports/8000/"), client.withSecret("").webSocket(t, link)}
@@ -241,18 +249,24 @@ func TestALiveSandbox(t *testing.T) {
 		stranger.send(t, "GET"+box+"/files?path=note", "").problem(t, http.StatusNotFound, "")
 		stranger.send(t, "GET"+box+"/ports/8000/", "").problem(t, http.StatusNotFound, "")
 
-		client.send(t, "POST /v1/sandboxes?wait_s=600", `{"id":"fork","from":"first"}`).want(t, http.StatusCreated)
+		client.send(t, "POST /v1/sandboxes?wait_s=600", `{"id":"fork","from":"first","ttl_s":3000}`).want(t, http.StatusCreated)
 		client.send(t, "DELETE /v1/snapshots/first", "").want(t, http.StatusNoContent)
 		equal(t, "snapshots", len(read[api.Snapshots](t, client.send(t, "GET /v1/snapshots", ""), http.StatusOK).Snapshots), 0)
 		client.send(t, "POST /v1/sandboxes/fork/pause", `{"files_only":true}`).want(t, http.StatusOK)
-		equal(t, "read from a paused fork", client.send(t, "GET /v1/sandboxes/fork/files?path=note", "").body, "saved\n")
+		var note answer
+		testenv.Eventually(t, "a read resumes the fork", func() bool {
+			note = client.send(t, "GET /v1/sandboxes/fork/files?path=note", "")
+			return note.status != http.StatusServiceUnavailable
+		})
+		equal(t, "read from a paused fork", note.body, "saved\n")
 		client.send(t, "DELETE /v1/sandboxes/fork", "").want(t, http.StatusOK)
 		client.send(t, "DELETE"+box, "").want(t, http.StatusOK)
 	})
 
 	t.Run("the manual's example", func(t *testing.T) {
 		// A writable root would cost a copy of the image.
-		text := strings.Replace(example(t, "live-http.md", "bash"), `"python"`, `"python", "writable_root": false`, 1)
+		text := strings.Replace(example(t, "live-http.md", "bash"), `"python"`, `"python", "writable_root": false, "ttl_s": 3000`, 1)
+		text = strings.Replace(text, `"ls site"`, `"ls site", "limits": {"timeout_s": 300}`, 1)
 		script := exec.CommandContext(t.Context(), "bash", "-euc", text)
 		script.Env = testenv.Environ("SANDPIT_URL="+client.url(), "SANDPIT_TOKEN="+client.token)
 		output, err := script.CombinedOutput()

@@ -47,8 +47,9 @@ type SandboxControl interface {
 type SandboxFilter struct {
 	States []string          `json:"states,omitempty"`
 	Labels map[string]string `json:"labels,omitempty"`
-	// Before is the CreatedAt of the last one of the page before.
-	Before time.Time `json:"before,omitzero"`
+	// Before and BeforeID are the CreatedAt and the ID of the last one of the page before.
+	Before   time.Time `json:"before,omitzero"`
+	BeforeID string    `json:"before_id,omitempty"`
 	// Limit defaults to 100.
 	Limit int `json:"limit,omitempty"`
 }

@@ -272,11 +272,12 @@ func (l live) list(c *web.Call) error {
 	}
 	page := SandboxPage{Sandboxes: append([]jobs.SandboxState{}, listed...)}
 	if len(listed) == filter.Limit {
-		filter.Before, filter.Limit = listed[len(listed)-1].CreatedAt, 1
+		last := listed[len(listed)-1]
+		filter.Before, filter.BeforeID, filter.Limit = last.CreatedAt, last.ID, 1
 		if next, err := l.sandboxes.List(ctx, queue, filter); err != nil {
 			return err
 		} else if len(next) > 0 {
-			page.NextCursor = new(filter.Before.UTC().Format(time.RFC3339Nano))
+			page.NextCursor = new(filter.Before.UTC().Format(time.RFC3339Nano) + "_" + last.ID)
 		}
 	}
 	return c.Reply(http.StatusOK, page)
@@ -284,7 +285,11 @@ func (l live) list(c *web.Call) error {
 
 func readSandboxFilter(c *web.Call) (filter broker.SandboxFilter, err error) {
 	filter.Labels, err = search.Labels(c.Query["label"])
-	filter.Before = parameter(c, "cursor", "the next_cursor of a page", func(text string) (time.Time, error) { return time.Parse(time.RFC3339Nano, text) }, &err)
+	filter.Before = parameter(c, "cursor", "the next_cursor of a page", func(text string) (time.Time, error) {
+		text, filter.BeforeID, _ = strings.Cut(text, "_")
+		before, err := time.Parse(time.RFC3339Nano, text)
+		return before, cmp.Or(err, jobs.CheckID(filter.BeforeID))
+	}, &err)
 	filter.Limit = cmp.Or(parameter(c, "limit", fmt.Sprintf("a whole number from 1 to %d", broker.MaxListed), func(text string) (int, error) {
 		if limit, err := strconv.Atoi(text); err == nil && limit >= 1 && limit <= broker.MaxListed {
 			return limit, nil
