@@ -17,7 +17,7 @@ func TestJobsInALiveSandboxKeepAndTakeWorkspaces(t *testing.T) {
 	r := rig.New(t)
 	r.Worker(t, onDocker(t))
 	open := func(t *testing.T, sandbox jobs.Sandbox) {
-		sandbox.TTLS, sandbox.Limits.MemoryMB = jobs.MaxTTLS, 256
+		sandbox.TTLS, sandbox.Limits.MemoryMB, sandbox.WritableRoot = jobs.MaxTTLS, 256, new(false)
 		_, err := r.Broker.Sandboxes().Create(t.Context(), sandbox)
 		must.Succeed(t, err)
 		t.Cleanup(func() { _, _ = r.Broker.Sandboxes().End(context.Background(), jobs.DefaultQueue, sandbox.ID) })
@@ -42,7 +42,7 @@ func TestJobsInALiveSandboxKeepAndTakeWorkspaces(t *testing.T) {
 	for name, limits := range map[string]jobs.Limits{"disk": {}, "memory": {DiskMB: 64}} {
 		t.Run("each byte is stored once, on "+name, func(t *testing.T) {
 			prints(t, keeping(name+"-0", "mkdir folder; echo old | tee folder/a gone file"), "old\n")
-			open(t, jobs.Sandbox{ID: name, From: name + "-0", WritableRoot: new(false), Limits: limits})
+			open(t, jobs.Sandbox{ID: name, From: name + "-0", Limits: limits})
 			step := func(id, code string) jobs.Job {
 				job := keeping(name+id, code)
 				job.Sandbox = name

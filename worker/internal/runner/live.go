@@ -123,9 +123,13 @@ func (l *Live) restore(ctx context.Context, saved store.SavedSandbox) (err error
 
 func (l *Live) writeFiles(ctx context.Context, files []runtimes.File) error {
 	for _, file := range files {
-		mode := fs.FileMode(0o644)
+		// As in a kept workspace, a file that is replaced keeps its mode.
+		var mode fs.FileMode
 		if file.Executable {
 			mode = 0o755
+			if old, err := l.Stat(ctx, file.Path); err == nil && old.Mode.IsRegular() {
+				mode = old.Mode.Perm() | 0o100 | old.Mode&0o044>>2
+			}
 		}
 		err := l.WriteFile(ctx, file.Path, mode, bytes.NewReader(file.Content))
 		if refused, ok := errors.AsType[*runtimes.RefusedError](err); ok {

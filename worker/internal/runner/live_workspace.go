@@ -43,7 +43,9 @@ func (l *Live) frozen(ctx context.Context, read func() error) error {
 // readToKeep readies a run for Keep. Its program has run, so a failure is only a reason in the result.
 func (l *Live) readToKeep(ctx context.Context, run *Run) {
 	// What a sandbox has changed counts from its own start.
-	run.request, run.before, run.sandbox, run.live = l.opened.request, l.opened.before, l.opened.sandbox, l
+	request := l.opened.request
+	request.Artifacts = run.request.Artifacts
+	run.request, run.before, run.sandbox, run.live = request, l.opened.before, l.opened.sandbox, l
 	defer func() { run.sandbox = nil }()
 	run.request.CanMount = false // The next job is likely to run here too, so nothing is unpacked ahead.
 	if err := l.frozen(ctx, func() error { return run.readWorkspace(ctx) }); err != nil {
