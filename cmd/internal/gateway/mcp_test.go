@@ -2,6 +2,7 @@ package gateway_test
 
 import (
 	"context"
+	"crypto/sha256"
 	"fmt"
 	"net"
 	"net/http"
@@ -13,6 +14,7 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/mcp"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
@@ -58,9 +60,15 @@ func (m model) call(ctx context.Context, tool string, given arguments) (text str
 			text += content.Text
 		case *sdk.ImageContent:
 			text += fmt.Sprintf("<%s %q>", content.MIMEType, content.Data)
+		case *sdk.EmbeddedResource:
+			text += fmt.Sprintf("<%s %x>", content.Resource.URI, sha256.Sum256(content.Resource.Blob))
 		}
 	}
 	return text
+}
+
+func attached(path string, content []byte) string {
+	return fmt.Sprintf("<sandpit://%s %x>", path, sha256.Sum256(content))
 }
 
 func testTools(t *testing.T, client apiClient) {
@@ -75,7 +83,7 @@ func testTools(t *testing.T, client apiClient) {
 	contains(t, m.call(ctx, "list_languages", arguments{}), "python, py", "main.rs")
 
 	equal(t, "write_file", m.call(ctx, "write_file", arguments{"path": "/workspace/src/n.txt", "content": "21"}), "Wrote 2 bytes to src/n.txt.")
-	equal(t, "run_code", m.call(ctx, "run_code", arguments{"code": "print(2 * int(open('src/n.txt').read())); open('lost', 'w')"}),
+	equal(t, "run_code", m.call(ctx, "run_code", arguments{"code": "print(2 * int(open('src/n.txt').read()))"}),
 		"succeeded: exit code 0\n--- stdout ---\n42\n")
 	failed := m.call(ctx, "run_command", arguments{"command": "printf GIF89a1 >a.gif; echo text >b.png; seq 20000 | tee long; ls lost"})
 	contains(t, failed, "<error>failed: ", "code 2", "1\n2\n3\n", "bytes left out", "\n20000\n", "No such file", `<image/gif "GIF89a1">`)
@@ -92,7 +100,11 @@ func testTools(t *testing.T, client apiClient) {
 	contains(t, m.call(ctx, "read_file", arguments{"path": "missing"}), "<error>", "No such file")
 
 	contains(t, m.call(ctx, "read_file", arguments{"path": "src"}), " n.txt")
-	contains(t, m.call(ctx, "read_file", arguments{"path": "/etc/passwd"}), "<error>path")
+	contains(t, m.call(ctx, "read_file", arguments{"path": "/etc/passwd"}), "sandpit:")
+	m.call(ctx, "run_command", arguments{"command": "truncate -s 3M /tmp/large; echo end >>/tmp/large"})
+	contains(t, m.call(ctx, "read_file", arguments{"path": "/tmp/large"}), "pass offset 3145728", attached("/tmp/large", make([]byte, 3<<20)))
+	contains(t, m.call(ctx, "read_file", arguments{"path": "/tmp/large", "offset": 3 << 20, "base64": true}), attached("/tmp/large", []byte("end\n")))
+	contains(t, m.call(ctx, "read_file", arguments{"path": "/tmp/large", "offset": 4 << 20}), "<error>offset")
 
 	m.call(ctx, "write_file", arguments{"path": "go.sh", "content": "echo one", "executable": true})
 	m.call(ctx, "write_file", arguments{"path": "go.sh", "content": "echo two"})
@@ -121,6 +133,7 @@ func testToolWorkspaces(t *testing.T, client apiClient) {
 	contains(t, client.run(t, jobs.Job{Language: "bash", Code: "true", From: "mcp-shared-1"}).Message, "released")
 
 	contains(t, first.call(ctx, "write_file", arguments{"path": "mine", "content": "AA==", "base64": true}), "Wrote 1 bytes")
+	contains(t, first.call(ctx, "read_file", arguments{"path": "mine"}), attached("/workspace/mine", []byte{0}))
 	contains(t, second.call(ctx, "read_file", arguments{"path": "mine"}), "No such file")
 	stranger := client.withToken(t, store.Token{Queues: []string{"other"}}).model(t)
 	contains(t, stranger.call(ctx, "read_file", arguments{"path": "lines", "workspace": "shared"}), "No such file")
@@ -133,7 +146,7 @@ func testToolsOnAStream(t *testing.T, client apiClient) {
 	ours, theirs := net.Pipe()
 	ended := make(chan error, 1)
 	go func() {
-		ended <- mcp.Server{Broker: client.Broker, Log: client.Log}.ServeStream(t.Context(), mcp.Client{Queue: "default", Reuse: "stream"}, theirs, theirs)
+		ended <- mcp.Server{Broker: client.Broker, Languages: (&intake.Offers{Store: client.Store}).Languages, Log: client.Log}.ServeStream(t.Context(), mcp.Client{Queue: "default", Reuse: "stream"}, theirs, theirs)
 	}()
 	m := connect(t, &sdk.IOTransport{Reader: ours, Writer: ours})
 	m.call(t.Context(), "write_file", arguments{"path": "a", "content": "kept"})
@@ -147,6 +160,8 @@ func testToolsOnAStream(t *testing.T, client apiClient) {
 	})
 	giveUp()
 	equal(t, "status", read[jobs.Result](t, client.send(t, "GET /v1/jobs/mcp-abandoned-1?wait=true", ""), http.StatusOK).Status, jobs.StatusCancelled)
+	contains(t, m.call(t.Context(), "run_command", arguments{"command": "x=lasts"}), "succeeded")
+	contains(t, m.call(t.Context(), "run_command", arguments{"command": "echo $x; cat a"}), "lasts\nkept")
 	must.Succeed(t, m.Close())
 	must.Succeed(t, <-ended)
 }

@@ -2,7 +2,9 @@ package mcp
 
 import (
 	"bytes"
+	"cmp"
 	"context"
+	"encoding/base64"
 	"fmt"
 	"net/http"
 	"slices"
@@ -26,7 +28,7 @@ var (
 	imageTypes = []string{"image/png", "image/jpeg", "image/gif", "image/webp"}
 )
 
-// report tells a model how a program ended, what it wrote, and the images that are new.
+// report tells a model how a program ended, what it would not assume, what the program wrote and showed, and the images that are new.
 func (c toolCall) report(ctx context.Context, ended outcome) *sdk.CallToolResult {
 	var text strings.Builder
 	if ended.Status == jobs.StatusSucceeded {
@@ -34,17 +36,21 @@ func (c toolCall) report(ctx context.Context, ended outcome) *sdk.CallToolResult
 	} else {
 		fmt.Fprintf(&text, "%s: %s\n", ended.Status, ended.Message)
 	}
+	text.WriteString(ended.notes())
+	plots, values := sortDisplays(ended.Displays)
 	for _, stream := range []struct {
 		name, text string
 		dropped    int64
-	}{{"stdout", ended.Stdout, ended.StdoutDropped}, {"stderr", ended.Stderr, ended.StderrDropped}} {
+	}{{"stdout", ended.Stdout, ended.StdoutDropped}, {"stderr", ended.Stderr, ended.StderrDropped}, {"result", strings.Join(values, "\n"), 0}} {
 		if stream.text != "" {
 			fmt.Fprintf(&text, "--- %s ---\n%s\n", stream.name, strings.TrimSuffix(clip(stream.text, stream.dropped), "\n"))
 		}
 	}
-	text.WriteString(ended.notes())
+	if ended.Cell != nil && ended.Cell.DisplaysDropped > 0 {
+		fmt.Fprintf(&text, "[%d more results were past the limit.]\n", ended.Cell.DisplaysDropped)
+	}
 
-	images, note, err := c.newImages(ctx, ended)
+	images, note, err := c.newImages(ctx, ended, plots)
 	if err != nil {
 		// The program has run, so the model must not be told to try again.
 		c.Log.Warn("cannot show a job's images", "queue", ended.Queue, "job", ended.ID, "error", err)
@@ -55,27 +61,63 @@ func (c toolCall) report(ctx context.Context, ended outcome) *sdk.CallToolResult
 	return result
 }
 
-func (c toolCall) newImages(ctx context.Context, ended outcome) (images []sdk.Content, note string, err error) {
+// sortDisplays gives the base64 of each that has an image, and the most readable text of each other.
+func sortDisplays(displays []jobs.Display) (plots, values []string) {
+	first := func(display jobs.Display, kinds ...string) (content string) {
+		for _, kind := range kinds {
+			content = cmp.Or(content, display[kind])
+		}
+		return content
+	}
+	for _, display := range displays {
+		plain, rich := display["text/plain"], first(display, "text/markdown", "application/json", "text/latex", "text/html", "image/svg+xml")
+		switch plot := first(display, imageTypes...); {
+		case plot != "":
+			plots = append(plots, plot)
+		// Such an object's plain form is only its class.
+		case rich != "" && (plain == "" || strings.HasPrefix(plain, "<IPython.")):
+			values = append(values, rich)
+		case plain != "":
+			values = append(values, plain)
+		}
+	}
+	return plots, values
+}
+
+// newImages gives those that the program showed, and then those that it saved.
+func (c toolCall) newImages(ctx context.Context, ended outcome, plots []string) (images []sdk.Content, note string, err error) {
 	files, err := c.newFiles(ctx, ended)
 	if err == nil {
-		err = c.reserveImages(ctx, files...)
+		err = c.reserveImages(ctx, plots, files)
 	}
 	if err != nil {
 		return nil, "", err
 	}
 	var shown, others []string
-	for _, file := range files {
-		if len(images) < maxImages {
-			image, err := c.image(ctx, ended.Result, file)
-			if err != nil {
-				return nil, "", err
-			}
-			if image != nil {
-				images, shown = append(images, image), append(shown, file.Path)
-				continue
+	add := func(name string, data []byte) {
+		if image := asImage(data); image != nil {
+			images, shown = append(images, image), append(shown, name)
+		} else {
+			others = append(others, name)
+		}
+	}
+	for i, plot := range plots {
+		var data []byte
+		if len(images) < maxImages && len(plot) <= base64.StdEncoding.EncodedLen(maxImageBytes) {
+			if data, err = base64.StdEncoding.DecodeString(plot); err != nil {
+				data = nil
 			}
 		}
-		others = append(others, file.Path)
+		add(fmt.Sprint("figure ", i+1), data)
+	}
+	for _, file := range files {
+		var data []byte
+		if len(images) < maxImages && file.Size <= maxImageBytes {
+			if data, err = c.readArtifact(ctx, ended.Result, file); err != nil {
+				return nil, "", err
+			}
+		}
+		add(file.Path, data)
 	}
 	if len(shown) > 0 {
 		note = fmt.Sprintf("[Images, in order: %q]\n", shown)
@@ -86,9 +128,12 @@ func (c toolCall) newImages(ctx context.Context, ended outcome) (images []sdk.Co
 	return images, note, nil
 }
 
-// reserveImages takes the most memory that showing these files can need.
-func (c toolCall) reserveImages(ctx context.Context, files ...jobs.Artifact) error {
+// reserveImages takes the most memory that showing these can need.
+func (c toolCall) reserveImages(ctx context.Context, plots []string, files []jobs.Artifact) error {
 	var size int64
+	for _, plot := range plots {
+		size += int64(base64.StdEncoding.DecodedLen(len(plot)))
+	}
 	for _, file := range files {
 		if file.Size <= maxImageBytes {
 			size += file.Size
@@ -98,14 +143,25 @@ func (c toolCall) reserveImages(ctx context.Context, files ...jobs.Artifact) err
 }
 
 // notes says what became of the workspace, if that is not what a model would assume.
-func (o outcome) notes() (text string) {
-	if o.before.expired {
-		text = "[The workspace had expired, so this call began with no files.]\n"
+func (o outcome) notes() string {
+	text := o.before.note()
+	// A job that was rejected has its own reason, which is also why it had no sandbox.
+	if o.Status != jobs.StatusRejected || o.step.job.Sandbox != "" {
+		for _, note := range slices.Compact(o.step.notes) {
+			text += "[" + note + "]\n"
+		}
 	}
-	if o.Workspace != nil && !o.Workspace.Kept {
+	if o.Workspace != nil && !o.Workspace.Kept && o.step.job.Sandbox == "" {
 		text += fmt.Sprintf("[The workspace is as it was before this call: %s.]\n", o.Workspace.Reason)
 	}
 	return text
+}
+
+func (w workspaceState) note() string {
+	if w.expired {
+		return "[The workspace had expired, so this call began with no files and no variables.]\n"
+	}
+	return ""
 }
 
 // newFiles leaves out the artifacts that the step before had too. Large ones are compared by size alone.
@@ -122,16 +178,12 @@ func (c toolCall) newFiles(ctx context.Context, ended outcome) ([]jobs.Artifact,
 	}), err
 }
 
-// image returns nil for a file that a model could not be shown. Its content decides, not its name.
-func (c toolCall) image(ctx context.Context, result jobs.Result, file jobs.Artifact) (*sdk.ImageContent, error) {
-	if file.Size > maxImageBytes {
-		return nil, nil
+// asImage returns nil for what a model could not be shown. The content decides, not a name or a stated type.
+func asImage(data []byte) *sdk.ImageContent {
+	if kind := http.DetectContentType(data); slices.Contains(imageTypes, kind) {
+		return &sdk.ImageContent{Data: data, MIMEType: kind}
 	}
-	data, err := c.readArtifact(ctx, result, file, 0, maxImageBytes)
-	if kind := http.DetectContentType(data); err == nil && slices.Contains(imageTypes, kind) {
-		return &sdk.ImageContent{Data: data, MIMEType: kind}, nil
-	}
-	return nil, err
+	return nil
 }
 
 // clip keeps the start of a long text, and more of its end, where errors are.

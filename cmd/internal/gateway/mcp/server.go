@@ -8,9 +8,11 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"slices"
 
@@ -28,8 +30,8 @@ import (
 // MaxMessageBytes bounds one message from a client.
 const MaxMessageBytes = 16 << 20
 
-const instructions = `These tools run code in isolated Linux sandboxes. Files in /workspace carry over between calls of ` +
-	`write_file and run_command; processes, variables and everything outside /workspace do not. There is no network unless a call names hosts.`
+const instructions = `These tools run code in isolated Linux sandboxes. Files in /workspace are saved after every call, and all languages see them. ` +
+	`Variables and background processes last too, for each language apart; an answer says so if they are gone. There is no network unless a call names hosts.`
 
 // Broker is what the tools need of NATS.
 type Broker interface {
@@ -40,9 +42,11 @@ type Broker interface {
 	Cancel(ctx context.Context, queue, id string) error
 	Release(ctx context.Context, queue, id string) (jobs.Result, error)
 	OpenArtifact(ctx context.Context, result jobs.Result, path string) (content io.ReadCloser, size int64, err error)
+	Sandboxes() broker.SandboxControl
+	DialSandbox(ctx context.Context, queue, id string) (net.Conn, error)
 }
 
-// Server holds no state: a workspace is a chain of jobs, which any process can find.
+// Server holds no state: a workspace is a chain of jobs, which any process can find, and whose labels name its live sandboxes.
 type Server struct {
 	Broker    Broker
 	Languages func(ctx context.Context, queue string) ([]intake.Language, error)
@@ -72,10 +76,14 @@ type toolCall struct {
 
 type toolCallKey struct{}
 
-func (c toolCall) newContext(ctx context.Context, session string) context.Context {
-	hash := sha256.Sum256([]byte(session))
-	c.workspace, c.connected = hex.EncodeToString(hash[:8]), ctx
+func (c toolCall) newContext(ctx context.Context) context.Context {
+	c.connected = ctx
 	return context.WithValue(ctx, toolCallKey{}, c)
+}
+
+func workspaceOf(session string) string {
+	hash := sha256.Sum256([]byte(session))
+	return hex.EncodeToString(hash[:8])
 }
 
 func (s Server) newSDKServer(versions []string) *sdk.Server {
@@ -89,9 +97,10 @@ func (s Server) newSDKServer(versions []string) *sdk.Server {
 
 // ServeStream serves one client, which gets a workspace of its own, until its input or ctx ends.
 func (s Server) ServeStream(ctx context.Context, client Client, in io.Reader, out io.Writer) error {
-	call := toolCall{Server: s, Client: client, results: streamResults{s.Broker}}
+	call := toolCall{Server: s, Client: client, results: streamResults{s.Broker}, workspace: workspaceOf(rand.Text())}
+	defer call.endSession(ctx)
 	transport := &sdk.IOTransport{Reader: io.NopCloser(in), Writer: nopWriteCloser{out}, MaxLineLength: MaxMessageBytes}
-	err := s.newSDKServer(nil).Run(call.newContext(ctx, rand.Text()), transport)
+	err := s.newSDKServer(nil).Run(call.newContext(ctx), transport)
 	if errors.Is(err, io.EOF) || ctx.Err() != nil {
 		return nil
 	}
@@ -116,7 +125,27 @@ func (s Server) Routes(budget *memory.Budget) []web.Route {
 		Pattern: "POST /mcp", Name: "mcp", Summary: "The Model Context Protocol, over streamable HTTP",
 		Query: []web.Parameter{web.QueueParameter}, Body: map[string]any{}, Replies: map[int]any{200: web.MediaType(web.EventStreamType)},
 		Handle: func(c *web.Call) error { return s.serveHTTP(c, budget, transport) },
+	}, {
+		Pattern: "DELETE /mcp", Name: "endMCPSession", Summary: "End the sandboxes of the session in Mcp-Session-Id",
+		Query: []web.Parameter{web.QueueParameter}, Replies: map[int]any{204: nil}, Handle: s.endSession,
 	}}
+}
+
+// sessionHeader holds an id that only names a workspace, so no gateway has to remember it.
+const sessionHeader = "Mcp-Session-Id"
+
+func (s Server) endSession(c *web.Call) error {
+	queue, err := c.Queue()
+	if err != nil {
+		return err
+	}
+	session := c.Request.Header.Get(sessionHeader)
+	if session == "" {
+		return web.Refuse(http.StatusBadRequest, "", "the header %s is missing", sessionHeader)
+	}
+	toolCall{Server: s, Client: Client{Queue: queue}, results: httpResults{c.Results, c}, workspace: workspaceOf(session)}.endSession(c.Context())
+	c.WriteHeader(http.StatusNoContent)
+	return nil
 }
 
 func (s Server) serveHTTP(c *web.Call, budget *memory.Budget, transport http.Handler) error {
@@ -141,16 +170,19 @@ func (s Server) serveHTTP(c *web.Call, budget *memory.Budget, transport http.Han
 	}
 	body.Close() // The body must not stay open while the tools run.
 
-	// The session's id only names a workspace, so no gateway has to remember it.
-	const sessionHeader = "Mcp-Session-Id"
+	// The SDK would refuse this probe with an error that only servers without sessions have. Some clients then never try initialize.
+	var probe struct{ Method string }
+	if json.Unmarshal(message.Text, &probe) == nil && probe.Method == "server/discover" {
+		return web.Refuse(http.StatusBadRequest, "", "this server speaks only the versions of MCP that have sessions; begin with initialize")
+	}
 	session := c.Request.Header.Get(sessionHeader)
 	if session == "" {
 		session = rand.Text()
 		c.Header().Set(sessionHeader, session)
 	}
 	client := Client{Queue: queue, Reuse: c.Caller.ReuseKey(), TraceParent: c.TraceParent()}
-	call := toolCall{Server: s, Client: client, results: httpResults{c.Results, c}, message: *message}
-	request := c.Request.WithContext(call.newContext(c.Context(), session))
+	call := toolCall{Server: s, Client: client, results: httpResults{c.Results, c}, workspace: workspaceOf(session), message: *message}
+	request := c.Request.WithContext(call.newContext(c.Context()))
 	request.Body = io.NopCloser(bytes.NewReader(message.Text))
 	transport.ServeHTTP(c, request)
 	return nil

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
@@ -19,15 +20,16 @@ const defaultLanguage = "python"
 func addTools(server *sdk.Server) {
 	readOnly := &sdk.ToolAnnotations{ReadOnlyHint: true, OpenWorldHint: new(false)}
 	addTool(server, toolCall.runCode, &sdk.Tool{
-		Name: "run_code", Title: "Run code", Annotations: &sdk.ToolAnnotations{DestructiveHint: new(false)},
-		Description: "Run a whole program in a new sandbox, compiling it if need be, and get its output. Print what you want to see. " +
-			"Images that it saves (plot.png) are returned. It can read the workspace's files, but what it writes is not kept: " +
-			"for that, use write_file and run_command.",
+		Name: "run_code", Title: "Run code",
+		Description: "Run code in /workspace, and get its output. Python, node, typescript and bash run as cells of a notebook: variables and imports last " +
+			"from call to call, and the last expression's value is returned. A module that you edit must be reloaded. " +
+			"In other languages the code is a whole program, which is compiled if need be. " +
+			"Plots that it shows (plt.show()) and images that it saves are returned. Files that it writes are kept, and the code itself replaces none.",
 	})
 	addTool(server, toolCall.runCommand, &sdk.Tool{
 		Name: "run_command", Title: "Run a command",
-		Description: "Run a shell command in /workspace, and get its output and any new images. Files there carry over to later calls, " +
-			"even after a failure. The current folder, variables and background processes do not.",
+		Description: "Run a command in a lasting shell that starts in /workspace, and get its output and any new images. Files in /workspace are kept, " +
+			"even after a failure. The current folder, variables and background processes last too, for calls with the same language.",
 	})
 	addTool(server, toolCall.writeFile, &sdk.Tool{
 		Name: "write_file", Title: "Write a file", Annotations: &sdk.ToolAnnotations{IdempotentHint: true, OpenWorldHint: new(false)},
@@ -35,7 +37,7 @@ func addTools(server *sdk.Server) {
 	})
 	addTool(server, toolCall.readFile, &sdk.Tool{
 		Name: "read_file", Title: "Read a file", Annotations: readOnly,
-		Description: "Read a file of the workspace: text a page at a time, an image as an image. For a folder, such as \".\", list what is in it.",
+		Description: "Read a file: text a page at a time, an image as an image, and any other as an attachment. For a folder, such as \".\", list what is in it.",
 	})
 	addTool(server, toolCall.listLanguages, &sdk.Tool{
 		Name: "list_languages", Title: "List languages", Annotations: readOnly,
@@ -82,9 +84,10 @@ func (w WorkspaceInput) workspaceName() string { return w.Workspace }
 type RunInput struct {
 	Stdin    string   `json:"stdin,omitempty" jsonschema:"Standard input."`
 	TimeoutS float64  `json:"timeout_s,omitempty" jsonschema:"Time limit in seconds, if the default is too short."`
-	MemoryMB int      `json:"memory_mb,omitempty" jsonschema:"Memory limit, if the default is too small."`
-	DiskMB   int      `json:"disk_mb,omitempty" jsonschema:"Disk limit, if the default is too small."`
-	Hosts    []string `json:"hosts,omitempty" jsonschema:"Hosts to reach over HTTP or HTTPS. The operator must allow them."`
+	MemoryMB int      `json:"memory_mb,omitempty" jsonschema:"Memory limit, if the default is too small. Raising it drops variables."`
+	DiskMB   int      `json:"disk_mb,omitempty" jsonschema:"Disk limit, if the default is too small. Raising it drops variables."`
+	Hosts    []string `json:"hosts,omitempty" jsonschema:"Hosts to reach over HTTP or HTTPS. The operator must allow them. Only calls with the same hosts share variables, so download to a file."`
+	Reset    bool     `json:"reset,omitempty" jsonschema:"Set to drop this language's variables and processes first. Files are kept."`
 }
 
 func (r RunInput) job(language string) jobs.Job {
@@ -100,7 +103,7 @@ func (r RunInput) job(language string) jobs.Job {
 
 type runCodeInput struct {
 	Language string `json:"language,omitempty" jsonschema:"python (the default), bash, node, typescript, c, cpp, go, rust, java, r, ruby, or another from list_languages."`
-	Code     string `json:"code" jsonschema:"The program's source."`
+	Code     string `json:"code" jsonschema:"A cell, or a program's source."`
 	RunInput
 	WorkspaceInput
 }
@@ -111,7 +114,7 @@ func (c toolCall) runCode(ctx context.Context, input runCodeInput) (*sdk.CallToo
 	}
 	job := input.job(input.Language)
 	job.Code = input.Code
-	ended, err := c.runOnCopy(ctx, job)
+	ended, err := c.runProgram(ctx, program{job, input.Reset})
 	if err != nil {
 		return nil, err
 	}
@@ -132,7 +135,7 @@ func (c toolCall) runCommand(ctx context.Context, input runCommandInput) (*sdk.C
 	job := input.job(input.Language)
 	// A model cannot know whether its command counts as a build.
 	job.Command, job.BuildLimits = jobs.Command{Shell: input.Command}, job.Limits
-	ended, err := c.runNextStep(ctx, job)
+	ended, err := c.runProgram(ctx, program{job, input.Reset})
 	if err != nil {
 		return nil, err
 	}
@@ -149,9 +152,14 @@ func (c toolCall) listLanguages(ctx context.Context, _ struct{}) (*sdk.CallToolR
 	}
 	var text strings.Builder
 	for _, language := range languages {
-		fmt.Fprintf(&text, "%s: code is saved as %s; by default %g s, %d MB of memory, %d MB of disk\n",
-			strings.Join(append([]string{language.Name}, language.Aliases...), ", "), cmp.Or(language.MainFile, "nothing (commands only)"),
-			language.Limits.TimeoutS, language.Limits.MemoryMB, language.Limits.DiskMB)
+		runs := "code runs like a whole " + language.MainFile
+		if language.MainFile == "" {
+			runs = "commands only"
+		} else if slices.Contains(interpreted, language.Name) {
+			runs = "code runs as a cell beside any " + language.MainFile + ", and its variables last"
+		}
+		fmt.Fprintf(&text, "%s: %s; by default %g s and %d MB of memory\n",
+			strings.Join(append([]string{language.Name}, language.Aliases...), ", "), runs, language.Limits.TimeoutS, max(defaultMemoryMB, language.Limits.MemoryMB))
 	}
 	return textResult(false, text.String()), nil
 }

@@ -1,23 +1,15 @@
 package mcp
 
 import (
-	"bytes"
 	"context"
 	"crypto/rand"
-	"encoding/base64"
+	"encoding/json"
 	"errors"
-	"fmt"
-	"io"
-	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
-	"strings"
 	"time"
-	"unicode/utf8"
 
-	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
-
-	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 )
@@ -25,6 +17,7 @@ import (
 const (
 	workspaceLabel = "mcp.workspace"
 	fromLabel      = "mcp.from"
+	sandboxesLabel = "mcp.sandboxes"
 	// callLabel makes two calls with the same arguments two jobs.
 	callLabel = "mcp.call"
 	// startWithinS keeps a call from waiting for ever where no worker is up.
@@ -33,17 +26,20 @@ const (
 
 var workspaceForm = regexp.MustCompile(`^[\w-]{1,64}$`)
 
-// stepID names a workspace's steps, which are the jobs mcp-<name>-1, -2 and so on. Each starts from the files that the one before kept.
-// An id belongs to the first job that takes it, so calls that overlap run one after the other, even through different gateways.
+// stepID names a workspace's steps, which are the jobs mcp-<name>-1, -2 and so on. Each starts from the files that the one before kept,
+// so no file depends on a live sandbox. An id belongs to the first job that takes it, so calls that overlap run one after the other,
+// even through different gateways.
 func (c toolCall) stepID(step int) string { return "mcp-" + c.workspace + "-" + strconv.Itoa(step) }
 
 // workspaceState is a workspace at one moment.
 type workspaceState struct {
 	steps int
-	// base is the last job that kept its files, or zero. It holds only its id and labels.
+	// base is the last job that kept its files, or zero. It holds only its id, labels and sandbox.
 	base jobs.Result
 	// expired is set if there were files, and they are gone.
 	expired bool
+	// sandboxes has the one that was used last first.
+	sandboxes []sandbox
 }
 
 // countSteps finds the last step by doubling and then halving, from one that is known to exist.
@@ -73,61 +69,119 @@ func (c toolCall) awaitLastStep(ctx context.Context, known int) (workspaceState,
 		return workspaceState{}, err
 	}
 	base, err := c.Broker.Wait(ctx, c.Queue, c.stepID(steps), c.results.State)
+	state := workspaceState{steps: steps, sandboxes: sandboxesAfter(base)}
 	if err == nil && !kept(base) {
 		if base.Labels[fromLabel] == "" {
-			return workspaceState{steps: steps}, nil
+			return state, nil
 		}
 		base, err = c.results.State(ctx, c.Queue, base.Labels[fromLabel])
 	}
 	if errors.Is(err, broker.ErrNotFound) || err == nil && (!kept(base) || base.Workspace.ExpiresAt.Before(time.Now())) {
-		return workspaceState{steps: steps, expired: true}, nil
+		state.expired = true
+		return state, nil
 	}
-	return workspaceState{steps: steps, base: jobs.Result{ID: base.ID, Labels: base.Labels}}, err
+	state.base = jobs.Result{ID: base.ID, Labels: base.Labels, Sandbox: base.Sandbox}
+	return state, err
 }
 
 func kept(result jobs.Result) bool { return result.Workspace != nil && result.Workspace.Kept }
 
-// outcome is a job's result, with the state that it started from.
+// step is a job that is to follow a state of the workspace.
+type step struct {
+	job jobs.Job
+	// sandboxes are the workspace's once the step is recorded.
+	sandboxes []sandbox
+	// created is the id of a sandbox that was made for it.
+	created string
+	// onCopy is set if it is no step after all, and what it writes is dropped.
+	onCopy bool
+	// notes tell the model what it would not assume.
+	notes []string
+}
+
+// outcome is a job's result, with the step that it was and the state that it started from.
 type outcome struct {
 	jobs.Result
 	before workspaceState
+	step   step
 }
 
 // runOnCopy runs a job on a copy of the workspace.
-func (c toolCall) runOnCopy(ctx context.Context, job jobs.Job) (outcome, error) {
-	before, err := c.awaitLastStep(ctx, 0)
-	if err != nil {
-		return outcome{}, err
-	}
-	job.From, job.Labels = before.base.ID, map[string]string{workspaceLabel: c.workspace}
-	result, err := c.run(ctx, job)
-	return outcome{result, before}, err
+func (c toolCall) runOnCopy(ctx context.Context, before workspaceState, next step) (outcome, error) {
+	next.job.From, next.job.Labels = before.base.ID, map[string]string{workspaceLabel: c.workspace}
+	result, err := c.run(ctx, next.job)
+	return outcome{result, before, next}, err
 }
 
-// runNextStep runs a job as the workspace's next step.
-func (c toolCall) runNextStep(ctx context.Context, job jobs.Job) (outcome, error) {
-	for known := 0; ; {
-		before, err := c.awaitLastStep(ctx, known)
+// runNextStep runs what plan gives as the workspace's next step. It plans again if another call gets there first,
+// or if the sandbox ends before the job has begun.
+func (c toolCall) runNextStep(ctx context.Context, before workspaceState, plan func(workspaceState) (step, error)) (outcome, error) {
+	const maxLostSandboxes = 2
+	var notes []string
+	for lost := 0; ; {
+		next, err := plan(before)
 		if err != nil {
 			return outcome{}, err
 		}
-		known = before.steps + 1
-		job.ID, job.From, job.KeepWorkspace = c.stepID(known), before.base.ID, true
-		job.Labels = map[string]string{workspaceLabel: c.workspace, fromLabel: job.From, callLabel: rand.Text()}
-		result, err := c.run(ctx, job)
-		if err == nil && result.Reason == jobs.ReasonIDConflict {
-			continue
+		if next.notes = slices.Concat(notes, next.notes); next.onCopy {
+			return c.runOnCopy(ctx, before, next)
 		}
-		// The files that this step started from are kept, as runOnCopy may just have chosen them. Older ones are released.
-		if older := before.base.Labels[fromLabel]; err == nil && kept(result) && older != "" {
-			_, _ = c.Broker.Release(ctx, c.Queue, older) // If this fails, they expire later.
+		result, err := c.runStep(ctx, before, next)
+		switch {
+		case err != nil:
+			return outcome{}, err
+		case result.Reason == jobs.ReasonIDConflict:
+		case result.Sandbox != "" && neverBegan(result) && lost < maxLostSandboxes:
+			lost, notes = lost+1, next.notes
+		default:
+			return outcome{result, before, next}, nil
 		}
-		return outcome{result, before}, err
+		if before, err = c.awaitLastStep(ctx, before.steps+1); err != nil {
+			return outcome{}, err
+		}
+		if next.created != "" {
+			c.endUnless(ctx, []sandbox{{ID: next.created}}, before.sandboxes)
+		}
 	}
 }
 
+func neverBegan(result jobs.Result) bool {
+	return result.Reason == jobs.ReasonSandboxEnded && result.Status == jobs.StatusRejected || result.Status == jobs.StatusError && result.Attempts == 0
+}
+
+// runStep tries for the next id, and tidies up if it gets it.
+func (c toolCall) runStep(ctx context.Context, before workspaceState, next step) (jobs.Result, error) {
+	job := next.job
+	job.ID, job.KeepWorkspace = c.stepID(before.steps+1), true
+	job.Labels = map[string]string{workspaceLabel: c.workspace, fromLabel: before.base.ID, callLabel: rand.Text()}
+	if len(next.sandboxes) > 0 {
+		list, err := json.Marshal(next.sandboxes)
+		if err != nil {
+			return jobs.Result{}, err
+		}
+		job.Labels[sandboxesLabel] = string(list)
+	}
+	if job.Sandbox == "" {
+		job.From = before.base.ID
+	} else {
+		defer c.keepAwake(ctx, job)()
+	}
+	result, err := c.run(ctx, job)
+	if err != nil || result.Reason == jobs.ReasonIDConflict {
+		return result, err
+	}
+	c.endUnless(ctx, before.sandboxes, next.sandboxes)
+	// The files that this step started from are kept, as another call may just have chosen them. Older ones are released.
+	if older := before.base.Labels[fromLabel]; kept(result) && older != "" {
+		_, _ = c.Broker.Release(ctx, c.Queue, older) // If this fails, they expire later.
+	}
+	return result, nil
+}
+
 func (c toolCall) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
-	job.Queue, job.Reuse, job.Runtime, job.StartWithinS = c.Queue, c.Reuse, c.Runtime, startWithinS
+	if job.Queue, job.StartWithinS = c.Queue, startWithinS; job.Sandbox == "" {
+		job.Reuse, job.Runtime = c.Reuse, c.Runtime
+	}
 	message, err := broker.NewMessage(job)
 	if err != nil {
 		return jobs.Result{}, err
@@ -145,117 +199,9 @@ func (c toolCall) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
 
 // cancelOwnJob leaves the job alone if another call won its id. If it fails, the job runs to its time limit.
 func (c toolCall) cancelOwnJob(ctx context.Context, id, call string) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 5*time.Second)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), tidyingTimeout)
 	defer cancel()
 	if owner, err := c.results.State(ctx, c.Queue, id); err == nil && owner.Labels[callLabel] == call {
 		_ = c.Broker.Cancel(ctx, c.Queue, id)
 	}
-}
-
-// pageBytes is the most of a file's text in one reply.
-const pageBytes = 24 << 10
-
-type writeFileInput struct {
-	Path       string `json:"path" jsonschema:"Relative to /workspace."`
-	Content    string `json:"content" jsonschema:"The whole file."`
-	Base64     bool   `json:"base64,omitempty" jsonschema:"Set if content is base64, for a file that is not text."`
-	Executable bool   `json:"executable,omitempty" jsonschema:"Set to make it executable. A file that is replaced keeps its mode."`
-	WorkspaceInput
-}
-
-func (c toolCall) writeFile(ctx context.Context, input writeFileInput) (*sdk.CallToolResult, error) {
-	file := jobs.File{Path: intake.Relative(input.Path), Base64: []byte(input.Content), Executable: input.Executable}
-	if input.Base64 {
-		var err error
-		if file.Base64, err = base64.StdEncoding.DecodeString(input.Content); err != nil {
-			return nil, &jobs.InvalidError{Field: "content", Problem: "is not valid base64: " + err.Error()}
-		}
-	}
-	job := RunInput{}.job(defaultLanguage)
-	job.Command, job.Files = jobs.Command{Argv: []string{"true"}}, []jobs.File{file}
-	ended, err := c.runNextStep(ctx, job)
-	if err != nil {
-		return nil, err
-	}
-	if ended.Status != jobs.StatusSucceeded || !kept(ended.Result) {
-		return textResult(true, strings.TrimSpace("The file was not written. "+ended.Message+"\n"+ended.notes())), nil
-	}
-	return textResult(false, strings.TrimSpace(fmt.Sprintf("Wrote %d bytes to %s.\n%s", len(file.Base64), file.Path, ended.notes()))), nil
-}
-
-type readFileInput struct {
-	Path   string `json:"path" jsonschema:"Relative to /workspace."`
-	Offset uint32 `json:"offset,omitempty" jsonschema:"The byte to start from, for the next page of a long text."`
-	WorkspaceInput
-}
-
-func (c toolCall) readFile(ctx context.Context, input readFileInput) (*sdk.CallToolResult, error) {
-	name := intake.Relative(input.Path)
-	if !filepath.IsLocal(name) {
-		return nil, &jobs.InvalidError{Field: "path", Problem: fmt.Sprintf("%.200q is not in /workspace", name)}
-	}
-	// The artifact is a link that is made only to a file, as naming a folder would fetch all that is in it.
-	// For anything else, ls says what it is.
-	const script = `ls -lAp -- "$1" && if [ -f "$1" ]; then ln -s -- "$1" "$2"; fi`
-	link := ".read-" + rand.Text()
-	ended, err := c.runOnCopy(ctx, jobs.Job{
-		Language: defaultLanguage, Command: jobs.Command{Argv: []string{"sh", "-c", script, "sh", name, link}}, Artifacts: []string{link},
-	})
-	if err != nil {
-		return nil, err
-	}
-	if len(ended.Artifacts) == 0 {
-		text := clip(ended.Stdout+ended.Stderr, 0) + ended.ArtifactsOmitted
-		if text == "" {
-			text = ended.Message
-		}
-		return textResult(ended.Status != jobs.StatusSucceeded, strings.TrimSpace(text+"\n"+ended.notes())), nil
-	}
-	file := ended.Artifacts[0]
-	if input.Offset == 0 {
-		if err := c.reserveImages(ctx, file); err != nil {
-			return nil, err
-		}
-		if image, err := c.image(ctx, ended.Result, file); image != nil || err != nil {
-			return &sdk.CallToolResult{Content: []sdk.Content{image}}, err
-		}
-	}
-	page, err := c.readArtifact(ctx, ended.Result, file, int64(input.Offset), pageBytes)
-	if err != nil {
-		return nil, err
-	}
-	return showPage(page, int64(input.Offset), file.Size), nil
-}
-
-func (c toolCall) readArtifact(ctx context.Context, result jobs.Result, file jobs.Artifact, offset, maxBytes int64) ([]byte, error) {
-	content, _, err := c.Broker.OpenArtifact(ctx, result, file.Path)
-	if err != nil {
-		return nil, err
-	}
-	defer content.Close()
-	if _, err := io.CopyN(io.Discard, content, min(offset, file.Size)); err != nil {
-		return nil, err
-	}
-	return io.ReadAll(io.LimitReader(content, maxBytes))
-}
-
-func showPage(page []byte, offset, size int64) *sdk.CallToolResult {
-	switch {
-	case size == 0:
-		return textResult(false, "[The file is empty.]")
-	case offset >= size:
-		return textResult(true, fmt.Sprintf("offset: the file has only %d bytes", size))
-	case bytes.IndexByte(page, 0) >= 0:
-		return textResult(false, fmt.Sprintf("[The file has %d bytes, and is neither text nor an image of up to %d MiB. Examine it with run_command.]", size, maxImageBytes>>20))
-	case offset+int64(len(page)) == size:
-		return textResult(false, strings.ToValidUTF8(string(page), "\ufffd"))
-	}
-	// A page ends after a whole line if it can, and otherwise after a whole character.
-	end := bytes.LastIndexByte(page, '\n') + 1
-	if end < len(page)/2 {
-		for end = len(page) - 1; end > len(page)-utf8.UTFMax && !utf8.RuneStart(page[end]); {
-			end--
-		}
-	}
-	return textResult(false, fmt.Sprintf("%s\n[The file has %d bytes. For more, pass offset %d.]", strings.ToValidUTF8(string(page[:end]), "\ufffd"), size, offset+int64(end)))
 }
