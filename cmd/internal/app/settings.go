@@ -123,7 +123,7 @@ type workSettings struct {
 	LayerCacheMB      int           `name:"layer-cache-mb" env:"SANDPIT_LAYER_CACHE_MB" min:"1" max:"1073741824" default:"4096" help:"How much of those layers a worker keeps, compressed, so as not to fetch them again."`
 	ArtifactsMB       int           `name:"artifacts-max-mb" env:"SANDPIT_ARTIFACTS_MAX_MB" min:"1" max:"1048576" default:"256" help:"The most that a job's artifacts may take together."`
 	SandboxMemoryMB   int           `name:"sandbox-memory-mb" env:"SANDPIT_SANDBOX_MEMORY_MB" min:"64" placeholder:"MB" help:"The memory that live sandboxes may take out of the jobs' budget; by default half of it."`
-	SandboxOvercommit int       `env:"SANDPIT_SANDBOX_OVERCOMMIT" min:"1" max:"1000" default:"1" help:"How many times that the live sandboxes' limits may come to. When they really use 90% of it, the longest idle is paused."`
+	SandboxOvercommit int           `env:"SANDPIT_SANDBOX_OVERCOMMIT" min:"1" max:"1000" default:"1" help:"How many times that the live sandboxes' limits may come to. When they really use 90% of it, the longest idle is paused."`
 	MaxSandboxes      int           `env:"SANDPIT_MAX_SANDBOXES" min:"1" max:"4096" default:"256" help:"The most live sandboxes on one worker."`
 }
 
