@@ -58,7 +58,7 @@ func (l *lines) first() (seq uint64) {
 func (s *Sandbox) Plan(job jobs.Job) (plan.Command, error) {
 	command, err := plan.MakeCommand(job, s.request, s.holder.config.Offer, s.box.Environment())
 	if err == nil && job.Context != "" && !kernels.Supports(command.Language) {
-		err = &jobs.InvalidError{Field: "context", Problem: command.Language + " has none; bash, python, node and typescript do"}
+		err = &jobs.InvalidError{Field: "context", Problem: command.Language + " has none; bash, python, node, typescript, r and java do"}
 	}
 	return command, err
 }

@@ -93,7 +93,7 @@ func (k *Kernels) Forked() { k.forks.Add(1) }
 func (k *Kernels) Run(ctx context.Context, cell Cell) (Outcome, error) {
 	language, supported := languages[cell.Language]
 	if !supported {
-		return Outcome{}, invalid("context", "needs the language bash, python, node or typescript, not %.64q", cell.Language)
+		return Outcome{}, invalid("context", "needs the language bash, python, node, typescript, r or java, not %.64q", cell.Language)
 	}
 	if err := ctx.Err(); err != nil {
 		return Outcome{}, err

@@ -35,6 +35,8 @@ type language struct {
 	interrupt string
 	// names, if set, matches the variables that it can set.
 	names *regexp.Regexp
+	// noStdin is set if a cell cannot be given any.
+	noStdin bool
 }
 
 // loadPython has a buffer of one byte, so that it reads nothing beyond the driver.
@@ -51,6 +53,8 @@ var languages = map[string]language{
 	},
 	"node":       nodeWith("javascript"),
 	"typescript": nodeWith("typescript"),
+	"r":          rLanguage(),
+	"java":       javaLanguage(),
 }
 
 func nodeWith(syntax string) language {
@@ -90,6 +94,9 @@ func newRequest(cell Cell, l language) (request, error) {
 	}
 	if strings.ContainsRune(r.Code, 0) {
 		return r, invalid("code", "must not hold a NUL byte")
+	}
+	if l.noStdin && len(cell.Stdin) > 0 {
+		return r, invalid("stdin", "cannot be given to a context of %s; write a file instead", cell.Language)
 	}
 	for _, entry := range cell.Env {
 		name, value, _ := strings.Cut(entry, "=")
