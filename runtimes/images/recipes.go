@@ -34,6 +34,8 @@ type recipe struct {
 	env  []string
 	// buildEnv sends what root installs to the image, and not to the workspace.
 	buildEnv []string
+	// includes names other recipes, whose scripts its own run.
+	includes []string
 }
 
 // What a job installs goes below these, so that it is kept with the workspace.
@@ -54,7 +56,7 @@ var base = recipe{
 	env:  []string{"LANG=C.UTF-8"},
 }
 
-var recipes = []recipe{
+var recipes = withE2B([]recipe{
 	{
 		name: "bash", languages: []string{"bash"},
 		env: []string{"PATH=" + searchPath},
@@ -124,7 +126,7 @@ var recipes = []recipe{
 		},
 		buildEnv: []string{"GEM_HOME=/usr/local/gem"},
 	},
-}
+})
 
 // Ref names the default image of a language, or is empty if there is none.
 func Ref(language string) string {
@@ -168,8 +170,8 @@ func Refs() []string {
 // ref is tagged with a hash of all that goes into the image, so a changed recipe is built anew.
 func (r recipe) ref() string {
 	inputs := fmt.Appendf(nil, "%s %q", suite, [][]string{base.packages, base.omit, base.env, r.packages, r.omit, r.env})
-	for _, part := range []recipe{base, r} {
-		names, _ := fs.Glob(files, path.Join("recipes", part.name, "*")) // The pattern is well formed.
+	for _, part := range append([]string{base.name, r.name}, r.includes...) {
+		names, _ := fs.Glob(files, path.Join("recipes", part, "*")) // The pattern is well formed.
 		for _, name := range names {
 			content, _ := files.ReadFile(name) // Embedded files are always there.
 			inputs = fmt.Appendf(inputs, "%q %q", name, content)

@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/bench"
 	"github.com/sandpit-run/sandpit/cmd/internal/terminal"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/runtimes/images"
 	"github.com/sandpit-run/sandpit/runtimes/verify"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/caches"
@@ -64,13 +66,17 @@ func Images(ctx context.Context, p *Process, s ImageSettings, names []string, li
 	if len(names) == 0 {
 		names = b.profiles.Names()
 	}
+	refs := make([]string, len(names))
 	for i, name := range names {
-		if names[i], err = findLanguage(b.profiles, name); err != nil {
+		// A few default images belong to no language.
+		if language, err := findLanguage(b.profiles, name); err == nil {
+			names[i], refs[i] = language, b.profiles[language].Image
+		} else if refs[i] = images.Named("sandpit/" + name); !strings.HasPrefix(refs[i], "sandpit/e2b-") {
 			return nil, err
 		}
 	}
-	for _, name := range names {
-		ref, state := b.profiles[name].Image, "missing"
+	for i, name := range names {
+		ref, state := refs[i], "missing"
 		present, err := b.engine.HasImage(ctx, ref)
 		if present {
 			state = "present"
