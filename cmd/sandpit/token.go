@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"time"
 
@@ -42,6 +43,7 @@ type tokenCreateCommand struct {
 	Queue    []string `aliases:"queues" sep:"none" xor:"reach" placeholder:"NAME,..." help:"The queues that it reaches; by default the queue named default."`
 	Operator bool     `xor:"reach" help:"Reach every queue, the dashboard and the metrics."`
 	Reuse    bool     `help:"Let the token's jobs follow each other in one scrubbed sandbox, unless they bring a reuse key of their own."`
+	E2B      bool     `name:"e2b" help:"Print the secret as an API key for E2B's SDKs. The token must have one queue."`
 	JSON     bool     `help:"Print the token as JSON, with its secret in the field token."`
 }
 
@@ -52,7 +54,8 @@ Examples:
 
 	export SANDPIT_TOKEN=$(sandpit token create)
 	sandpit token create trainer --queue batch --reuse
-	sandpit token create admin --operator --json`
+	sandpit token create admin --operator --json
+	export E2B_API_KEY=$(sandpit token create agents --e2b)`
 }
 
 func (c *tokenCreateCommand) Run(ctx context.Context, p *app.Process, parent *tokenCommand) error {
@@ -64,10 +67,16 @@ func (c *tokenCreateCommand) Run(ctx context.Context, p *app.Process, parent *to
 	if queues == nil && !c.Operator {
 		queues = []string{jobs.DefaultQueue}
 	}
+	if c.E2B && len(queues) != 1 {
+		return errors.New("--e2b needs a token with one queue, as E2B's requests name none")
+	}
 	return parent.withStore(ctx, p, func(ctx context.Context, tokens *store.Store) error {
 		token, secret, err := access.Create(ctx, tokens, store.Token{Name: c.Name, Operator: c.Operator, Queues: queues, Reuse: c.Reuse})
 		if err != nil {
 			return err
+		}
+		if c.E2B {
+			secret = access.E2BKey(secret)
 		}
 		if !c.JSON {
 			return p.Println(secret)

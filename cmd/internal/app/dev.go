@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/deploy/devstack"
 	"github.com/sandpit-run/sandpit/deploy/devstack/ondemand"
 	"github.com/sandpit-run/sandpit/runtimes/poll"
@@ -115,7 +116,8 @@ func (d *dev) start(ctx context.Context, ready func()) error {
 		return err
 	}
 	err = d.dir.writeEnv("SANDPIT_NATS_URL="+d.stack.NATS.URL, "SANDPIT_DATABASE_URL="+d.stack.Postgres.URL,
-		"SANDPIT_URL="+url, "SANDPIT_TOKEN="+token, "SANDPIT_DEPLOYMENT="+deployment)
+		"SANDPIT_URL="+url, "SANDPIT_TOKEN="+token, "SANDPIT_DEPLOYMENT="+deployment,
+		"E2B_API_URL="+url, "E2B_SANDBOX_URL="+url, "E2B_API_KEY="+access.E2BKey(token))
 	if err != nil {
 		return err
 	}

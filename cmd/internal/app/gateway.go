@@ -12,6 +12,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/dashboard"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/e2b"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/mcp"
 	"github.com/sandpit-run/sandpit/store"
@@ -27,7 +28,7 @@ func (s gatewaySettings) newGateway(p *Process, servers *Servers, ledger *ledger
 	return gateway.New(gateway.Config{
 		Ledger: ledger, Broker: servers.Broker, Store: servers.Store, Log: p.Log, Version: p.Version, BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
 		Sandboxes: &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: ledger, Log: p.Log, OnChange: p.Metrics.SandboxChanged},
-		Metrics:   p.Metrics.Handler(), Observe: p.Metrics.Request,
+		Metrics:   p.Metrics.Handler(), Observe: p.Metrics.Request, E2B: e2b.Settings{Domain: s.E2BDomain, PublicPorts: s.E2BPublicPorts},
 		Dashboard: dashboard.New(ledger, servers.Broker, servers.Store, p.Log), WorkerReady: workerReady,
 	})
 }

@@ -210,6 +210,9 @@ type gatewaySettings struct {
 	BodiesMB int           `name:"http-bodies-mb" env:"SANDPIT_HTTP_BODIES_MB" default:"128" min:"1" max:"1048576" help:"How much of large request bodies may be decoded at once; the rest wait in TMPDIR."`
 	Patience time.Duration `name:"http-patience" env:"SANDPIT_HTTP_PATIENCE" default:"10s" min:"100ms" help:"How long a client may stall while it sends or reads."`
 	Grace    time.Duration `name:"http-grace" env:"SANDPIT_HTTP_GRACE" default:"5s" min:"1ms" help:"How long requests get to finish when the gateway stops. Their jobs run on."`
+
+	E2BDomain      string `name:"e2b-domain" env:"SANDPIT_E2B_DOMAIN" placeholder:"NAME" help:"A domain whose wildcard leads to the gateway, so that E2B's PORT-ID.NAME reaches a sandbox's port. Use it for nothing else."`
+	E2BPublicPorts bool   `name:"e2b-public-ports" env:"SANDPIT_E2B_PUBLIC_PORTS" help:"Let anyone who knows its id reach the ports of a sandbox that was made through E2B's API, unless its creator forbids that."`
 }
 
 // List is a setting with several entries, separated by commas or spaces. Its flag may be repeated.

@@ -85,6 +85,7 @@ var suites = []suite{
 	{"live", liveCosts},
 	{"idle-live", idleSandboxes},
 	{"http", overHTTP},
+	{"e2b", throughE2B},
 	{"sleepers", besideSleepers},
 	{"fleet", fleet},
 	{"history", history},

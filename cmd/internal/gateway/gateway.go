@@ -1,6 +1,6 @@
 // Package gateway serves Sandpit over HTTP. It stores nothing, so any number of gateways can serve one deployment.
 //
-// The packages api, mcp and fusion each give a list of routes, and dashboard gives a handler. This package joins them.
+// The packages api, mcp, fusion and e2b each give a list of routes, and dashboard gives a handler. This package joins them.
 // They share web (requests, replies and errors), access (tokens), upload (request bodies), intake (submitting jobs),
 // ports (servers inside sandboxes), results (loading results), search (filters of history) and memory (budgets for large bodies and results).
 package gateway
@@ -24,6 +24,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/api"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/e2b"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/fusion"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/mcp"
@@ -44,6 +45,7 @@ type Ledger interface {
 // Broker is what the gateway's packages need of NATS.
 type Broker interface {
 	api.Broker
+	e2b.Broker
 	fusion.Broker
 	intake.Broker
 	mcp.Broker
@@ -56,6 +58,7 @@ type Broker interface {
 type Store interface {
 	access.TokenFinder
 	api.Store
+	e2b.Store
 	intake.Store
 	intake.WorkerLister
 	Ready(ctx context.Context) error
@@ -76,6 +79,7 @@ type Config struct {
 	Version string
 	// Sandboxes serves live sandboxes. Without it there are no routes for them.
 	Sandboxes Sandboxes
+	E2B       e2b.Settings
 	// BodiesMB is the size of each of four memory budgets: for decoding bodies, for MCP calls, for results and for templates' contexts. It defaults to 128.
 	BodiesMB int
 	// Patience is how long a client may stall while it sends or reads, and how long it waits for memory. It defaults to 10 s.
@@ -123,11 +127,13 @@ func New(config Config) (*Gateway, error) {
 		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Version: config.Version, Log: config.Log}.Routes(newBudget()),
 		g.healthRoutes(),
 	)
+	tokens := access.NewAuthenticator(config.Store)
 	if config.Sandboxes != nil {
-		routes = append(routes, api.SandboxRoutes(config.Sandboxes, offers)...)
+		door := &e2b.API{Settings: config.E2B, Sandboxes: config.Sandboxes, Broker: config.Broker, Store: config.Store, Submitter: submitter, Tokens: tokens, Log: config.Log}
+		routes = slices.Concat(door.Routes(), routes, api.SandboxRoutes(config.Sandboxes, offers))
 	}
 	router := &web.Router{
-		Tokens: access.NewAuthenticator(config.Store), Bodies: bodies, Results: results.Loader{Ledger: config.Ledger, Budget: newBudget()},
+		Tokens: tokens, Bodies: bodies, Results: results.Loader{Ledger: config.Ledger, Budget: newBudget()},
 		StallTimeout: config.Patience, Log: config.Log, Observe: config.Observe, Rewrite: fusion.TakeTokenFromPath,
 	}
 	g.handler = router.Handler(api.WithDescription(routes, config.Version), config.Dashboard)

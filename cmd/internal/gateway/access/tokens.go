@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"net/http"
@@ -31,6 +32,19 @@ type Store interface {
 	CreateToken(ctx context.Context, token store.Token, hash []byte) (store.Token, error)
 	Tokens(ctx context.Context) ([]store.Token, error)
 	RevokeToken(ctx context.Context, id string) (store.Token, error)
+}
+
+// E2BKey gives a secret in the one form that E2B's SDKs take. Either form serves anywhere.
+func E2BKey(secret string) string { return "e2b_" + hex.EncodeToString([]byte(secret)) }
+
+// plain undoes E2BKey, and leaves anything else as it is.
+func plain(key string) string {
+	if digits, ok := strings.CutPrefix(key, "e2b_"); ok {
+		if secret, err := hex.DecodeString(digits); err == nil && secretForm.Match(secret) {
+			return string(secret)
+		}
+	}
+	return key
 }
 
 type digest = [sha256.Size]byte
@@ -76,7 +90,7 @@ func Revoke(ctx context.Context, tokens Store, which string) (store.Token, error
 }
 
 func findID(ctx context.Context, tokens Store, which string) (id string, err error) {
-	if parts := secretForm.FindStringSubmatch(which); parts != nil {
+	if parts := secretForm.FindStringSubmatch(plain(which)); parts != nil {
 		which = parts[1]
 	}
 	all, err := tokens.Tokens(ctx)
@@ -159,6 +173,7 @@ func (a *Authenticator) Authenticate(ctx context.Context, secret string) (Caller
 	if secret == "" {
 		return Caller{}, ErrNoToken
 	}
+	secret = plain(secret)
 	hash := hashOf(secret)
 	if entry, ok := a.cache.Load(hash); ok {
 		return a.refresh(ctx, hash, entry.(*cacheEntry))
