@@ -28,6 +28,8 @@ func TestChaos(t *testing.T) {
 	kinds, total := slices.Sorted(maps.Keys(faults)), *jobCount
 	planned := plan(random, kinds, max(len(kinds), total/jobsPerFault))
 	s := newChaosRun(t, fleet.Config{NATSNodes: 3, OwnPostgres: true, Env: []string{fmt.Sprint("SANDPIT_SLOTS=", slots)}}, 3)
+	// Live sandboxes draw from a stream of their own, as what is done with them depends on which have survived.
+	liveRandom := rand.New(rand.NewPCG(*seed, 1))
 	began := time.Now()
 	for round, f := range planned {
 		// The first jobs of a round fill every slot, and the rest arrive during the fault.
@@ -36,23 +38,30 @@ func TestChaos(t *testing.T) {
 			tasks = append(tasks, randomTask(random, fmt.Sprint("job-", n), len(tasks) < slots*len(s.workers)))
 		}
 		early := max(len(tasks)/2, min(len(tasks), slots*len(s.workers)))
+		s.fillSandboxes(liveRandom)
 		s.submit(tasks[:early]...)
+		s.commandSandboxes(liveRandom, "sleep 1")
+		changed := s.changeSandbox(round, liveRandom)
 		time.Sleep(300 * time.Millisecond)
 		t.Logf("%4.0f s, %4d sent: %s, for %s", time.Since(began).Seconds(), len(s.tasks), f.name, f.lasts)
 		repair, until := faults[f.name](s, f), time.After(f.lasts)
 		s.submit(tasks[early:]...)
+		s.commandSandboxes(liveRandom, "")
 		if repair != nil {
 			<-until
 			repair()
 		}
 		s.awaitReady()
+		changed()
 		s.settle(slots * len(s.workers))
 	}
 
+	s.finishSandboxes()
 	v := s.check()
-	v.found[leftBehind] = s.Sweep()
+	v.found[leftBehind] = append(s.Sweep(), s.SandboxRemains()...)
 	t.Logf("seed %d: %d jobs and %d faults in %.0f s; %v; %d were run again, and %d results were published again",
 		*seed, len(s.tasks), len(planned), time.Since(began).Seconds(), v.statuses, v.retried, v.republished)
+	t.Logf("%d live sandboxes, of which %d were forks, ended as %v; their %d commands as %v", len(s.live), s.forks, v.endings, len(s.commands), v.commands)
 	for _, breach := range breaches {
 		found := v.found[breach]
 		t.Logf("%d %s", len(found), breach)
@@ -62,6 +71,9 @@ func TestChaos(t *testing.T) {
 	}
 	if v.retried == 0 {
 		t.Error("no fault struck a running job, so the run shows nothing")
+	}
+	if v.commands[jobs.StatusSucceeded] == 0 || v.commands[jobs.StatusError] == 0 {
+		t.Error("no command succeeded, or no fault struck one, so the run shows nothing of live sandboxes")
 	}
 }
 

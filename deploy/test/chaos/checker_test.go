@@ -14,16 +14,21 @@ const (
 	twoResults = "with two different results"
 	wrong      = "with wrong output"
 	blamed     = "blamed for a fault of ours"
-	leftBehind = "spawners, containers, volumes, cgroups or folders left"
+	ranTwice   = "commands run twice"
+	forgotten  = "commands whose files were lost"
+	leftBehind = "spawners, containers, volumes, cgroups, folders, live sandboxes or holders of layers left"
 )
 
-var breaches = []string{lost, twoResults, wrong, blamed, leftBehind}
+var breaches = []string{lost, twoResults, wrong, blamed, ranTwice, forgotten, leftBehind}
 
 // verdict lists what was found of each breach, and counts how the jobs fared.
 type verdict struct {
 	found                map[string][]string
 	statuses             map[jobs.Status]int
 	retried, republished int
+	// These count the commands of live sandboxes, and the reasons for which those ended.
+	commands map[jobs.Status]int
+	endings  map[string]int
 }
 
 // check stops the fleet in good order, and judges every accepted job by what a user can see.
@@ -47,10 +52,12 @@ func (s *chaosRun) check() verdict {
 			v.republished++
 		}
 	}
+	s.checkCommands(&v, history)
 	return v
 }
 
-func judge(t task, results []jobs.Result, row fleet.Row) (breach, detail string) {
+// judgeRecord requires one result, however often it was published, and a row that says the same.
+func judgeRecord(id string, results []jobs.Result, row fleet.Row) (breach, detail string) {
 	if len(results) == 0 || !row.Status.Finished() {
 		return lost, fmt.Sprintf("%d results, and the row %+v", len(results), row)
 	}
@@ -60,10 +67,17 @@ func judge(t task, results []jobs.Result, row fleet.Row) (breach, detail string)
 			return twoResults, describe(result) + ", then " + describe(again)
 		}
 	}
-	if row != (fleet.Row{ID: t.job.ID, Status: result.Status, Worker: result.Worker, Attempts: result.Attempts}) {
+	if row != (fleet.Row{ID: id, Status: result.Status, Worker: result.Worker, Attempts: result.Attempts}) {
 		return twoResults, fmt.Sprintf("%s, but the row is %+v", describe(result), row)
 	}
-	switch {
+	return "", ""
+}
+
+func judge(t task, results []jobs.Result, row fleet.Row) (breach, detail string) {
+	if breach, detail = judgeRecord(t.job.ID, results, row); breach != "" {
+		return breach, detail
+	}
+	switch result := results[0]; {
 	case t.cancel && result.Status == jobs.StatusCancelled:
 		return "", ""
 	case result.Status == jobs.StatusError:

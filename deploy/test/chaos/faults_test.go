@@ -18,6 +18,7 @@ type chaosRun struct {
 	t       *testing.T
 	workers []*fleet.Worker
 	tasks   []task
+	liveWork
 }
 
 func newChaosRun(t *testing.T, config fleet.Config, workers int) *chaosRun {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
@@ -45,6 +46,8 @@ type Fleet struct {
 	// JS and DB reach the servers directly, whatever becomes of the workers' links.
 	JS jetstream.JetStream
 	DB *pgxpool.Pool
+	// Control is answered by any worker or gateway that is up.
+	Control broker.SandboxControl
 
 	t         testing.TB
 	env       []string
@@ -89,6 +92,9 @@ func New(t testing.TB, config Config) *Fleet {
 	t.Cleanup(conn.Close)
 	f.JS, err = jetstream.New(conn, jetstream.WithDefaultTimeout(3*time.Second))
 	must.Succeed(t, err)
+	client, err := broker.New(conn)
+	must.Succeed(t, err)
+	f.Control = client.Sandboxes()
 	f.DB, err = pgxpool.New(t.Context(), f.databaseURL)
 	must.Succeed(t, err)
 	t.Cleanup(f.DB.Close)
