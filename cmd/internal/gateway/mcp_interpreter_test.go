@@ -2,6 +2,7 @@ package gateway_test
 
 import (
 	"encoding/json"
+	"fmt"
 	"net/http"
 	"strings"
 	"testing"
@@ -36,6 +37,16 @@ func (n *notebook) code(language, code string) string {
 
 func (n *notebook) command(command string) string {
 	return n.call("run_command", arguments{"command": command})
+}
+
+func (n *notebook) lastStep(client apiClient) (id string) {
+	for step := 1; ; step++ {
+		next := fmt.Sprint("mcp-", n.name, "-", step)
+		if _, err := client.Store.Summary(n.t.Context(), jobs.DefaultQueue, next); err != nil {
+			return id
+		}
+		id = next
+	}
 }
 
 func printedOnly(text string) string { return "succeeded: exit code 0\n--- stdout ---\n" + text + "\n" }
@@ -95,7 +106,7 @@ func TestMCPIsACodeInterpreter(t *testing.T) {
 	})
 
 	t.Run("no file goes with a sandbox", func(t *testing.T) {
-		// This is how the first release stored a workspace.
+		// The steps of the first release name no sandbox.
 		first := shell("mcp-lasting-1", "echo old >file")
 		first.KeepWorkspace, first.Labels = true, map[string]string{"mcp.workspace": "lasting", "mcp.from": ""}
 		client.run(t, first)
@@ -132,13 +143,27 @@ func TestMCPIsACodeInterpreter(t *testing.T) {
 	})
 
 	t.Run("a worker of the first release has no sandboxes", func(t *testing.T) {
-		n := open(t, "plain")
-		testenv.Eventually(t, "the worker is noticed", func() bool {
-			_, err := client.Store.CheckIn(t.Context(), store.Worker{ID: "old", Queues: []string{"default"}, State: store.WorkerReady, Offer: json.RawMessage(`{}`), Pools: json.RawMessage(`[]`)})
+		checkIn := func(state string) {
+			_, err := client.Store.CheckIn(t.Context(), store.Worker{ID: "old", Queues: []string{"default"}, State: state, Offer: json.RawMessage(`{}`), Pools: json.RawMessage(`[]`)})
 			must.Succeed(t, err)
-			return strings.Contains(n.call("run_command", arguments{"command": "echo 42 >n", "reset": true}), "its variables and processes are not kept")
-		})
-		equal(t, "read_file", n.call("read_file", arguments{"path": "n"}), "42\n")
+		}
+		const apart = "its variables and processes are not kept"
+		fresh, held := open(t, "plain"), open(t, "held")
+		held.command("x=set")
+		// It stores a workspace as one archive, as all were in that release.
+		for _, n := range []*notebook{fresh, held} {
+			testenv.Eventually(t, "the worker is noticed", func() bool {
+				checkIn(store.WorkerReady)
+				text := n.call("run_command", arguments{"language": "bash", "command": "echo 42 >n", "reset": true})
+				last, err := client.Store.Summary(t.Context(), jobs.DefaultQueue, n.lastStep(client))
+				must.Succeed(t, err)
+				return strings.Contains(text, apart) && !store.IsLayered(last.WorkspaceObject)
+			})
+		}
+		equal(t, "read_file", fresh.call("read_file", arguments{"path": "n"}), "42\n")
+		checkIn(store.WorkerStopped)
+		equal(t, "in a sandbox from before", held.command("echo $x $(cat n)"), printedOnly("set 42"))
+		testenv.Eventually(t, "the worker is forgotten", func() bool { return fresh.command("cat n") == printedOnly("42") })
 	})
 }
 
