@@ -17,14 +17,14 @@ type Live interface {
 	// FilesAs acts with a user's rights, and gives that user what it makes. An empty name is Spec.User.
 	// Another needs Storage.WritableRoot; an unknown one makes each call fail with a *UserError.
 	FilesAs(user string) LiveFiles
-	// SetLimits changes memory, CPUs and processes while programs run. Memory that is in use is not taken away:
-	// the limit follows the use down. It gives ErrFixedSize if the sandbox cannot grow that far.
+	// SetLimits changes memory, CPUs and processes while programs run. A lowered limit follows the use down for 30 s,
+	// and then the heaviest trees are killed until the rest fit. It gives ErrFixedSize if the sandbox cannot grow that far.
 	SetLimits(ctx context.Context, size Size) error
 	// SetProxy has serve take each connection that any program makes to ProxyAddress from now on. Nil ends that.
 	SetProxy(ctx context.Context, serve func(net.Conn)) error
 	Usage(ctx context.Context) (Usage, error)
 	// Freeze stops all programs in a way that they do not notice, so that Changes and Export see one moment. Both are idempotent.
-	// Start and Launch wait for the thaw.
+	// Start and Launch wait for the thaw, and SIGCONT is refused.
 	Freeze(ctx context.Context) error
 	Thaw(ctx context.Context) error
 	// Fatal, once Done is closed, is LimitMemory if there is evidence that this limit ended the sandbox.

@@ -130,7 +130,8 @@ func TestCheckpoints(t *testing.T) {
 	source.wantAnswer(t, python, "remembered.append(1)", "None")
 	terminal := source.launch(t, runtimes.Command{Exec: runtimes.Exec{Argv: []string{"sh"}}, Terminal: &runtimes.TerminalSize{Rows: 30, Columns: 90}})
 	source.wantAnswer(t, terminal, `kept=variable; say() { printf '\74%s\76\n' "$*"; }; say ready`, "ready")
-	open := box{source.Live}.startShell(t, "cat")
+	// It has no timeout, as it must outlast all the copying.
+	open := box{source.Live}.start(t, runtimes.Command{Exec: runtimes.Exec{Argv: []string{"cat"}, OutputBytes: 1 << 10}, OpenStdin: true})
 	const workspaceChanges = "-gone linked log new/ new/file -old roots twin"
 	const rootChanges = "opt/ -opt/gone tmp/ tmp/home/ tmp/home/file tmp/mapped"
 	source.wantChanges(t, runtimes.TreeWorkspace, workspaceChanges)

@@ -52,6 +52,7 @@ func TestLive(t *testing.T) {
 			t.Run("limits of a command", b.timeLimits)
 			t.Run("leftovers", b.leftovers)
 			t.Run("freeze", b.freezing)
+			t.Run("freeze against SIGCONT", b.freezingAgainstSignals)
 			t.Run("suspend", b.suspending)
 			t.Run("users", b.users)
 			t.Run("trees", b.trees)
@@ -60,6 +61,7 @@ func TestLive(t *testing.T) {
 			t.Run("export", b.exporting)
 			t.Run("proxy", b.proxying)
 			t.Run("memory", b.memoryLimits)
+			t.Run("shared memory", b.sharedMemory)
 			t.Run("processes", b.processLimits)
 			t.Run("disk", b.fullDisk)
 		})
@@ -278,6 +280,21 @@ func (b liveBox) freezing(t *testing.T) {
 	must.Succeed(t, b.Freeze(ctx), p.Kill(ctx), b.Thaw(ctx))
 }
 
+func (b liveBox) freezingAgainstSignals(t *testing.T) {
+	ctx := t.Context()
+	p := b.launchShell(t, `(echo ready; while kill -CONT $$; do sleep 0.001; done) & read line; echo >woke; echo woke; wait`)
+	p.say(t, "", "ready")
+	must.Succeed(t, b.Freeze(ctx), p.Input(ctx, strings.NewReader("\n")))
+	wantRefusal(t, p.Signal(ctx, "SIGCONT"), nil, "frozen")
+	time.Sleep(100 * time.Millisecond)
+	if _, err := b.Stat(ctx, "woke"); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("a program ran while frozen: %v", err)
+	}
+	must.Succeed(t, b.Thaw(ctx))
+	p.say(t, "", "woke")
+	must.Succeed(t, b.Remove(ctx, "woke"))
+}
+
 func (b liveBox) suspending(t *testing.T) {
 	suspender := b.Live.(interface {
 		Suspend(context.Context) (func() error, error)
@@ -465,6 +482,18 @@ func (b liveBox) memoryLimits(t *testing.T) {
 		t.Errorf("%+v", got)
 	}
 	bystander.say(t, "still here", "still here")
+}
+
+// sharedMemory is filled slowly enough for the guest to see it, by a program that never sleeps.
+func (b liveBox) sharedMemory(t *testing.T) {
+	bystander := b.launchShell(t, `exec perl -e '$| = 1; $held = "x" x 2e6; print "ready"; print while <STDIN>'`)
+	bystander.say(t, "", "ready")
+	writer := b.launchShell(t, `exec perl -e 'open F, ">/dev/shm/x"; while (1) { syswrite F, "x" x 1e5; for (1..3e4) {} }'`)
+	if got := writer.wait(t); got.Limit != runtimes.LimitMemory {
+		t.Errorf("%+v", got)
+	}
+	bystander.say(t, "still here\n", "still here")
+	must.Succeed(t, b.Remove(t.Context(), "/dev/shm/x"))
 }
 
 // processLimits has a program that is running already get more room.

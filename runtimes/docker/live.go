@@ -52,6 +52,7 @@ func (s layeredLive) Changes(ctx context.Context, tree runtimes.Tree, to io.Writ
 }
 
 // SetLimits keeps the enclosure's limits at or above the guest's, which stops only the command that passes them.
+// The enclosure's follow the use down, which the guest forces once its grace is over.
 func (s *liveSandbox) SetLimits(ctx context.Context, asked runtimes.Size) error {
 	if asked.MemoryMB <= 0 || asked.CPUs <= 0 || asked.Pids <= 0 {
 		return errors.New("a sandbox's memory, CPUs and processes must be above 0")
@@ -106,7 +107,9 @@ func (s *liveSandbox) settle() {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
 	defer cancel()
-	_ = s.enclose(ctx, s.size) // It tries again.
+	if s.enclose(ctx, s.size) != nil {
+		s.settleLater() // No caller hears of this failure.
+	}
 }
 
 // Usage has its CPU time from outside in a cell, and on gVisor. Docker takes too long over a container's.

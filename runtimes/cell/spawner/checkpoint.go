@@ -195,7 +195,10 @@ func (s *spawner) save(c *sandbox, dir string) (err error) {
 	if makings == "" || !runs {
 		return errors.New("only a live cell that runs on gVisor can be saved")
 	}
-	if room, needed := s.store.room(), c.cgroup.memoryUsed(); room < needed {
+	needed := c.cgroup.memoryUsed()
+	others := s.store.promised.Add(needed) - needed
+	defer s.store.promised.Add(-needed)
+	if room := max(0, s.store.room()-others); room < needed {
 		s.store.noteGrowth()
 		return fmt.Errorf("%w: it has room for %d MB, and the memory takes %d MB", disk.ErrHostFull, room>>20, needed>>20)
 	}

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -29,6 +30,9 @@ var errMissing = errors.New("the host lacks a layer")
 // A layer's folder is filled in partial under an exclusive lock, and renamed to ready. There, a shared lock
 // marks it as in use, and its time is that of its last use. It is renamed back to be removed.
 type store struct {
+	// promised is the room for the checkpoints that are being written.
+	promised atomic.Int64
+
 	// ready and partial are this boot's. Nothing is synced, so what an earlier boot has left may be damaged.
 	layers, ready, partial string
 	// disks is for the files of cells' disks.

@@ -58,6 +58,8 @@ type children struct {
 	// stopped are the processes that a freeze has stopped, parents first.
 	frozen  bool
 	stopped []int
+	// frozenCPU is what each process had used when the freeze was complete.
+	frozenCPU map[int]time.Duration
 	// untrace lets go of those that it holds as their tracer.
 	untrace func()
 }
@@ -243,6 +245,9 @@ func (c *children) signalGroup(first *firstProcess, signal unix.Signal) error {
 	defer c.mutex.Unlock()
 	if first == nil || first.hasEnded() {
 		return os.ErrProcessDone
+	}
+	if c.frozen && signal == unix.SIGCONT {
+		return errors.New("the sandbox is frozen")
 	}
 	if group, err := unix.Getpgid(first.pid); err == nil && c.isProgramsGroup(group) {
 		return unix.Kill(-group, signal)

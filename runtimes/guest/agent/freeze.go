@@ -29,6 +29,67 @@ func (c *children) freeze() {
 	} else {
 		c.holdBySignals()
 	}
+	// A program may have sent SIGCONT to another before its own turn came.
+	for began := time.Now(); time.Since(began) < longestFreeze; {
+		awake := c.stopAwake()
+		if len(awake) == 0 {
+			break
+		}
+		if c.confined && c.kernel != wire.GVisor {
+			c.stopAll()
+		}
+		time.Sleep(time.Millisecond)
+	}
+	c.frozenCPU = map[int]time.Duration{}
+	for pid, status := range c.descendants {
+		c.frozenCPU[pid] = status.cpu
+	}
+}
+
+// stopAwake needs the mutex. It stops the processes that run or could, and gives them.
+func (c *children) stopAwake() map[int]processStatus {
+	awake := map[int]processStatus{}
+	for pid, status := range c.descendants {
+		// One that waits in the kernel stops on its way out.
+		if anyThread(pid, func(s processStatus) bool { return !s.stopped && !s.dead && !s.inKernel }) && unix.Kill(pid, unix.SIGSTOP) == nil {
+			awake[pid] = status
+			c.noteStopped(pid)
+		}
+	}
+	return awake
+}
+
+// stopAll needs the mutex, and a guest that is PID 1. Then -1 is all in this sandbox, at one instant.
+func (c *children) stopAll() {
+	before := maps.Collect(c.descendants)
+	_ = unix.Kill(-1, unix.SIGSTOP)
+	for pid := range c.descendants {
+		if !before[pid].stopped {
+			c.noteStopped(pid)
+		}
+	}
+}
+
+func (c *children) noteStopped(pid int) {
+	if !slices.Contains(c.stopped, pid) {
+		c.stopped = append(c.stopped, pid)
+	}
+}
+
+// keepFrozen stops again what has been woken, as by a timer that sends SIGCONT. It gives the trees that have had real use of that.
+func (c *children) keepFrozen() (running []treeID) {
+	const mostCPU = 100 * time.Millisecond
+	c.mutex.Lock()
+	defer c.mutex.Unlock()
+	if !c.frozen {
+		return nil
+	}
+	for pid, status := range c.stopAwake() {
+		if status.cpu-c.frozenCPU[pid] > mostCPU {
+			running = append(running, status.tree)
+		}
+	}
+	return running
 }
 
 // holdBySignals needs the mutex. Parents stop before their children, and go on after them, so that no shell sees its job stopped.
@@ -84,11 +145,15 @@ func awaitStill(pids []int) {
 }
 
 func isStill(pid int) bool {
+	return !anyThread(pid, func(s processStatus) bool { return !s.stopped && !s.dead })
+}
+
+func anyThread(pid int, is func(processStatus) bool) bool {
 	tasks := "/proc/" + strconv.Itoa(pid) + "/task/"
 	threads, _ := os.ReadDir(tasks)
-	return !slices.ContainsFunc(threads, func(thread os.DirEntry) bool {
+	return slices.ContainsFunc(threads, func(thread os.DirEntry) bool {
 		status := readStat(tasks + thread.Name() + "/stat")
-		return status.exists && !status.stopped && !status.dead
+		return status.exists && is(status)
 	})
 }
 
@@ -108,7 +173,7 @@ func (c *children) thaw() {
 	if c.untrace != nil {
 		c.untrace()
 	}
-	c.frozen, c.stopped, c.untrace = false, nil, nil
+	c.frozen, c.stopped, c.frozenCPU, c.untrace = false, nil, nil, nil
 }
 
 func (c *children) isFrozen() bool {

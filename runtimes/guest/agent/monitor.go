@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/runtimes/guest/wire"
 )
@@ -25,6 +27,11 @@ type monitor struct {
 	memoryExcess, diskExcess int64
 	// taskExcess is what was above the limit on processes when that was lowered.
 	taskExcess int
+	// graceEnds, unless zero, is when programs must fit the limits that were last lowered.
+	graceEnds time.Time
+	// oomKills is the kernel's count at the last look, and waited is set if that look spared all for it.
+	oomKills int64
+	waited   bool
 	// cpu is what programs had used at cpuRead.
 	cpu     time.Duration
 	cpuRead time.Time
@@ -116,19 +123,27 @@ func (m *monitor) roomToClearUp() int64 {
 	return 8 << 20
 }
 
-// changeLimits takes nothing away that is in use. Only growth is then above the limit, which follows the use down.
+// grace is how long programs may keep what is above a limit that was lowered.
+const grace = 30 * time.Second
+
+// changeLimits takes nothing away that is in use. During the grace only growth is above the limit, which follows the use down.
 func (m *monitor) changeLimits(size runtimes.Size) error {
 	m.mutex.Lock()
 	defer m.mutex.Unlock()
 	a, w := m.agent, m.watch
 	a.measuring.Lock()
+	if size.MemoryMB < a.setup.Size.MemoryMB || size.Pids < a.setup.Size.Pids {
+		m.graceEnds = time.Now().Add(grace)
+	}
+	allowedTasks := a.setup.Size.Pids + m.taskExcess
 	a.setup.Size.MemoryMB, a.setup.Size.CPUs, a.setup.Size.Pids = size.MemoryMB, size.CPUs, size.Pids
 	a.meter.follow(a.setup.Size)
 	a.measuring.Unlock()
 	allowed := w.limit + m.memoryExcess
 	w.limit = int64(size.MemoryMB) << 20
 	err := w.read()
-	m.memoryExcess, m.taskExcess = max(0, min(allowed, w.last.programs+m.roomToClearUp())-w.limit), max(0, w.last.extraTasks)
+	m.memoryExcess = max(0, min(allowed, w.last.programs+m.roomToClearUp())-w.limit)
+	m.taskExcess = max(0, min(allowedTasks-size.Pids, w.last.extraTasks))
 	return err
 }
 
@@ -152,10 +167,23 @@ func (m *monitor) look() (next time.Duration, grew bool, err error) {
 		}
 		c.seen.peak = max(c.seen.peak, w.last.programs)
 	})
+	for _, tree := range children.keepFrozen() {
+		if err := m.kill(tree, ""); err != nil {
+			return 0, false, err
+		}
+	}
 	if !children.confined {
 		return time.Hour, false, nil // Nothing but time and output is limited.
 	}
 
+	if !m.graceEnds.IsZero() && time.Now().After(m.graceEnds) {
+		m.graceEnds, m.memoryExcess, m.taskExcess = time.Time{}, min(m.memoryExcess, m.excusable()), 0
+	}
+	// What the kernel has just killed may not have given its memory back yet.
+	m.waited, m.oomKills = m.agent.setup.Live && !m.waited && w.last.oomKills > m.oomKills, w.last.oomKills
+	if m.waited {
+		return longestInterval, true, nil
+	}
 	m.memoryExcess = min(m.memoryExcess, max(0, w.last.programs-w.limit+m.roomToClearUp()))
 	m.diskExcess, m.taskExcess = min(m.diskExcess, max(0, -w.disk.left)), min(m.taskExcess, max(0, w.last.extraTasks))
 	switch {
@@ -171,6 +199,12 @@ func (m *monitor) look() (next time.Duration, grew bool, err error) {
 			err = m.kill(tree, runtimes.LimitProcesses)
 		}
 	}
+	if err == nil && w.last.programs > w.limit+m.memoryExcess && m.excusable() > 0 {
+		if tree, found := children.youngestTree(true); found {
+			err = m.kill(tree, runtimes.LimitMemory)
+		}
+		m.memoryExcess = min(m.excusable(), max(0, w.last.programs-w.limit+m.roomToClearUp()))
+	}
 	if err == nil && w.last.programs > w.limit+m.memoryExcess {
 		if tree, found := children.heaviestTree(func(status processStatus) int { return max(1, status.residentPages) }); found {
 			err = m.kill(tree, runtimes.LimitMemory)
@@ -180,6 +214,19 @@ func (m *monitor) look() (next time.Duration, grew bool, err error) {
 		}
 	}
 	return w.interval(), w.steady == 0 || w.disk.files > diskBefore, err
+}
+
+// excusable is how far a live sandbox may stay above its limit while most of its memory is files in /dev/shm, which no kill frees.
+func (m *monitor) excusable() int64 {
+	var shm unix.Statfs_t
+	if !m.agent.setup.Live || unix.Statfs("/dev/shm", &shm) != nil {
+		return 0
+	}
+	held, w := int64(shm.Blocks-shm.Bfree)*shm.Bsize, m.watch
+	if held <= w.last.programs/2 {
+		return 0
+	}
+	return max(0, held-w.limit) + w.limit/4 + m.roomToClearUp()
 }
 
 // blameForDisk must guess, as nothing shows which program has written the files.

@@ -278,9 +278,9 @@ func listProcesses() []int {
 type processStatus struct {
 	exists                                bool
 	parent, group, residentPages, threads int
-	// These three are about the main thread, and cpu about all of them.
-	running, stopped, dead bool
-	cpu                    time.Duration
+	// These four are about the main thread, and cpu about all of them.
+	running, stopped, dead, inKernel bool
+	cpu                              time.Duration
 	// childrenCPU is that of the children that it has waited for.
 	childrenCPU time.Duration
 	// These are set by descendants.
@@ -302,7 +302,7 @@ func readStat(path string) processStatus {
 	number := func(field int) int { value, _ := strconv.Atoi(fields[field]); return value }
 	return processStatus{
 		exists: true, parent: number(parent), group: number(group), residentPages: number(resident), threads: number(threads),
-		stopped: fields[state] == "T" || fields[state] == "t", dead: fields[state] == "Z" || fields[state] == "X",
+		stopped: fields[state] == "T" || fields[state] == "t", dead: fields[state] == "Z" || fields[state] == "X", inKernel: fields[state] == "D",
 		running: fields[state] == "R" || fields[state] == "D", cpu: time.Duration(number(user)+number(system)) * tick,
 		childrenCPU: time.Duration(number(childrenUser)+number(childrenSystem)) * tick,
 	}

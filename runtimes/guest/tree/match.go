@@ -30,7 +30,7 @@ func matchesFile(globs []string, name string) bool {
 }
 
 // PackMatches writes, in path order, the regular files below dir that match, and counts those
-// that do not fit. A link stands for its target if that is a regular file below dir.
+// that do not fit or may not be read. A link stands for its target if that is a regular file below dir.
 func PackMatches(to io.Writer, dir string, globs []string, maxFiles int, maxBytes int64) (omitted int, err error) {
 	type source struct {
 		full string
@@ -54,11 +54,20 @@ func PackMatches(to io.Writer, dir string, globs []string, maxFiles int, maxByte
 	}
 	archive := tar.NewWriter(to)
 	for _, name := range slices.Sorted(maps.Keys(chosen)) {
-		file, err := openFile(chosen[name].full, packFlags)
-		if hasChanged(err) || errors.Is(err, fs.ErrPermission) { // Programs may run, and as other users.
+		if chosen[name].size == 0 { // It needs no right to read.
+			if err := packFile(archive, &tar.Header{Name: name}, nil); err != nil {
+				return omitted, err
+			}
 			continue
 		}
-		if err != nil {
+		file, err := openFile(chosen[name].full, packFlags)
+		switch { // Programs may run, and as other users.
+		case hasChanged(err):
+			continue
+		case errors.Is(err, fs.ErrPermission):
+			omitted++
+			continue
+		case err != nil:
 			return omitted, err
 		}
 		info, err := file.Stat()

@@ -106,11 +106,26 @@ func (p *packer) packEntry(folder *os.File, base, name string) error {
 			defer func() { _ = file.Close() }()
 			return p.packOpen(file, name)
 		}
+		if kind == unix.S_IFREG && stat.Size == 0 && errors.Is(err, fs.ErrPermission) {
+			return p.packEmpty(&stat, name)
+		}
 	}
 	if hasChanged(err) {
 		return nil
 	}
 	return describe("pack", name, err)
+}
+
+// packEmpty needs no right to read the file.
+func (p *packer) packEmpty(stat *unix.Stat_t, name string) error {
+	header := &tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: int64(stat.Mode) & 0o777, ModTime: time.Unix(stat.Mtim.Unix()), Format: tar.FormatPAX}
+	id := fileID{uint64(stat.Dev), stat.Ino} //nolint:unconvert // The device's type differs between systems.
+	if first := p.firstNames[id]; first != "" {
+		header.Typeflag, header.Linkname = tar.TypeLink, first
+	} else if stat.Nlink > 1 {
+		p.firstNames[id] = name
+	}
+	return p.archive.WriteHeader(header)
 }
 
 // packFlags open nothing else, and never wait, if a file has become a link, a FIFO or a terminal.

@@ -24,6 +24,8 @@ type notebook struct {
 	sandbox runtimes.Live
 	kernels *kernels.Kernels
 	base    kernels.Cell
+	// ignoresInterrupts says so of its cells.
+	ignoresInterrupts bool
 }
 
 func start(t *testing.T, runtime, language string) notebook {
@@ -42,13 +44,18 @@ func startOn(t *testing.T, runtime runtimes.Runtime, language string, memory *ru
 	must.Succeed(t, err)
 	t.Cleanup(func() { must.Succeed(t, sandbox.Destroy(context.WithoutCancel(t.Context()))) })
 	live := sandbox.(runtimes.Live)
-	return notebook{live, kernels.New(live), kernels.Cell{
+	return notebook{sandbox: live, kernels: kernels.New(live), base: kernels.Cell{
 		Language: language, Context: "main", BaseEnv: []string{"PYTHONUNBUFFERED=adaptive", "OPENBLAS_NUM_THREADS=1", "BASE=base"},
 	}}
 }
 
 func (n notebook) in(name string) notebook {
 	n.base.Context = name
+	return n
+}
+
+func (n notebook) stubborn() notebook {
+	n.ignoresInterrupts = true
 	return n
 }
 
@@ -63,6 +70,7 @@ func (n notebook) with(cell kernels.Cell) notebook {
 func (n notebook) try(ctx context.Context, code string) (kernels.Outcome, error) {
 	cell := n.base
 	cell.Code, cell.Timeout, cell.OutputBytes = code, cmp.Or(cell.Timeout, patient), cmp.Or(cell.OutputBytes, 1<<20)
+	n.kernels.BePatient(n.ignoresInterrupts)
 	return n.kernels.Run(ctx, cell)
 }
 

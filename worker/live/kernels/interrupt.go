@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/sandpit-run/sandpit/runtimes"
@@ -15,12 +16,14 @@ import (
 //go:embed drivers/signal.sh
 var signalScript string
 
-// escalation is what a cell is sent until it ends. After the last, its interpreter is killed with all that it has started.
-var escalation = []struct {
+type step struct {
 	// interpreter is the signal for that, and children the one for the processes that the cell has started.
 	interpreter, children string
 	wait                  time.Duration
-}{
+}
+
+// escalation is what a cell is sent until it ends. After the last, its interpreter is killed with all that it has started.
+var escalation = []step{
 	{"INT", "INT", time.Second},
 	{"INT", "KILL", time.Second},
 	{"INT", "KILL", 3 * time.Second},
@@ -28,10 +31,15 @@ var escalation = []struct {
 	{"KILL", "KILL", 10 * time.Second},
 }
 
+// answerLimit is the wait for a driver that has not begun its cell, and interruptLimit bounds a whole interrupt. Tests raise them.
+var answerLimit, interruptLimit = 5 * time.Second, callLimit
+
 // interrupt ends the cell, and reports whether that took its interpreter. With no began, the cell was never sent.
 func (r *run) interrupt(ctx context.Context, began *begin, fresh bool) (killed bool, err error) {
-	ctx, cancel := context.WithTimeout(ctx, callLimit)
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	// A command waits for the thaw of a frozen sandbox, which must not cost the cell its context.
+	r.thawed = sync.OnceFunc(func() { time.AfterFunc(interruptLimit, cancel) })
 	switch {
 	case began != nil:
 		if r.escalate(ctx, *began) && !r.gone {
@@ -41,14 +49,15 @@ func (r *run) interrupt(ctx context.Context, began *begin, fresh bool) (killed b
 		if r.answers() {
 			return false, nil
 		}
+		_ = r.signal(ctx, begin{}, "0", "0") // This only waits for a thaw.
 		// It is busy with something earlier, such as a cell that was running when a snapshot was taken.
 		r.sendInterrupt()
 		if r.process.Signal(ctx, "SIGINT") == nil && r.answers() {
 			return false, nil
 		}
 	}
-	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), callLimit)
-	defer cancel()
+	ctx, cancelKill := context.WithTimeout(context.WithoutCancel(ctx), callLimit)
+	defer cancelKill()
 	if err := r.process.Kill(ctx); err != nil {
 		return true, err
 	}
@@ -57,7 +66,7 @@ func (r *run) interrupt(ctx context.Context, began *begin, fresh bool) (killed b
 
 // escalate reports whether the reader has left, and the cell's processes are dead.
 func (r *run) escalate(ctx context.Context, began begin) bool {
-	for _, step := range escalation {
+	for _, step := range r.escalation {
 		r.sendInterrupt()
 		if r.signal(ctx, began, step.interpreter, step.children) != nil && step.interpreter == "INT" {
 			_ = r.process.Signal(ctx, "SIGINT") // If it fails, the next step follows.
@@ -76,7 +85,7 @@ func (r *run) answers() bool {
 	case <-r.begun:
 		return true
 	case <-r.read:
-	case <-time.After(5 * time.Second):
+	case <-time.After(answerLimit):
 	}
 	return false
 }
@@ -104,9 +113,10 @@ func (r *run) signal(ctx context.Context, began begin, interpreter, children str
 	process, err := r.sandbox.Start(ctx, command)
 	if err != nil {
 		command.User = ""
-		if process, err = r.sandbox.Start(ctx, command); err != nil {
-			return err
-		}
+		process, err = r.sandbox.Start(ctx, command)
+	}
+	if r.thawed(); err != nil {
+		return err
 	}
 	outcome, err := process.Wait(ctx)
 	if err == nil && outcome.ExitCode >= 126 {

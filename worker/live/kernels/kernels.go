@@ -60,6 +60,8 @@ type Outcome struct {
 type Kernels struct {
 	sandbox runtimes.Live
 	forks   atomic.Int64
+	// escalation is a field for the sake of tests.
+	escalation []step
 
 	mutex sync.Mutex
 	// known only saves looking for an interpreter. It may have ended since.
@@ -82,7 +84,7 @@ type interpreter struct {
 
 // New also takes on the interpreters that the sandbox has already.
 func New(sandbox runtimes.Live) *Kernels {
-	return &Kernels{sandbox: sandbox, known: map[string]*interpreter{}}
+	return &Kernels{sandbox: sandbox, escalation: escalation, known: map[string]*interpreter{}}
 }
 
 // Forked says that the sandbox is a copy. Each interpreter then reseeds its random numbers before its next cell.
@@ -128,7 +130,7 @@ func (k *Kernels) try(ctx context.Context, cell Cell, language language, request
 	if in.forks != forks {
 		request.Seed = newSeed()
 	}
-	r := newRun(k.sandbox, in, language, cell, request)
+	r := k.newRun(in, language, cell, request)
 	outcome, err := r.toEnd(ctx)
 	if r.end != nil && r.end.Refused == "" {
 		in.forks = forks

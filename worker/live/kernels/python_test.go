@@ -104,7 +104,7 @@ func TestPython(t *testing.T) {
 
 	t.Run("is lost", func(t *testing.T) {
 		plain := python.in("plain").with(kernels.Cell{BaseEnv: []string{"PYTHONPATH=/tmp/plain"}})
-		if got := plain.cancels(t, "import signal, time\nsignal.signal(2, signal.SIG_IGN)\nprint()\ntime.sleep(1000)"); !got.Cell.Lost {
+		if got := plain.stubborn().cancels(t, "import signal, time\nsignal.signal(2, signal.SIG_IGN)\nprint()\ntime.sleep(1000)"); !got.Cell.Lost {
 			t.Error("an interpreter that ignores an interrupt was not lost")
 		}
 		if got := plain.run(t, "import os\nprint('last')\nos._exit(4)"); !got.Cell.Lost || got.Cell.Count != 1 || got.ExitCode != 4 || said(got) != "last\n" {

@@ -33,6 +33,10 @@ type run struct {
 	request  request
 	id       string
 
+	escalation []step
+	// thawed starts the clock of an interrupt.
+	thawed func()
+
 	// inputs are written to the interpreter in order.
 	inputs chan string
 	// begun gets what the driver has said once it is ready, and gapped is closed if that may have been missed.
@@ -62,11 +66,11 @@ type stream struct {
 
 const stdout, stderr = 0, 1
 
-func newRun(sandbox runtimes.Live, in *interpreter, language language, cell Cell, request request) *run {
+func (k *Kernels) newRun(in *interpreter, language language, cell Cell, request request) *run {
 	r := &run{
-		sandbox: sandbox, in: in, process: sandbox.Process(in.id), language: language, cell: cell, request: request, id: rand.Text()[:8],
-		inputs: make(chan string, 4+len(escalation)), begun: make(chan begin, 1), gapped: make(chan struct{}), read: make(chan struct{}),
-		complaint: capture{limit: 1 << 10},
+		sandbox: k.sandbox, in: in, process: k.sandbox.Process(in.id), language: language, cell: cell, request: request, id: rand.Text()[:8],
+		inputs: make(chan string, 4+len(k.escalation)), begun: make(chan begin, 1), gapped: make(chan struct{}), read: make(chan struct{}),
+		complaint: capture{limit: 1 << 10}, escalation: k.escalation,
 	}
 	for i := range r.streams {
 		r.streams[i] = stream{kept: capture{limit: cell.OutputBytes}, splitter: splitter{

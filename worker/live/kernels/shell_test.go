@@ -84,7 +84,7 @@ func TestShell(t *testing.T) {
 		shell.cancels(t, "yes")
 		shell.cancels(t, "sudo sh -c 'trap \"\" INT; echo; sleep 1003'")
 		shell.want(t, sleepers+"; jobs -r | grep -c 1001", "1001\n1002\n1\n")
-		if shell.cancels(t, "trap '' INT; echo; while :; do sleep 1003; done").Cell.Lost {
+		if shell.stubborn().cancels(t, "trap '' INT; echo; while :; do sleep 1003; done").Cell.Lost {
 			t.Error("a shell that ignores an interrupt lost its state")
 		}
 		shell.want(t, showState+"; "+sleepers, state+"1001\n1002\n")
