@@ -109,16 +109,3 @@ func TestCellsKeepUp(t *testing.T) {
 		})
 	}
 }
-
-func TestAnnouncedTakesAreWarmAndLeaveNothingOver(t *testing.T) {
-	withCells(t, func(r fixture) {
-		usual := r.seen().live
-		done := r.Expect(runtimes.Docker, python, 30)
-		time.Sleep(time.Second)
-		r.expect("warm", r.together(30, func() *Lease { return r.job(python, "") }), 30)
-		done()
-		r.Expect(runtimes.Docker, python, 30)()
-		time.Sleep(10 * time.Minute)
-		r.expect("sandboxes", r.seen().live, usual)
-	})
-}

@@ -21,8 +21,6 @@ const (
 	minKept = 2
 	// maxKeptCells bounds how many slots have a cell ready before any job has come.
 	maxKeptCells = 8
-	// maxExpected bounds the cells that are started for announced takes.
-	maxExpected = 64
 	// maxLearned bounds the specs that are held ready besides those given to Keep, as each job may bring its own.
 	maxLearned = 16
 
@@ -44,13 +42,11 @@ type demand struct {
 	recent []time.Time
 	peak   int
 	peakAt time.Time
-	// expected counts the takes that Pool.Expect has announced, and that are yet to come.
-	expected int
 }
 
 // record notes that a job took a fresh sandbox.
 func (d *demand) record(now time.Time) {
-	d.takes, d.expected = d.takes+1, max(d.expected-1, 0)
+	d.takes++
 	for len(d.recent) > 0 && now.Sub(d.recent[0]) >= burstWindow {
 		d.recent = d.recent[1:]
 	}
@@ -170,9 +166,6 @@ func (p *Pool) grant(subpools []*subpool, leftMB int, now time.Time) int {
 		}
 		if s.demand.kept && s.light() && !s.spec.Live {
 			wanted[i] = max(wanted[i], min(p.config.Slots, maxKeptCells)+1)
-		}
-		if s.light() && !s.custom() {
-			wanted[i] = max(wanted[i], min(s.demand.expected, maxExpected))
 		}
 	}
 	for granted := true; granted; {

@@ -109,27 +109,6 @@ func (p *Pool) Keep(runtime string, spec runtimes.Spec) {
 	p.wake()
 }
 
-// Expect announces that so many sandboxes of a spec will soon be taken. Cheap ones are then started meanwhile, with what CPU and
-// memory jobs leave. Call done once they have been taken, or will not be.
-func (p *Pool) Expect(runtime string, spec runtimes.Spec, count int) (done func()) {
-	place, err := p.place(runtime, spec)
-	if err != nil {
-		return func() {} // Acquire reports it.
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s := p.subpoolFor(place)
-	s.demand.expected += count
-	s.demand.lastUse = time.Now()
-	takesBefore := s.demand.takes
-	p.wake()
-	return func() {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		s.demand.expected = max(s.demand.expected-max(count-(s.demand.takes-takesBefore), 0), 0)
-	}
-}
-
 // Run keeps the pool filled until ctx ends. Then it removes every sandbox, leased ones too, and reports
 // any that it had to leave to a janitor.
 func (p *Pool) Run(ctx context.Context) error {

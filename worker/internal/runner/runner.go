@@ -153,7 +153,6 @@ func (r *Runner) Run(ctx context.Context, request Request, result *jobs.Result) 
 	run.listTests()
 	err := run.openBase(ctx)
 	if err == nil {
-		defer run.expectTests()()
 		err = run.runSteps(ctx)
 	}
 	run.turn.Abandon(ctx)

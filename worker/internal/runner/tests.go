@@ -96,14 +96,6 @@ func (r *Run) listTests() {
 	}
 }
 
-// expectTests has the tests' sandboxes started during the build, which seldom keeps every CPU busy.
-func (r *Run) expectTests() (done func()) {
-	if len(r.request.Tests) == 0 || r.request.onlyTests() || r.request.ReuseKey != "" {
-		return func() {}
-	}
-	return r.runner.Pool.Expect(r.request.Runtime, r.spec(r.request.TestStep(r.request.Tests[0])), len(r.request.Tests))
-}
-
 func skipped(test plan.Test) jobs.TestResult {
 	return jobs.TestResult{Name: test.Name, Status: jobs.StatusCancelled, Reason: jobs.ReasonSkipped}
 }
