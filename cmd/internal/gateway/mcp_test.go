@@ -114,6 +114,8 @@ func testTools(t *testing.T, client apiClient) {
 	equal(t, "long arguments", m.call(ctx, "run_code", arguments{"code": "#" + strings.Repeat("<", 10_000) + "\nprint(input() == '<\\0é' * 10_000)", "stdin": long}),
 		"succeeded: exit code 0\n--- stdout ---\nTrue\n")
 
+	contains(t, m.call(ctx, "run_command", arguments{"command": "wc -c", "stdin": strings.Repeat("x", 8<<20+1)}), "no lasting sandbox", "---\n8388609\n")
+
 	contains(t, m.call(ctx, "write_file", arguments{"path": "../a", "content": ""}), "<error>", "path")
 	contains(t, m.call(ctx, "run_command", arguments{"command": "true", "workspace": "a.b"}), "<error>workspace")
 	contains(t, m.call(ctx, "run_command", arguments{"command": "true", "language": "cobol"}), "<error>rejected", "cobol")

@@ -182,6 +182,11 @@ func (c toolCall) changeFiles(ctx context.Context, before workspaceState, files 
 // place finds or makes the program's sandbox.
 func (c toolCall) place(ctx context.Context, before workspaceState, p program) (next step, err error) {
 	wanted := p.needs()
+	// A plain job takes more, such as a larger stdin.
+	trial, _ := p.in(sandbox{ID: "any", Language: wanted.Language}, nil)
+	if err := trial.Validate(); err != nil {
+		return step{}, &noSandboxError{err.Error()}
+	}
 	var others []sandbox
 	if !before.expired {
 		others = slices.Clone(before.sandboxes)
