@@ -1,11 +1,13 @@
 package gateway_test
 
 import (
+	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
@@ -16,6 +18,9 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker"
 )
+
+// steadyLease keeps a loaded machine from costing a test its sandboxes.
+var steadyLease = broker.Topology{Lease: time.Minute}
 
 // notebook calls the tools in one named workspace, through two gateways in turn.
 type notebook struct {
@@ -55,7 +60,7 @@ func TestMCPIsACodeInterpreter(t *testing.T) {
 	t.Parallel()
 	client := startGateway(t, gateway.Config{})
 	other, control := client.anotherGateway(t, gateway.Config{}), client.Broker.Sandboxes()
-	config := worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 2, SandboxOvercommit: 100}
+	config := worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 2, SandboxOvercommit: 100, Topology: steadyLease}
 	config.Offer.Egress = map[string][]string{jobs.DefaultQueue: {"packages.test"}}
 	client.Worker(t, config)
 	open := func(t *testing.T, name string) *notebook {
@@ -135,11 +140,15 @@ func TestMCPIsACodeInterpreter(t *testing.T) {
 	})
 
 	t.Run("a session's end gives its room back", func(t *testing.T) {
-		m, before := client.model(t), len(unended(t, nil))
+		m := client.model(t)
+		hash := sha256.Sum256([]byte(m.ID()))
+		own := map[string]string{"mcp.workspace": fmt.Sprintf("%.8x", hash)}
 		contains(t, m.call(t.Context(), "run_command", arguments{"command": "true"}), "succeeded")
-		equal(t, "sandboxes", len(unended(t, nil)), before+1)
-		must.Succeed(t, m.Close())
-		equal(t, "sandboxes", len(unended(t, nil)), before)
+		equal(t, "sandboxes", len(unended(t, own)), 1)
+		testenv.Eventually(t, "the session is ended", func() bool {
+			return client.send(t, "DELETE /mcp", "", "Mcp-Session-Id", m.ID()).status == http.StatusNoContent
+		})
+		equal(t, "sandboxes", len(unended(t, own)), 0)
 	})
 
 	t.Run("a worker of the first release has no sandboxes", func(t *testing.T) {
@@ -150,6 +159,7 @@ func TestMCPIsACodeInterpreter(t *testing.T) {
 		const apart = "its variables and processes are not kept"
 		fresh, held := open(t, "plain"), open(t, "held")
 		held.command("x=set")
+		fresh.command("x=set")
 		// It stores a workspace as one archive, as all were in that release.
 		for _, n := range []*notebook{fresh, held} {
 			testenv.Eventually(t, "the worker is noticed", func() bool {
@@ -161,16 +171,18 @@ func TestMCPIsACodeInterpreter(t *testing.T) {
 			})
 		}
 		equal(t, "read_file", fresh.call("read_file", arguments{"path": "n"}), "42\n")
+		checkIn(store.WorkerReady)
+		fresh.call("run_command", arguments{"command": "true", "reset": true})
 		checkIn(store.WorkerStopped)
 		equal(t, "in a sandbox from before", held.command("echo $x $(cat n)"), printedOnly("set 42"))
-		testenv.Eventually(t, "the worker is forgotten", func() bool { return fresh.command("cat n") == printedOnly("42") })
+		testenv.Eventually(t, "the worker is forgotten", func() bool { return fresh.command("echo $x $(cat n)") == printedOnly("42") })
 	})
 }
 
 func TestAnIdleMCPSandboxGivesWayToAnother(t *testing.T) {
 	t.Parallel()
 	client := startGateway(t, gateway.Config{})
-	client.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 1, MaxSandboxes: 1})
+	client.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 1, MaxSandboxes: 1, Topology: steadyLease})
 	m := client.model(t)
 	run := func(workspace, command string) string {
 		return m.call(t.Context(), "run_command", arguments{"language": "bash", "workspace": workspace, "command": command})

@@ -30,7 +30,7 @@ func TestWithAWorker(t *testing.T) {
 	client := startGateway(t, gateway.Config{})
 	client = client.withToken(t, store.Token{Queues: []string{"default"}})
 	client.Worker(t, worker.Config{
-		Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 3, SandboxOvercommit: 100,
+		Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 3, SandboxOvercommit: 100, Topology: steadyLease,
 		Queues: []worker.Queue{{Name: "default", Weight: 1}, {Name: "other", Weight: 1}},
 	})
 	for name, test := range map[string]func(*testing.T, apiClient){

@@ -59,7 +59,8 @@ func TestLiveSandboxesOnTheCommandLine(t *testing.T) {
 	testenv.Image(t, "python")
 	dev := StartDev(t, "SANDPIT_NO_WORKER=true")
 	startWorker := func() *Call {
-		return dev.Shell(t).With("SANDPIT_RUNTIME=gvisor", "SANDPIT_RUNTIMES=gvisor", "SANDPIT_WARM=none", "SANDPIT_MEMORY_BUDGET_MB=4096").Start(nil, "worker")
+		return dev.Shell(t).With("SANDPIT_RUNTIME=gvisor", "SANDPIT_RUNTIMES=gvisor", "SANDPIT_WARM=none", "SANDPIT_MEMORY_BUDGET_MB=4096",
+			"SANDPIT_LEASE=60s").Start(nil, "worker")
 	}
 	worker := startWorker()
 	user := func(t *testing.T) *Shell {

@@ -44,8 +44,18 @@ func (s *scenario) wantSandbox(id, state, reason string) {
 	}
 }
 
+// killHolder also lets the worker's leases lapse, which spares the wait for that.
+func (s *scenario) killHolder(doomed *fleet.Worker) {
+	s.t.Helper()
+	doomed.Kill()
+	for _, table := range []string{"sandpit_sandboxes", "sandpit_jobs"} {
+		_, err := s.DB.Exec(s.t.Context(), "UPDATE "+table+" SET lease_until = now() WHERE worker = $1 AND lease_until IS NOT NULL", doomed.ID)
+		must.Succeed(s.t, err)
+	}
+}
+
 func TestAHolderDies(t *testing.T) {
-	s := newScenario(t, fleet.Config{Env: []string{patientLease}})
+	s := newScenario(t, fleet.Config{Env: []string{steadyLease}})
 	doomed := s.StartWorker()
 	s.CreateSandbox(fleet.SmallSandbox("box"))
 	s.say("saved", command("box", "write", "echo saved | tee file"))
@@ -55,7 +65,8 @@ func TestAHolderDies(t *testing.T) {
 	cell := s.awaitStart()
 	s.Submit(inShell(command("box", "waiting", "echo at the gate")))
 	s.StartWorker().AwaitReady()
-	doomed.Kill()
+	s.killHolder(doomed)
+	s.Start(nil, "janitor", "--schedule", "@every 1s")
 
 	s.wantSandbox("box", jobs.SandboxEnded, jobs.ReasonWorkerLost)
 	s.wantEnded("running", outcome{jobs.StatusError, "", 1}, jobs.ReasonWorkerLost)
@@ -73,8 +84,9 @@ func TestAHolderDies(t *testing.T) {
 }
 
 // One of its sandboxes ends while it sleeps, and one that lay paused in place moves.
+// The whole lease must pass, as the sleeper goes by its own clock too.
 func TestAWokenHolderServesNothing(t *testing.T) {
-	s := newScenario(t, fleet.Config{Env: []string{patientLease}})
+	s := newScenario(t, fleet.Config{Env: []string{steadyLease}})
 	sleeper := s.StartWorker()
 	for _, id := range []string{"lost", "moved"} {
 		s.CreateSandbox(fleet.SmallSandbox(id))
@@ -131,12 +143,12 @@ func TestADrainKeepsFilesAndTheJanitorKeepsTime(t *testing.T) {
 }
 
 func TestTheJanitorEndsTheSandboxOfADeadHolder(t *testing.T) {
-	s := newScenario(t, fleet.Config{Env: []string{patientLease}})
+	s := newScenario(t, fleet.Config{Env: []string{steadyLease}})
 	doomed := s.StartWorker()
 	s.CreateSandbox(fleet.SmallSandbox("box"))
 	s.Submit(command("box", "running", gated("").Code))
 	s.awaitStart()
-	doomed.Kill()
+	s.killHolder(doomed)
 	s.wantSwept()
 	s.wantSandbox("box", jobs.SandboxEnded, jobs.ReasonWorkerLost)
 	s.wantEnded("running", outcome{jobs.StatusError, "", 1}, jobs.ReasonWorkerLost)

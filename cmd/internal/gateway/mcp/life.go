@@ -183,20 +183,31 @@ func (c toolCall) keepAwake(ctx context.Context, job jobs.Job) (stop func()) {
 func (c toolCall) endUnless(ctx context.Context, sandboxes, spared []sandbox) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), tidyingTimeout)
 	defer cancel()
+	_ = c.end(ctx, slices.DeleteFunc(slices.Clone(sandboxes), func(s sandbox) bool {
+		return slices.ContainsFunc(spared, func(other sandbox) bool { return other.ID == s.ID })
+	}))
+}
+
+func (c toolCall) end(ctx context.Context, sandboxes []sandbox) (err error) {
 	for _, s := range sandboxes {
-		if !slices.ContainsFunc(spared, func(other sandbox) bool { return other.ID == s.ID }) {
-			_, _ = c.Broker.Sandboxes().End(ctx, c.Queue, s.ID)
+		if _, failure := c.Broker.Sandboxes().End(ctx, c.Queue, s.ID); !errors.Is(failure, broker.ErrNotFound) {
+			err = cmp.Or(err, failure)
 		}
 	}
+	return err
 }
 
 // endSession gives back the room of a session's own workspace. Named ones are for later sessions too.
-func (c toolCall) endSession(ctx context.Context) {
+func (c toolCall) endSession(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), tidyingTimeout)
 	defer cancel()
-	if steps, err := c.countSteps(ctx, 0); err == nil && steps > 0 {
-		if last, err := c.results.State(ctx, c.Queue, c.stepID(steps)); err == nil {
-			c.endUnless(ctx, sandboxesAfter(last), nil)
-		}
+	steps, err := c.countSteps(ctx, 0)
+	if err != nil || steps == 0 {
+		return err
 	}
+	last, err := c.results.State(ctx, c.Queue, c.stepID(steps))
+	if err != nil {
+		return err
+	}
+	return c.end(ctx, sandboxesAfter(last))
 }

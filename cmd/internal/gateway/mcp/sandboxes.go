@@ -129,7 +129,12 @@ func (c toolCall) runProgram(ctx context.Context, p program) (outcome, error) {
 	place := func(before workspaceState) (step, error) {
 		next, err := c.place(ctx, before, p)
 		if refused, ok := errors.AsType[*noSandboxError](err); ok {
-			return p.alone(before, refused.reason), nil
+			next = p.alone(before, refused.reason)
+			// A run on a copy is no step, and so would leave what reset is to drop.
+			if p.reset && next.onCopy {
+				c.endUnless(ctx, before.sandboxes, next.sandboxes)
+			}
+			return next, nil
 		}
 		return next, err
 	}
@@ -240,7 +245,7 @@ func (c toolCall) place(ctx context.Context, before workspaceState, p program) (
 func (p program) alone(before workspaceState, reason string) step {
 	next := step{job: p.Job, onCopy: p.Code != ""}
 	if !before.expired {
-		next.sandboxes = before.sandboxes
+		next.sandboxes = slices.DeleteFunc(slices.Clone(before.sandboxes), func(s sandbox) bool { return p.reset && s.isKindOf(p.needs()) })
 	}
 	lost := "its variables and processes"
 	if next.onCopy {

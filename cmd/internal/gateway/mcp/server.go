@@ -98,7 +98,7 @@ func (s Server) newSDKServer(versions []string) *sdk.Server {
 // ServeStream serves one client, which gets a workspace of its own, until its input or ctx ends.
 func (s Server) ServeStream(ctx context.Context, client Client, in io.Reader, out io.Writer) error {
 	call := toolCall{Server: s, Client: client, results: streamResults{s.Broker}, workspace: workspaceOf(rand.Text())}
-	defer call.endSession(ctx)
+	defer func() { _ = call.endSession(ctx) }() // Its sandboxes are otherwise paused, and expire.
 	transport := &sdk.IOTransport{Reader: io.NopCloser(in), Writer: nopWriteCloser{out}, MaxLineLength: MaxMessageBytes}
 	err := s.newSDKServer(nil).Run(call.newContext(ctx), transport)
 	if errors.Is(err, io.EOF) || ctx.Err() != nil {
@@ -143,7 +143,10 @@ func (s Server) endSession(c *web.Call) error {
 	if session == "" {
 		return web.Refuse(http.StatusBadRequest, "", "the header %s is missing", sessionHeader)
 	}
-	toolCall{Server: s, Client: Client{Queue: queue}, results: httpResults{c.Results, c}, workspace: workspaceOf(session)}.endSession(c.Context())
+	call := toolCall{Server: s, Client: Client{Queue: queue}, results: httpResults{c.Results, c}, workspace: workspaceOf(session)}
+	if err := call.endSession(c.Context()); err != nil {
+		return err
+	}
 	c.WriteHeader(http.StatusNoContent)
 	return nil
 }
