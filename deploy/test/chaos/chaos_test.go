@@ -72,8 +72,8 @@ func TestChaos(t *testing.T) {
 	if v.retried == 0 {
 		t.Error("no fault struck a running job, so the run shows nothing")
 	}
-	if v.commands[jobs.StatusSucceeded] == 0 || v.commands[jobs.StatusError] == 0 {
-		t.Error("no command succeeded, or no fault struck one, so the run shows nothing of live sandboxes")
+	if v.commands[jobs.StatusSucceeded] == 0 || v.endings[jobs.ReasonEnded] == len(s.live) {
+		t.Error("no command succeeded, or no fault struck a sandbox, so the run shows nothing of live sandboxes")
 	}
 }
 
