@@ -222,7 +222,7 @@ func (a *API) buildStatus(c call) error {
 
 // tagBuild gives a template its further tags. A job's id is used once, so asking again changes nothing.
 func (a *API) tagBuild(c call, result jobs.Result) error {
-	ctx, cancel := context.WithTimeout(c.Context(), patience)
+	ctx, cancel := context.WithTimeout(c.Context(), a.patience())
 	defer cancel()
 	names := strings.Fields(result.Labels[labelNames])
 	for i := 1; i < min(len(names), maxTags); i++ {

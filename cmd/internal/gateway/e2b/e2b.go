@@ -5,6 +5,7 @@
 package e2b
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,6 +14,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/singleflight"
 
@@ -59,7 +61,11 @@ type Settings struct {
 	Domain string
 	// PublicPorts lets a sandbox's ports be reached with no token, unless its creator says otherwise.
 	PublicPorts bool
+	// Patience bounds the wait for a sandbox or a template. It defaults to 55 s, as the SDKs give up after 60, and would not learn why.
+	Patience time.Duration
 }
+
+func (s Settings) patience() time.Duration { return cmp.Or(s.Patience, 55*time.Second) }
 
 // API is safe for concurrent use. All its fields are required.
 type API struct {
@@ -238,7 +244,7 @@ func (c call) done(err error) error {
 
 func (a *API) inside(queue, id string) sandboxio.Client {
 	return sandboxio.Client{Dial: func(ctx context.Context) (net.Conn, error) {
-		ctx, cancel := context.WithTimeout(ctx, patience)
+		ctx, cancel := context.WithTimeout(ctx, a.patience())
 		defer cancel()
 		return a.Sandboxes.Dial(ctx, queue, id)
 	}}

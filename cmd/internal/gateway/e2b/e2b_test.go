@@ -12,12 +12,15 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/e2b"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/worker"
 	"github.com/sandpit-run/sandpit/worker/plan"
@@ -37,7 +40,7 @@ func TestTheWire(t *testing.T) {
 	engine := testenv.Engine(t)
 	r.Worker(t, worker.Config{
 		Runtimes: []runtimes.Runtime{engine.Runtime(runtimes.GVisor)}, Images: engine, Queues: []worker.Queue{{Name: jobs.DefaultQueue, Weight: 1}, {Name: "other", Weight: 1}},
-		Offer: plan.Offer{Egress: map[string][]string{jobs.DefaultQueue: {"*.sandpit.test", "192.0.2.7"}}},
+		Topology: broker.Topology{Lease: time.Minute}, Offer: plan.Offer{Egress: map[string][]string{jobs.DefaultQueue: {"*.sandpit.test", "192.0.2.7"}}},
 	})
 	plain := startGateway(t, r, e2b.Settings{})
 	d := deployment{Rig: r, api: plain.withKey(t, r, jobs.DefaultQueue), stranger: plain.withKey(t, r, "other")}
@@ -280,10 +283,14 @@ func (d deployment) testExpiry(t *testing.T) {
 	}
 	expire(d.api.create(t, "base", ""), "has ended")
 
-	waking := d.api.create(t, "base", `, "autoPause": true, "autoResume": {"enabled": true}`)
+	creator := client{url: d.api.url}.withKey(t, d.Rig, jobs.DefaultQueue)
+	waking := creator.create(t, "base", `, "autoPause": true, "autoResume": {"enabled": true}`)
 	expire(waking, `"state":"paused"`)
 	waking.want(t, 200, "POST /process.Process/List", "{}", "sleep 9999")
 	d.api.want(t, 200, "GET "+waking.route, "", `"state":"running"`, `{"onTimeout":"pause","autoResume":true}`)
+	_, err := access.Revoke(t.Context(), d.Store, creator.headers[1])
+	must.Succeed(t, err)
+	waking.refuses(t, 401, "GET /health", "", "revoked")
 	d.api.want(t, 204, "DELETE "+waking.route, "")
 
 	cold := d.api.create(t, "base", `, "autoPause": true, "autoPauseMemory": false`)

@@ -44,7 +44,7 @@ func (v *visit) absolute(name string) (string, error) {
 	home := defaultHome
 	if v.user != defaultUser || v.sandbox.Labels[labelUser] != defaultUser {
 		info, err := v.inside.Files(v.user).Stat(v.Context(), "~")
-		if err != nil && !(path.IsAbs(name) && errors.Is(err, fs.ErrNotExist)) {
+		if err != nil && (!path.IsAbs(name) || !errors.Is(err, fs.ErrNotExist)) {
 			return "", err
 		}
 		home = info.Path
@@ -169,7 +169,7 @@ func (v *visit) handOver(m maker) error {
 		return nil
 	}
 	argv := append([]string{"/bin/sh", "-c", `chown -- "$0:$(id -g "$0")" "$@"`, v.user}, m.strangers...)
-	complaint, err := runToEnd(v.Context(), v.inside, jobs.Process{Command: jobs.Command{Argv: argv}, User: "root", Cwd: "/", TimeoutS: patience.Seconds()})
+	complaint, err := runToEnd(v.Context(), v.inside, jobs.Process{Command: jobs.Command{Argv: argv}, User: "root", Cwd: "/", TimeoutS: v.api.patience().Seconds()})
 	if complaint != "" {
 		return refuse(http.StatusInternalServerError, "cannot give the file to %s: %q", v.user, complaint)
 	}

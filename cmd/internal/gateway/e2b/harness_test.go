@@ -34,6 +34,7 @@ type client struct {
 
 func startGateway(t *testing.T, r *rig.Rig, settings e2b.Settings) client {
 	t.Helper()
+	settings.Patience = 2 * testenv.Patience
 	served, err := gateway.New(gateway.Config{
 		Ledger: r.Ledger, Broker: r.Broker, Store: r.Store, Log: r.Log, Patience: testenv.Patience, E2B: settings,
 		Sandboxes: &sandboxes.Control{Broker: r.Broker, Store: r.Store, Ledger: r.Ledger, Log: r.Log},

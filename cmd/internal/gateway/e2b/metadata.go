@@ -19,7 +19,9 @@ import (
 const (
 	metadataPrefix = "user.e2b."
 	notesFolder    = "/var/lib/e2b/metadata"
-	maxNoteBytes   = 256 << 10
+	maxNoteBytes   = 64 << 10
+
+	maxMetadataBytes, maxReplyMetadataBytes = 4 << 10, 16 << 20
 )
 
 // note holds only for the file as it was, since programs can replace that with another and leave the note.
@@ -39,7 +41,27 @@ func (v *visit) findNotes() bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
+// sizeOf counts something for each entry too, as that takes room however short it is.
+func sizeOf(metadata map[string]string) (size int) {
+	for key, value := range metadata {
+		size += len(key) + len(value) + 16
+	}
+	return size
+}
+
+// metadataOf leaves out what a program has made larger than the limit.
 func (v *visit) metadataOf(file jobs.FileInfo) (map[string]string, error) {
+	metadata, err := v.readMetadata(file)
+	if err != nil || sizeOf(metadata) > maxMetadataBytes {
+		return nil, err
+	}
+	if v.metadataBytes.Add(int64(sizeOf(metadata))) > maxReplyMetadataBytes {
+		return nil, invalid("the files have more than %d MiB of metadata together; ask for fewer", maxReplyMetadataBytes>>20)
+	}
+	return metadata, nil
+}
+
+func (v *visit) readMetadata(file jobs.FileInfo) (map[string]string, error) {
 	metadata, err := v.root().Attributes(v.Context(), file.Path, metadataPrefix)
 	if err = unlessRefusal(err); len(metadata) > 0 || err != nil || file.Type != jobs.TypeFile || !v.hasNotes() {
 		return metadata, err

@@ -44,7 +44,9 @@ func same(given, wanted string) bool { return hmac.Equal([]byte(given), []byte(w
 const (
 	labelPrefix = "e2b/"
 	// labelDoor marks the sandboxes that were made here.
-	labelDoor       = labelPrefix + "api"
+	labelDoor = labelPrefix + "api"
+	// labelKey is the id of the token that made it, with which its own tokens lapse.
+	labelKey        = labelPrefix + "key"
 	labelTemplate   = labelPrefix + "template"
 	labelUser       = labelPrefix + "user"
 	labelWorkdir    = labelPrefix + "workdir"

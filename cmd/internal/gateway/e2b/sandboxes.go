@@ -17,8 +17,6 @@ import (
 const (
 	// envdVersion is the oldest at which the SDKs use every feature that is served here.
 	envdVersion = "0.6.4"
-	// patience bounds the wait for a sandbox or a template. The SDKs give up after 60 s, and would not learn why.
-	patience = 55 * time.Second
 
 	// The first routes and those under /v2 have different default timeouts.
 	shortLifeS, longLifeS = 15, 300
@@ -158,13 +156,13 @@ func (a *API) create(defaultS float64) func(call) error {
 		if err := c.decode(&request); err != nil {
 			return err
 		}
-		ctx, cancel := context.WithTimeout(c.Context(), patience)
+		ctx, cancel := context.WithTimeout(c.Context(), a.patience())
 		defer cancel()
 		sandbox, err := a.translate(request, defaultS)
 		if err != nil {
 			return err
 		}
-		sandbox.Queue = c.queue
+		sandbox.Queue, sandbox.Labels[labelKey] = c.queue, c.Caller.ID
 		if sandbox.Network, err = a.network(ctx, c.queue, request.Network.outbound, request.Internet); err != nil {
 			return err
 		}
@@ -227,7 +225,7 @@ func (a *API) start(ctx context.Context, sandbox jobs.Sandbox, settings template
 	sandbox.ID = newID(sandbox.Queue)
 	lifeS := sandbox.TTLS
 	if settings.Start != "" || settings.Ready != "" {
-		sandbox.TTLS = max(lifeS, patience.Seconds())
+		sandbox.TTLS = max(lifeS, a.patience().Seconds())
 	}
 	if err := sandbox.Validate(); err != nil {
 		return connection{}, err
@@ -276,7 +274,7 @@ func (a *API) await(ctx context.Context, queue, id string) (jobs.SandboxState, e
 	case errors.Is(err, broker.ErrSandboxEnded):
 		err = refuse(http.StatusInternalServerError, "the sandbox ended as it started (%s): %s", state.Reason, state.Message)
 	case err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded):
-		err = refuse(http.StatusTooManyRequests, "the sandbox did not start within %v: the workers have no room, or are still fetching its image", patience)
+		err = refuse(http.StatusTooManyRequests, "the sandbox did not start within %v: the workers have no room, or are still fetching its image", a.patience())
 	}
 	return state, err
 }
@@ -355,7 +353,7 @@ func (a *API) connect(defaultS float64, onlyPaused bool) func(call) error {
 		if err = cmp.Or(lifeErr, err); err != nil {
 			return err
 		}
-		ctx, cancel := context.WithTimeout(c.Context(), patience)
+		ctx, cancel := context.WithTimeout(c.Context(), a.patience())
 		defer cancel()
 		status := http.StatusOK
 		switch {

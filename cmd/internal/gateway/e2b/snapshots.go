@@ -106,7 +106,7 @@ func (a *API) fork(c call) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(c.Context(), patience)
+	ctx, cancel := context.WithTimeout(c.Context(), a.patience())
 	defer cancel()
 	snapshot, err := a.Sandboxes.Snapshot(ctx, c.queue, state.ID, "")
 	if err != nil {
@@ -117,7 +117,9 @@ func (a *API) fork(c call) error {
 	group.SetLimit(8)
 	for i := range results {
 		group.Go(func() error {
-			sandbox := jobs.Sandbox{Queue: c.queue, From: snapshot.ID, TTLS: lifeS, OnTTL: state.OnTTL, Labels: maps.Clone(state.Labels)}
+			sandbox := jobs.Sandbox{Queue: c.queue, From: snapshot.ID, TTLS: lifeS, OnTTL: state.OnTTL, Labels: map[string]string{}}
+			maps.Copy(sandbox.Labels, state.Labels)
+			sandbox.Labels[labelKey] = c.Caller.ID
 			if started, err := a.start(ctx, sandbox, templateSettings{}); err != nil {
 				results[i].Error = a.explain(ctx, err)
 			} else {

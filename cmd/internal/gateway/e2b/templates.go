@@ -192,7 +192,7 @@ func (a *API) runStartCommand(ctx context.Context, state jobs.SandboxState, sett
 	}
 	complaint, err := runToEnd(ctx, inside, process(`until (eval "$0"); do sleep 0.2; done`, settings.Ready))
 	if complaint != "" || ctx.Err() != nil {
-		return refuse(http.StatusInternalServerError, "the template's ready command did not succeed within %v: %.300q", patience, cmp.Or(complaint, settings.Ready))
+		return refuse(http.StatusInternalServerError, "the template's ready command did not succeed within %v: %.300q", a.patience(), cmp.Or(complaint, settings.Ready))
 	}
 	return err
 }
@@ -212,11 +212,11 @@ func buildUUID(jobID string) string {
 	return uuid.NewSHA1(uuid.Nil, []byte(jobID)).String()
 }
 
-// tagsOf is empty for a name that has no template.
+// tagsOf counts NAME.x only if it was built here, as its build's id shows. Any other just has a dot in its name.
 func (a *API) tagsOf(ctx context.Context, queue, name string) (tags []tagInfo, err error) {
 	all, err := a.Store.Templates(ctx, queue)
 	for _, template := range all {
-		if tag, ok := strings.CutPrefix(template.Name, name+"."); ok {
+		if tag, ok := strings.CutPrefix(template.Name, name+"."); ok && strings.HasPrefix(template.BuildID, buildUUID(template.BuildID)) {
 			tags = append(tags, tagInfo{tag, buildUUID(template.BuildID), template.BuiltAt})
 		} else if template.Name == name {
 			tags = append(tags, tagInfo{defaultTag, buildUUID(template.BuildID), template.BuiltAt})
@@ -329,7 +329,7 @@ func (a *API) assignTags(c call) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(c.Context(), patience)
+	ctx, cancel := context.WithTimeout(c.Context(), a.patience())
 	defer cancel()
 	target, err := a.findTemplate(ctx, c.queue, request.Target)
 	if err != nil {

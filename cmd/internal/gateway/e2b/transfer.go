@@ -67,6 +67,9 @@ func upload(v *visit) (err error) {
 			metadata[strings.ToLower(key)] = values[0]
 		}
 	}
+	if sizeOf(metadata) > maxMetadataBytes {
+		return invalid("a file's metadata may have up to %d KiB", maxMetadataBytes>>10)
+	}
 	files, name := []written{}, v.Query.Get("path")
 	kind, parameters, _ := mime.ParseMediaType(v.Request.Header.Get("Content-Type"))
 	if kind != "multipart/form-data" {

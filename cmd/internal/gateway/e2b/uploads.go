@@ -37,7 +37,7 @@ func (a *API) offerUpload(c call) error {
 	if !hashForm.MatchString(hash) {
 		return invalid("the hash must be 16 to 64 hexadecimal digits")
 	}
-	if err := a.Broker.PutObject(c.Context(), c.queue, ticketObject(ticket), strings.NewReader(hash)); err != nil {
+	if err := a.Broker.PutObject(c.Context(), c.queue, ticketObject(ticket), strings.NewReader(hash+" "+c.Caller.ID)); err != nil {
 		return err
 	}
 	scheme := "http://"
@@ -53,15 +53,19 @@ func (a *API) receiveUpload(c *web.Call) error {
 	if c.Request.Method != http.MethodPut || jobs.CheckQueue(queue) != nil || jobs.CheckID(ticket) != nil {
 		return unknown
 	}
-	hash, err := a.readSmall(c.Context(), queue, ticketObject(ticket))
-	if errors.Is(err, broker.ErrNotFound) || errors.Is(err, broker.ErrUnknownQueue) || err == nil && !hashForm.Match(hash) {
+	text, err := a.readSmall(c.Context(), queue, ticketObject(ticket))
+	hash, key, _ := strings.Cut(string(text), " ")
+	if errors.Is(err, broker.ErrNotFound) || errors.Is(err, broker.ErrUnknownQueue) || err == nil && !hashForm.MatchString(hash) {
 		return unknown
+	}
+	if err == nil {
+		err = c.ActFor(key)
 	}
 	if err == nil {
 		err = a.Broker.DeleteObject(c.Context(), queue, ticketObject(ticket))
 	}
 	if err == nil {
-		err = a.Broker.PutObject(c.Context(), queue, filesObject(string(hash)), http.MaxBytesReader(nil, io.NopCloser(c.Body()), maxUploadBytes))
+		err = a.Broker.PutObject(c.Context(), queue, filesObject(hash), http.MaxBytesReader(nil, io.NopCloser(c.Body()), maxUploadBytes))
 	}
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		return refuse(http.StatusRequestEntityTooLarge, "the files are larger than the limit of %d GiB", maxUploadBytes>>30)

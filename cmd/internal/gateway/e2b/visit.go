@@ -10,10 +10,12 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/ports"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
+	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker/sandboxio"
 	"github.com/sandpit-run/sandpit/store"
@@ -37,6 +39,8 @@ type visit struct {
 	user string
 	// hasNotes says whether any file's metadata is kept in a note.
 	hasNotes func() bool
+	// metadataBytes counts what has been read for the reply.
+	metadataBytes atomic.Int64
 }
 
 type dataPlane struct{ daemon, interpreter *table[*visit] }
@@ -155,12 +159,15 @@ func (v *visit) admit(id string, port uint64) (err error) {
 	case !hasTraffic && (port == interpreterPort || !v.api.PublicPorts || v.sandbox.Labels[labelPublic] != yes):
 		err = refuse(http.StatusForbidden, "the header %s must have the sandbox's traffic access token", trafficHeader)
 	}
+	if err == nil {
+		err = v.ActFor(v.sandbox.Labels[labelKey])
+	}
 	if err != nil {
 		return err
 	}
 	v.queue, v.inside = v.sandbox.Queue, v.api.inside(v.sandbox.Queue, id)
-	// The gateway's budgets count by caller, and all of a queue's sandboxes are one.
-	v.Caller = access.Caller{Token: store.Token{ID: "e2b/" + v.queue, Queues: []string{v.queue}}}
+	// Whatever else the key reaches, the sandbox's tokens do not.
+	v.Caller = access.Caller{Token: store.Token{ID: v.sandbox.Labels[labelKey], Queues: []string{v.queue}}}
 	if v.user, _, _ = v.Request.BasicAuth(); v.Request.URL.Path == "/files" {
 		v.user = v.Query.Get("username")
 	}
@@ -183,14 +190,22 @@ func (a *API) lookUp(ctx context.Context, id string) (store.SandboxKey, error) {
 }
 
 func (v *visit) wake() error {
-	if stateOf(v.sandbox.State, v.sandbox.Reason) == stateRunning {
+	if v.sandbox.State == jobs.SandboxRunning {
 		return nil
+	}
+	ctx, cancel := context.WithTimeout(v.Context(), v.api.patience())
+	defer cancel()
+	if stateOf(v.sandbox.State, v.sandbox.Reason) == stateRunning {
+		// Sandpit has paused it, and it may come back with only its files.
+		state, err := v.api.await(ctx, v.queue, v.sandbox.ID)
+		if err != nil {
+			return err
+		}
+		return v.api.startSudo(ctx, state)
 	}
 	if v.sandbox.Labels[labelAutoResume] != yes {
 		return errGone
 	}
-	ctx, cancel := context.WithTimeout(v.Context(), patience)
-	defer cancel()
 	state, err := v.api.Sandboxes.Get(ctx, v.queue, v.sandbox.ID)
 	if err != nil {
 		return err

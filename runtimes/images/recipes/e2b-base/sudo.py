@@ -54,6 +54,10 @@ def run_for(caller: socket.socket) -> None:
     import subprocess
     import threading
 
+    # Root's sudo heeds no rule for the caller, so this serves only while the rule allows everything.
+    with open(RULE, encoding="utf-8") as rule:
+        if rule.read() != "user ALL=(ALL:ALL) NOPASSWD: ALL\n":
+            return
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     streams = socket.recv_fds(caller, 1, 3)[1]
     requests = caller.makefile("rb")
