@@ -73,6 +73,33 @@ SELECT queue, id, state, reason, worker, labels, created_at, ended_at, cpu_ms,
        started_at, expires_at, peak_memory_mb
 FROM sandpit_sandboxes;
 
+-- +goose StatementBegin
+-- It runs with its caller's rights, so only the views' owner can grant anything through it.
+CREATE OR REPLACE PROCEDURE sandpit_grant_views(reader name) LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT has_schema_privilege(reader, current_schema(), 'USAGE') THEN
+        EXECUTE format('GRANT USAGE ON SCHEMA %I TO %I', current_schema(), reader);
+    END IF;
+    EXECUTE format('GRANT SELECT ON job_history, job_steps, job_tests, job_limit_hits, job_attempts, job_egress, queue_status,
+                    worker_status, worker_pools, janitor_actions, janitor_sweeps, sandbox_history TO %I', reader);
+END $$;
+-- +goose StatementEnd
+
+-- +goose StatementBegin
+-- Whoever may read the history of jobs may read that of sandboxes.
+DO $$
+DECLARE
+    reader name;
+BEGIN
+    FOR reader IN
+        SELECT r.rolname FROM pg_class c, aclexplode(c.relacl) a JOIN pg_roles r ON r.oid = a.grantee
+        WHERE c.oid = 'job_history'::regclass AND a.privilege_type = 'SELECT' AND a.grantee <> c.relowner
+    LOOP
+        EXECUTE format('GRANT SELECT ON sandbox_history TO %I', reader);
+    END LOOP;
+END $$;
+-- +goose StatementEnd
+
 -- This stops no read or write. It makes an autovacuum give way, which the short waits below would not.
 LOCK TABLE sandpit_jobs IN SHARE UPDATE EXCLUSIVE MODE;
 

@@ -53,7 +53,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def echo_messages(self):
         key = self.headers["Sec-WebSocket-Key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
-        self.wfile.write(b"HTTP/1.1 101 Switching\rSet-Cookie: a=b\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n" + GREEDY)
+        self.wfile.write(b"HTTP/1.1 101 Switching\rSet-Cookie: a=b\r\n")
+        self.wfile.write(b"Connection: Upgrade\r\nUpgrade: websocket\r\n" + GREEDY)
         accept = base64.b64encode(hashlib.sha1(key.encode()).digest())
         self.wfile.write(b"Sec-WebSocket-Accept: " + accept + b"\r\n\r\n")
         while head := self.rfile.read(6):
