@@ -7,6 +7,7 @@ if [ ! -e /usr/bin/python ]; then
 	ln -s python3 /usr/bin/python
 	rm /usr/lib/python3.*/EXTERNALLY-MANAGED
 	printf '%s\n' '[global]' 'disable-pip-version-check = true' 'no-input = true' 'root-user-action = ignore' >/etc/pip.conf
+	python3 -m compileall -q -f -j0 --invalidation-mode unchecked-hash /usr/lib/python3.*
 fi
 
 # Every sandbox has a user of its own with the id 1000.
