@@ -22,7 +22,7 @@ with_programs := $(setup) test -- env TESTENV_PROGRAMS='$(test_programs)'
 # The linters include go vet.
 go_test := $(with_programs) GORACE=atexit_sleep_ms=0 go test -race -vet=off -count=1 -timeout 45m
 # These start many sandboxes or processes, or a browser.
-slow := /(deploy(/.*)?|jobs/python|runtimes/(conformance|docker|languages|microvm.*|verify)|worker(/(caches|egress|janitor))?|gateway(/dashboard)?)$$
+slow := /(deploy(/.*)?|jobs/python|runtimes/(conformance|docker|languages|microvm.*|verify)|worker(/(caches|egress|janitor|live/.*))?|gateway(/(dashboard|e2b))?)$$
 longest := /(conformance|secondhost)$$
 archive = sandpit-$(VERSION)-linux-$(ARCH)
 
