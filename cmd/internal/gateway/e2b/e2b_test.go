@@ -129,7 +129,11 @@ func (d deployment) testTemplates(t *testing.T) {
 	equal(t, "what the template left", box.run(t, `pwd; cat up; echo "$OF_TEMPLATE"; stat -c '%n %U %a' ~/my*/formats.py`),
 		"/app\nuser\nsay \"hi\" \\ C.UTF-8\n/home/user/my \"$code/formats.py user 755\n")
 	d.api.want(t, 204, "DELETE "+box.route, "")
+	// A template that only has a dot in its name is nobody's tag.
+	d.Run(t, jobs.Job{Language: "dockerfile", Code: "FROM base", BuildTemplate: &jobs.TemplateBuild{Name: "served.11"}})
 	d.api.want(t, 204, "DELETE /templates/served", "")
+	_, err := d.Store.Template(t.Context(), jobs.DefaultQueue, "served.11", 0)
+	must.Succeed(t, err)
 	d.api.refuses(t, 404, "DELETE /templates/served", "", "not found")
 
 	built := decode[struct{ BuildID string }](t, d.api.want(t, 202, "POST /v3/templates", `{"name": "bad"}`).body)

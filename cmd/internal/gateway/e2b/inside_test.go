@@ -85,7 +85,9 @@ func testSudo(t *testing.T, box sandbox) {
 	box.run(t, "until [ -S /dev/sudo.socket -o -e /tmp/needless ]; do sleep 0.1; done")
 	got := box.start(t, `cd /tmp; echo in | ~/my*/sudo.py sh -c 'cat; id -un; pwd; exit 5'`, "", "").rest(t)
 	contains(t, got.stdout+got.end, "in\nroot\n/tmp\n", `"exitCode":5`)
-	contains(t, box.as("nobody").start(t, "/home/user/my*/sudo.py -n true", `, "cwd": "/"`, "").rest(t).end, `"exitCode":1`)
+	box.run(t, `[ -e /tmp/needless ] || [ "$(stat -c %U:%a /dev/sudo.socket)" = user:600 ]`)
+	box.as("root").run(t, "echo >/etc/sudoers.d/user")
+	equal(t, "sudo without its rule", box.run(t, "~/my*/sudo.py -n id -un || echo refused"), "refused\n")
 }
 
 func testTerminals(t *testing.T, box sandbox) {
