@@ -50,8 +50,8 @@ func throughE2B(ctx context.Context, s *stack) error {
 			return send(ctx, http.MethodPost, gateway.url+"/process.Process/Start", start, header.Clone())
 		}, `"stdout":"` + base64.StdEncoding.EncodeToString([]byte("ok\n"))},
 	}
-	// The two take turns, so that both meet the same machine.
-	times, err := paced(ctx, 2*s.count(150), s.interval()/3, func(ctx context.Context, number int) (float64, error) {
+	// The two take turns, so that both meet the same machine, and neither waits for the other's command.
+	times, err := together(ctx, 2*s.count(100), 1, func(ctx context.Context, number int) (float64, error) {
 		door, began := doors[number%2], time.Now()
 		answer, err := door.call(ctx)
 		if err == nil && !bytes.Contains(answer, []byte(door.says)) {
