@@ -33,7 +33,7 @@ type Broker interface {
 	PublishWanted(queue, id string)
 	Tell(queue, id string, order broker.Order)
 	Ask(ctx context.Context, queue, id string, order broker.Order) error
-	DialSandbox(ctx context.Context, queue, id string) (net.Conn, error)
+	DialRunning(ctx context.Context, control broker.SandboxControl, queue, id string) (net.Conn, error)
 	ServeSandboxes(ctx context.Context, control broker.SandboxControl, subscribed func()) error
 	PullSandboxRequest(queue string, wait time.Duration) (*broker.SandboxRequest, error)
 	QueuedSandbox(ctx context.Context, queue, id string) (broker.Message, error)
@@ -383,16 +383,7 @@ func (c *Control) Want(ctx context.Context, queue, id string, seq uint64) (store
 
 // Dial connects to a sandbox's holder, for package sandboxio. It resumes a paused sandbox, and waits for one that is queued or moving.
 func (c *Control) Dial(ctx context.Context, queue, id string) (net.Conn, error) {
-	for pause := time.Duration(0); ; pause = min(2*pause+10*time.Millisecond, time.Second/2) {
-		conn, err := c.Broker.DialSandbox(ctx, queue, id)
-		if !errors.Is(err, broker.ErrNoHolder) {
-			return conn, err
-		}
-		sleep(ctx, pause)
-		if _, err := c.Resume(ctx, queue, id); err != nil {
-			return nil, err
-		}
-	}
+	return c.Broker.DialRunning(ctx, c, queue, id)
 }
 
 // Snapshots lists a sandbox's snapshots, or the queue's.

@@ -52,23 +52,26 @@ func (b *Broker) dialWithin(ctx context.Context, queue, id string, patience, abs
 	return link, nil
 }
 
-// SandboxIO gives the client of a sandbox's files, processes and ports. Its calls resume a paused sandbox, and wait for one that is queued or moving.
-func (b *Broker) SandboxIO(queue, id string) sandboxio.Client {
-	return sandboxio.Client{Dial: func(ctx context.Context) (net.Conn, error) {
-		for pause := time.Duration(0); ; pause = min(2*pause+10*time.Millisecond, time.Second/2) {
-			conn, err := b.DialSandbox(ctx, queue, id)
-			if !errors.Is(err, ErrNoHolder) {
-				return conn, err
-			}
-			select {
-			case <-time.After(pause):
-			case <-ctx.Done():
-			}
-			if _, err := b.Sandboxes().Resume(ctx, queue, id); err != nil {
-				return nil, err
-			}
+// DialRunning is DialSandbox, but has control resume a paused sandbox, and waits for one that is queued or moving.
+func (b *Broker) DialRunning(ctx context.Context, control SandboxControl, queue, id string) (net.Conn, error) {
+	for pause := time.Duration(0); ; pause = min(2*pause+10*time.Millisecond, time.Second/2) {
+		conn, err := b.DialSandbox(ctx, queue, id)
+		if !errors.Is(err, ErrNoHolder) {
+			return conn, err
 		}
-	}}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+		}
+		if _, err := control.Resume(ctx, queue, id); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// SandboxIO gives the client of a sandbox's files, processes and ports. Its calls go through DialRunning.
+func (b *Broker) SandboxIO(queue, id string) sandboxio.Client {
+	return sandboxio.Client{Dial: func(ctx context.Context) (net.Conn, error) { return b.DialRunning(ctx, b.Sandboxes(), queue, id) }}
 }
 
 // dialedLink makes all the requests, until it leaves.

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"net"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -126,8 +125,7 @@ func (l *linkListener) Close() error {
 // handle never waits for a link, so that none holds up another.
 func (l *linkListener) handle(msg *nats.Msg) {
 	request, ok := decodeLinkMessage(msg.Data)
-	// The reply goes out with our permissions, so it must not land in a queue or in the server's API.
-	if !ok || strings.HasPrefix(msg.Reply, "sandpit.") || strings.HasPrefix(msg.Reply, "$") || !l.serving() {
+	if !ok || forbiddenReply(msg) || !l.serving() {
 		return
 	}
 	reply := linkMessage{id: request.id}

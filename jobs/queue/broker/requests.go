@@ -136,9 +136,13 @@ func (b *Broker) Serve(ctx context.Context, records Records, subscribed func()) 
 	return nil
 }
 
+// forbiddenReply reports a request whose reply, which goes out with our permissions, would land in a queue or in the server's API.
+func forbiddenReply(msg *nats.Msg) bool {
+	return strings.HasPrefix(msg.Reply, "sandpit.") || strings.HasPrefix(msg.Reply, "$")
+}
+
 func (b *Broker) respond(ctx context.Context, msg *nats.Msg, records Records, large *semaphore.Weighted) {
-	// The reply goes out with our permissions, so it must not land in another queue or in the server's API.
-	if strings.HasPrefix(msg.Reply, "sandpit.") || strings.HasPrefix(msg.Reply, "$") {
+	if forbiddenReply(msg) {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)

@@ -85,8 +85,7 @@ func (b *Broker) call(ctx context.Context, subject string, request, answer any) 
 
 // answer replies with a value or an error. The cause of a fault of ours can name servers, and is left out.
 func (b *Broker) answer(msg *nats.Msg, value any, err error) {
-	// The reply goes out with our permissions, so it must not land in another queue or in the server's API.
-	if msg.Reply == "" || strings.HasPrefix(msg.Reply, "sandpit.") || strings.HasPrefix(msg.Reply, "$") {
+	if msg.Reply == "" || forbiddenReply(msg) {
 		return
 	}
 	if err != nil {
