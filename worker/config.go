@@ -23,6 +23,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/queues"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
@@ -108,6 +109,8 @@ type Store interface {
 	builds.Store
 	sandboxes.Store
 	live.Store
+	queues.Source
+	RegisterQueues(ctx context.Context, queues []string) error
 	Migrate(ctx context.Context) (version int64, err error)
 	CheckIn(ctx context.Context, worker store.Worker) (store.Neighbours, error)
 	Borrow(ctx context.Context, worker, host string, memoryMB int) (bool, error)

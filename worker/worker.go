@@ -24,6 +24,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/live"
+	"github.com/sandpit-run/sandpit/worker/queues"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
@@ -31,6 +32,7 @@ import (
 type Worker struct {
 	config     Config
 	host       runtimes.Host
+	catalog    *queues.Catalog
 	ledger     *ledger.Ledger
 	pool       *pool.Pool
 	slots      *capacity.Slots
@@ -50,7 +52,7 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &Worker{config: config, host: host, active: newRegistry()}
+	w := &Worker{config: config, host: host, catalog: queues.NewCatalog(config.Store), active: newRegistry()}
 	w.slots = w.newSlots(fixedSlots)
 	w.dispatcher = newDispatcher(config.Broker, config.Queues, w.slots)
 	w.ledger = &ledger.Ledger{
@@ -134,6 +136,7 @@ func (w *Worker) Run(ctx context.Context) error {
 	ledgerReady, controlReady := sync.OnceFunc(listening.Done), sync.OnceFunc(listening.Done)
 	group.Go(func() { poolErr = w.pool.Run(background) })
 	group.Go(func() { w.checker.Run(background) })
+	group.Go(func() { w.catalog.Run(background, w.config.Log) })
 	group.Go(func() { w.slots.Run(ctx) })
 	group.Go(func() {
 		defer ledgerReady()
@@ -165,6 +168,12 @@ func (w *Worker) prepare(ctx context.Context) error {
 			return err
 		}
 	}
+	if err := w.config.Store.RegisterQueues(ctx, w.config.queueNames()); err != nil {
+		return err
+	}
+	if err := w.catalog.Refresh(ctx); err != nil {
+		return err
+	}
 	if err := w.checkIn(ctx, nil); err != nil {
 		return err
 	}
@@ -176,7 +185,7 @@ func (w *Worker) prepare(ctx context.Context) error {
 const maxWarmQueues = 8
 
 func (w *Worker) keepWarm(ctx context.Context) error {
-	offer, queues := w.config.Offer, w.config.queueNames()
+	offer, names := w.config.Offer, w.config.queueNames()
 	for _, language := range w.config.Warm {
 		spec, err := offer.WarmSpec(language)
 		if err != nil {
@@ -191,7 +200,7 @@ func (w *Worker) keepWarm(ctx context.Context) error {
 			}
 		}
 		// Only a runtime with a fork server for each queue tells these apart.
-		for _, spec.Queue = range queues[:min(len(queues), maxWarmQueues)] {
+		for _, spec.Queue = range names[:min(len(names), maxWarmQueues)] {
 			w.pool.Keep(offer.DefaultRuntime, spec)
 		}
 	}
