@@ -7,10 +7,13 @@ import (
 )
 
 // JobFormat rises with each release that gives jobs new fields.
-const JobFormat = 2
+const JobFormat = 3
 
 // LayersFormat is the first whose workers know environments, live sandboxes, and workspaces that are kept as layers.
 const LayersFormat = 2
+
+// TenantsFormat is the first whose workers heed a queue's settings and quotas, and know secrets.
+const TenantsFormat = 3
 
 // FieldUnknownTo names a field of a valid job that a worker of that format does not know, or is empty.
 func FieldUnknownTo(format int, job jobs.Job) string {
