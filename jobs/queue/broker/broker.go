@@ -103,7 +103,7 @@ func parseSubject(subject string) (queue, id string) {
 }
 
 func unknownQueue(queue string) error {
-	return fmt.Errorf("%w: %q exists once a worker, dev or migrate has started with it in SANDPIT_QUEUES", ErrUnknownQueue, queue)
+	return fmt.Errorf("%w: %q; make it with `sandpit queue create`, or name it in a worker's SANDPIT_QUEUES", ErrUnknownQueue, queue)
 }
 
 func (b *Broker) stream(ctx context.Context, c channel, queue string) (jetstream.Stream, error) {

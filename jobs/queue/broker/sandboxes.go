@@ -32,10 +32,10 @@ func (b *Broker) ensureSandboxes(ctx context.Context, queue string, topology Top
 		topology.Replicas = like.Replicas
 	}
 	for _, c := range []channel{statesChannel, sandboxesChannel} {
-		config := newStream(c, queue)
+		config := topology.newStream(c, queue)
 		err := b.ensureStream(ctx, c, config, topology)
 		if lacksStorage(err) {
-			config.MaxBytes = 2 << 20
+			config.MaxBytes = leastStreamBytes
 			err = b.ensureStream(ctx, c, config, topology)
 		}
 		if err != nil {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -23,12 +24,20 @@ const (
 	DefaultLease           = 15 * time.Second
 )
 
+// NATS reserves each stream's cap in full. These are what a queue's six streams reserve together, by default and if it is small.
+const (
+	DefaultReserveBytes = DefaultMaxBytes + resultsMaxBytes + outputMaxBytes + cancelMaxBytes + 2*sandboxStreamBytes
+	SmallReserveBytes   = DefaultReserveBytes / 32
+)
+
 const (
 	consumerName    = "workers"
 	resultsMaxBytes = 512 << 20
 	outputMaxBytes  = 128 << 20
 	outputRetention = time.Hour
 	cancelMaxBytes  = 128 << 20
+	// leastStreamBytes holds the largest message that a server takes by default.
+	leastStreamBytes = 2 << 20
 	// requiredBucketBytes caps a bucket in an account that allows none without a cap.
 	requiredBucketBytes = 4 << 30
 	// A repeated job must reach a worker to be answered, so the server's own deduplication is all but off.
@@ -46,6 +55,10 @@ type Topology struct {
 	ResultRetention time.Duration
 	// Lease is how long a job stays with a silent worker.
 	Lease time.Duration
+	// ReserveBytes scales the caps of the six streams to about this sum, with at least 2 MiB each. MaxBytes still sets that of the jobs.
+	ReserveBytes int64
+	// Small is a ReserveBytes of SmallReserveBytes for the streams that must be made, and leaves the others as they are.
+	Small bool
 }
 
 // Ensure creates or updates a queue. Replicas may call it at the same time.
@@ -83,7 +96,13 @@ func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) er
 	}
 	// The jobs stream is last: once it accepts a job, all that its submitter needs exists.
 	for _, c := range []channel{resultsChannel, outputChannel, cancelChannel, jobsChannel} {
-		if err := b.ensureStream(ctx, c, newStream(c, queue), topology); err != nil {
+		config := topology.newStream(c, queue)
+		err := b.ensureStream(ctx, c, config, topology)
+		if lacksStorage(err) {
+			return fmt.Errorf("%w: NATS reserves each stream's cap in full, and has no %d MiB left for %s; raise its max_file_store, or give queues smaller caps",
+				err, config.MaxBytes>>20, config.Name)
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -123,12 +142,11 @@ func lacksStorage(err error) bool {
 func (b *Broker) ensureStream(ctx context.Context, c channel, fresh jetstream.StreamConfig, topology Topology) error {
 	stream, err := b.js.Stream(ctx, fresh.Name)
 	if errors.Is(err, jetstream.ErrStreamNotFound) {
-		config := topology.resize(c, fresh)
-		if (c == outputChannel || c == statesChannel) && config.Replicas == 1 && b.serverHasAsyncPersist() {
+		if (c == outputChannel || c == statesChannel) && fresh.Replicas == 1 && b.serverHasAsyncPersist() {
 			// Live output and states are conveniences; their syncs must not delay results.
-			config.PersistMode = jetstream.AsyncPersistMode
+			fresh.PersistMode = jetstream.AsyncPersistMode
 		}
-		_, err = b.js.CreateStream(ctx, config)
+		_, err = b.js.CreateStream(ctx, fresh)
 		return err
 	}
 	if err != nil {
@@ -142,7 +160,14 @@ func (b *Broker) ensureStream(ctx context.Context, c channel, fresh jetstream.St
 	return err
 }
 
-func newStream(c channel, queue string) jetstream.StreamConfig {
+func (t Topology) newStream(c channel, queue string) jetstream.StreamConfig {
+	if t.Small {
+		t.ReserveBytes = cmp.Or(t.ReserveBytes, SmallReserveBytes)
+	}
+	return t.resize(c, defaultStream(c, queue))
+}
+
+func defaultStream(c channel, queue string) jetstream.StreamConfig {
 	config := jetstream.StreamConfig{
 		Name:       c.stream(queue),
 		Subjects:   []string{c.subject(queue, ">")},
@@ -173,6 +198,10 @@ func newStream(c channel, queue string) jetstream.StreamConfig {
 func (t Topology) resize(c channel, config jetstream.StreamConfig) jetstream.StreamConfig {
 	if config.PersistMode != jetstream.AsyncPersistMode {
 		config.Replicas = cmp.Or(t.Replicas, config.Replicas)
+	}
+	if t.ReserveBytes > 0 {
+		share := float64(defaultStream(c, "").MaxBytes) / DefaultReserveBytes
+		config.MaxBytes = max(int64(math.Round(share*float64(t.ReserveBytes))), leastStreamBytes)
 	}
 	if c == jobsChannel {
 		config.MaxMsgs = cmp.Or(t.MaxJobs, config.MaxMsgs)
