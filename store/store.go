@@ -83,6 +83,7 @@ func (s *Store) Check(ctx context.Context) error {
 const readySQL = `
 WITH claimed AS (INSERT INTO sandpit_jobs SELECT * FROM sandpit_jobs WHERE false),
      kept AS (INSERT INTO sandpit_job_bodies SELECT * FROM sandpit_job_bodies WHERE false),
+     counted AS (INSERT INTO sandpit_usage_entries SELECT * FROM sandpit_usage_entries WHERE false),
      replaced AS (DELETE FROM sandpit_job_bodies WHERE false),
      committed AS (UPDATE sandpit_jobs SET status = status WHERE false)
 UPDATE sandpit_job_bodies SET result = result WHERE false`
