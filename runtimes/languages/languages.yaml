@@ -75,7 +75,7 @@ typescript:
 
 c:
   extensions: [.c]
-  image: &gcc-image sandpit/gcc:d8f88e59cf8c
+  image: &gcc-image sandpit/gcc:2d349ff50ff0
   shell: bash
   main: main.c
   build: [gcc, -std=gnu17, -O2, -pipe, -pthread, -o, main, main.c, -lm]

@@ -97,7 +97,26 @@
       #pragma GCC optimize("O3,unroll-loops")
       int main() { return std::system("grep -c termios.h headers >/dev/null && ! grep stl_vector.h headers"); }
 
-- name: SandboxFusion's flags use it too, and find OpenSSL and Boost
+- name: iostream is precompiled too, and other headers may follow it
+  job:
+    language: cpp
+    env: {SUNPRO_DEPENDENCIES: headers}
+    code: |
+      #include <iostream>
+      #include <bits/stdc++.h>
+      int main() { std::cout << std::map<int, int>{{1, 2}}[1] << std::system("grep -q stl_map.h headers && ! grep istream.tcc headers"); }
+  stdout: "20"
+
+- name: a macro that comes first still changes iostream
+  job:
+    language: cpp
+    code: |
+      #define _GLIBCXX_USE_CXX11_ABI 0
+      #include <iostream>
+      int main() { std::cout << sizeof(std::string); }
+  stdout: "8"
+
+- name: SandboxFusion's flags use stdc++.h too, and find OpenSSL and Boost
   job:
     language: cpp
     code: |
