@@ -1,5 +1,8 @@
 # Sandpit on one host: deploy/compose/make-env.sh && docker compose up --build --detach --scale worker=3
-# docs/deployment.md lists the settings, which go in .env.
+# The variables below go in .env, and anything else in docker-compose.override.yml. An empty port picks a free one.
+# Passwords become part of URLs, so keep to letters and digits. Postgres reads its own only when its volume is new.
+# SANDPIT_DOCKER_CONFIG is the absolute path of a folder with a config.json of logins; the image has no credential helpers.
+# The image for NATS must have wget.
 version: "2.4"
 
 x-service: &service

@@ -42,7 +42,9 @@ type Job struct {
 	Stdin       string            `json:"stdin,omitempty"`
 	StdinBase64 []byte            `json:"stdin_base64,omitempty"`
 	Env         map[string]string `json:"env,omitempty"`
-	// Artifacts are globs of the workspace files and folders to return.
+	// Artifacts are globs of the workspace files and folders to return. A folder stands for all files below it, and a glob
+	// that ends in a slash matches only folders. With * in its last part, a glob takes folders only if it matches no file.
+	// A link to a file in the workspace counts as that file. One to a folder is entered only if it is named before any wildcard.
 	Artifacts []string `json:"artifacts,omitempty"`
 
 	// Tests has the last step run once for each, from the files that the steps before it leave.
@@ -59,7 +61,9 @@ type Job struct {
 	Reuse string `json:"reuse,omitempty"`
 
 	KeepWorkspace bool `json:"keep_workspace,omitempty"`
-	// From names the finished job whose kept workspace this one starts from.
+	// From names the finished job whose kept workspace this one starts from. A file that is sent again keeps its mode,
+	// and its time too if the content is the same. Otherwise it becomes the newest, and other hard links keep the old content.
+	// Links on the way to a sent or removed path are followed, and the job is rejected if one leads out of the workspace.
 	From   string   `json:"from,omitempty"`
 	Remove []string `json:"remove,omitempty"`
 	// Caches replaces the language's package caches; empty but not nil means none.

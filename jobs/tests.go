@@ -11,9 +11,13 @@ type Test struct {
 	Name        string `json:"name,omitempty"`
 	Stdin       string `json:"stdin,omitempty"`
 	StdinBase64 []byte `json:"stdin_base64,omitempty"`
-	// Args follow the command's own.
+	// Args follow the command's own. A string command gets them as $1, $2 and so on. If it reads none of those, they are added
+	// to the simple command that it ends in: `./solve < in` runs as `./solve "$@" < in`, and in `./solve | sort` they go to sort.
+	// If it ends in anything else, such as done, fi or an eval, the job is rejected: write "$@" where they belong.
 	Args []string `json:"args,omitempty"`
 	// Expect or ExpectBase64 is compared with stdout, outside the sandbox. With neither, an exit code of 0 passes.
+	// The whole output is compared. It is wrong unread only if it is longer than the limit on output, than 1 MiB,
+	// and than 8 times the expected one, or twice for one above 2 MiB.
 	Expect       *string `json:"expect,omitempty"`
 	ExpectBase64 []byte  `json:"expect_base64,omitzero"`
 	// Limits are laid over the step's, key by key.

@@ -30,6 +30,8 @@ type batchCommand struct {
 func (*batchCommand) Help() string {
 	return `It prints a result a line, in the order of the file, with progress and a summary on stderr. A bad line gets a rejected result, and the rest go on. The flags override each job's fields. Ctrl-C cancels the jobs in flight. With no server set, the embedded stack runs for the length of the call.
 
+The file may also be a JSON array, or indented jobs one after another, but there a syntax error ends it. A full queue is waited out. A job that starts from an earlier line is submitted once that one has finished. If the file is run again, jobs that have an id and have ended give their first result, even if that is cancelled. The key of --reuse is made from the host, the user and the file's path.
+
 Examples:
 
 	sandpit batch jobs.jsonl > results.jsonl

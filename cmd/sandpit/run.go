@@ -31,6 +31,8 @@ type runCommand struct {
 func (*runCommand) Help() string {
 	return `It prints the output as it is written, and exits with the program's code: 124 after a timeout, 128+n after a signal, 137 when out of memory, and 125 if the job could not run. With tests it prints a table of them instead, and exits as the first that did not pass, or with 1 for a wrong answer. Ctrl-C cancels the job. With no server set, the embedded stack runs for the length of the call.
 
+In a folder, a link to one of its files becomes a copy, other links and special files are left out with a note, and empty folders are not sent. Artifacts replace files of the same name, but none can leave their folder, write through a link or enter .git. The files of tests may be UTF-8 or UTF-16, with any line ends: the program gets LF and no byte order mark, unless the file has a NUL byte. Tests that lie in the project are kept out of the workspace.
+
 Examples:
 
 	sandpit run hello.py

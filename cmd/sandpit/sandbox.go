@@ -119,7 +119,7 @@ type sandboxCreateCommand struct {
 }
 
 func (*sandboxCreateCommand) Help() string {
-	return `It waits until the sandbox runs. Unless --ttl says otherwise, that ends after 15 minutes.
+	return `It waits until the sandbox runs. Unless --ttl says otherwise, that ends after 15 minutes. The request, with its files, must fit one NATS message, which is 1 MiB by default; cp sends any size. If the command fails or is interrupted, it ends the sandbox, unless you gave that its id.
 
 Examples:
 

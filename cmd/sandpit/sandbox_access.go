@@ -34,7 +34,7 @@ type sandboxShellCommand struct {
 }
 
 func (*sandboxShellCommand) Help() string {
-	return `It works as ssh does, and exits with the shell's code. Typing ~. at the start of a line leaves at once. Unless stdin and stdout are both terminals, the shell gets none. Its output is not recorded, and it has no time limit but the sandbox's.
+	return `It works as ssh does, and exits with the shell's code. Typing ~. at the start of a line leaves at once. Unless stdin and stdout are both terminals, the shell gets none. Its output is not recorded, and it has no time limit but the sandbox's. If the sandbox moves to another worker with its memory, it attaches again within 2 minutes. It waits for one that was paused, and a key resumes that.
 
 Examples:
 
@@ -75,7 +75,7 @@ type sandboxCpCommand struct {
 }
 
 func (*sandboxCpCommand) Help() string {
-	return `It copies as cp -r does: into a target that is a folder, and with FOLDER/. only the content. A path in the sandbox starts at /workspace. Links that lead out of a folder from the sandbox are left out, with a note.
+	return `It copies as cp -r does: into a target that is a folder, and with FOLDER/. only the content. A path in the sandbox starts at /workspace. Links that lead out of a folder from the sandbox are left out, with a note, as are special files. It stops at 1,000,000 entries.
 
 Examples:
 
@@ -141,7 +141,7 @@ type sandboxForwardCommand struct {
 }
 
 func (*sandboxForwardCommand) Help() string {
-	return `It listens on 127.0.0.1, prints each address, and carries any TCP until Ctrl-C or the sandbox's end. Every user of this machine can connect meanwhile.
+	return `It listens on 127.0.0.1, prints each address, and carries up to 128 TCP connections at once, until Ctrl-C or the sandbox's end. Every user of this machine can connect meanwhile.
 
 Examples:
 

@@ -1,6 +1,14 @@
 #!/usr/bin/env bash
 # Makes images that stand in for the stock ones where no registry can be reached, out of the Debian packages on this
 # machine (deploy/setup.sh test installs them). Prints the settings that select them, as lines for .env.
+#
+#   deploy/compose/make-env.sh && deploy/compose/stand-ins.sh >>.env && . ./.env
+#   make build && bin/sandpit images
+#   docker build -t sandpit:local -f deploy/Dockerfile --build-arg PACKAGES= \
+#       --build-arg GO_IMAGE=$SANDPIT_BASE_IMAGE --build-arg BASE_IMAGE=$SANDPIT_BASE_IMAGE bin
+#   docker compose up --detach --scale worker=3
+#
+# Such a worker cannot build sandbox images, which is why the host does. Debian 12's NATS, 2.9, cannot sync on every write.
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 postgres_dir=$(find /usr/lib/postgresql -path '*/bin/initdb' -printf '%h\n' | sort --version-sort | tail -n 1)

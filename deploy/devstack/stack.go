@@ -1,6 +1,10 @@
 // Package devstack runs a private NATS server and a private Postgres for one process, with their data in one
 // directory. Both listen on loopback, ask for a password that only the directory's owner can read, and end with
 // the process.
+//
+// In the directory, lock admits one process at a time, and nats/ and postgres/ hold each server's data, password and last port.
+// Both servers sync each write. Live output is the one exception, so that it never holds up a result. If the disk fills,
+// they are restarted once there is room. As root, Postgres runs as the user postgres or nobody, even in a directory that this user cannot reach.
 package devstack
 
 import (

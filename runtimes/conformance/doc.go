@@ -9,4 +9,7 @@
 // On docker and gvisor the sandboxes are cells. TestContainers repeats a part with a container for each.
 // TestAbilities calls a sandbox directly, for what jobs do not use: processes, terminals, files and dialling in.
 // So do TestResize and TestPreloading.
+//
+// The suite stretches time limits, so that a busy machine passes; -exact holds the cases to their own. Under emulation, the cases of
+// processes, exits and environments, and those in other languages than Python and bash, run only with -all-emulated.
 package conformance

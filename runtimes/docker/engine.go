@@ -1,5 +1,3 @@
-// Package docker runs sandboxes as cells in a Docker container, or as containers of their own, on the host's kernel
-// or on gVisor. It is the only place that talks to the Docker daemon.
 package docker
 
 import (

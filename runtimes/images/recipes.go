@@ -2,6 +2,9 @@
 //
 // Packages are unpacked side by side, which is several times quicker than dpkg. The scripts in
 // recipes/ then enter them in dpkg's database and have it configure them, so that apt works in the image.
+//
+// A build uses the host's own Debian source and apt's proxy settings, or else Debian's archive, and checks signatures against keys/.
+// Builds share their downloads in ~/.cache/sandpit/images, which is safe to delete.
 package images
 
 import (

@@ -3,6 +3,18 @@
 // A machine boots the guest as init (package vminit) from a kernel and an initramfs (kernel), and
 // mounts its image, caches and shared folders as read-only disks (disk). All of those are made once
 // for a host (filecache). The program that runs the machine (monitor) is confined (jail).
+//
+// A cgroup inside the machine holds the limits, and the machine has about 128 MB and 6% more memory than that. The stream to the worker is
+// a virtio serial port under QEMU. Under Firecracker it is one vsock connection that init makes, after which the host stops listening.
+// Disks leave out devices, FIFOs, set-id bits and extended attributes.
+//
+// Each monitor has a random user id of its own, no capabilities, no environment, and its own namespaces. QEMU sees its kernel and disks and
+// the host's programs and libraries, all read-only, and runs under its -sandbox filter. Firecracker sees the jailer's root folder.
+// The cgroup sandpit-microvm/<id> holds the monitor to the machine's size and a little more. All machines together weigh as much as
+// one other top-level cgroup, so they cannot starve the worker. If the worker dies, the kernel kills them.
+//
+// A host's deployments share the folder cache. A file there goes once no machine holds it and it has not been used for a week,
+// or for a day if a newer version has replaced it.
 package microvm
 
 import (

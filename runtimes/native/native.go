@@ -1,5 +1,8 @@
 // Package native runs commands as plain child processes, as a baseline for benchmarks. It is no
 // sandbox: a program has the worker's user, files and network, and only time and output are limited.
+//
+// The limit on CPU time holds too, but misses processes that nobody waited for. The workspace is a temporary folder: /workspace, /caches
+// and /tmp/home are rewritten in arguments and variables, but not inside files.
 package native
 
 import (

@@ -1,5 +1,9 @@
 // Package verify proves on this host that a runtime's isolation and limits hold, by trying them from
 // inside real sandboxes.
+//
+// claims.go says what each probe proves. Where nothing stops them, probes take at most 256 MB of memory, 24 MB of disk, 64 processes,
+// 10,000 inotify instances, 64 message queues and a few seconds. On a host too busy to give the cpu probe a quarter of a core,
+// it passes whatever the cap. The probe for Docker's socket looks in /run, /var/run and at the top of each mount.
 package verify
 
 import (

@@ -1,5 +1,3 @@
-// Package janitor removes what workers leave behind, with no help from them. Any number of
-// janitors may sweep one deployment at once.
 package janitor
 
 import (

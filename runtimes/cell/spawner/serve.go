@@ -1,10 +1,5 @@
 //go:build linux
 
-// Package spawner makes cells, as the first process of a container that may mount and make namespaces.
-// It is trusted: it reads nothing that a cell writes, apart from passing on a dead guest's last words unparsed,
-// and skipping a thread's name to find its state. Of a layer it reads only the few files of /etc that it completes.
-// It passes a checkpoint on unparsed, and reads back only its own note in it.
-// Package cell describes the protocol.
 package spawner
 
 import (

@@ -1,7 +1,5 @@
 //go:build linux
 
-// Package agent is the guest's end of a sandbox's connection: the first process of a sandbox, which
-// lays out files, runs commands, watches their limits and cleans up after them. Package guest describes the protocol.
 package agent
 
 import (

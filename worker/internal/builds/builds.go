@@ -2,6 +2,11 @@
 //
 // Postgres holds each build, and says which job is making it. Sharing only saves work: whenever
 // it fails, a job builds for itself.
+//
+// A job waits for another's build for at most twice the sum of its timeout and its bound on starved time, plus 15 s.
+// After a build has failed, identical ones run side by side for a minute, as the cause may be passing. A queue keeps the 2,000 that were
+// used last, within 512 MB. The table is unlogged, so a crash or a failover of Postgres empties it. The key has the image's digest,
+// and each host makes its own default images, so builds in those are shared only among the workers of one host.
 package builds
 
 import (

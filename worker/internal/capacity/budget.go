@@ -1,4 +1,9 @@
 // Package capacity admits jobs by the memory that they may use, and by the CPU that they do use.
+//
+// A job reserves its largest step's memory and disk, its files, what earlier steps can leave, and six times a limit on output above 1 MiB.
+// Beyond a job for each slot, a worker pulls only with room for one of the default size, or of its jobs' average if that is less.
+// One replica at a time may borrow beyond its share of the host. The others make room within 3 s, as their jobs end,
+// and until then the host can be overcommitted by their shares.
 package capacity
 
 import (

@@ -2,6 +2,11 @@
 //
 // A layer is compressed with zstd, and lies in its queue's bucket in parts. Postgres has its hash, which is checked
 // before anything reads it, and says who holds it.
+//
+// A job stores only what it changed, over its parent's layers. The upper ones are merged now and then, so a line of any length stays quick.
+// In a cell, a workspace above 4 MB or 512 files is mounted, and a smaller one is copied in. A mounted file is copied when a job changes it,
+// which parts it from its other hard links. Those copies have room beside the step's disk: in memory for a workspace of up to 256 MB,
+// and otherwise on disk. A step that takes that room for new files fails with disk_full when it ends.
 package layers
 
 import (

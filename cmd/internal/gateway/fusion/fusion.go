@@ -1,4 +1,9 @@
 // Package fusion serves SandboxFusion's run_code API, which RL trainers call, by translating its requests into jobs.
+//
+// A program may hold three quarters of a queue's slots while no other needs them, and half until one of its cases has ended or rests.
+// If others need them, a new or slow program keeps to an equal part, and one whose last case ran for under 1 s need not. Programs whose
+// last case timed out get what is left, and together always a quarter. Memory is shared likewise. No running case is stopped for another,
+// and each gateway counts only its own requests.
 package fusion
 
 import (

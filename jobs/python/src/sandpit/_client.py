@@ -76,12 +76,19 @@ class Client:
 
     def upload(self, folder: folders.Folder, to: str = ".", *, git: bool = False, exclude: Iterable[str] = (),
                **fields: Any) -> Result:
-        """Put a folder into a kept workspace, for later jobs' `from_`. `fields` are those of the job that does it."""
+        """Put a folder into a kept workspace, for later jobs' `from_`. `fields` are those of the job that does it.
+
+        Modes, links and empty folders travel, and .git only with `git`. `exclude` has globs for names or relative
+        paths, and .gitignore is not read. It may take 64 MiB when compressed, and adds to an earlier one with `from_`.
+        """
         return folders.check_uploaded(self.run(**folders.upload_job(folder, to, git, exclude, fields)))
 
     def download(self, origin: Result | str, folder: folders.Folder, path: str = ".", *, git: bool = False,
                  max_mb: int = 4096, **fields: Any) -> dict[str, str]:
-        """Save a folder that a job kept. Give the entries that were unsafe and so left out, each with the reason."""
+        """Save a folder that a job kept. Give the entries that were unsafe and so left out, each with the reason.
+
+        It replaces files of the same name, writes through no link, and unpacks to at most `max_mb`.
+        """
         packed = folders.check_packed(self.run(**folders.download_job(origin, path, git, fields)))
         return folders.unpack(self.artifact(packed, folders.ARCHIVE), folder, git, max_mb)
 
@@ -102,7 +109,10 @@ class Client:
                 time.sleep(retries.pause_after(fault))
 
     def map(self, jobs: Iterable[Job], *, concurrency: int = 16) -> Iterator[Result]:
-        """Run jobs, at most `concurrency` at once, and yield their results in order. An invalid one is rejected."""
+        """Run jobs, at most `concurrency` at once, and yield their results in order. An invalid one is rejected.
+
+        `jobs` is read lazily, up to 8 times `concurrency` ahead.
+        """
         protocol.check_concurrency(concurrency)
         pool = ThreadPoolExecutor(concurrency)
         pending: deque[Future[Result]] = deque()
