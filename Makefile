@@ -87,7 +87,7 @@ dist: ## Pack both programs, the docs and the files for deploying them into dist
 	rm -rf '$(DIST)/$(archive)'
 	GOOS=linux GOARCH=$(ARCH) $(go_build) -o '$(DIST)/$(archive)/' $(programs)
 	cp -R README.md docs deploy/systemd deploy/Dockerfile '$(DIST)/$(archive)/'
-	cp -R --parents deploy/setup.sh runtimes/images/keys deploy/alerts/rules.yml '$(DIST)/$(archive)/'
+	cp -R --parents deploy/setup.sh runtimes/images/keys deploy/alerts/rules.yml deploy/examples store/cookbook.sql '$(DIST)/$(archive)/'
 	tar -C '$(DIST)' --owner=0 --group=0 --sort=name --remove-files -czf '$(DIST)/$(archive).tar.gz' '$(archive)'
 
 clean: ## Remove what was built

@@ -11,7 +11,7 @@ import (
 //go:embed cookbook.sql
 var cookbook string
 
-// Recipe is a question of the cookbook in docs/sql.md. A test keeps the two the same.
+// Recipe is a question of cookbook.sql, which docs/sql.md offers to operators.
 type Recipe struct{ Question, SQL string }
 
 // Cookbook lists the recipes, so that the benchmark can time them.

@@ -114,15 +114,17 @@ func TestTheCookbookAnswersItsQuestions(t *testing.T) {
 		"How do live sandboxes end?":                               "q expired 1 4 30",
 		"Which live sandboxes have had no command for an hour?":    "q idle w",
 	}
-	var documented []store.Recipe
-	for _, found := range regexp.MustCompile("(?s)### ([^\n]+)\n\n```sql\n(.*?)\n```").FindAllStringSubmatch(manual(t), -1) {
-		documented = append(documented, store.Recipe{Question: found[1], SQL: found[2]})
-		if got, want := ask(t, s, found[2]), answers[found[1]]; got != want || want == "" {
-			t.Errorf("%s\n got %s\nwant %s", found[1], got, want)
+	for _, recipe := range store.Cookbook() {
+		if got, want := ask(t, s, recipe.SQL), answers[recipe.Question]; got != want || want == "" {
+			t.Errorf("%s\n got %s\nwant %s", recipe.Question, got, want)
 		}
 	}
-	if len(documented) != len(answers) || !slices.Equal(documented, store.Cookbook()) {
-		t.Error("docs/sql.md, cookbook.sql and this test must hold the same recipes")
+	if len(store.Cookbook()) != len(answers) {
+		t.Error("cookbook.sql and this test must hold the same recipes")
+	}
+	shown := regexp.MustCompile("(?s)```sql\n-- ([^\n]+)\n(.*?)\n```").FindStringSubmatch(manual(t))
+	if shown == nil || !slices.Contains(store.Cookbook(), store.Recipe{Question: shown[1], SQL: shown[2]}) {
+		t.Errorf("docs/sql.md must show a recipe of cookbook.sql, and shows %q", shown)
 	}
 }
 

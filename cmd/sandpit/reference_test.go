@@ -26,7 +26,7 @@ Every setting is a flag and a variable. The flag wins, and an empty variable cou
 password as variables, since other users can read a process's flags.
 
 A time is written as ~90s~, ~12h~ or ~30d~, and MB means 2²⁰ bytes. Commas separate the entries of a list. Language profiles,
-limits and build rules are in the [config file](languages.md); each command's other flags are in [flags.md](flags.md).
+limits and build rules are in the [config file](config.md); each command's other flags are in [flags.md](flags.md).
 `
 
 const flagsIntroduction = `# Flags

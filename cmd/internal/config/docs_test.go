@@ -11,7 +11,7 @@ import (
 
 func TestTheManualsExamplesAreAccepted(t *testing.T) {
 	example := regexp.MustCompile("(?s)```(json|yaml)\n(.*?)```")
-	for _, page := range []string{"jobs", "languages", "builds"} {
+	for _, page := range []string{"jobs", "config", "builds", "workspaces"} {
 		text, err := os.ReadFile("../../../docs/" + page + ".md")
 		examples := example.FindAllStringSubmatch(string(text), -1)
 		if len(examples) == 0 {
@@ -19,7 +19,7 @@ func TestTheManualsExamplesAreAccepted(t *testing.T) {
 		}
 		for _, found := range examples {
 			if found[1] == "yaml" {
-				mustLoad(t, strings.ReplaceAll(found[2], "/srv/datasets", t.TempDir()))
+				mustLoad(t, found[2])
 				continue
 			}
 			job, err := jobs.Decode([]byte(found[2]))
@@ -30,5 +30,15 @@ func TestTheManualsExamplesAreAccepted(t *testing.T) {
 				t.Errorf("%s: %v", found[2], err)
 			}
 		}
+	}
+}
+
+func TestTheExampleConfigFileIsAccepted(t *testing.T) {
+	text, err := os.ReadFile("../../../deploy/examples/config.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := planWith(mustLoad(t, strings.ReplaceAll(string(text), "/srv/datasets", t.TempDir())), jobs.Job{Language: "php8", Code: "<?php"}); err != nil {
+		t.Error(err)
 	}
 }

@@ -22,12 +22,14 @@ import (
 	"github.com/sandpit-run/sandpit/worker"
 )
 
-// confined moves a test deployment to a NATS server with the permissions in the docs, and gives the URL of the user team.
+// confined moves a test deployment to a NATS server with the accounts of the example, and gives the URL of the user team.
 func confined(t *testing.T, r *rig.Rig) (url string) {
 	t.Helper()
+	accounts, err := os.ReadFile(filepath.Join(testenv.Root(t), "deploy/examples/nats-accounts.conf"))
+	must.Succeed(t, err)
 	file := filepath.Join(t.TempDir(), "nats.conf")
 	passwords := strings.NewReplacer("$SANDPIT_PASSWORD", "secret", "$TEAM_PASSWORD", "other")
-	must.Succeed(t, os.WriteFile(file, []byte(passwords.Replace(example(t, "access.md", "conf"))), 0o600))
+	must.Succeed(t, os.WriteFile(file, []byte(passwords.Replace(string(accounts))), 0o600))
 	options, err := server.ProcessConfigFile(file)
 	must.Succeed(t, err)
 	options.Host, options.Port, options.NoSigs, options.AuthTimeout = "127.0.0.1", server.RANDOM_PORT, true, testenv.Patience.Seconds()

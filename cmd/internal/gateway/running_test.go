@@ -54,7 +54,7 @@ func TestWithAWorker(t *testing.T) {
 }
 
 func testAgentLoop(t *testing.T, client apiClient) {
-	script := exec.Command("timeout", fmt.Sprint(2*testenv.Patience.Seconds()), "bash", "-c", example(t, "http.md", "bash"))
+	script := exec.Command("timeout", fmt.Sprint(2*testenv.Patience.Seconds()), filepath.Join(testenv.Root(t), "deploy/examples/edit-and-rerun.sh"))
 	script.Dir, script.Env = t.TempDir(), append(os.Environ(), "SANDPIT_URL="+client.url(), "SANDPIT_TOKEN="+client.token, "no_proxy=*")
 	output, err := script.CombinedOutput()
 	if err != nil || !bytes.HasPrefix(output, []byte("failed\n")) || !bytes.HasSuffix(output, []byte("\nsucceeded\n")) {

@@ -63,6 +63,22 @@ func TestTheManualsLinksLeadSomewhere(t *testing.T) {
 	}
 }
 
+// Words are counted as wc -w counts them. What is too much for the manual belongs in help texts, examples or the code.
+func TestTheManualsLengthIsBounded(t *testing.T) {
+	const most = 27000
+	root := testenv.Root(t)
+	pages, _ := filepath.Glob(filepath.Join(root, "docs", "*.md"))
+	words := 0
+	for _, path := range append(pages, filepath.Join(root, "README.md")) {
+		if name := filepath.Base(path); name != "flags.md" && name != "settings.md" {
+			words += len(strings.Fields(page(t, path)))
+		}
+	}
+	if len(pages) == 0 || words > most {
+		t.Errorf("the hand-written pages have %d words, and may have %d", words, most)
+	}
+}
+
 func TestTheManualsPathsExist(t *testing.T) {
 	root := testenv.Root(t)
 	pages, _ := filepath.Glob(filepath.Join(root, "docs", "*.md"))

@@ -61,15 +61,13 @@ func (c plainClient) run(queue, id, job string) jobs.Result {
 	return nextMessage[jobs.Result](c.t, results, "")
 }
 
-// The tenant has the account that the manual gives it, and the worker one slot.
+// The tenant has the account that the example gives it, and the worker one slot.
 func TestATenantsPlainNATSClientHasLiveSandboxes(t *testing.T) {
 	t.Parallel()
 	testenv.Image(t, "bash")
-	manual, err := os.ReadFile(filepath.Join(testenv.Root(t), "docs/access.md"))
+	example, err := os.ReadFile(filepath.Join(testenv.Root(t), "deploy/examples/nats-accounts.conf"))
 	must.Succeed(t, err)
-	_, accounts, _ := strings.Cut(string(manual), "```conf\n")
-	accounts, _, _ = strings.Cut(accounts, "```")
-	accounts = strings.NewReplacer("$SANDPIT_PASSWORD", "ours", "$TEAM_PASSWORD", "theirs").Replace(accounts) + "authorization {timeout: 30}"
+	accounts := strings.NewReplacer("$SANDPIT_PASSWORD", "ours", "$TEAM_PASSWORD", "theirs").Replace(string(example)) + "authorization {timeout: 30}"
 	address := fleet.StartNATS(t, 1, func(net.IP) string { return accounts })[0].Address
 	env := []string{
 		"SANDPIT_NATS_URL=nats://sandpit:ours@" + address, "SANDPIT_DATABASE_URL=" + testenv.Postgres(t), "SANDPIT_DEPLOYMENT=" + testenv.Deployment(t),

@@ -38,7 +38,6 @@ func TestTheTutorialPrintsWhatItShows(t *testing.T) {
 	must.Succeed(t, os.Symlink(filepath.Dir(testenv.Sandpit(t)), filepath.Join(checkout, "bin")))
 	must.Succeed(t, os.Symlink(filepath.Join(root, "jobs"), filepath.Join(checkout, "jobs")))
 	testenv.Image(t, "python")
-	testenv.Image(t, "c")
 	shell := exec.Command("timeout", fmt.Sprint(2*testenv.Patience.Seconds()), "bash", "-c", script)
 	shell.Dir, shell.Env = checkout, testenv.Environ(slices.Concat(Frugal, []string{
 		"TMPDIR=" + t.TempDir(), "SANDPIT_DEPLOYMENT=" + testenv.Deployment(t), "no_proxy=*", "PSQLRC=/dev/null", "LC_ALL=C.UTF-8",
