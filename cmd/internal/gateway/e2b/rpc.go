@@ -118,9 +118,13 @@ func (s *stream) read(request any) error {
 		}
 		s.timeout = time.Duration(ms) * time.Millisecond
 	}
+	return readEnvelope(s.Body(), request)
+}
+
+func readEnvelope(body io.Reader, request any) error {
 	// A request of this kind holds a command at most, and the kernel takes 128 KiB for each of its words.
 	const maxBytes = 2 << 20
-	data, err := io.ReadAll(io.LimitReader(s.Body(), maxBytes+1))
+	data, err := io.ReadAll(io.LimitReader(body, maxBytes+1))
 	switch {
 	case err != nil:
 		return err
