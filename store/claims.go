@@ -10,6 +10,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/jsonstream"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 )
 
 // These errors say why a claim is refused, or no longer holds.
@@ -33,6 +34,8 @@ type ClaimRequest struct {
 	Labels            map[string]string
 	// Sandbox is the live one that the job is for, or empty.
 	Sandbox string
+	// Sender gives the job its token's name, if it holds.
+	Sender sender.Proof
 
 	Worker string
 	// Token is random. Repeating a request whose reply was lost gives the same claim.
@@ -68,9 +71,10 @@ const claimColumns = `epoch, attempts, past_attempts <> '[]', coalesce(past_atte
 const claimSQL = `
 WITH claimed AS (
     INSERT INTO sandpit_jobs AS j (queue, id, fingerprint, message_seq, submitted_at, language, runtime, labels,
-                                   worker, claim_token, lease_until, epoch, attempts, status, started_at, sandbox)
+                                   worker, claim_token, lease_until, epoch, attempts, status, started_at, sandbox, token)
     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, now() + $11::interval, 1, $12::boolean::integer,
-            CASE WHEN $12 THEN 'running' ELSE 'queued' END, CASE WHEN $12 THEN now() END, nullif($15, ''))
+            CASE WHEN $12 THEN 'running' ELSE 'queued' END, CASE WHEN $12 THEN now() END, nullif($15, ''),
+            (SELECT coalesce(nullif(name, ''), id) FROM sandpit_tokens WHERE id = $16 AND sha256(` + signingKey + ` || $17::bytea) = $18))
     ON CONFLICT (queue, id) DO UPDATE SET
         epoch = j.epoch + 1, attempts = j.attempts + excluded.attempts, status = excluded.status,
         worker = excluded.worker, claim_token = excluded.claim_token, lease_until = excluded.lease_until,
@@ -104,6 +108,7 @@ func (s *Store) Claim(ctx context.Context, request ClaimRequest) (Claim, error) 
 		claim.Queue, claim.ID, request.Fingerprint, int64(request.Seq), request.Submitted,
 		cleanText(request.Language), cleanText(request.Runtime), labels,
 		request.Worker, request.Token, request.Lease, request.Attempt, request.SpareHolders, body, cleanText(request.Sandbox),
+		cleanText(request.Sender.TokenID), request.Sender.Scope, request.Sender.Sum,
 	).Scan(&claim.Epoch, &claim.Attempts, &claim.Tried, &claim.LastFault)
 	if !errors.Is(err, pgx.ErrNoRows) {
 		return claim, refused(err)

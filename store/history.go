@@ -22,7 +22,9 @@ type Filter struct {
 	Language string
 	ID       string
 	Sandbox  string
-	Labels   map[string]string
+	// Token is a name, as Entry has it.
+	Token  string
+	Labels map[string]string
 	// Since and Until bound the time of submission.
 	Since, Until time.Time
 	// After is the last entry of the page before; only its SubmittedAt, Queue and ID count.
@@ -56,6 +58,7 @@ type Entry struct {
 	TestsPassed  *int              `json:"tests_passed"`
 	Template     *string           `json:"template"`
 	Sandbox      *string           `json:"sandbox"`
+	Token        *string           `json:"token"`
 }
 
 // History returns one page of jobs, newest first. It is a report: see ErrReportsBusy and ErrReportTooSlow.

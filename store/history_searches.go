@@ -26,8 +26,8 @@ const (
 	recentRows = 5000
 
 	entryColumns = `queue, id, status, reason, language, runtime, worker, attempts, exit_code, message, labels,
-		submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, tests, tests_passed, template, sandbox`
-	// groupTime is the time as the index sandpit_jobs_groups has it.
+		submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, tests, tests_passed, template, sandbox, token`
+	// groupTime is the time as the indexes sandpit_jobs_groups and sandpit_jobs_token_groups have it.
 	groupTime = `(submitted_at AT TIME ZONE 'UTC')`
 )
 
@@ -72,7 +72,7 @@ func (f Filter) searches() ([]search, error) {
 	}
 	arguments := pgx.NamedArgs{
 		"queues": distinct(f.Queues), "statuses": distinct(statuses), "language": cleanText(f.Language),
-		"id": cleanText(f.ID), "sandbox": cleanText(f.Sandbox), "labels": labels, "since": f.Since, "until": f.Until,
+		"id": cleanText(f.ID), "sandbox": cleanText(f.Sandbox), "token": cleanText(f.Token), "labels": labels, "since": f.Since, "until": f.Until,
 	}
 	if f.After != nil {
 		arguments["after"], arguments["after_queue"], arguments["after_id"] = f.After.SubmittedAt, cleanText(f.After.Queue), cleanText(f.After.ID)
@@ -111,10 +111,14 @@ func (f Filter) searches() ([]search, error) {
 	if f.Language != "" {
 		languages = `(SELECT @language::text)`
 	}
+	group := inGroup
+	if f.Token != "" {
+		group += ` AND token = @token::text`
+	}
 	return []search{page(inOrder, unfinished+fmt.Sprintf(`
 		SELECT job.* FROM %s q (name), unnest(@statuses::text[]) s (name), %s l (name),
 		LATERAL (%s AND language = l.name AND %s ORDER BY %s DESC FETCH FIRST %d ROWS WITH TIES) job`,
-		queues, languages, rows+inGroup, f.during(groupTime, `(%s AT TIME ZONE 'UTC')`), groupTime, f.Limit))}, nil
+		queues, languages, rows+group, f.during(groupTime, `(%s AT TIME ZONE 'UTC')`), groupTime, f.Limit))}, nil
 }
 
 // during is the filter's bounds on a column of time. The format turns a bound into that column's form.
@@ -137,7 +141,7 @@ func (f Filter) during(column, format string) string {
 	return condition
 }
 
-// matching is the filter's conditions on queue, status, language, sandbox and labels, each after an AND.
+// matching is the filter's conditions on queue, status, language, sandbox, token and labels, each after an AND.
 func (f Filter) matching() (conditions string) {
 	if len(f.Queues) > 0 {
 		conditions += " AND queue = ANY (@queues::text[])"
@@ -150,6 +154,9 @@ func (f Filter) matching() (conditions string) {
 	}
 	if f.Sandbox != "" {
 		conditions += " AND sandbox = @sandbox::text"
+	}
+	if f.Token != "" {
+		conditions += " AND token = @token::text"
 	}
 	if len(f.Labels) > 0 {
 		conditions += " AND labels <> '{}' AND labels @> @labels"

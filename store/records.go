@@ -19,6 +19,8 @@ type Record struct {
 	Epoch       int64
 	Seq         uint64
 	Submitted   time.Time
+	// Token names the one that sent the job, or is empty.
+	Token string
 	// UnderWay is set from a job's first start to its result, also while it waits for a retry.
 	UnderWay bool
 	// WorkspaceObject names the kept workspace, until the janitor removes it.
@@ -49,14 +51,14 @@ func (s *Store) RecordWithin(ctx context.Context, queue, id string, maxBytes int
 	var workspaceExpires *time.Time
 	err := s.pool.QueryRow(ctx, `
 		SELECT finished_at IS NULL AND (status = 'running' OR past_attempts <> '[]'),
-		       fingerprint, epoch, message_seq, submitted_at, coalesce(workspace_object, ''), workspace_expires_at,
+		       fingerprint, epoch, message_seq, submitted_at, coalesce(token, ''), coalesce(workspace_object, ''), workspace_expires_at,
 		       status, labels, language, runtime, worker, attempts, coalesce(sandbox, ''), summary,
 		       CASE WHEN size <= $3::bigint THEN result END, coalesce(size, 0)
 		FROM sandpit_jobs LEFT JOIN (
 			SELECT result, octet_length(result) AS size FROM sandpit_job_bodies WHERE $3::bigint > 0 AND queue = $1 AND id = $2
 		) body ON true
 		WHERE queue = $1 AND id = $2`, cleanText(queue), cleanText(id), min(maxBytes, largeBytes),
-	).Scan(&record.UnderWay, &record.Fingerprint, &record.Epoch, &record.Seq, &record.Submitted, &record.WorkspaceObject, &workspaceExpires,
+	).Scan(&record.UnderWay, &record.Fingerprint, &record.Epoch, &record.Seq, &record.Submitted, &record.Token, &record.WorkspaceObject, &workspaceExpires,
 		&result.Status, &result.Labels, &result.Language, &result.Runtime, &result.Worker, &result.Attempts, &result.Sandbox, &summary, &whole, &size)
 	if err != nil || summary == nil {
 		return record, notFound(err)

@@ -93,7 +93,7 @@ func mixedHistory(t *testing.T, size int, newest time.Time) *store.Store {
 	s.SetReportTimes(testenv.Patience, testenv.Patience)
 	must.Succeed(t, s.AddSampleHistory(t.Context(), 0, size, newest, time.Second))
 	ask(t, s, fmt.Sprintf(`
-		UPDATE sandpit_jobs SET queue = 'old', language = 'go', status = 'succeeded', labels = '{"run": "old"}' WHERE message_seq >= %d;
+		UPDATE sandpit_jobs SET queue = 'old', language = 'go', status = 'succeeded', token = 'old', labels = '{"run": "old"}' WHERE message_seq >= %d;
 		UPDATE sandpit_jobs SET status = 'running', finished_at = NULL WHERE message_seq %% 997 = 1;
 		UPDATE sandpit_jobs SET submitted_at = date_trunc('minute', submitted_at) WHERE message_seq < 200;
 		ANALYZE sandpit_jobs`, size-300))
@@ -121,11 +121,15 @@ func TestEverySearchIsRightAndReadsLittle(t *testing.T) {
 	label := func(name, value string) choice {
 		return choice{"labels ->> '" + name + "' = '" + value + "'", func(f *store.Filter) { f.Labels = map[string]string{name: value} }}
 	}
+	token := func(name string) choice {
+		return choice{"token = '" + name + "'", func(f *store.Filter) { f.Token = name }}
+	}
 	middle := newest.Add(-size / 2 * time.Second)
 	fields := [][]choice{
 		{queues("default"), queues("old"), queues("none"), queues("batch", "old", "batch")},
 		{statuses("succeeded", "succeeded"), statuses("error", "running"), statuses("failed", "timeout"), statuses("queued", "cancelled")},
 		{language("python"), language("go"), language("rust")},
+		{token("agent"), token("ci"), token("old"), token("none")},
 		{label("team", "team-3"), label("run", "old"), label("run", "none"), {"id = 'sample-9'", func(f *store.Filter) { f.ID = "sample-9" }}},
 		{
 			{"submitted_at >= '" + middle.Format(time.RFC3339) + "'", func(f *store.Filter) { f.Since = middle }},

@@ -9,12 +9,12 @@ import (
 // sampleSQL makes job n finish about n gaps before $3, in waves. All else about a job follows from hashes of n.
 const sampleSQL = `
 INSERT INTO sandpit_jobs (queue, id, fingerprint, message_seq, epoch, claim_token, attempts, worker, past_attempts, status, reason, message,
-                          language, runtime, labels, exit_code, submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, summary)
+                          language, runtime, labels, exit_code, submitted_at, started_at, finished_at, queue_ms, run_ms, cpu_ms, peak_memory_mb, token, summary)
 SELECT queue, id, '', n, attempts, n, attempts, worker,
        CASE WHEN attempts = 1 THEN '[]' ELSE jsonb_build_array(jsonb_build_object('attempt', 1, 'worker', 'worker-0', 'counted', true,
            'started_at', started - interval '20 s', 'ended_at', started, 'reason', 'worker_lost', 'message', 'worker worker-0 stopped answering')) END,
        status, reason, message, language, 'docker', labels, exit_code,
-       started - wait * interval '1 ms', started, finished, wait, run, run * 0.4, memory,
+       started - wait * interval '1 ms', started, finished, wait, run, run * 0.4, memory, (ARRAY['agent', 'agent', 'agent', 'judge', 'ci', NULL])[size % 6 + 1],
        jsonb_build_object('queue', queue, 'id', id, 'status', status, 'reason', reason, 'message', message, 'labels', labels,
            'language', language, 'runtime', 'docker', 'worker', worker, 'attempts', attempts, 'exit_code', exit_code, 'queue_ms', wait,
            'run_ms', run, 'cpu_ms', run * 0.4, 'peak_memory_mb', memory, 'stdout_dropped', 0, 'stderr_dropped', 0,

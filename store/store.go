@@ -81,7 +81,7 @@ func (s *Store) Check(ctx context.Context) error {
 
 // readySQL needs the tables, rights and locks of a claim and a commit, and changes no row.
 const readySQL = `
-WITH claimed AS (INSERT INTO sandpit_jobs SELECT * FROM sandpit_jobs WHERE false),
+WITH claimed AS (INSERT INTO sandpit_jobs SELECT j.* FROM sandpit_jobs j, sandpit_tokens WHERE false),
      kept AS (INSERT INTO sandpit_job_bodies SELECT * FROM sandpit_job_bodies WHERE false),
      counted AS (INSERT INTO sandpit_usage_entries SELECT * FROM sandpit_usage_entries WHERE false),
      replaced AS (DELETE FROM sandpit_job_bodies WHERE false),

@@ -16,9 +16,14 @@ type Token struct {
 	Reuse     bool       `json:"reuse"`
 	CreatedAt time.Time  `json:"created_at"`
 	RevokedAt *time.Time `json:"revoked_at"`
+	// SigningKey lets a gateway say which token sent a job: see package sender.
+	SigningKey []byte `json:"-"`
 }
 
-const tokenColumns = `id, name, operator, queues, reuse, created_at, revoked_at`
+// signingKey is derived, as the hash itself signs the sessions of the dashboard.
+const signingKey = `sha256(hash)`
+
+const tokenColumns = `id, name, operator, queues, reuse, created_at, revoked_at, ` + signingKey
 
 // CreateToken stores a token under the hash of its secret, and returns it as stored.
 func (s *Store) CreateToken(ctx context.Context, token Token, hash []byte) (Token, error) {

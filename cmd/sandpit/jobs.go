@@ -21,6 +21,7 @@ type jobsCommand struct {
 	Label    labels             `placeholder:"NAME=VALUE" help:"Only jobs with all these labels."`
 	ID       string             `placeholder:"ID" help:"Only jobs with this id."`
 	Sandbox  string             `placeholder:"ID" help:"Only the commands of this live sandbox."`
+	Token    string             `name:"token-name" placeholder:"NAME" help:"Only jobs that were sent with a token of this name."`
 	Since    moment             `placeholder:"TIME" help:"Only jobs submitted since: an age such as 90m or 7d, a date, or an RFC 3339 time."`
 	Until    moment             `placeholder:"TIME" help:"Only jobs submitted before."`
 	Limit    int                `short:"n" min:"1" max:"1000000" default:"50" help:"The most jobs to list."`
@@ -41,7 +42,8 @@ Examples:
 
 func (c *jobsCommand) filter() (store.Filter, error) {
 	filter := store.Filter{
-		Language: search.Language(c.Language), ID: c.ID, Sandbox: c.Sandbox, Labels: c.Label, Since: time.Time(c.Since), Until: time.Time(c.Until),
+		Language: search.Language(c.Language), ID: c.ID, Sandbox: c.Sandbox, Token: c.Token, Labels: c.Label,
+		Since: time.Time(c.Since), Until: time.Time(c.Until),
 	}
 	if c.Queue != "" {
 		filter.Queues = []string{string(c.Queue)}

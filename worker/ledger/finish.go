@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -97,6 +98,7 @@ func (l *Ledger) ClaimRequest(submission Submission) store.ClaimRequest {
 		Queue: submission.Queue, ID: submission.ID, Fingerprint: submission.Fingerprint,
 		Seq: submission.Seq, Submitted: submission.Submitted, Body: submission.Body,
 		Language: submission.Job.Language, Runtime: submission.Job.Runtime, Labels: submission.Job.Labels, Sandbox: submission.Job.Sandbox,
+		Sender: sender.Read(submission.Signature, sender.Job(submission.Queue, submission.ID)),
 		Worker: l.Name, Token: rand.Int64(), Lease: l.lease(),
 	}
 }
@@ -146,10 +148,11 @@ func (l *Ledger) claimAndFinish(ctx context.Context, submission Submission, verd
 	return outcome, err
 }
 
-// Record enters the result of something that ran without a message. The same again gives store.ErrFinished.
+// Record enters the result of a live sandbox's process, which ran without a message. The same again gives store.ErrFinished.
 func (l *Ledger) Record(ctx context.Context, submission Submission, result jobs.Result) error {
 	request := l.ClaimRequest(submission)
 	request.Attempt, result.Worker = true, l.Name
+	request.Sender = sender.Read(submission.Signature, sender.Processes(submission.Queue, submission.Job.Sandbox))
 	claim, err := l.Store.Claim(ctx, request)
 	if err != nil {
 		return err

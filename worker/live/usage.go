@@ -17,6 +17,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/live/access"
 )
 
 const (
@@ -77,20 +78,21 @@ func (s *Sandbox) usedMB() (used float64) {
 }
 
 // recordProcess enters a process that has ended in history, as a job of the sandbox.
-func (s *Sandbox) recordProcess(process runtimes.Launched, labels map[string]string, outcome runtimes.Outcome) {
+func (s *Sandbox) recordProcess(process runtimes.Launched, origin access.Origin, outcome runtimes.Outcome) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), queryTimeout)
 	defer cancel()
 	// The id is the same on every worker, so a process is recorded once however the sandbox moves.
 	sum := sha256.Sum256(fmt.Append(nil, s.claim.ID, " ", process.ID, " ", process.Started.UnixNano()))
 	job := jobs.Job{
 		ID: "process-" + hex.EncodeToString(sum[:12]), Queue: s.claim.Queue, Sandbox: s.claim.ID, Language: s.request.Language,
-		Command: jobs.Command{Argv: process.Argv}, Cwd: process.Dir, Labels: labels,
+		Command: jobs.Command{Argv: process.Argv}, Cwd: process.Dir, Labels: origin.Labels,
 	}
 	body, _ := json.Marshal(job) // It has no field that could fail.
 	job.Runtime = s.request.Runtime
 	// The guest's clock is not trusted.
 	submitted := time.Now().Add(-min(max(outcome.Wall, 0), 30*24*time.Hour))
-	submission := ledger.Submission{Message: broker.Message{Queue: job.Queue, ID: job.ID, Body: body, Submitted: submitted}, Job: job, Fingerprint: sum[:]}
+	message := broker.Message{Queue: job.Queue, ID: job.ID, Body: body, Signature: origin.Signature, Submitted: submitted}
+	submission := ledger.Submission{Message: message, Job: job, Fingerprint: sum[:]}
 	result := submission.Result(ledger.Verdict{})
 	result.QueueMS, result.Attempts = 0, 1
 	s.box.Describe(outcome, &result)

@@ -41,6 +41,7 @@ func TestWithAWorker(t *testing.T) {
 		"artifacts are downloads":                 testArtifacts,
 		"a workspace stays in its queue":          testWorkspace,
 		"run_code":                                testRunCode,
+		"every door names its token":              testEveryDoorNamesItsToken,
 		"large answers":                           testLargeAnswers,
 		"MCP tools":                               testTools,
 		"MCP workspaces":                          testToolWorkspaces,

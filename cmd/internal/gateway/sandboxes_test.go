@@ -216,6 +216,8 @@ func TestALiveSandbox(t *testing.T) {
 		equal(t, "signal", awaitFrame(t, frames, "").Exit.Signal, "SIGKILL")
 		client.send(t, "GET"+box+"/processes/%2E%2E/output", "").problem(t, http.StatusNotFound, "")
 		client.send(t, "GET"+box+"/samples", "").want(t, http.StatusOK)
+		testenv.Eventually(t, "the process is recorded", func() bool { return strings.Contains(client.send(t, "GET /v1/jobs", "").body, `"process-`) })
+		client.wantOnlyOwnJobs(t)
 	})
 
 	t.Run("ports", func(t *testing.T) { testPorts(t, client) })

@@ -63,6 +63,7 @@ func TestTemplatesOverHTTP(t *testing.T) {
 	}
 	equal(t, "a job's output", client.run(t, jobs.Job{Language: "bash", Template: "app", Code: "cat /opt/data"}).Stdout, "42\nc\n")
 	client.awaitNoContext(t)
+	client.wantOnlyOwnJobs(t)
 
 	// A publisher can put anything in the bucket.
 	forged := jobs.Job{ID: "forged", Queue: jobs.DefaultQueue, Language: "dockerfile", Code: "FROM sandpit/bash\nCOPY data /\n", BuildTemplate: &jobs.TemplateBuild{Name: "app"}}

@@ -15,6 +15,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/internal/strictjson"
 	"github.com/sandpit-run/sandpit/jobs/jsonstream"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 )
 
 // Message is a job as it lies in its queue. All of it but Seq and Submitted comes from the publisher, and is not trusted.
@@ -25,6 +26,8 @@ type Message struct {
 	// Large stands in for Body in a new message whose JSON is too long to hold. Publish encodes it as it goes.
 	Large       *jobs.Job
 	TraceParent string
+	// Signature says which token sent the job. Publish makes its own, with the key of its context: see package sender.
+	Signature string
 	// ForSandbox is set if the publisher has said that the job names a live sandbox.
 	ForSandbox bool
 	Seq        uint64
@@ -44,7 +47,7 @@ func storedMessage(raw *jetstream.RawStreamMsg) Message {
 	queue, id := parseSubject(raw.Subject)
 	return Message{
 		Queue: queue, ID: id, Body: raw.Data, TraceParent: traceParent(raw.Header), ForSandbox: raw.Header.Get(sandboxHeader) != "",
-		Seq: raw.Sequence, Submitted: raw.Time,
+		Signature: raw.Header.Get(sender.Header), Seq: raw.Sequence, Submitted: raw.Time,
 	}
 }
 
@@ -123,6 +126,9 @@ func (b *Broker) Publish(ctx context.Context, message Message) (seq uint64, err 
 	const longestTraceParent = 256
 	if message.TraceParent != "" && len(message.TraceParent) <= longestTraceParent {
 		msg.Header.Set(traceHeader, message.TraceParent)
+	}
+	if signature := sender.Sign(ctx, sender.Job(message.Queue, message.ID)); signature != "" {
+		msg.Header.Set(sender.Header, signature)
 	}
 	seq, err = b.store(ctx, msg)
 	return seq, publishError(message.Queue, err)

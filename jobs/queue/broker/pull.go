@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
+
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 )
 
 // Delivery is a pulled message. Unless it is acked or kept, it is delivered again after a lease.
@@ -59,7 +61,7 @@ func (b *Broker) pull(c channel, queue string, wait time.Duration) (*Delivery, e
 	queue, id := parseSubject(msg.Subject())
 	return &Delivery{
 		Message: Message{
-			Queue: queue, ID: id, Body: msg.Data(), TraceParent: traceParent(msg.Headers()),
+			Queue: queue, ID: id, Body: msg.Data(), TraceParent: traceParent(msg.Headers()), Signature: msg.Headers().Get(sender.Header),
 			Seq: meta.Sequence.Stream, Submitted: meta.Timestamp,
 		},
 		Count: meta.NumDelivered,

@@ -42,8 +42,8 @@ type Target struct {
 	// Touch is called for each request but that for samples, and whenever bytes pass. It must be cheap.
 	Touch   func()
 	Samples func() []sandboxio.Sample
-	// Record is called once for each process that ends, but for contexts. One that an earlier Serve started has no labels.
-	Record func(process runtimes.Launched, labels map[string]string, outcome runtimes.Outcome)
+	// Record is called once for each process that ends, but for contexts. One that an earlier Serve started has an empty Origin.
+	Record func(process runtimes.Launched, origin Origin, outcome runtimes.Outcome)
 	Log    *slog.Logger
 }
 

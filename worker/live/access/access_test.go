@@ -108,10 +108,10 @@ func (s *served) serve(t *testing.T) {
 			Env:     func() []string { return []string{"A=base", "B=base"} },
 			Touch:   func() { s.touches.Add(1) },
 			Samples: func() []sandboxio.Sample { return []sandboxio.Sample{{CPUMS: 7}} },
-			Record: func(p runtimes.Launched, labels map[string]string, outcome runtimes.Outcome) {
+			Record: func(p runtimes.Launched, origin access.Origin, outcome runtimes.Outcome) {
 				s.mu.Lock()
 				defer s.mu.Unlock()
-				s.records[p.ID] = append(s.records[p.ID], record{labels, outcome})
+				s.records[p.ID] = append(s.records[p.ID], record{origin.Labels, outcome})
 			},
 		})
 	}()

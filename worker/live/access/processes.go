@@ -17,6 +17,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker/sandboxio"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 	"github.com/sandpit-run/sandpit/runtimes"
 )
 
@@ -45,7 +46,7 @@ func (s *server) startProcess(c *call) error {
 		}
 		// A caller that leaves just now must not leave a process that nobody records.
 		if launched, err = s.Sandbox.Launch(s.ctx, command, process.Tag); err == nil {
-			s.record(launched, process.Labels, starter)
+			s.record(launched, Origin{process.Labels, c.request.Header.Get(sender.Header)}, starter)
 		}
 		return err
 	})

@@ -13,6 +13,13 @@ import (
 // maxUnrecorded bounds the output that waits for a slow Record.
 const maxUnrecorded = 256
 
+// Origin is what only the request that started a process says of it.
+type Origin struct {
+	Labels map[string]string
+	// Signature says which token sent the request, and has not been checked.
+	Signature string
+}
+
 // adoptProcesses records those that run already, as after a pause or a move. Those that have ended were an earlier holder's to record.
 func (s *server) adoptProcesses() {
 	all, err := s.Sandbox.Launched(s.ctx)
@@ -21,13 +28,13 @@ func (s *server) adoptProcesses() {
 	}
 	for _, p := range all {
 		if !p.Ended && !isContext(p) {
-			s.record(p, nil, nil)
+			s.record(p, Origin{}, nil)
 		}
 	}
 }
 
 // record follows a process to its end. It is called only from a task that Serve waits for, or by Serve itself.
-func (s *server) record(p runtimes.Launched, labels map[string]string, starter *follower) {
+func (s *server) record(p runtimes.Launched, origin Origin, starter *follower) {
 	s.unrecorded.Add(1)
 	s.tasks.Go(func() {
 		defer s.unrecorded.Add(-1)
@@ -64,7 +71,7 @@ func (s *server) record(p runtimes.Launched, labels map[string]string, starter *
 			}
 		}
 		p.Ended, outcome.Stdout, outcome.Stderr = true, stdout.captured(), stderr.captured()
-		s.Record(p, labels, outcome)
+		s.Record(p, origin, outcome)
 	})
 }
 

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -252,6 +253,9 @@ func (c Caller) Queue(named string) (string, error) {
 	}
 	return named, nil
 }
+
+// Key signs what is sent for the caller.
+func (c Caller) Key() sender.Key { return sender.Key{TokenID: c.ID, Secret: c.SigningKey} }
 
 // ReuseKey is the reuse key for those of the caller's jobs that have none. It is "" unless the token asks for reuse.
 func (c Caller) ReuseKey() string {

@@ -86,6 +86,7 @@ var (
 		{Name: "status", Type: []string{}, Doc: "Any of these."},
 		{Name: "id", Type: "", Doc: "Only jobs with this id."},
 		{Name: "sandbox", Type: "", Doc: "Only the commands of the live sandbox with this id."},
+		{Name: "token", Type: "", Doc: "Only jobs that were sent with a token of this name."},
 		{Name: "language", Type: "", Doc: "A profile's name, or an alias of a built-in one."},
 		{Name: "label", Type: []string{}, Doc: "name=value. A job must have them all."},
 		{Name: "since", Type: time.Time{}, Doc: "Submitted at or after this time."},

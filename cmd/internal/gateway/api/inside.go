@@ -99,7 +99,7 @@ var errNotRunning = web.Refuse(http.StatusServiceUnavailable, "", "the sandbox i
 
 // client reaches a sandbox's holder, and waits no longer than startWait for one.
 func (l live) client(queue, id string) sandboxio.Client {
-	return sandboxio.Client{Dial: func(ctx context.Context) (net.Conn, error) {
+	return sandboxio.Client{Queue: queue, ID: id, Dial: func(ctx context.Context) (net.Conn, error) {
 		ctx, cancel := context.WithTimeoutCause(ctx, startWait, errNotRunning)
 		defer cancel()
 		conn, err := l.sandboxes.Dial(ctx, queue, id)

@@ -22,6 +22,7 @@ import (
 type jobPage struct {
 	jobs.Result
 	Submitted    time.Time
+	Token        string
 	Input        input
 	Attempts     []store.Attempt
 	StepViews    []stepView
@@ -77,7 +78,7 @@ func (d *dashboard) job(r *pageRequest) error {
 	}
 	// These two lookups can fail if the job has just moved on or NATS is down, and the page is still worth showing.
 	if record, err := d.store.Summary(r.ctx, result.Queue, result.ID); err == nil {
-		page.Submitted = record.Submitted
+		page.Submitted, page.Token = record.Submitted, record.Token
 	} else if message, err := d.broker.Queued(r.ctx, result.Queue, result.ID); err == nil {
 		page.Submitted = message.Submitted
 	}

@@ -243,7 +243,7 @@ func (c call) done(err error) error {
 }
 
 func (a *API) inside(queue, id string) sandboxio.Client {
-	return sandboxio.Client{Dial: func(ctx context.Context) (net.Conn, error) {
+	return sandboxio.Client{Queue: queue, ID: id, Dial: func(ctx context.Context) (net.Conn, error) {
 		ctx, cancel := context.WithTimeout(ctx, a.patience())
 		defer cancel()
 		return a.Sandboxes.Dial(ctx, queue, id)

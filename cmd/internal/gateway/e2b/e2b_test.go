@@ -22,6 +22,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
+	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
@@ -57,6 +58,17 @@ func TestTheWire(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) { test(t, shared) })
 	}
+	t.Run("history", func(t *testing.T) {
+		entries, err := r.Store.History(t.Context(), store.Filter{Limit: store.MaxPageSize})
+		if err != nil || len(entries) == 0 {
+			t.Fatalf("history is empty: %v", err)
+		}
+		for _, entry := range entries {
+			if entry.Token == nil {
+				t.Errorf("%s has no token", asJSON(entry))
+			}
+		}
+	})
 	t.Run("refusals", d.testRefusals)
 	t.Run("life", d.testLife)
 	t.Run("expiry", d.testExpiry)

@@ -45,7 +45,7 @@ const (
 	labelPrefix = "e2b/"
 	// labelDoor marks the sandboxes that were made here.
 	labelDoor = labelPrefix + "api"
-	// labelKey is the id of the token that made it, with which its own tokens lapse.
+	// labelKey is the signature of the token that made it, with which its own tokens lapse.
 	labelKey        = labelPrefix + "key"
 	labelTemplate   = labelPrefix + "template"
 	labelUser       = labelPrefix + "user"

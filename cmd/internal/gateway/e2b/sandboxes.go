@@ -12,6 +12,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 )
 
 const (
@@ -162,7 +163,7 @@ func (a *API) create(defaultS float64) func(call) error {
 		if err != nil {
 			return err
 		}
-		sandbox.Queue, sandbox.Labels[labelKey] = c.queue, c.Caller.ID
+		sandbox.Queue = c.queue
 		if sandbox.Network, err = a.network(ctx, c.queue, request.Network.outbound, request.Internet); err != nil {
 			return err
 		}
@@ -223,6 +224,7 @@ func (a *API) translate(request newSandbox, defaultS float64) (sandbox jobs.Sand
 // start returns once the sandbox is ready. E2B has no queue of sandboxes, so one that does not get that far is ended.
 func (a *API) start(ctx context.Context, sandbox jobs.Sandbox, settings templateSettings) (_ connection, err error) {
 	sandbox.ID = newID(sandbox.Queue)
+	sandbox.Labels[labelKey] = sender.Sign(ctx, sender.Creation(sandbox.Queue, sandbox.ID))
 	lifeS := sandbox.TTLS
 	if settings.Start != "" || settings.Ready != "" {
 		sandbox.TTLS = max(lifeS, a.patience().Seconds())

@@ -119,7 +119,6 @@ func (a *API) fork(c call) error {
 		group.Go(func() error {
 			sandbox := jobs.Sandbox{Queue: c.queue, From: snapshot.ID, TTLS: lifeS, OnTTL: state.OnTTL, Labels: map[string]string{}}
 			maps.Copy(sandbox.Labels, state.Labels)
-			sandbox.Labels[labelKey] = c.Caller.ID
 			if started, err := a.start(ctx, sandbox, templateSettings{}); err != nil {
 				results[i].Error = a.explain(ctx, err)
 			} else {

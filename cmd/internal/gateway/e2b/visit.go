@@ -18,6 +18,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker/sandboxio"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -159,15 +160,21 @@ func (v *visit) admit(id string, port uint64) (err error) {
 	case !hasTraffic && (port == interpreterPort || !v.api.PublicPorts || v.sandbox.Labels[labelPublic] != yes):
 		err = refuse(http.StatusForbidden, "the header %s must have the sandbox's traffic access token", trafficHeader)
 	}
+	keyID, _, _ := strings.Cut(v.sandbox.Labels[labelKey], ".")
 	if err == nil {
-		err = v.ActFor(v.sandbox.Labels[labelKey])
+		err = v.ActFor(keyID)
 	}
 	if err != nil {
 		return err
 	}
 	v.queue, v.inside = v.sandbox.Queue, v.api.inside(v.sandbox.Queue, id)
 	// Whatever else the key reaches, the sandbox's tokens do not.
-	v.Caller = access.Caller{Token: store.Token{ID: v.sandbox.Labels[labelKey], Queues: []string{v.queue}}}
+	narrowed := store.Token{ID: keyID, Queues: []string{v.queue}}
+	// Other doors let a sandbox have any label, and history must not blame a key that is only named there.
+	if same(v.sandbox.Labels[labelKey], v.Caller.Key().Sign(sender.Creation(v.queue, id))) {
+		narrowed.SigningKey = v.Caller.SigningKey
+	}
+	v.Caller = access.Caller{Token: narrowed}
 	if v.user, _, _ = v.Request.BasicAuth(); v.Request.URL.Path == "/files" {
 		v.user = v.Query.Get("username")
 	}

@@ -23,11 +23,11 @@ func invalid(parameter, format string, args ...any) error {
 
 // Parse reads a query string, in which an empty value is no filter. An error is a *jobs.InvalidError that names the parameter.
 func Parse(query url.Values) (filter store.Filter, err error) {
-	if err := checkNames(query, []string{"id", "sandbox", "language", "since", "until", "limit", "cursor"}, []string{"queue", "status", "label"}); err != nil {
+	if err := checkNames(query, []string{"id", "sandbox", "token", "language", "since", "until", "limit", "cursor"}, []string{"queue", "status", "label"}); err != nil {
 		return filter, err
 	}
 	one := func(name string) string { return strings.TrimSpace(query.Get(name)) }
-	filter = store.Filter{ID: one("id"), Sandbox: one("sandbox"), Language: Language(one("language")), Limit: store.DefaultPageSize}
+	filter = store.Filter{ID: one("id"), Sandbox: one("sandbox"), Token: one("token"), Language: Language(one("language")), Limit: store.DefaultPageSize}
 	if filter.Queues, err = readQueues(query["queue"]); err != nil {
 		return filter, err
 	}

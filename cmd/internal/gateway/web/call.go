@@ -23,6 +23,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/results"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/upload"
 	"github.com/sandpit-run/sandpit/jobs/jsonstream"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 )
 
 const (
@@ -68,8 +69,10 @@ func newCall(router *Router, writer http.ResponseWriter, request *http.Request) 
 	return c
 }
 
-// Context ends when the caller leaves, or when the gateway stops.
-func (c *Call) Context() context.Context { return c.Request.Context() }
+// Context ends when the caller leaves, or when the gateway stops. History gives the caller's token for all that is sent under it.
+func (c *Call) Context() context.Context {
+	return sender.NewContext(c.Request.Context(), c.Caller.Key())
+}
 
 // Queue returns the queue that the request is for, if the caller's token reaches it.
 func (c *Call) Queue() (string, error) { return c.Caller.Queue(c.Query.Get("queue")) }

@@ -16,6 +16,8 @@ import (
 	"strings"
 	"sync/atomic"
 	"unicode"
+
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 )
 
 // Client reaches one live sandbox. It keeps nothing between calls, and is safe for concurrent use.
@@ -23,12 +25,17 @@ import (
 // A stream that is cut fails with an error other than io.EOF.
 type Client struct {
 	Dial func(ctx context.Context) (net.Conn, error)
+	// Queue and ID are needed only to sign requests, so that history says which token started a process.
+	Queue, ID string
 }
 
 // RoundTrip sends a request for one of the package's routes, but for a tunnel. The reply is as hostile as the sandbox.
 func (c Client) RoundTrip(request *http.Request) (*http.Response, error) {
 	request = request.Clone(request.Context())
 	request.Close = true
+	if signature := sender.Sign(request.Context(), sender.Processes(c.Queue, c.ID)); signature != "" {
+		request.Header.Set(sender.Header, signature)
+	}
 	call, response, err := c.send(request)
 	if err != nil {
 		return nil, err
