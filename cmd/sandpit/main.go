@@ -35,6 +35,7 @@ type commandLine struct {
 	Batch   batchCommand   `cmd:"" group:"Jobs" help:"Run a file of jobs, and print a result for each."`
 	Submit  submitCommand  `cmd:"" group:"Jobs" help:"Queue a job, and print its id."`
 	Get     getCommand     `cmd:"" group:"Jobs" help:"Print a job's state or result."`
+	Replay  replayCommand  `cmd:"" group:"Jobs" help:"Run a recorded job again, and print its output."`
 	Cancel  cancelCommand  `cmd:"" group:"Jobs" help:"Cancel jobs, by id or by label."`
 	Release releaseCommand `cmd:"" group:"Jobs" help:"Give up a kept workspace."`
 	Jobs    jobsCommand    `cmd:"" group:"Jobs" help:"List the history."`
@@ -118,7 +119,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 
 // failureCode keeps a failure of a command that runs a program apart from the codes that a program exits with.
 func failureCode(parsed *kong.Context, usual int) int {
-	if slices.Contains([]string{"run", "sandbox exec", "sandbox shell"}, fullName(parsed.Selected())) {
+	if slices.Contains([]string{"run", "replay", "sandbox exec", "sandbox shell"}, fullName(parsed.Selected())) {
 		return exitCouldNotRun
 	}
 	return usual

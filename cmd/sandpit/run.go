@@ -22,10 +22,15 @@ import (
 )
 
 type runCommand struct {
-	JSON bool   `name:"json" help:"Print the result as JSON, instead of the output."`
-	Out  string `short:"o" placeholder:"FOLDER" help:"Where to save artifacts; by default ./artifacts, or with --json nowhere. If it is given, the pictures that a context shows go there too."`
+	runOutput
 	jobSource
 	Client app.ClientSettings `embed:"" group:"Servers"`
+}
+
+// runOutput holds the flags of a command that watches one job.
+type runOutput struct {
+	JSON bool   `name:"json" help:"Print the result as JSON, instead of the output."`
+	Out  string `short:"o" placeholder:"FOLDER" help:"Where to save artifacts; by default ./artifacts, or with --json nowhere. If it is given, the pictures that a context shows go there too."`
 }
 
 func (*runCommand) Help() string {
@@ -60,7 +65,11 @@ func (c *runCommand) Run(ctx context.Context, p *app.Process) error {
 	if err != nil {
 		return err
 	}
+	return c.watch(ctx, p, servers, submission)
+}
 
+// watch runs a job, prints what it does, and gives its exit status.
+func (c *runOutput) watch(ctx context.Context, p *app.Process, servers *app.Servers, submission jobfile.Submission) error {
 	var live *printer.Printer
 	if !c.JSON {
 		live = printer.New(p.Console)
@@ -101,7 +110,7 @@ func noteUnmatched(p *app.Process, globs []string, result jobs.Result) {
 	}
 }
 
-func (c *runCommand) report(ctx context.Context, p *app.Process, servers *app.Servers, job jobs.Job, result jobs.Result) error {
+func (c *runOutput) report(ctx context.Context, p *app.Process, servers *app.Servers, job jobs.Job, result jobs.Result) error {
 	if c.JSON {
 		if err := p.PrintJSON(result); err != nil {
 			return err
@@ -133,7 +142,7 @@ func (c *runCommand) report(ctx context.Context, p *app.Process, servers *app.Se
 }
 
 // savePictures saves what a context showed only if --out asks for that, as the job did not.
-func (c *runCommand) savePictures(p *app.Process, result jobs.Result) error {
+func (c *runOutput) savePictures(p *app.Process, result jobs.Result) error {
 	pictures := printer.Pictures(result)
 	if len(pictures) == 0 || c.Out == "" {
 		if len(pictures) > 0 && !c.JSON {

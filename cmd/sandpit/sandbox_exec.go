@@ -75,7 +75,7 @@ func (c *sandboxExecCommand) Validate() error {
 
 func (c *sandboxExecCommand) Run(ctx context.Context, p *app.Process) error {
 	limits := limitFlags{Timeout: c.Timeout, OutputBytes: c.OutputBytes}
-	run := runCommand{JSON: c.JSON, Out: c.Out, Client: c.Client, jobSource: jobSource{
+	run := runCommand{runOutput: runOutput{JSON: c.JSON, Out: c.Out}, Client: c.Client, jobSource: jobSource{
 		Sandbox: string(c.ID), Context: c.Context, Code: c.Code, ID: c.JobID, Artifact: c.Artifact, NoStdin: c.NoStdin,
 		Flags: jobFlags{
 			queueFlag: c.queueFlag, Language: c.Language, Env: c.Env, Label: c.Label,

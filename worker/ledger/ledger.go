@@ -102,6 +102,10 @@ func (l *Ledger) Job(ctx context.Context, queue, id string) (text []byte, err er
 
 // ReadJob is Job for a caller that must not hold the whole text. An error of read's must not be a *jobs.InvalidError.
 func (l *Ledger) ReadJob(ctx context.Context, queue, id string, read func(io.Reader) error) error {
+	return l.readSizedJob(ctx, queue, id, func(content io.Reader, _ int64) error { return read(content) })
+}
+
+func (l *Ledger) readSizedJob(ctx context.Context, queue, id string, read func(content io.Reader, size int64) error) error {
 	body, err := l.Store.JobBody(ctx, queue, id)
 	if errors.Is(err, store.ErrNotFound) {
 		var message broker.Message
@@ -109,7 +113,7 @@ func (l *Ledger) ReadJob(ctx context.Context, queue, id string, read func(io.Rea
 		body = message.Body
 	}
 	if err == nil {
-		err = l.Broker.ReadJob(ctx, queue, body, func(content io.Reader, _ int64) error { return read(content) })
+		err = l.Broker.ReadJob(ctx, queue, body, read)
 	}
 	if errors.Is(err, broker.ErrNotFound) || isInvalid(err) {
 		return broker.JobNotFound(queue, id)

@@ -37,6 +37,7 @@ import (
 
 // Ledger is what the gateway's packages need of the ledger. The gateway also runs it, for every queue.
 type Ledger interface {
+	api.Ledger
 	intake.Ledger
 	results.Ledger
 	Run(ctx context.Context, queues []string, ready func()) error
@@ -122,7 +123,7 @@ func New(config Config) (*Gateway, error) {
 	offers := &intake.Offers{Store: config.Store}
 	submitter := intake.Submitter{Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Offers: offers}
 	routes := slices.Concat(
-		api.API{Submitter: submitter, Broker: config.Broker, Store: config.Store, Uploads: newBudget()}.Routes(),
+		api.API{Submitter: submitter, Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Uploads: newBudget()}.Routes(),
 		fusion.API{Submitter: submitter, Broker: config.Broker, Shares: &g.shares, Log: config.Log}.Routes(),
 		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Version: config.Version, Log: config.Log}.Routes(newBudget()),
 		g.healthRoutes(),

@@ -42,6 +42,7 @@ func TestWithAWorker(t *testing.T) {
 		"a workspace stays in its queue":          testWorkspace,
 		"run_code":                                testRunCode,
 		"every door names its token":              testEveryDoorNamesItsToken,
+		"replay":                                  testReplay,
 		"large answers":                           testLargeAnswers,
 		"MCP tools":                               testTools,
 		"MCP workspaces":                          testToolWorkspaces,

@@ -218,6 +218,8 @@ func TestALiveSandbox(t *testing.T) {
 		client.send(t, "GET"+box+"/samples", "").want(t, http.StatusOK)
 		testenv.Eventually(t, "the process is recorded", func() bool { return strings.Contains(client.send(t, "GET /v1/jobs", "").body, `"process-`) })
 		client.wantOnlyOwnJobs(t)
+		newest := read[api.Page](t, client.send(t, "GET /v1/jobs?limit=1", ""), http.StatusOK).Jobs[0]
+		contains(t, client.send(t, "POST /v1/jobs/"+newest.ID+"/replay", "").problem(t, http.StatusBadRequest, "").Detail, "was a process")
 	})
 
 	t.Run("ports", func(t *testing.T) { testPorts(t, client) })
@@ -262,7 +264,10 @@ func TestALiveSandbox(t *testing.T) {
 		})
 		equal(t, "read from a paused fork", note.body, "saved\n")
 		client.send(t, "DELETE /v1/sandboxes/fork", "").want(t, http.StatusOK)
+		client.run(t, jobs.Job{ID: "count", Sandbox: "box", Command: jobs.Command{Shell: "echo >>runs; wc -l <runs"}, Limits: shell("", "").Limits})
+		equal(t, "a replayed command", client.replay(t, "count").Stdout, "2\n")
 		client.send(t, "DELETE"+box, "").want(t, http.StatusOK)
+		equal(t, "a replay after the end", client.replay(t, "count").Reason, jobs.ReasonSandboxEnded)
 	})
 
 	t.Run("the manual's example", func(t *testing.T) {

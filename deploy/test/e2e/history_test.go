@@ -65,6 +65,7 @@ func TestHistoryIsFilteredAndAJobCanBeRunAgain(t *testing.T) {
 		"--since 1d":              {failed, passed},
 		"--until 2020-01-01":      nil,
 		"--language python":       nil,
+		"--token-name dev":        nil,
 	} {
 		var got []string
 		for _, entry := range JSON[[]store.Entry](shell.Run(append([]string{"jobs", "--json", "--label", label}, strings.Fields(flags)...)...).Want(0)) {
@@ -83,6 +84,11 @@ func TestHistoryIsFilteredAndAJobCanBeRunAgain(t *testing.T) {
 	if again.ID == passed || again.Stdout != "hush\n" {
 		t.Errorf("run again, it is %s with %q", again.ID, again.Stdout)
 	}
+	shell.Run("replay", passed).Want(0).Prints("hush\n")
+	if replayed := resultOf(shell.Run("replay", "--json", failed).Want(1)); replayed.Queue != "other" || replayed.Labels["replay_of"] != failed {
+		t.Errorf("the replay is in the queue %s, with the labels %v", replayed.Queue, replayed.Labels)
+	}
+	shell.Run("replay", "nobody").Want(125, "not found")
 	if strings.Contains(SharedDev(t).Log()+table, "hush") {
 		t.Error("the value of a variable is in the log or the table")
 	}

@@ -83,6 +83,12 @@ class ClientTest(unittest.TestCase):
         with self.assertRaisesRegex(sandpit.SandpitError, "absent"):
             client.download(uploaded, whole, "absent")
 
+    def test_a_job_is_replayed(self):
+        first = self.connect().run(bash("echo again"))
+        again = self.connect(FLAKY_URL).replay(first.id)
+        self.assertEqual((again.stdout, again.labels), ("again\n", {"replay_of": first.id}))
+        self.assertNotEqual(again.id, first.id)
+
     def test_each_test_has_its_result(self):
         tests = [{"stdin": b"\xff", "expect": b"\xff"}, {"name": "near", "stdin": "0.5001", "expect": "0.5"},
                  {"stdin": "a", "expect": "b"}]

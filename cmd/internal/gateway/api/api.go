@@ -46,6 +46,7 @@ type Store interface {
 // API serves the routes under /v1.
 type API struct {
 	Submitter intake.Submitter
+	Ledger    Ledger
 	Broker    Broker
 	Store     Store
 	// Uploads bounds the contexts of templates that are on their way at once.
@@ -122,7 +123,7 @@ func (a API) Routes() []web.Route {
 	}, {
 		Pattern: "GET /v1/languages", Name: "listLanguages", Summary: "List what a queue's live workers offer", Handle: a.languages,
 		Query: queueOnly, Replies: map[int]any{200: Languages{}},
-	}}, a.templateRoutes()...)
+	}, a.replayRoute()}, a.templateRoutes()...)
 }
 
 func (a API) submit(c *web.Call) error {

@@ -23,6 +23,7 @@ func TestOnlyOperatorsGetIn(t *testing.T) {
 	for _, line := range []string{
 		"GET /", "GET /jobs", "GET /limits", "GET /queues/default", "GET /nothing", "GET /jobs/default/private",
 		"GET /jobs/default/private/output", "GET /jobs/default/private/artifact?path=a", "POST /jobs/default/private/cancel",
+		"POST /jobs/default/private/replay", "GET /usage",
 	} {
 		s.send(t, line, nil).want(http.StatusUnauthorized, `name="token"`).without("classified")
 		s.send(t, line, nil, "Authorization", "Bearer wrong").want(http.StatusUnauthorized, "unknown")
@@ -81,6 +82,14 @@ func TestASessionNeedsItsCSRFTokenAndEndsWithItsToken(t *testing.T) {
 	if s.send(t, cancel, key, "Cookie", cookie).want(http.StatusSeeOther); !cancelled() {
 		t.Fatal("the form did not cancel the job")
 	}
+
+	const replay = "POST /jobs/default/waits/replay"
+	s.send(t, replay, url.Values{"new_id": {"again"}}, "Cookie", cookie).want(http.StatusForbidden)
+	key.Set("new_id", "again")
+	s.send(t, replay, key, "Cookie", cookie, "Origin", "https://example.com").want(http.StatusForbidden)
+	s.get(t, "/jobs/default/again").want(http.StatusNotFound)
+	s.send(t, replay, key, "Cookie", cookie).want(http.StatusSeeOther)
+	s.get(t, "/jobs/default/again").want(http.StatusOK, "replay_of=waits")
 
 	parts := strings.Split(session.Value, ".")
 	lapsed, err := dashboard.SessionUntil(t.Context(), s.Store, parts[0], time.Now().Add(-time.Minute))

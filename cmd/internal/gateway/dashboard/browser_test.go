@@ -163,6 +163,11 @@ func TestAnOperatorInChromium(t *testing.T) {
 		t.Errorf("an artifact is served with %v", file.header)
 	}
 	s.get(t, "/jobs/default/markup").want(http.StatusOK, "API_KEY").without("hunter2")
+	b.click("#replay")
+	b.await("#original", "markup")
+	b.await("#output .stderr", markup)
+	b.inspect("job-replayed")
+	b.await("#token", strings.Split(s.secret, "_")[1])
 
 	for _, page := range [][3]string{{"history", "/jobs", markup}, {"limits", "/limits", "limits.memory_mb"}, {"overview", "/", "of 2 slots"}} {
 		b.do(chromedp.Navigate(s.url + page[1]))

@@ -47,6 +47,7 @@ type Ledger interface {
 	Get(ctx context.Context, queue, id string) (jobs.Result, error)
 	State(ctx context.Context, queue, id string) (jobs.Result, error)
 	ReadJob(ctx context.Context, queue, id string, read func(io.Reader) error) error
+	Replay(ctx context.Context, queue, id string, reserve func(ctx context.Context, size int64) error) (jobs.Job, error)
 }
 
 // Broker is what the pages need of NATS.
@@ -55,6 +56,7 @@ type Broker interface {
 	Queues(ctx context.Context) ([]string, error)
 	Queued(ctx context.Context, queue, id string) (broker.Message, error)
 	Scan(ctx context.Context, queue string, from uint64, each func(broker.Message) bool) error
+	Publish(ctx context.Context, message broker.Message) (seq uint64, err error)
 	Cancel(ctx context.Context, queue, id string) error
 	Cancelled(ctx context.Context, queue, id string) (bool, error)
 	Wait(ctx context.Context, queue, id string, lookup broker.Lookup) (jobs.Result, error)
@@ -104,6 +106,7 @@ func New(ledger Ledger, broker Broker, store Store, log *slog.Logger) http.Handl
 	mux.Handle("GET /jobs", d.private(d.history))
 	mux.Handle("GET /jobs/{queue}/{id}", d.private(d.job))
 	mux.Handle("POST /jobs/{queue}/{id}/cancel", d.private(d.cancel))
+	mux.Handle("POST /jobs/{queue}/{id}/replay", d.private(d.replay))
 	mux.Handle("GET /jobs/{queue}/{id}/output", d.private(d.output))
 	mux.Handle("GET /jobs/{queue}/{id}/artifact", d.private(d.artifact))
 	mux.Handle("GET /sandboxes", d.private(d.sandboxes))
@@ -127,6 +130,8 @@ type pageRequest struct {
 	// ctx ends after pageTimeout.
 	ctx      context.Context //nolint:containedctx // It lasts no longer than the request.
 	loggedIn bool
+	// tokenID is that of the operator, once logged in.
+	tokenID string
 	// csrfToken is set for a user with a session cookie, whose forms must send it back.
 	csrfToken string
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 	"github.com/sandpit-run/sandpit/store"
 )
 
@@ -32,6 +33,8 @@ type jobPage struct {
 	// Cancelling is set if a cancel was requested, and the job has not yet ended.
 	Cancelling bool
 	CSRFToken  string
+	// ReplayID is the id that a replay from this page gets, so that a double click runs one job. It is empty if there can be none.
+	ReplayID string
 }
 
 // input is the part of a job that its page may show. It has no field for the values of env, which can be secrets.
@@ -71,6 +74,9 @@ func (d *dashboard) job(r *pageRequest) error {
 	page := jobPage{Result: result, CSRFToken: r.csrfToken, StepViews: viewSteps(result), TestViews: viewTests(result), DisplayViews: viewDisplays(result.Displays)}
 	if page.Input, err = d.readInput(r.ctx, result); err != nil {
 		return err
+	}
+	if result.Status.Finished() && page.Input.Missing == "" {
+		page.ReplayID = jobs.NewID()
 	}
 	page.Language, page.Sandbox = cmp.Or(page.Language, page.Input.Language), cmp.Or(page.Sandbox, page.Input.Sandbox)
 	if page.Attempts, err = d.store.Attempts(r.ctx, result.Queue, result.ID); err != nil {
@@ -214,6 +220,36 @@ func (d *dashboard) cancel(r *pageRequest) error {
 		_, _ = d.broker.Wait(ctx, result.Queue, result.ID, d.ledger.State)
 	}
 	return r.redirect(jobPath(result.Queue, result.ID))
+}
+
+// replay leads to the new job's page. What a worker would refuse is shown there, as that job's result.
+func (d *dashboard) replay(r *pageRequest) error {
+	original, err := r.find(d.ledger.State)
+	if err != nil {
+		return err
+	}
+	operator, err := d.sessions.secrets.Recheck(r.ctx, r.tokenID)
+	if err != nil {
+		return err
+	}
+	if err := d.loads.Acquire(r.ctx, 1); err != nil {
+		return err
+	}
+	defer d.loads.Release(1)
+	job, err := d.ledger.Replay(r.ctx, original.Queue, original.ID, nil)
+	if err != nil {
+		return err
+	}
+	job.ID = r.request.PostFormValue("new_id")
+	message, err := broker.NewMessage(job)
+	// The client would otherwise buffer the job, and send it after the page has said that it failed.
+	if err = cmp.Or(err, d.broker.Check()); err != nil {
+		return err
+	}
+	if _, err := d.broker.Publish(sender.NewContext(r.ctx, operator.Key()), message); err != nil {
+		return err
+	}
+	return r.redirect(jobPath(message.Queue, message.ID))
 }
 
 // output sends frames as JSON Lines for one pageTimeout. The page then asks for more, so its session is checked again.

@@ -110,8 +110,8 @@ func (s *sessions) operatorID(ctx context.Context, secret string) (string, error
 // authenticate accepts an operator's token or a session cookie. A browser sends a cookie unasked, so a form needs the CSRF token too.
 func (d *dashboard) authenticate(r *pageRequest) error {
 	if secret := access.Bearer(r.request); secret != "" {
-		_, err := d.sessions.operatorID(r.ctx, secret)
-		r.loggedIn = err == nil
+		id, err := d.sessions.operatorID(r.ctx, secret)
+		r.loggedIn, r.tokenID = err == nil, id
 		return err
 	}
 	cookie, err := r.request.Cookie(cookieName(r.request))
@@ -122,6 +122,7 @@ func (d *dashboard) authenticate(r *pageRequest) error {
 		return err
 	}
 	r.loggedIn, r.csrfToken = true, sign([]byte(cookie.Value), "form")
+	r.tokenID, _, _ = strings.Cut(cookie.Value, ".")
 	if r.request.Method == http.MethodPost && !hmac.Equal([]byte(r.request.PostFormValue("csrf")), []byte(r.csrfToken)) {
 		return web.Refuse(http.StatusForbidden, "", "That form is not from this session. Load its page again.")
 	}

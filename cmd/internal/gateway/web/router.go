@@ -23,6 +23,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker/sandboxio"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -276,6 +277,7 @@ var knownErrors = []struct {
 	{broker.ErrSandboxState, http.StatusConflict, ""},
 	{broker.ErrSandboxEnded, http.StatusGone, ""},
 	{broker.ErrNoHolder, http.StatusServiceUnavailable, ""},
+	{ledger.ErrInputExpired, http.StatusGone, ""},
 	{upload.ErrTooLarge, http.StatusRequestEntityTooLarge, ""},
 	{upload.ErrTooDeep, http.StatusBadRequest, ""},
 	{upload.ErrTooMany, http.StatusBadRequest, ""},

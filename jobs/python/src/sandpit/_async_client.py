@@ -53,6 +53,10 @@ class AsyncClient:
             pass
         return state
 
+    async def replay(self, job_id: str, *, queue: str | None = None) -> Result:
+        state = await self._result(protocol.replay(job_id, queue or self._queue))
+        return state if state.finished else await self.wait(state.id, queue=state.queue)
+
     async def cancel(self, job_id: str, *, queue: str | None = None) -> None:
         await self._send(protocol.about("POST", job_id, queue or self._queue, "/cancel"))
 

@@ -61,6 +61,11 @@ class Client:
             pass
         return state
 
+    def replay(self, job_id: str, *, queue: str | None = None) -> Result:
+        """Run a recorded job again under a new id, and wait for its result."""
+        state = self._result(protocol.replay(job_id, queue or self._queue))
+        return state if state.finished else self.wait(state.id, queue=state.queue)
+
     def cancel(self, job_id: str, *, queue: str | None = None) -> None:
         """Stop a queued or running job. `wait` gives what came of it."""
         self._send(protocol.about("POST", job_id, queue or self._queue, "/cancel"))

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import time
+import uuid
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -65,6 +66,12 @@ def encode(fields: dict[str, Any], what: str) -> bytes:
 
 def about(method: str, job_id: str, queue: str | None, suffix: str = "", wait: bool = False) -> Call:
     return Call(method, job_id, f"/v1/jobs/{segment(job_id)}{suffix}", _params(queue, wait))
+
+
+def replay(job_id: str, queue: str | None) -> Call:
+    """The new job's id is made here, so that a call which is repeated runs it once."""
+    new_id = uuid.uuid4().hex
+    return Call("POST", new_id, f"/v1/jobs/{segment(job_id)}/replay", {**_params(queue, wait=True), "new_id": new_id})
 
 
 def segment(name: str) -> str:
