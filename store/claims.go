@@ -73,8 +73,7 @@ WITH claimed AS (
     INSERT INTO sandpit_jobs AS j (queue, id, fingerprint, message_seq, submitted_at, language, runtime, labels,
                                    worker, claim_token, lease_until, epoch, attempts, status, started_at, sandbox, token)
     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, now() + $11::interval, 1, $12::boolean::integer,
-            CASE WHEN $12 THEN 'running' ELSE 'queued' END, CASE WHEN $12 THEN now() END, nullif($15, ''),
-            (SELECT coalesce(nullif(name, ''), id) FROM sandpit_tokens WHERE id = $16 AND sha256(` + signingKey + ` || $17::bytea) = $18))
+            CASE WHEN $12 THEN 'running' ELSE 'queued' END, CASE WHEN $12 THEN now() END, nullif($15, ''), sandpit_signer($16, $17, $18))
     ON CONFLICT (queue, id) DO UPDATE SET
         epoch = j.epoch + 1, attempts = j.attempts + excluded.attempts, status = excluded.status,
         worker = excluded.worker, claim_token = excluded.claim_token, lease_until = excluded.lease_until,

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 )
 
 // MaxOpenSandboxes bounds a queue's sandboxes that have not ended.
@@ -124,6 +125,8 @@ type NewSandbox struct {
 	FirstSeq uint64
 	// Invalid records a request that cannot run as one that has ended.
 	Invalid bool
+	// Sender gives the sandbox its token's name, if it holds.
+	Sender sender.Proof
 }
 
 // CreateSandbox records a queued sandbox. If the id is taken, it gives that row instead.
@@ -143,13 +146,15 @@ func (s *Store) CreateSandbox(ctx context.Context, sandbox NewSandbox) (row Sand
 	insert := func(db querier) (err error) {
 		row, err = scanSandbox(db.QueryRow(ctx, `
 			INSERT INTO sandpit_sandboxes (queue, id, fingerprint, request, description, labels, secret, ttl, on_ttl, expires_at,
-			                               saved, message, waiting_seq, state, reason, wanted, ended_at)
+			                               saved, message, waiting_seq, state, reason, wanted, ended_at, token)
 			SELECT $1::text, $2, $3, $4, $5, $6, $7, $8::interval, $9, now() + $8::interval, $10, $11, $12,
-			       CASE WHEN $13 THEN 'ended' ELSE 'queued' END, CASE WHEN $13 THEN 'invalid_sandbox' ELSE '' END, NOT $13, CASE WHEN $13 THEN now() END
+			       CASE WHEN $13 THEN 'ended' ELSE 'queued' END, CASE WHEN $13 THEN 'invalid_sandbox' ELSE '' END, NOT $13, CASE WHEN $13 THEN now() END,
+			       sandpit_signer($15, $16, $17)
 			WHERE $13 OR (SELECT count(*) FROM sandpit_sandboxes WHERE queue = $1 AND ended_at IS NULL) < $14
 			ON CONFLICT DO NOTHING RETURNING `+sandboxColumns,
 			request.Queue, request.ID, sandbox.Fingerprint, text, description, labels, secret, seconds(request.TTLS), request.OnTTL,
-			saved, cleanText(sandbox.Message), int64(sandbox.FirstSeq), sandbox.Invalid, MaxOpenSandboxes))
+			saved, cleanText(sandbox.Message), int64(sandbox.FirstSeq), sandbox.Invalid, MaxOpenSandboxes,
+			cleanText(sandbox.Sender.TokenID), sandbox.Sender.Scope, sandbox.Sender.Sum))
 		return err
 	}
 	if sandbox.Saved == nil {

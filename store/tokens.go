@@ -20,10 +20,8 @@ type Token struct {
 	SigningKey []byte `json:"-"`
 }
 
-// signingKey is derived, as the hash itself signs the sessions of the dashboard.
-const signingKey = `sha256(hash)`
-
-const tokenColumns = `id, name, operator, queues, reuse, created_at, revoked_at, ` + signingKey
+// The signing key is derived, as the hash itself signs the sessions of the dashboard. The function sandpit_signer does the same.
+const tokenColumns = `id, name, operator, queues, reuse, created_at, revoked_at, sha256(hash)`
 
 // CreateToken stores a token under the hash of its secret, and returns it as stored.
 func (s *Store) CreateToken(ctx context.Context, token Token, hash []byte) (Token, error) {

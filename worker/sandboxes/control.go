@@ -18,6 +18,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
@@ -113,6 +114,8 @@ func (c *Control) create(ctx context.Context, sandbox jobs.Sandbox, jobsAhead ui
 	}
 	sandbox.TTLS, sandbox.OnTTL = cmp.Or(sandbox.TTLS, DefaultTTLS), cmp.Or(sandbox.OnTTL, jobs.OnTTLEnd)
 	request := store.NewSandbox{Request: sandbox, Fingerprint: fingerprint[:], FirstSeq: next - min(jobsAhead, next-1)}
+	scope := sender.Creation(sandbox.Queue, sandbox.ID)
+	request.Sender = sender.Read(sender.Sign(ctx, scope), scope)
 	var row store.Sandbox
 	var created bool
 	if err = cmp.Or(c.fleet.check(ctx, c.Store, sandbox.Queue), c.inherit(ctx, &request)); err == nil {

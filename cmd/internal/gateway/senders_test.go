@@ -37,6 +37,12 @@ func testEveryDoorNamesItsToken(t *testing.T, client apiClient) {
 	client.send(t, "POST /run_code", `{"language": "bash", "code": "true"}`).want(t, http.StatusOK)
 	contains(t, client.model(t).call(t.Context(), "run_command", arguments{"command": "echo hello"}), "hello")
 	equal(t, "the token's jobs", len(read[api.Page](t, client.send(t, "GET /v1/jobs?token=doors", ""), http.StatusOK).Jobs), 3)
+	client.send(t, "POST /v1/sandboxes?wait_s=0", `{"id": "door", "language": "bash", "writable_root": false}`)
+	client.send(t, "DELETE /v1/sandboxes/door", "").want(t, http.StatusOK)
+	// The other is the one that the MCP call made.
+	both, err := client.Store.Answer(t.Context(), store.Recipe{SQL: `SELECT count(*) > 1 FROM sandbox_history WHERE token = 'doors'`})
+	must.Succeed(t, err)
+	equal(t, "the token has both sandboxes", fmt.Sprint(both), "[t]")
 }
 
 // No worker is up, so each job is cancelled without running.

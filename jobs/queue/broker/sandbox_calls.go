@@ -13,6 +13,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/sandpit-run/sandpit/jobs"
+	"github.com/sandpit-run/sandpit/jobs/queue/broker/sender"
 )
 
 const (
@@ -34,6 +35,8 @@ type controlCall struct {
 	Name      string          `json:"name,omitempty"`
 	// All lists the snapshots of the whole queue.
 	All bool `json:"all,omitempty"`
+	// Signature says which token creates the sandbox.
+	Signature string `json:"signature,omitempty"`
 	SandboxFilter
 }
 
@@ -157,7 +160,7 @@ func serveCall(ctx context.Context, control SandboxControl, msg *nats.Msg) (any,
 		if err != nil {
 			return nil, err
 		}
-		return control.Create(ctx, sandbox)
+		return control.Create(sender.Relay(ctx, call.Signature), sandbox)
 	case "list":
 		return control.List(ctx, queue, call.SandboxFilter)
 	case "extend":
@@ -251,7 +254,8 @@ func (r remoteControl) Create(ctx context.Context, sandbox jobs.Sandbox) (jobs.S
 	if err = cmp.Or(sandbox.Validate(), err); err != nil {
 		return jobs.SandboxState{}, err
 	}
-	return r.state(ctx, sandbox.Queue, sandbox.ID, controlCall{Do: "create", Sandbox: text})
+	signature := sender.Sign(ctx, sender.Creation(sandbox.Queue, sandbox.ID))
+	return r.state(ctx, sandbox.Queue, sandbox.ID, controlCall{Do: "create", Sandbox: text, Signature: signature})
 }
 
 func (r remoteControl) Get(ctx context.Context, queue, id string) (jobs.SandboxState, error) {

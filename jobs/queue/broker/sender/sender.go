@@ -1,5 +1,5 @@
 // Package sender tells a worker which token a gateway sent something for. Whoever may publish to NATS can set any header,
-// so the gateway signs with a key that the token has in the database, and the job's claim checks the signature there.
+// so the gateway signs with a key that the token has in the database, and the statement that makes the row checks the signature there.
 package sender
 
 import (
@@ -46,13 +46,20 @@ type contextKey struct{}
 
 // NewContext has all that is sent under the context signed with the key.
 func NewContext(ctx context.Context, key Key) context.Context {
-	return context.WithValue(ctx, contextKey{}, key)
+	return context.WithValue(ctx, contextKey{}, key.Sign)
+}
+
+// Relay is NewContext for a process that has no key, but was sent the signature for the one thing that it is to do.
+func Relay(ctx context.Context, signature string) context.Context {
+	return context.WithValue(ctx, contextKey{}, func(Scope) string { return signature })
 }
 
 // Sign is Key.Sign with the context's key, if it has one.
 func Sign(ctx context.Context, scope Scope) string {
-	key, _ := ctx.Value(contextKey{}).(Key)
-	return key.Sign(scope)
+	if sign, ok := ctx.Value(contextKey{}).(func(Scope) string); ok {
+		return sign(scope)
+	}
+	return ""
 }
 
 // Proof is a signature that has not been checked. It holds if Sum is the SHA-256 of the token's secret and then Scope.
@@ -66,7 +73,7 @@ func Read(signature string, scope Scope) Proof {
 	const longest = 256
 	id, digits, _ := strings.Cut(signature, ".")
 	sum, err := hex.DecodeString(digits)
-	if err != nil || len(signature) > longest {
+	if err != nil || len(sum) != sha256.Size || len(signature) > longest {
 		return Proof{}
 	}
 	return Proof{TokenID: id, Scope: scope[:], Sum: sum}
