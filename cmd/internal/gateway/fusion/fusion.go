@@ -87,22 +87,42 @@ func (a API) runCode(c *web.Call) error {
 		return err
 	}
 	defer job.Close()
-	ctx, cancel := context.WithDeadlineCause(c.Context(), c.Began.Add(options.timeout), errDropped)
-	defer cancel()
-	result, err := job.WholeResult(ctx, c.Results.Load)
+	result, inOvertime, err := await(c, job, options)
 	if err != nil {
-		var state jobs.Result
-		if errors.Is(context.Cause(ctx), errDropped) {
-			// On a busy host an endless loop is starved past the deadline. If this lookup fails, nothing is learned of it.
-			brief, cancel := context.WithTimeout(c.Context(), time.Second/2)
-			defer cancel()
-			state, _ = c.Results.State(brief, job.Queue, job.ID)
-		}
-		a.cancelJob(ctx, job.Queue, job.ID)
-		turn.end(state)
-		return err
+		a.cancelJob(c.Context(), job.Queue, job.ID)
 	}
 	turn.end(result)
+	if err == nil {
+		err = a.reply(c, result, options.fetchFiles, inOvertime)
+	}
+	if err != nil && inOvertime {
+		return a.failInOvertime(c, err)
+	}
+	return err
+}
+
+// await gives the job's result. With an error it gives the job's state, as far as that is known.
+func await(c *web.Call, job *intake.Submitted, options replyOptions) (result jobs.Result, inOvertime bool, err error) {
+	ctx, cancel := context.WithDeadlineCause(c.Context(), c.Began.Add(options.timeout), errDropped)
+	defer cancel()
+	if result, err = job.Result(ctx, c.Results.Load); err == nil || !errors.Is(context.Cause(ctx), errDropped) {
+		return result, false, err
+	}
+	// The caller is about to give up. If this lookup fails, the job is taken not to have started.
+	brief, cancelBrief := context.WithTimeout(c.Context(), time.Second)
+	defer cancelBrief()
+	state, _ := c.Results.State(brief, job.Queue, job.ID)
+	if state.Attempts == 0 {
+		return state, false, errDropped
+	}
+	if result, err = awaitInOvertime(c, job, state, options.overtime); err != nil {
+		return state, true, err
+	}
+	return result, true, nil
+}
+
+// reply writes the result, with the files to fetch. If the reply has begun, it can have no length.
+func (a API) reply(c *web.Call, result jobs.Result, fetch []string, begun bool) error {
 	if result.Status == jobs.StatusExpired {
 		return errDropped
 	}
@@ -110,7 +130,7 @@ func (a API) runCode(c *web.Call) error {
 		return err
 	}
 	files := map[string]io.Reader{}
-	for _, name := range options.fetchFiles {
+	for _, name := range fetch {
 		relative := intake.Relative(name)
 		if files[name] != nil || !slices.ContainsFunc(result.Artifacts, func(file jobs.Artifact) bool { return file.Path == relative }) {
 			continue
@@ -122,7 +142,7 @@ func (a API) runCode(c *web.Call) error {
 		defer content.Close()
 		files[name] = content
 	}
-	if len(files) == 0 {
+	if len(files) == 0 && !begun {
 		return c.ReplyLarge(newResponse(result))
 	}
 	c.Header().Set("Content-Type", "application/json")

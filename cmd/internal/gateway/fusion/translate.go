@@ -46,9 +46,9 @@ type RunCodeRequest struct {
 
 // replyOptions is what must be remembered of a request until it is answered.
 type replyOptions struct {
-	// timeout is how long after its arrival the request must have its reply.
-	timeout    time.Duration
-	fetchFiles []string
+	// timeout is how long after its arrival the request's reply must begin, and overtime how much later it must end.
+	timeout, overtime time.Duration
+	fetchFiles        []string
 }
 
 func invalid(field, format string, args ...any) error {
@@ -83,6 +83,7 @@ func readRequest(body io.Reader) (jobs.Job, replyOptions, error) {
 		job.Files = append(job.Files, jobs.File{Path: intake.Relative(name), Base64: content})
 	}
 	options := replyOptions{timeout: seconds(request.CompileTimeout + request.RunTimeout + slackS)}
+	options.overtime = overtime(seconds(request.CompileTimeout), seconds(request.RunTimeout))
 	for _, name := range request.FetchFiles {
 		// Any other path is missing from the workspace, and so is left out.
 		if relative := intake.Relative(name); fs.ValidPath(relative) && relative != "." {
