@@ -2,7 +2,9 @@ package gateway_test
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"strings"
@@ -11,10 +13,13 @@ import (
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/api"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/fusion"
+	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
 )
 
@@ -157,4 +162,65 @@ func TestRunCodeDropsAJobThatNoWorkerTakes(t *testing.T) {
 	if status != jobs.StatusExpired && status != jobs.StatusCancelled {
 		t.Errorf("the job ended as %s", status)
 	}
+}
+
+// claimNext stands in for a worker: it claims the default queue's next job, and gives what is needed to finish it.
+func (client apiClient) claimNext(t *testing.T) *ledger.Outcome {
+	t.Helper()
+	delivery, err := client.Broker.PullJob(jobs.DefaultQueue, testenv.Patience)
+	must.Succeed(t, err)
+	submission, err := client.Ledger.Read(t.Context(), delivery.Message)
+	must.Succeed(t, err)
+	request := client.Ledger.ClaimRequest(submission)
+	request.Attempt = true
+	claim, err := client.Store.Claim(t.Context(), request)
+	must.Succeed(t, err)
+	return &ledger.Outcome{Claim: claim, Seq: delivery.Seq, Result: submission.Result(ledger.Verdict{Status: jobs.StatusSucceeded})}
+}
+
+func TestRunCodeKeepsItsCallerWhileAJobIsStarved(t *testing.T) {
+	t.Parallel()
+	client := startGateway(t, gateway.Config{})
+	stopping := client.anotherGateway(t, gateway.Config{Grace: time.Millisecond})
+	begin := func(client apiClient) (*ledger.Outcome, chan *http.Response) {
+		begun := make(chan *http.Response, 1)
+		go func() {
+			response, _ := client.open(t.Context(), "POST /run_code", `{"language":"bash","code":"true","compile_timeout":4,"run_timeout":0.01}`) //nolint:bodyclose // See below.
+			begun <- response
+		}()
+		return client.claimNext(t), begun
+	}
+	rest := func(begun chan *http.Response, meanwhile func()) (reply fusion.RunCodeResponse) {
+		response := <-begun
+		if response == nil || response.StatusCode != http.StatusOK {
+			t.Fatalf("the reply began with %+v", response)
+		}
+		defer response.Body.Close()
+		// A caller gives up on silence, so more must come while the job runs.
+		_, err := io.ReadFull(response.Body, make([]byte, 2))
+		must.Succeed(t, err)
+		meanwhile()
+		must.Succeed(t, json.NewDecoder(response.Body).Decode(&reply))
+		return reply
+	}
+	starved, first := begin(client)
+	_, second := begin(stopping)
+	starved.Result.Steps, starved.Result.Stdout = []jobs.StepResult{{Kind: jobs.KindRun, Status: jobs.StatusSucceeded}}, "late"
+	reply := rest(first, func() { must.Succeed(t, client.Ledger.Finish(t.Context(), starved)) })
+	equal(t, "the verdict", reply.Status+" "+reply.RunResult.Stdout, "Success late")
+	reply = rest(second, stopping.stop)
+	equal(t, "the reply with no verdict", reply.Status+": "+reply.Message, "SandboxError: this gateway is stopping")
+}
+
+func TestAWaitingCallersLargeResultIsLoadedUnderTheBudget(t *testing.T) {
+	t.Parallel()
+	client := startGateway(t, gateway.Config{})
+	answered := client.sendAsync(t, "POST /v1/jobs?wait=true", asJSON(t, shell("large", ":")))
+	outcome := client.claimNext(t)
+	// Only the copy in Postgres is loaded after a reservation, so the one in NATS is made to differ.
+	outcome.Result.Stdout = strings.Repeat("p", 2<<20)
+	must.Succeed(t, client.Store.Commit(t.Context(), outcome.Claim, outcome.Result, ""))
+	outcome.Result.Stdout = strings.Repeat("n", 2<<20)
+	must.Succeed(t, client.Broker.PublishResult(t.Context(), outcome.Result, outcome.Seq))
+	equal(t, "the output's start", read[jobs.Result](t, <-answered, http.StatusOK).Stdout[:3], "ppp")
 }

@@ -145,6 +145,17 @@ func TestOnlyALargeAnswerComesThroughTheWaitersLookup(t *testing.T) {
 		if got, err := pending.Result(t.Context()); err != nil || (got.Status == jobs.StatusFailed) != (id == "large") {
 			t.Errorf("the %s answer is %s, %v", id, got.Status, err)
 		}
+		// The job ends just after the waiter has seen it run.
+		status := jobs.StatusRunning
+		got, err := b.Wait(t.Context(), "q", id, func(ctx context.Context, queue, id string) (state jobs.Result, err error) {
+			if state = broker.NewResult(queue, id, status, nil); status == jobs.StatusRunning {
+				status, err = jobs.StatusFailed, b.PublishResult(ctx, result, 0)
+			}
+			return state, err
+		})
+		if err != nil || (got.Status == jobs.StatusFailed) != (id == "large") {
+			t.Errorf("the %s result that was waited for is %s, %v", id, got.Status, err)
+		}
 	}
 }
 

@@ -64,10 +64,14 @@ func (p *Pending) findMissed(ctx context.Context) (jobs.Result, error) {
 	if err != nil && !errors.Is(err, ErrNotFound) {
 		return jobs.Result{}, err
 	}
+	lookup := p.loadLarge
+	if lookup == nil {
+		lookup = p.broker.Get
+	}
 	for from := uint64(1); ; {
 		stored, err := p.broker.next(ctx, resultsChannel, p.queue, p.id, from)
 		if errors.Is(err, ErrNotFound) {
-			return p.broker.Get(ctx, p.queue, p.id)
+			return lookup(ctx, p.queue, p.id)
 		}
 		if err != nil {
 			return jobs.Result{}, err
@@ -75,7 +79,7 @@ func (p *Pending) findMissed(ctx context.Context) (jobs.Result, error) {
 		if p.answers(stored.Header) {
 			result, err := p.decode(ctx, stored.Data)
 			if isLost(err) {
-				return p.broker.Get(ctx, p.queue, p.id)
+				return lookup(ctx, p.queue, p.id)
 			}
 			return result, err
 		}
@@ -87,13 +91,14 @@ func (p *Pending) findMissed(ctx context.Context) (jobs.Result, error) {
 type Lookup func(ctx context.Context, queue, id string) (jobs.Result, error)
 
 // Wait returns the recorded result of a job that was submitted before. Pass Broker.Get as lookup,
-// or something better where the database is at hand.
+// or something better where the database is at hand. A result that does not fit one message comes from it too.
 func (b *Broker) Wait(ctx context.Context, queue, id string, lookup Lookup) (jobs.Result, error) {
 	listener, err := b.listen(queue, id)
 	if err != nil {
 		return jobs.Result{}, err
 	}
 	defer listener.Close()
+	listener.loadLarge = lookup
 	if err := b.Flush(ctx); err != nil {
 		return jobs.Result{}, err
 	}

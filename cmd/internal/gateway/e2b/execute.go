@@ -138,7 +138,7 @@ func (e *execution) await(submitted *intake.Submitted) (result jobs.Result, err 
 	var found jobs.Result
 	group.Go(func() {
 		var err error
-		found, err = submitted.WholeResult(ctx, e.Results.Load)
+		found, err = submitted.Result(ctx, e.Results.Load)
 		finished <- err
 	})
 	follow := func() {

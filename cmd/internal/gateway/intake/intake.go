@@ -164,23 +164,17 @@ func (s *Submitted) conflict() error {
 }
 
 // Result waits for the job's result. A job that was known already may have one, which lookup finds.
+// A large result always comes through lookup, which can first wait for memory.
 func (s *Submitted) Result(ctx context.Context, lookup broker.Lookup) (jobs.Result, error) {
 	if s.pending == nil {
 		return s.broker.Wait(ctx, s.Queue, s.ID, lookup)
 	}
+	s.pending.LoadLargeWith(lookup)
 	result, err := s.pending.Result(ctx)
 	if err == nil && result.Reason == jobs.ReasonIDConflict {
 		return jobs.Result{}, s.conflict()
 	}
 	return result, err
-}
-
-// WholeResult is Result for a lookup that gives whole results. A large one then always comes through lookup.
-func (s *Submitted) WholeResult(ctx context.Context, lookup broker.Lookup) (jobs.Result, error) {
-	if s.pending != nil {
-		s.pending.LoadLargeWith(lookup)
-	}
-	return s.Result(ctx, lookup)
 }
 
 // Close ends the subscription. The job runs on.
