@@ -3,11 +3,13 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/app"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
+	"github.com/sandpit-run/sandpit/cmd/internal/gateway/search"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 )
@@ -43,8 +45,27 @@ type tokenCreateCommand struct {
 	Queue    []string `aliases:"queues" sep:"none" xor:"reach" placeholder:"NAME,..." help:"The queues that it reaches; by default the queue named default."`
 	Operator bool     `xor:"reach" help:"Reach every queue, the dashboard and the metrics."`
 	Reuse    bool     `help:"Let the token's jobs follow each other in one scrubbed sandbox, unless they bring a reuse key of their own."`
+	Expires  expiry   `placeholder:"WHEN" help:"When it ends: after a time such as 12h or 30d, at the start of a date such as 2030-01-31, or at a time such as 2030-01-31T12:00:00Z. By default never."`
 	E2B      bool     `name:"e2b" help:"Print the secret as an API key for E2B's SDKs. The token must have one queue."`
 	JSON     bool     `help:"Print the token as JSON, with its secret in the field token."`
+}
+
+// expiry is a moment to come. It is nil unless it was given.
+type expiry struct{ at *time.Time }
+
+// UnmarshalText reads a time from now, or a date or time, which is local unless it names a zone.
+func (e *expiry) UnmarshalText(text []byte) error {
+	at, err := search.Moment(string(text), time.Local)
+	if life, notALength := search.Duration(string(text)); notALength == nil {
+		at, err = time.Now().Add(life), nil
+	}
+	if err != nil {
+		return fmt.Errorf("must be a time such as 12h or 30d, a date such as 2030-01-31, or a time such as 2030-01-31T12:00:00Z, not %.48q", text)
+	}
+	if e.at = &at; !at.After(time.Now()) {
+		return fmt.Errorf("must be in the future, and %q is not", text)
+	}
+	return nil
 }
 
 func (*tokenCreateCommand) Help() string {
@@ -53,7 +74,7 @@ func (*tokenCreateCommand) Help() string {
 Examples:
 
 	export SANDPIT_TOKEN=$(sandpit token create)
-	sandpit token create trainer --queue batch --reuse
+	sandpit token create trainer --queue batch --reuse --expires 30d
 	sandpit token create admin --operator --json
 	export E2B_API_KEY=$(sandpit token create agents --e2b)`
 }
@@ -71,7 +92,10 @@ func (c *tokenCreateCommand) Run(ctx context.Context, p *app.Process, parent *to
 		return errors.New("--e2b needs a token with one queue, as E2B's requests name none")
 	}
 	return parent.withStore(ctx, p, func(ctx context.Context, tokens *store.Store) error {
-		token, secret, err := access.Create(ctx, tokens, store.Token{Name: c.Name, Operator: c.Operator, Queues: queues, Reuse: c.Reuse})
+		if err := warnOfUnknownQueues(ctx, p, tokens, queues); err != nil {
+			return err
+		}
+		token, secret, err := access.Create(ctx, tokens, store.Token{Name: c.Name, Operator: c.Operator, Queues: queues, Reuse: c.Reuse, ExpiresAt: c.Expires.at})
 		if err != nil {
 			return err
 		}
@@ -86,6 +110,17 @@ func (c *tokenCreateCommand) Run(ctx context.Context, p *app.Process, parent *to
 			Secret string `json:"token"`
 		}{token, secret})
 	})
+}
+
+func warnOfUnknownQueues(ctx context.Context, p *app.Process, database *store.Store, queues []string) error {
+	unknown, err := database.UnknownQueues(ctx, queues)
+	for _, queue := range unknown {
+		// A bad name is refused with the token.
+		if jobs.CheckQueue(queue) == nil {
+			p.Note("there is no queue %s, so the token's jobs for it are refused until `sandpit queue create %[1]s` makes it", queue)
+		}
+	}
+	return err
 }
 
 type tokenListCommand struct {
@@ -112,19 +147,25 @@ func (c *tokenListCommand) Run(ctx context.Context, p *app.Process, parent *toke
 		}
 		rows := make([][]string, len(all))
 		for i, token := range all {
-			reach, reuse, revoked := strings.Join(token.Queues, ","), "no", ""
+			reach, reuse, expires, revoked := strings.Join(token.Queues, ","), "no", "never", ""
 			if token.Operator {
 				reach = "all (operator)"
 			}
 			if token.Reuse {
 				reuse = "yes"
 			}
+			if token.ExpiresAt != nil {
+				expires = token.ExpiresAt.UTC().Format(time.RFC3339)
+			}
+			if token.Expired() {
+				expires += " (expired)"
+			}
 			if token.RevokedAt != nil {
 				revoked = token.RevokedAt.UTC().Format(time.RFC3339)
 			}
-			rows[i] = []string{token.ID, token.Name, reach, reuse, token.CreatedAt.UTC().Format(time.RFC3339), revoked}
+			rows[i] = []string{token.ID, token.Name, reach, reuse, token.CreatedAt.UTC().Format(time.RFC3339), expires, revoked}
 		}
-		return p.PrintTable([]string{"ID", "NAME", "QUEUES", "REUSE", "CREATED", "REVOKED"}, rows)
+		return p.PrintTable([]string{"ID", "NAME", "QUEUES", "REUSE", "CREATED", "EXPIRES", "REVOKED"}, rows)
 	})
 }
 

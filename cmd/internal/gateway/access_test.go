@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/access"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/api"
@@ -120,6 +122,35 @@ func TestRevocationHoldsAtOnceAndEndsStreams(t *testing.T) {
 	client.send(t, "GET /v1/ping", "").problem(t, http.StatusUnauthorized, "")
 	_, err = io.ReadAll(stream.Body)
 	must.Succeed(t, err)
+}
+
+func TestAnExpiredTokenIsToldSoAndItsStreamsEnd(t *testing.T) {
+	t.Parallel()
+	lasting := startGateway(t, gateway.Config{Patience: 2 * time.Second})
+	lasting.send(t, "POST /v1/jobs", asJSON(t, shell("a", "true"))).want(t, http.StatusAccepted)
+	lasting.send(t, "POST /v1/sandboxes?wait_s=0", `{"id":"box","language":"bash"}`).want(t, http.StatusAccepted)
+	end := time.Now().Add(time.Hour).Truncate(time.Second)
+	client := lasting.withToken(t, store.Token{Queues: []string{"default"}, ExpiresAt: &end})
+	link := read[api.PortLink](t, client.send(t, "POST /v1/sandboxes/box/links", `{"port":80,"ttl_s":7200}`), http.StatusCreated)
+	equal(t, "the link's end", link.ExpiresAt.Unix(), end.Unix())
+	stream, err := client.open(t.Context(), "GET /v1/jobs/a/output", "")
+	must.Succeed(t, err)
+	defer stream.Body.Close()
+	equal(t, "status", stream.StatusCode, http.StatusOK)
+
+	conn, err := pgx.Connect(t.Context(), client.DatabaseURL)
+	must.Succeed(t, err)
+	defer conn.Close(t.Context())
+	_, err = conn.Exec(t.Context(), `UPDATE sandpit_tokens SET expires_at = '2001-02-03 04:05:06Z' WHERE expires_at IS NOT NULL`)
+	must.Succeed(t, err)
+	_, err = io.ReadAll(stream.Body)
+	must.Succeed(t, err)
+	const says = "the token expired at 2001-02-03T04:05:06Z"
+	equal(t, "refusal", client.send(t, "GET /v1/ping", "").problem(t, http.StatusUnauthorized, "").Detail, says)
+	anyone := client.withSecret("")
+	contains(t, anyone.send(t, "GET /v2/sandboxes", "", "X-API-Key", access.E2BKey(client.token)).want(t, http.StatusUnauthorized).body, says)
+	anyone.send(t, "GET "+link.Path, "").problem(t, http.StatusForbidden, "")
+	lasting.send(t, "GET /v1/ping", "").want(t, http.StatusOK)
 }
 
 func TestTokensStayOutOfLogs(t *testing.T) {

@@ -60,6 +60,9 @@ func Create(ctx context.Context, tokens Store, wanted store.Token) (token store.
 	if wanted.Operator == (len(wanted.Queues) > 0) {
 		return token, "", errors.New("a token is either limited to queues or an operator's")
 	}
+	if wanted.Expired() {
+		return token, "", fmt.Errorf("the token would have expired already, at %s", wanted.ExpiresAt.UTC().Format(time.RFC3339))
+	}
 	for _, queue := range wanted.Queues {
 		if err := jobs.CheckQueue(queue); err != nil {
 			return token, "", err
@@ -103,7 +106,7 @@ func findID(ctx context.Context, tokens Store, which string) (id string, err err
 		if token.ID == which {
 			return token.ID, nil
 		}
-		if which != "" && token.Name == which && token.RevokedAt == nil {
+		if which != "" && token.Name == which && token.RevokedAt == nil && !token.Expired() {
 			named = append(named, token.ID)
 		}
 	}
@@ -123,6 +126,14 @@ var (
 	ErrBadToken  = errors.New("the token is unknown, or has been revoked")
 	ErrForbidden = errors.New("forbidden")
 )
+
+// ExpiredError is the ErrBadToken of a token whose time is up.
+type ExpiredError struct{ At time.Time }
+
+func (e ExpiredError) Error() string { return "the token expired at " + e.At.UTC().Format(time.RFC3339) }
+
+// Unwrap makes all that ends with a revoked token end with an expired one.
+func (ExpiredError) Unwrap() error { return ErrBadToken }
 
 const (
 	// Challenge is the WWW-Authenticate header of a reply that asks for a token.
@@ -212,22 +223,29 @@ func (a *Authenticator) refresh(ctx context.Context, key any, entry *cacheEntry)
 	defer entry.mutex.Unlock()
 	fresh := entry.err == nil && arrived.Sub(entry.began) < cacheLife
 	justFailed := entry.err != nil && entry.ended.After(arrived)
-	if !fresh && !justFailed {
+	// A token's end never moves, so it also holds while the database is away.
+	if !fresh && !justFailed && !entry.token.Expired() {
 		// Others wait for this answer, so it must not be cancelled when this caller leaves.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookupTimeout)
 		defer cancel()
 		entry.began = time.Now()
+		var found store.Token
 		switch key := key.(type) {
 		case digest:
-			entry.token, entry.err = a.tokens.LiveToken(ctx, key[:])
+			found, entry.err = a.tokens.LiveToken(ctx, key[:])
 		case string:
-			entry.token, entry.err = a.tokens.LiveTokenByID(ctx, key)
+			found, entry.err = a.tokens.LiveTokenByID(ctx, key)
 		}
-		entry.ended = time.Now()
+		if entry.ended = time.Now(); entry.err == nil {
+			entry.token = found
+		}
 	}
 	if errors.Is(entry.err, store.ErrNotFound) {
 		a.cache.Delete(key)
 		return Caller{}, ErrBadToken
+	}
+	if entry.token.Expired() {
+		return Caller{}, ExpiredError{*entry.token.ExpiresAt}
 	}
 	if entry.err != nil {
 		return Caller{}, fmt.Errorf("check the token: %w", entry.err)

@@ -3,6 +3,7 @@ package access_test
 import (
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -22,7 +23,10 @@ func TestTokens(t *testing.T) {
 	_, err = tokens.Migrate(ctx)
 	must.Succeed(t, err)
 
-	for _, bad := range []store.Token{{}, {Operator: true, Queues: []string{"a"}}, {Queues: []string{""}}, {Queues: []string{"a.*"}}, {Operator: true, Name: "a\x1b[2J"}} {
+	for _, bad := range []store.Token{
+		{}, {Operator: true, Queues: []string{"a"}}, {Queues: []string{""}}, {Queues: []string{"a.*"}}, {Operator: true, Name: "a\x1b[2J"},
+		{Operator: true, ExpiresAt: new(time.Now())},
+	} {
 		if _, _, err := access.Create(ctx, tokens, bad); err == nil {
 			t.Errorf("%+v was created", bad)
 		}
@@ -44,6 +48,17 @@ func TestTokens(t *testing.T) {
 	must.Succeed(t, conn.QueryRow(ctx, `SELECT t::text || encode(hash, 'escape') FROM sandpit_tokens t WHERE id = $1`, first.ID).Scan(&stored))
 	if strings.Contains(stored, secret[strings.LastIndex(secret, "_")+1:]) {
 		t.Errorf("the secret is stored: %s", stored)
+	}
+
+	// This is the lookup of a gateway that knows nothing of expiry.
+	_, expiring, err := access.Create(ctx, tokens, store.Token{Operator: true, ExpiresAt: new(time.Now().Add(time.Hour))})
+	must.Succeed(t, err)
+	for secret, want := range map[string]bool{secret: true, expiring: false} {
+		var found bool
+		must.Succeed(t, conn.QueryRow(ctx, `SELECT EXISTS (SELECT FROM sandpit_tokens WHERE hash = sha256($1) AND revoked_at IS NULL)`, []byte(secret)).Scan(&found))
+		if _, err := access.NewAuthenticator(tokens).Authenticate(ctx, secret); err != nil || found != want {
+			t.Errorf("an old gateway finds it: %t, want %t; this one says: %v", found, want, err)
+		}
 	}
 
 	for _, which := range []string{"twin", "unknown", ""} {

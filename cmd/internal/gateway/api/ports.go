@@ -128,7 +128,7 @@ func (l live) makeLink(c *web.Call, state jobs.SandboxState) error {
 		return err
 	}
 	// A link holds whole seconds, so the time is rounded up.
-	expires := time.Now().Add(time.Duration(life*float64(time.Second)) + time.Second).Truncate(time.Second).UTC()
+	expires := c.Caller.Until(time.Now().Add(time.Duration(life*float64(time.Second)) + time.Second)).Truncate(time.Second).UTC()
 	link := ports.Link{Queue: state.Queue, Sandbox: state.ID, Port: port, Expires: expires, TokenID: c.Caller.ID}
 	address := url.URL{Scheme: "http", Host: c.Request.Host, Path: ports.LinkRoot + link.Sign(key) + "/"}
 	if c.Request.TLS != nil || c.Request.Header.Get("X-Forwarded-Proto") == "https" {

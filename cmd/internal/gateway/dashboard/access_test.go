@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"net/url"
 	"regexp"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -101,4 +102,14 @@ func TestASessionNeedsItsCSRFTokenAndEndsWithItsToken(t *testing.T) {
 	must.Succeed(t, err)
 	s.send(t, "GET /", nil, "Cookie", cookie).want(http.StatusUnauthorized, "Log in again")
 	s.send(t, "GET "+link, nil).want(http.StatusUnauthorized)
+}
+
+func TestASessionLastsNoLongerThanItsToken(t *testing.T) {
+	t.Parallel()
+	s, end := newSite(t), time.Now().Add(time.Hour)
+	session := s.send(t, "POST /login", url.Values{"token": {s.token(t, store.Token{Operator: true, ExpiresAt: &end})}}).want(http.StatusSeeOther).cookies[0]
+	if until := strings.Split(session.Value, ".")[1]; until != strconv.FormatInt(end.Unix(), 10) {
+		t.Errorf("the session lasts until %s, and the token until %d", until, end.Unix())
+	}
+	s.send(t, "GET /", nil, "Cookie", session.Name+"="+session.Value).want(http.StatusOK)
 }

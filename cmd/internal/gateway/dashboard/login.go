@@ -32,7 +32,7 @@ type TokenStore interface {
 }
 
 // sessions issues and checks sessions of the form "<token id>.<expiry>.<signature>", signed with the token's stored hash.
-// So any gateway can check one, revoking the token ends it, and no cookie or link holds a secret that the API would take.
+// So any gateway can check one, it ends with the token, and no cookie or link holds a secret that the API would take.
 type sessions struct {
 	tokens  TokenStore
 	secrets *access.Authenticator
@@ -72,7 +72,7 @@ func (s *sessions) check(ctx context.Context, session string) error {
 		return errSessionOver
 	}
 	expiry, err := strconv.ParseInt(parts[1], 10, 64)
-	if err != nil || expiry < time.Now().Unix() {
+	if err != nil || expiry <= time.Now().Unix() {
 		return errSessionOver
 	}
 	genuine, err := s.issue(ctx, parts[0], time.Unix(expiry, 0))
@@ -89,29 +89,32 @@ func LoginPath(ctx context.Context, tokens TokenStore, secret string) (string, e
 }
 
 func (s *sessions) open(ctx context.Context, secret string) (string, error) {
-	id, err := s.operatorID(ctx, secret)
+	caller, err := s.operator(ctx, secret)
 	if err != nil {
 		return "", err
 	}
-	return s.issue(ctx, id, time.Now().Add(sessionLife))
+	return s.issue(ctx, caller.ID, caller.Until(time.Now().Add(sessionLife)))
 }
 
-func (s *sessions) operatorID(ctx context.Context, secret string) (string, error) {
+func (s *sessions) operator(ctx context.Context, secret string) (access.Caller, error) {
 	caller, err := s.secrets.Authenticate(ctx, secret)
+	if expired, ok := errors.AsType[access.ExpiredError](err); ok {
+		return caller, web.Refuse(http.StatusUnauthorized, "", "That token expired at %s.", expired.At.UTC().Format(time.RFC3339))
+	}
 	switch {
 	case errors.Is(err, access.ErrNoToken), errors.Is(err, access.ErrBadToken):
-		return "", web.Refuse(http.StatusUnauthorized, "", "That token is unknown, or has been revoked.")
+		return caller, web.Refuse(http.StatusUnauthorized, "", "That token is unknown, or has been revoked.")
 	case err == nil && !caller.Operator:
-		return "", web.Refuse(http.StatusForbidden, "", "That token is limited to queues. The dashboard needs an operator's.")
+		return caller, web.Refuse(http.StatusForbidden, "", "That token is limited to queues. The dashboard needs an operator's.")
 	}
-	return caller.ID, err
+	return caller, err
 }
 
 // authenticate accepts an operator's token or a session cookie. A browser sends a cookie unasked, so a form needs the CSRF token too.
 func (d *dashboard) authenticate(r *pageRequest) error {
 	if secret := access.Bearer(r.request); secret != "" {
-		id, err := d.sessions.operatorID(r.ctx, secret)
-		r.loggedIn, r.tokenID = err == nil, id
+		caller, err := d.sessions.operator(r.ctx, secret)
+		r.loggedIn, r.tokenID = err == nil, caller.ID
 		return err
 	}
 	cookie, err := r.request.Cookie(cookieName(r.request))

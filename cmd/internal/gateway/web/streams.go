@@ -21,7 +21,7 @@ import (
 // guardInterval is how often a lasting request looks whether its token has been revoked.
 const guardInterval = time.Second
 
-// Guard ends the call's context once the token with this id is revoked. An outage of the database ends nothing.
+// Guard ends the call's context once the token with this id is revoked or expires. An outage of the database ends nothing.
 // The router calls it for a route that Streams, unless that is for Everyone.
 func (c *Call) Guard(tokenID string) {
 	ctx, cancel := context.WithCancelCause(c.Context())
