@@ -180,6 +180,7 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	if len(c.Queues) == 0 {
 		c.Queues = []Queue{{Name: jobs.DefaultQueue, Weight: 1}}
 	}
+	c.Offer.QueueList = c.queueNames()
 	c.Topology.Lease = cmp.Or(c.Topology.Lease, broker.DefaultLease)
 	c.Grace = cmp.Or(c.Grace, DefaultGrace)
 	c.WorkspaceLifetime = cmp.Or(c.WorkspaceLifetime, DefaultWorkspaceLifetime)

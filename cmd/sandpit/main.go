@@ -53,6 +53,7 @@ type commandLine struct {
 	Janitor janitorCommand `cmd:"" group:"Operations" help:"Remove what is overdue, orphaned or expired."`
 	Migrate migrateCommand `cmd:"" group:"Operations" help:"Bring the database up to date, and create the queues."`
 	Images  imagesCommand  `cmd:"" group:"Operations" help:"Build the languages' images."`
+	Queue   queueCommand   `cmd:"" group:"Operations" help:"Create, change, list and remove queues, with their quotas."`
 	Token   tokenCommand   `cmd:"" group:"Operations" help:"Create, list and revoke the gateway's tokens."`
 	Cache   cacheCommand   `cmd:"" group:"Operations" help:"Fill, list and remove package caches."`
 	Bench   benchCommand   `cmd:"" group:"Operations" help:"Measure latency, throughput and memory on this machine."`

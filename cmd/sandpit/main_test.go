@@ -161,6 +161,7 @@ func TestMigrateMakesQueuesThatTakeJobsWithNoWorker(t *testing.T) {
 	t.Setenv("SANDPIT_DATABASE_URL", testenv.Postgres(t))
 	for _, step := range [][2]string{
 		{"SANDPIT_QUEUES=a:3,b migrate", "queues: a, b\n"},
+		{"queue list --json", `{"queue":"b","weight":null,`},
 		{"submit -q b --id one -c 1", "one\n"},
 		{"get one", `"status":"queued"`},
 		{"get --job one", `{"queue":"b","language":"python","code":"1"}`},

@@ -12,7 +12,7 @@ type migrateCommand struct {
 }
 
 func (*migrateCommand) Help() string {
-	return `Workers do the same when they start. With this, jobs can be queued before any has. Without SANDPIT_NATS_URL only the database is migrated.
+	return `Workers do the same when they start. With this, jobs can be queued before any has. It also registers the queues that it finds in NATS, so that patterns in SANDPIT_QUEUES match them. Without SANDPIT_NATS_URL only the database is migrated.
 
 Examples:
 

@@ -44,6 +44,7 @@ type Store interface {
 	TakeTurn(ctx context.Context, part string, interval time.Duration) (bool, error)
 	SaveSweep(ctx context.Context, sweep store.JanitorSweep, actions []Action) error
 	Queues(ctx context.Context) ([]store.QueueStatus, error)
+	UnknownQueues(ctx context.Context, names []string) ([]string, error)
 	CountOlder(ctx context.Context, set store.Aging, age time.Duration) (int64, error)
 	DeleteOlder(ctx context.Context, set store.Aging, age time.Duration, limit int) (int64, error)
 	ExpiredWorkspaces(ctx context.Context, limit int) ([]store.KeptWorkspace, error)

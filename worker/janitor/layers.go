@@ -30,7 +30,7 @@ func (s *sweep) layers(ctx context.Context, queues []string) error {
 		s.report(Action{Kind: "layer", Reason: "unused", Detail: "no workspace, template or job holds them", Count: count})
 	}
 	for _, queue := range queues {
-		s.addError(inQueue(queue, s.layerObjects(ctx, queue)))
+		s.addQueueError(ctx, queue, s.layerObjects(ctx, queue))
 	}
 	return err
 }

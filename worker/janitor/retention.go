@@ -125,10 +125,10 @@ func (s *sweep) objects(ctx context.Context) error {
 	for _, queue := range queues {
 		expired, err := s.expiredObjects(ctx, queue)
 		byQueue[queue] = append(byQueue[queue], expired...)
-		s.addError(inQueue(queue, errors.Join(err, s.brokenUploads(ctx, queue, s.config.Broker.Objects(queue)))))
+		s.addQueueError(ctx, queue, errors.Join(err, s.brokenUploads(ctx, queue, s.config.Broker.Objects(queue))))
 	}
 	for queue, all := range byQueue {
-		s.addError(inQueue(queue, s.deleteUnneeded(ctx, queue, all)))
+		s.addQueueError(ctx, queue, s.deleteUnneeded(ctx, queue, all))
 	}
 	return s.layers(ctx, queues)
 }

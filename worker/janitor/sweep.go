@@ -160,7 +160,7 @@ func (s *sweep) queues(ctx context.Context) {
 	slices.Sort(existing)
 	for _, queue := range slices.Compact(existing) {
 		lost, err := s.config.Ledger.SettleLost(ctx, queue, s.config.DryRun)
-		s.reportSettled(queue, lost, err, "lost", "no worker holds it, and its message is gone")
+		s.reportSettled(ctx, queue, lost, err, "lost", "no worker holds it, and its message is gone")
 	}
 }
 
@@ -176,30 +176,33 @@ func (s *sweep) settleWaiting(ctx context.Context, queue string) {
 	// Cancels can be read only by taking them, so a dry run leaves them out.
 	if !s.config.DryRun {
 		cancelled, err := ledger.SettleCancels(ctx, queue)
-		s.reportSettled(queue, cancelled, err, "cancelled", "it was cancelled while it waited")
+		s.reportSettled(ctx, queue, cancelled, err, "cancelled", "it was cancelled while it waited")
 	}
 	search := singleSearch
 	if s.scheduled {
 		search = scheduledSearch
 	}
 	expired, err := ledger.ExpireOverdue(ctx, queue, search, s.config.DryRun)
-	s.reportSettled(queue, expired, err, "expired", "it did not start within start_within_s")
+	s.reportSettled(ctx, queue, expired, err, "expired", "it did not start within start_within_s")
 	if !s.config.DryRun {
 		_, err := ledger.Observe(ctx, queue)
-		s.addError(inQueue(queue, err))
+		s.addQueueError(ctx, queue, err)
 	}
 }
 
-func (s *sweep) reportSettled(queue string, ids []string, err error, reason, detail string) {
+func (s *sweep) reportSettled(ctx context.Context, queue string, ids []string, err error, reason, detail string) {
 	for _, id := range ids {
 		s.report(Action{Kind: "job", Name: queue + "/" + id, Reason: reason, Detail: detail})
 	}
-	s.addError(inQueue(queue, err))
+	s.addQueueError(ctx, queue, err)
 }
 
-func inQueue(queue string, err error) error {
+// addQueueError drops the error of a queue that is being removed or is gone, as that may have happened during the sweep.
+func (s *sweep) addQueueError(ctx context.Context, queue string, err error) {
 	if err == nil {
-		return nil
+		return
 	}
-	return fmt.Errorf("queue %s: %w", queue, err)
+	if gone, _ := s.config.Store.UnknownQueues(ctx, []string{queue}); len(gone) == 0 {
+		s.addError(fmt.Errorf("queue %s: %w", queue, err))
+	}
 }

@@ -121,6 +121,8 @@ type Offer struct {
 	CPUs int `json:"cpus"`
 	// Slots is how many busy jobs it runs at once. Plans do not depend on it.
 	Slots int `json:"slots,omitempty"`
+	// QueueList has the names and patterns of SANDPIT_QUEUES. Plans do not depend on it.
+	QueueList []string `json:"queue_list,omitempty"`
 	// Egress is the operator's allow list, by queue.
 	Egress map[string][]string `json:"egress"`
 	// Storage is by runtime. One that is not listed has neither layers nor a disk.

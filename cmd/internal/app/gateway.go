@@ -29,7 +29,7 @@ func (s gatewaySettings) newGateway(p *Process, servers *Servers, ledger *ledger
 		Ledger: ledger, Broker: servers.Broker, Store: servers.Store, Log: p.Log, Version: p.Version, BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
 		Sandboxes: &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: ledger, Log: p.Log, OnChange: p.Metrics.SandboxChanged},
 		Metrics:   p.Metrics.Handler(), Observe: p.Metrics.Request, E2B: e2b.Settings{Domain: s.E2BDomain, PublicPorts: s.E2BPublicPorts},
-		Dashboard: dashboard.New(ledger, servers.Broker, servers.Store, p.Log), WorkerReady: workerReady,
+		Dashboard: dashboard.New(ledger, servers.Broker, servers.Store, p.Log), WorkerReady: workerReady, Queues: servers.Admin(),
 	})
 }
 

@@ -1,6 +1,7 @@
 package app
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,8 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/caches"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/queues/admin"
+	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
 // Servers holds a command's connections. One that the command did not ask for is nil.
@@ -90,6 +93,13 @@ func (s ServerSettings) lookup(servers *Servers) broker.Lookup {
 // Ledger returns a ledger that records name as the worker of the jobs that it settles.
 func (s *Servers) Ledger(name string) *ledger.Ledger {
 	return &ledger.Ledger{Broker: s.Broker, Store: s.Store, Name: name, Log: s.process.Log, OnSettled: s.process.Metrics.JobSettled}
+}
+
+// Admin returns what creates, changes and removes queues.
+func (s *Servers) Admin() *admin.Admin {
+	ledger := s.Ledger("")
+	control := &sandboxes.Control{Broker: s.Broker, Store: s.Store, Ledger: ledger, Log: s.process.Log, OnChange: s.process.Metrics.SandboxChanged}
+	return &admin.Admin{Broker: s.Broker, Store: s.Store, Ledger: ledger, Sandboxes: control}
 }
 
 // Caches returns the catalog of package caches.
@@ -184,17 +194,9 @@ func (s QueueSettings) topology() broker.Topology {
 	}
 }
 
-// create makes the queues, and lists them in the view queue_status.
+// create makes the queues that are named, and registers all that NATS has.
 func (s QueueSettings) create(ctx context.Context, servers *Servers) error {
-	for _, queue := range s.Queues {
-		if err := servers.Broker.Ensure(ctx, queue.Name, s.topology()); err != nil {
-			return err
-		}
-		if _, err := servers.Ledger("").Observe(ctx, queue.Name); err != nil {
-			return err
-		}
-	}
-	return nil
+	return servers.Admin().Ensure(ctx, s.Queues.Names(), s.topology())
 }
 
 // Migrate brings the database up to date, creates the queues if NATS is named, and prints what it did.
@@ -220,5 +222,9 @@ func Migrate(ctx context.Context, p *Process, s ServerSettings, queues QueueSett
 	if err := queues.create(ctx, servers); err != nil {
 		return err
 	}
-	return p.Println("queues: " + strings.Join(queues.Queues.Names(), ", "))
+	all, err := servers.Broker.Queues(ctx)
+	if err != nil {
+		return err
+	}
+	return p.Println("queues: " + cmp.Or(strings.Join(all, ", "), "none"))
 }

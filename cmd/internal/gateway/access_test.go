@@ -42,7 +42,7 @@ func TestEveryRouteWithNoTokenAndWithAnotherQueues(t *testing.T) {
 	body, checked := asJSON(t, map[string]string{"language": "bash", "code": "true"}), 0
 	for path, operations := range read[description](t, owner.send(t, "GET /openapi.json", ""), http.StatusOK).Paths {
 		for method, operation := range operations {
-			line := strings.ToUpper(method) + " " + strings.NewReplacer("{id}", "theirs", "{path}", "a.txt", "{port}", "8000", "{process}", "1").Replace(path)
+			line := strings.ToUpper(method) + " " + strings.NewReplacer("{id}", "theirs", "{path}", "a.txt", "{port}", "8000", "{process}", "1", "{queue}", "default").Replace(path)
 			checked++
 			t.Run(line, func(t *testing.T) {
 				if path == "/healthz" || path == "/readyz" {
@@ -56,6 +56,10 @@ func TestEveryRouteWithNoTokenAndWithAnotherQueues(t *testing.T) {
 				}
 				if path == "/v1/ping" || path == "/openapi.json" {
 					equal(t, "parameters of a route that has no queue", len(operation.Parameters), 0)
+					return
+				}
+				if line == "GET /v1/queues" {
+					equal(t, "names another's queue", strings.Contains(stranger.send(t, line, "").want(t, http.StatusOK).body, "default"), false)
 					return
 				}
 				stranger.send(t, line+"?queue=default", body).problem(t, http.StatusForbidden, "")

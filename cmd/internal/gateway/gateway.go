@@ -33,6 +33,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/upload"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/queues/admin"
 )
 
 // Ledger is what the gateway's packages need of the ledger. The gateway also runs it, for every queue.
@@ -80,7 +81,9 @@ type Config struct {
 	Version string
 	// Sandboxes serves live sandboxes. Without it there are no routes for them.
 	Sandboxes Sandboxes
-	E2B       e2b.Settings
+	// Queues serves /v1/queues. Without it there are no such routes.
+	Queues *admin.Admin
+	E2B    e2b.Settings
 	// BodiesMB is the size of each of four memory budgets: for decoding bodies, for MCP calls, for results and for templates' contexts. It defaults to 128.
 	BodiesMB int
 	// Patience is how long a client may stall while it sends or reads, and how long it waits for memory. It defaults to 10 s.
@@ -128,6 +131,9 @@ func New(config Config) (*Gateway, error) {
 		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Version: config.Version, Log: config.Log}.Routes(newBudget()),
 		g.healthRoutes(),
 	)
+	if config.Queues != nil {
+		routes = append(routes, api.QueueRoutes(config.Queues)...)
+	}
 	tokens := access.NewAuthenticator(config.Store)
 	if config.Sandboxes != nil {
 		door := &e2b.API{Settings: config.E2B, Sandboxes: config.Sandboxes, Broker: config.Broker, Store: config.Store, Submitter: submitter, Tokens: tokens, Log: config.Log}

@@ -22,6 +22,7 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/rig"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/queues/admin"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
@@ -45,6 +46,7 @@ func (client apiClient) anotherGateway(t *testing.T, config gateway.Config) apiC
 	t.Helper()
 	config.Ledger, config.Broker, config.Store, config.Log = client.Ledger, client.Broker, client.Store, cmp.Or(config.Log, client.Log)
 	config.Sandboxes = &sandboxes.Control{Broker: client.Broker, Store: client.Store, Ledger: client.Ledger, Log: config.Log}
+	config.Queues = &admin.Admin{Broker: client.Broker, Store: client.Store, Ledger: client.Ledger, Sandboxes: config.Sandboxes}
 	if config.Patience == 0 {
 		config.Patience = testenv.Patience
 	}

@@ -86,7 +86,7 @@ func (b *Broker) Follow(ctx context.Context, queue, id string, after uint64, loo
 			}
 		}
 		state, err := lookup(ctx, queue, id)
-		if err != nil && (first || errors.Is(err, ErrNotFound)) {
+		if err != nil && (first || errors.Is(err, ErrNotFound) || errors.Is(err, ErrUnknownQueue)) {
 			return err
 		}
 		if err == nil && state.Status.Finished() {

@@ -152,6 +152,7 @@ func (l *listener) await(ctx context.Context, wanted func(nats.Header, jobs.Resu
 	const recheckInterval = 15 * time.Second
 	ticker := time.NewTicker(time.Second)
 	defer ticker.Stop()
+	var unknownFor time.Duration
 	for due := time.Now().Add(recheckInterval); ; {
 		select {
 		case <-ctx.Done():
@@ -174,6 +175,12 @@ func (l *listener) await(ctx context.Context, wanted func(nats.Header, jobs.Resu
 			result, err := findMissed(ctx)
 			if err == nil && result.Status.Finished() {
 				return result, nil
+			}
+			// Workers make a lost stream again within seconds, so a queue that stays away has been removed.
+			if unknownFor += time.Second; !errors.Is(err, ErrUnknownQueue) {
+				unknownFor = 0
+			} else if unknownFor >= recheckInterval {
+				return jobs.Result{}, err
 			}
 			if err == nil || errors.Is(err, ErrNotFound) {
 				due, l.reconnects = now.Add(recheckInterval), reconnects

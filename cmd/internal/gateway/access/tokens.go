@@ -130,7 +130,9 @@ var (
 // ExpiredError is the ErrBadToken of a token whose time is up.
 type ExpiredError struct{ At time.Time }
 
-func (e ExpiredError) Error() string { return "the token expired at " + e.At.UTC().Format(time.RFC3339) }
+func (e ExpiredError) Error() string {
+	return "the token expired at " + e.At.UTC().Format(time.RFC3339)
+}
 
 // Unwrap makes all that ends with a revoked token end with an expired one.
 func (ExpiredError) Unwrap() error { return ErrBadToken }

@@ -13,6 +13,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/queues/admin"
 )
 
 // anyMethod stands in the pattern of a route that claims its requests, whatever their method.
@@ -35,7 +36,10 @@ func describe(routes []web.Route, version string) *huma.OpenAPI {
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Status](), reflect.TypeFor[statusSchema]())
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.Kind](), reflect.TypeFor[kindSchema]())
 	schemas.RegisterTypeAlias(reflect.TypeFor[jobs.CheckMode](), reflect.TypeFor[checkModeSchema]())
-	for _, request := range []any{jobs.Job{}, jobs.Sandbox{}, jobs.Process{}} {
+	schemas.RegisterTypeAlias(reflect.TypeFor[admin.Setting[int]](), reflect.TypeFor[*int]())
+	schemas.RegisterTypeAlias(reflect.TypeFor[admin.Setting[int64]](), reflect.TypeFor[*int64]())
+	schemas.RegisterTypeAlias(reflect.TypeFor[admin.Setting[[]string]](), reflect.TypeFor[[]string]())
+	for _, request := range []any{jobs.Job{}, jobs.Sandbox{}, jobs.Process{}, NewQueue{}, admin.Change{}} {
 		schemas.Schema(reflect.TypeOf(request), true, "")
 	}
 	strict := map[string]bool{}

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/intake"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/results"
@@ -401,11 +403,13 @@ func readSmall[T any](c *web.Call) (request T, err error) {
 		return request, err
 	}
 	defer body.Close()
-	decoder := json.NewDecoder(body)
+	decoder := json.NewDecoder(transform.NewReader(body, unicode.BOMOverride(transform.Nop)))
 	decoder.DisallowUnknownFields()
 	err = decoder.Decode(&request)
 	if mistyped, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mistyped.Field != "" {
-		return request, web.Refuse(http.StatusBadRequest, mistyped.Field, "cannot be this %.40s", mistyped.Value)
+		// These bodies are flat, so all before a dot is the name of an embedded type.
+		field := mistyped.Field[strings.LastIndex(mistyped.Field, ".")+1:]
+		return request, web.Refuse(http.StatusBadRequest, field, "cannot be this %.40s", mistyped.Value)
 	}
 	if err == nil && decoder.More() {
 		err = errors.New("more follows it")

@@ -25,6 +25,7 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/queues/admin"
 )
 
 // Route is one operation. The mux, the check of query parameters and the OpenAPI description are all made from these.
@@ -231,7 +232,7 @@ func (r *Router) fail(c *Call, route Route, err error) {
 	if !c.bodyRead.Load() {
 		c.Header().Set("Connection", "close")
 	}
-	reply := Problem{Title: http.StatusText(status), Status: status, Detail: problem.Detail, Field: problem.Field}
+	reply := Problem{Title: http.StatusText(status), Status: status, Detail: problem.Detail, Field: problem.Field, Holds: problem.Holds}
 	if c.writeJSON(status, ProblemType, reply) == nil && !c.bodyRead.Load() {
 		c.drainBody()
 	}
@@ -242,10 +243,11 @@ const ProblemType = "application/problem+json"
 
 // Problem is an error that is meant for the caller, in the form of RFC 9457.
 type Problem struct {
-	Title  string `json:"title"`
-	Status int    `json:"status"`
-	Detail string `json:"detail"`
-	Field  string `json:"field,omitempty" doc:"The field or parameter at fault, such as steps[2].limits.cpus."`
+	Title  string          `json:"title"`
+	Status int             `json:"status"`
+	Detail string          `json:"detail"`
+	Field  string          `json:"field,omitempty" doc:"The field or parameter at fault, such as steps[2].limits.cpus."`
+	Holds  *admin.Holdings `json:"holds,omitempty" doc:"What the queue holds, where its removal was not confirmed."`
 }
 
 func (p *Problem) Error() string { return p.Detail }
@@ -300,6 +302,12 @@ func Explain(err error) *Problem {
 	}
 	if refusal, ok := errors.AsType[*sandboxio.Error](err); ok {
 		return Refuse(refusal.Status(), "", "%.1000s", refusal.Message)
+	}
+	if errors.As(err, new(admin.ConflictError)) {
+		return Refuse(http.StatusConflict, "", "%s", err)
+	}
+	if broker.LacksStorage(err) {
+		return Refuse(http.StatusInsufficientStorage, "", "%s", err)
 	}
 	if errors.Is(err, upload.ErrIncomplete) && errors.Is(err, os.ErrDeadlineExceeded) {
 		return Refuse(http.StatusRequestTimeout, "", "the body stalled, or came slower than %d KiB a second", minRate>>10)
