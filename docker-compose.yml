@@ -93,7 +93,10 @@ services:
   worker:
     <<: *sandpit
     command: [worker]
-    environment: *settings
+    environment:
+      <<: *settings
+      # Only workers need it.
+      SANDPIT_SECRETS_KEY:
     volumes:
       - ${SANDPIT_DOCKER_SOCKET:-/var/run/docker.sock}:/var/run/docker.sock
       # Replicas share this, so that only one of them builds or pulls an image that is missing.

@@ -57,6 +57,9 @@ type Job struct {
 	BuildLimits Limits   `json:"build_limits,omitzero"`
 	Network     *Network `json:"network,omitempty"`
 	Runtime     string   `json:"runtime,omitempty"`
+	// Secrets names secrets of the queue. The proxy adds each to the requests for its hosts, which the job may then reach.
+	// The program has only a placeholder, in the variable of that name.
+	Secrets []string `json:"secrets,omitempty"`
 	// Reuse lets jobs of one queue with the same key follow each other in one scrubbed sandbox.
 	Reuse string `json:"reuse,omitempty"`
 

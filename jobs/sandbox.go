@@ -39,6 +39,8 @@ type Sandbox struct {
 	Env          map[string]string `json:"env,omitempty"`
 	Files        []File            `json:"files,omitempty"`
 	Network      *Network          `json:"network,omitempty"`
+	// Secrets is as in a job. Empty but not nil, it leaves out those of a snapshot.
+	Secrets []string `json:"secrets,omitzero"`
 	// Limits takes MemoryMB, CPUs, Pids and DiskMB, which hold for all that runs in it together.
 	Limits Limits `json:"limits,omitzero"`
 
@@ -100,6 +102,7 @@ type SandboxState struct {
 	User         string   `json:"user,omitempty"`
 	WritableRoot bool     `json:"writable_root"`
 	Network      *Network `json:"network,omitempty"`
+	Secrets      []string `json:"secrets,omitempty"`
 	Limits       Limits   `json:"limits"`
 
 	TTLS      float64    `json:"ttl_s"`
@@ -162,6 +165,7 @@ func (s Sandbox) Validate() error {
 		checkFiles(s.Files),
 		checkEnv("env", s.Env),
 		s.Network.check("network"),
+		checkSecrets(s.Secrets, s.Env),
 		s.Limits.check("limits"),
 		checkRange("ttl_s", s.TTLS, 0.001, MaxTTLS),
 		checkLabels(s.Labels),
@@ -189,7 +193,7 @@ func (j Job) checkSandbox() error {
 		uses    []use
 	}{
 		{fixed, []use{
-			{"template", j.Template != ""}, {"image", j.Image != ""}, {"runtime", j.Runtime != ""},
+			{"template", j.Template != ""}, {"image", j.Image != ""}, {"runtime", j.Runtime != ""}, {"secrets", len(j.Secrets) > 0},
 			{"writable_root", j.WritableRoot}, {"network", j.Network != nil}, {"caches", j.Caches != nil}, {"build_limits.disk_mb", j.BuildLimits.DiskMB != 0},
 		}},
 		{"takes only timeout_s and output_bytes with sandbox, whose own limits hold for the rest", []use{sizes("limits", j.Limits)}},

@@ -62,6 +62,7 @@ func (j Job) Validate() error {
 		j.Limits.check("limits"),
 		j.BuildLimits.check("build_limits"),
 		j.Network.check("network"),
+		checkSecrets(j.Secrets, j.Env),
 		checkRange("start_within_s", j.StartWithinS, 0, maxStartWithinS),
 		checkRange("max_attempts", float64(j.MaxAttempts), 1, maxAttempts),
 		checkLabels(j.Labels),

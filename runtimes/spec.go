@@ -18,6 +18,8 @@ const (
 	CachesDir = "/caches"
 	// ProxyAddress is where the guest listens during a step that has network.
 	ProxyAddress = "127.0.0.1:13128"
+	// AuthorityVariable, in a command's Env, is a certificate in DER and base64 that its programs are to trust beside the usual roots.
+	AuthorityVariable = "SANDPIT_PROXY_CA"
 )
 
 // UsualMemoryMB is the memory of a sandbox that is started before its size is known.

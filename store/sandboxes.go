@@ -106,7 +106,7 @@ func describe(request jobs.Sandbox) (text, description []byte, err error) {
 	}
 	description, err = cleanJSON(jobs.Sandbox{
 		Language: request.Language, Template: request.Template, Image: request.Image, From: request.From, Runtime: request.Runtime,
-		User: request.User, WritableRoot: request.WritableRoot, Network: request.Network, Limits: request.Limits,
+		User: request.User, WritableRoot: request.WritableRoot, Network: request.Network, Secrets: request.Secrets, Limits: request.Limits,
 	})
 	return text, description, err
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
+	"github.com/sandpit-run/sandpit/worker/secrets"
 	"github.com/sandpit-run/sandpit/worker/templates"
 )
 
@@ -42,6 +43,7 @@ type admitter struct {
 	caches Caches
 	images Images
 	layers *layers.Store
+	vault  *secrets.Vault
 
 	control *sandboxes.Control
 	holder  *live.Holder
@@ -60,6 +62,8 @@ type admitted struct {
 	command plan.Command
 	// live is set if it is no job, but stands for a live sandbox that is to be started.
 	live bool
+	// resumes is set if that sandbox has run before.
+	resumes bool
 }
 
 // admit fills in the submission even with an error, as a rejected job is answered too.
@@ -176,8 +180,8 @@ func (a *admitter) prepareFrom(ctx context.Context, admitted *admitted, parent s
 	if request.Arrange(); job.From != "" {
 		request.LeaveRoomToRewrite(a.offer.Storage[steps.Runtime].Disk, a.offer.CapacityMB)
 	}
-	if len(steps.Caches) == 0 {
-		return nil
+	if err := a.grantSecrets(ctx, admitted); err != nil || len(steps.Caches) == 0 {
+		return err
 	}
 	if a.caches == nil {
 		return &jobs.InvalidError{Field: "caches", Problem: "this worker has none"}

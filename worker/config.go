@@ -25,6 +25,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/plan"
 	"github.com/sandpit-run/sandpit/worker/queues"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
+	"github.com/sandpit-run/sandpit/worker/secrets"
 )
 
 // What a zero field of Config means.
@@ -50,6 +51,8 @@ type Config struct {
 	Images Images
 	Log    *slog.Logger
 
+	// Vault is nil for a worker that has no key, and so runs no job with secrets.
+	Vault *secrets.Vault
 	// ProbeImage is the image with which the runtimes are asked for layered storage; by default the smallest.
 	ProbeImage string
 	// ID defaults to the host's name and a random suffix.
@@ -157,7 +160,7 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	if c.LayerDir, err = chooseLayerDir(c.LayerDir); err != nil {
 		return c, host, err
 	}
-	c.Offer.Runtimes, c.Offer.JobFormat = nil, plan.JobFormat
+	c.Offer.Runtimes, c.Offer.JobFormat, c.Offer.Secrets = nil, plan.JobFormat, c.Vault != nil
 	for i, runtime := range c.Runtimes {
 		found, err := runtime.Check(ctx)
 		if err != nil {

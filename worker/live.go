@@ -30,8 +30,8 @@ func (w liveWorker) Elsewhere(ctx context.Context, sandbox jobs.Sandbox) bool {
 }
 
 // Open admits a sandbox as it would the job that asks for the same environment.
-func (w liveWorker) Open(ctx context.Context, sandbox jobs.Sandbox, saved *store.SavedSandbox, hold func([]store.Layer) error) (*runner.Live, error) {
-	job := admitted{live: true, Submission: ledger.Submission{
+func (w liveWorker) Open(ctx context.Context, sandbox jobs.Sandbox, saved *store.SavedSandbox, resumes bool, hold func([]store.Layer) error) (*runner.Live, error) {
+	job := admitted{live: true, resumes: resumes, Submission: ledger.Submission{
 		Message: broker.Message{Queue: sandbox.Queue, ID: sandbox.ID, Submitted: time.Now()}, Job: plan.SandboxJob(sandbox),
 	}}
 	var err error

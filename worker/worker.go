@@ -248,7 +248,7 @@ func (w *Worker) newServices() *services {
 		store: config.Store, broker: config.Broker, ledger: w.ledger, budget: w.budget, health: w.health, active: w.active,
 		admitter: &admitter{
 			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches, images: config.Images, layers: stored,
-			control: w.control, holder: w.holder,
+			control: w.control, holder: w.holder, vault: config.Vault,
 			fleet: &fleet{store: config.Store, self: config.ID, began: time.Now(), recovering: func() bool { return w.health.Recovering(lease) }},
 		},
 		builds: &builds.Shared{Store: config.Store, Log: config.Log},

@@ -90,6 +90,7 @@ type jobFlags struct {
 	Env         []string `short:"e" sep:"none" placeholder:"NAME[=VALUE]" help:"A variable for the job. Without a value it has that of this shell."`
 	Label       labels   `placeholder:"NAME=VALUE" help:"A label."`
 	Allow       app.List `placeholder:"HOSTS" help:"Hosts that the job may reach. The worker must allow them too."`
+	Secret      app.List `placeholder:"NAMES" help:"Secrets of the queue that the proxy adds to the job's requests. It may reach their hosts."`
 	Cache       app.List `placeholder:"NAMES" help:"Package caches to mount, instead of the language's."`
 	StartWithin seconds  `placeholder:"TIME" help:"End as expired unless started within this time."`
 	MaxAttempts int      `min:"1" placeholder:"N" help:"Tries after faults of Sandpit's; 1 never starts the program twice."`
@@ -147,7 +148,7 @@ func (f jobFlags) amender() (func(*jobs.Job), error) {
 		}
 		job.StartWithinS, job.MaxAttempts = cmp.Or(float64(f.StartWithin), job.StartWithinS), cmp.Or(f.MaxAttempts, job.MaxAttempts)
 		job.Env, job.Labels = overlaid(job.Env, env), overlaid(job.Labels, f.Label)
-		job.Network = allowing(job.Network, f.Allow)
+		job.Network, job.Secrets = allowing(job.Network, f.Allow), slices.Concat(job.Secrets, f.Secret)
 		if len(f.Cache) > 0 {
 			job.Caches = f.Cache
 		}

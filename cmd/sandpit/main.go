@@ -55,6 +55,7 @@ type commandLine struct {
 	Images  imagesCommand  `cmd:"" group:"Operations" help:"Build the languages' images."`
 	Queue   queueCommand   `cmd:"" group:"Operations" help:"Create, change, list and remove queues, with their quotas."`
 	Token   tokenCommand   `cmd:"" group:"Operations" help:"Create, list and revoke the gateway's tokens."`
+	Secret  secretCommand  `cmd:"" group:"Operations" help:"Set, list and remove the secrets that the proxy adds to jobs' requests."`
 	Cache   cacheCommand   `cmd:"" group:"Operations" help:"Fill, list and remove package caches."`
 	Bench   benchCommand   `cmd:"" group:"Operations" help:"Measure latency, throughput and memory on this machine."`
 	Version versionCommand `cmd:"" group:"Operations" help:"Print the version."`

@@ -106,6 +106,7 @@ type sandboxCreateCommand struct {
 	Git          bool     `help:"Send a folder's .git too, with all its history and settings."`
 	Env          []string `short:"e" sep:"none" placeholder:"NAME[=VALUE]" help:"A variable for all that runs in it. Without a value it has that of this shell."`
 	Allow        app.List `placeholder:"HOSTS" help:"Hosts that it may reach. The worker must allow them too."`
+	Secret       app.List `placeholder:"NAMES" help:"Secrets of the queue that the proxy adds to its requests. It may reach their hosts."`
 	lifeFlags
 	NoWait bool `help:"Return once the request is recorded, though the sandbox may still be queued."`
 	stateFlag
@@ -163,7 +164,7 @@ func (c *sandboxCreateCommand) amend(s *jobs.Sandbox) {
 		s.Language = cmp.Or(s.Language, "python")
 	}
 	s.Runtime, s.User, s.WritableRoot = cmp.Or(c.Runtime, s.Runtime, app.RuntimeFromEnv()), cmp.Or(c.User, s.User), cmp.Or(c.WritableRoot, s.WritableRoot)
-	s.Network = allowing(s.Network, c.Allow)
+	s.Network, s.Secrets = allowing(s.Network, c.Allow), append(s.Secrets, c.Secret...)
 	limitFlags{MemoryMB: c.Limits.MemoryMB, CPUs: c.Limits.CPUs, Pids: c.Limits.Pids, DiskMB: c.Limits.DiskMB}.amend(&s.Limits)
 	c.lifeFlags.amend(s)
 }

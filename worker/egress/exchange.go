@@ -105,32 +105,41 @@ func (o *originConn) stop() {
 }
 
 // forward carries one plain request over a connection that is already checked and open.
-// A redirect goes back to the client, whose next request is checked afresh.
 func (x *exchange) forward(w http.ResponseWriter, request *http.Request, origin *originConn) (failure *verdict) {
-	relay := httputil.ReverseProxy{
+	transport := &http.Transport{
+		DialContext:            func(context.Context, string, string) (net.Conn, error) { return origin, nil },
+		Proxy:                  http.ProxyURL(x.session.proxy.dialer.forwardingProxy()),
+		DisableKeepAlives:      true,
+		DisableCompression:     true,
+		MaxResponseHeaderBytes: maxHeaderBytes,
+	}
+	w.Header()["Content-Type"] = nil // Or net/http would guess one where the host sent none.
+	x.newRelay(transport, func(error) { failure = x.noResponse() }).ServeHTTP(w, request)
+	return failure
+}
+
+// newRelay passes a request on to the exchange's host. A redirect goes back to the client, whose next request is checked afresh.
+func (x *exchange) newRelay(transport *http.Transport, fail func(error)) *httputil.ReverseProxy {
+	return &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.RawQuery = r.In.URL.RawQuery // ReverseProxy drops the parameters that it cannot parse.
 			r.Out.URL.Host = x.to.String()
 		},
-		Transport: &http.Transport{
-			DialContext:            func(context.Context, string, string) (net.Conn, error) { return origin, nil },
-			Proxy:                  http.ProxyURL(x.session.proxy.dialer.forwardingProxy()),
-			DisableKeepAlives:      true,
-			DisableCompression:     true,
-			MaxResponseHeaderBytes: maxHeaderBytes,
-		},
+		Transport:     transport,
 		FlushInterval: -1,
 		ErrorLog:      discardLog,
-		ErrorHandler: func(http.ResponseWriter, *http.Request, error) {
+		ErrorHandler: func(_ http.ResponseWriter, request *http.Request, err error) {
 			if request.Context().Err() != nil {
 				panic(http.ErrAbortHandler) // The client left, which is no failure of the host's.
 			}
-			failure = failed(ReasonConnectFailed, "%s gave no valid HTTP response", x.to)
+			fail(err)
 		},
 	}
-	w.Header()["Content-Type"] = nil // Or net/http would guess one where the host sent none.
-	relay.ServeHTTP(w, request)
-	return failure
+}
+
+// noResponse leaves out the error, which may quote what the host sent.
+func (x *exchange) noResponse() *verdict {
+	return failed(ReasonConnectFailed, "%s gave no valid HTTP response", x.to)
 }
 
 // These are the values of jobs.Egress.Reason.
@@ -144,10 +153,15 @@ const (
 	ReasonBadRequest        = "bad_request"
 	ReasonConnectionLimit   = "connection_limit"
 	ReasonByteLimit         = "byte_limit"
+	ReasonSecretRefused     = "secret_refused"
 
 	ReasonResolveFailed = "resolve_failed"
 	ReasonConnectFailed = "connect_failed"
 	ReasonIdleTimeout   = "idle_timeout"
+
+	ReasonHandshakeFailed    = "handshake_failed"
+	ReasonCertificateInvalid = "certificate_invalid"
+	ReasonSecretUnavailable  = "secret_unavailable"
 )
 
 // verdict is why an exchange was refused or cut short.

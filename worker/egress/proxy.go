@@ -7,11 +7,15 @@
 //  2. The job is within its caps.
 //  3. The name is resolved once, and only addresses that pass the address check are dialled.
 //  4. In a tunnel, the TLS server name or the Host header names the host that was asked for.
+//
+// For the hosts of a job's secrets, and no others, the proxy ends TLS and adds the secrets to each request.
 package egress
 
 import (
 	"cmp"
 	"context"
+	"crypto/x509"
+	"encoding/base64"
 	"errors"
 	"io"
 	"log"
@@ -55,6 +59,8 @@ type Config struct {
 	// UpstreamResolves hands names to the upstream proxy unresolved, so the address check for them is its task.
 	UpstreamResolves bool
 	Limits           Limits
+	// Roots vouch for the hosts of secrets. Nil stands for the system's.
+	Roots *x509.CertPool
 	// Observe, if set, is given each tunnel or request as it ends, with a Count of 1. It is called concurrently.
 	// Reason has few values and suits a metric's label; Host is the job's choice and does not.
 	Observe func(jobs.Egress)
@@ -69,6 +75,7 @@ type Proxy struct {
 	limits  Limits
 	observe func(jobs.Egress)
 	dialer  dialer
+	roots   *x509.CertPool
 }
 
 // New checks the configuration. It reads no proxy variables from the environment.
@@ -86,7 +93,8 @@ func New(config Config) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Proxy{limits: limits, observe: config.Observe, dialer: dialer}, nil
+	hideUnsolicited()
+	return &Proxy{limits: limits, observe: config.Observe, dialer: dialer, roots: config.Roots}, nil
 }
 
 // Session starts to count the traffic of one attempt at a job. It holds nothing that needs closing.
@@ -190,6 +198,9 @@ var discardLog = log.New(io.Discard, "", 0)
 type step struct {
 	session       *Session
 	job, operator allowList
+	// secrets is nil if the job names none. With reachesSecrets their hosts count as the job's.
+	secrets        Secrets
+	reachesSecrets bool
 
 	mu      sync.Mutex
 	ended   bool
@@ -200,11 +211,16 @@ type step struct {
 // to Exec.Env. Call end once the command is over: it closes what is open, and returns when all is recorded.
 // With an empty list there is no network, and serve and env are nil.
 func (s *Session) Step(allow []string) (serve func(net.Conn), env []string, end func()) {
-	if len(allow) == 0 {
+	return s.StepWithSecrets(allow, nil, false)
+}
+
+// StepWithSecrets is Step for a command whose requests get the secrets, unless those are nil. With reach, it may reach their hosts too.
+func (s *Session) StepWithSecrets(allow []string, secrets Secrets, reach bool) (serve func(net.Conn), env []string, end func()) {
+	if len(allow) == 0 && !reach {
 		return nil, nil, func() {}
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	current := &step{session: s, job: parseList(allow), operator: parseList(s.operatorAllow)}
+	current := &step{session: s, job: parseList(allow), operator: parseList(s.operatorAllow), secrets: secrets, reachesSecrets: reach}
 	serve = func(conn net.Conn) { current.serve(ctx, conn) }
 	end = func() {
 		current.mu.Lock()
@@ -213,7 +229,16 @@ func (s *Session) Step(allow []string) (serve func(net.Conn), env []string, end 
 		cancel()
 		current.running.Wait()
 	}
-	return serve, proxyEnv(current.job), end
+	if secrets == nil {
+		return serve, proxyEnv(current.job), end
+	}
+	if reach {
+		for _, secret := range secrets.Current(ctx) {
+			allow = slices.Concat(allow, secret.Hosts)
+		}
+	}
+	authority := base64.StdEncoding.EncodeToString(secrets.Authority().certificate.Raw)
+	return serve, append(proxyEnv(parseList(allow)), runtimes.AuthorityVariable+"="+authority), end
 }
 
 // proxyEnv keeps the sandbox's own localhost away from the proxy, under each of its names that the step does not list.
@@ -248,8 +273,14 @@ func (s *step) serve(ctx context.Context, conn net.Conn) {
 	defer s.running.Done()
 	defer context.AfterFunc(ctx, client.abort)()
 
+	server := s.newServer(client, func(w http.ResponseWriter, request *http.Request) { s.handle(ctx, client, w, request) })
+	_ = server.Serve(&onceListener{client: client}) // It fails when the connection closes.
+}
+
+// newServer gives a server for one connection.
+func (s *step) newServer(client *clientConn, handle http.HandlerFunc) *http.Server {
 	limits := s.session.proxy.limits
-	server := &http.Server{
+	return &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 			if !s.track() {
 				panic(http.ErrAbortHandler)
@@ -258,7 +289,7 @@ func (s *step) serve(ctx context.Context, conn net.Conn) {
 			// WriteTimeout is for what the server writes by itself. While a request is proxied, its own idle timer applies.
 			_ = client.SetWriteDeadline(time.Time{})
 			defer func() { _ = client.SetWriteDeadline(time.Now().Add(limits.Idle)) }()
-			s.handle(ctx, client, w, request)
+			handle(w, request)
 		}),
 		ReadHeaderTimeout:            min(headerTimeout, limits.Idle),
 		WriteTimeout:                 limits.Idle,
@@ -267,7 +298,6 @@ func (s *step) serve(ctx context.Context, conn net.Conn) {
 		DisableGeneralOptionsHandler: true,
 		ErrorLog:                     discardLog,
 	}
-	_ = server.Serve(&onceListener{client: client}) // It fails when the connection closes.
 }
 
 func (s *step) handle(ctx context.Context, client *clientConn, w http.ResponseWriter, request *http.Request) {
@@ -292,7 +322,12 @@ func (s *step) proxyRequest(ctx context.Context, current *exchange, w http.Respo
 	if current.to, refusal = requestTarget(request); refusal != nil {
 		return refusal
 	}
-	if refusal := s.checkAllowLists(current.to); refusal != nil {
+	tunnel := request.Method == http.MethodConnect
+	bound, refusal := s.check(ctx, current.to)
+	if refusal == nil && !tunnel {
+		refusal = addSecrets(request, bound, false)
+	}
+	if refusal != nil {
 		return refusal
 	}
 	if refusal := s.session.admit(); refusal != nil {
@@ -300,7 +335,6 @@ func (s *step) proxyRequest(ctx context.Context, current *exchange, w http.Respo
 	}
 	defer s.session.release()
 
-	tunnel := request.Method == http.MethodConnect
 	conn, refusal := s.session.proxy.dialer.connect(ctx, current.to, tunnel)
 	if refusal != nil {
 		return refusal
@@ -308,11 +342,15 @@ func (s *step) proxyRequest(ctx context.Context, current *exchange, w http.Respo
 	origin := current.meter(conn)
 	defer origin.stop()
 	defer context.AfterFunc(ctx, origin.stop)()
-	if tunnel {
+	switch {
+	case !tunnel:
+		return current.forward(w, request, origin)
+	case len(bound) > 0:
+		s.intercept(ctx, current, w, origin)
+	default:
 		current.tunnel(w, origin)
-		return nil
 	}
-	return current.forward(w, request, origin)
+	return nil
 }
 
 func requestTarget(request *http.Request) (target, *verdict) {
@@ -332,9 +370,17 @@ func requestTarget(request *http.Request) (target, *verdict) {
 	return to, nil
 }
 
-func (s *step) checkAllowLists(to target) *verdict {
+// check holds a target to the allow lists, and gives the secrets that are bound to it just now.
+func (s *step) check(ctx context.Context, to target) (bound []Secret, _ *verdict) {
+	if s.secrets != nil {
+		bound = slices.DeleteFunc(slices.Clone(s.secrets.Current(ctx)), func(secret Secret) bool { return !parseList(secret.Hosts).allows(to) })
+	}
+	return bound, s.checkAllowLists(to, s.reachesSecrets && len(bound) > 0)
+}
+
+func (s *step) checkAllowLists(to target, bySecret bool) *verdict {
 	const jobList, operatorList = "the job's network.allow", "the operator's SANDPIT_EGRESS_ALLOW"
-	inJob, inOperator := s.job.allows(to), s.operator.allows(to)
+	inJob, inOperator := bySecret || s.job.allows(to), s.operator.allows(to)
 	switch {
 	case !inJob && !inOperator:
 		return denied(ReasonNotInJobList, "%s is not in %s, nor in %s", to, jobList, operatorList)

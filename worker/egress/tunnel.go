@@ -26,11 +26,8 @@ var errRefused = errors.New("the tunnel's content is refused")
 // tunnel answers a CONNECT, and relays both ways until both are done or one fails.
 func (x *exchange) tunnel(w http.ResponseWriter, origin *originConn) {
 	defer x.client.abort()
-	_, buffered, err := http.NewResponseController(w).Hijack()
+	buffered, err := x.establish(w)
 	if err != nil {
-		return
-	}
-	if _, err := io.WriteString(x.client, "HTTP/1.1 200 Connection established\r\n\r\n"); err != nil {
 		return
 	}
 	finish := func(to net.Conn, err error) {
@@ -43,9 +40,21 @@ func (x *exchange) tunnel(w http.ResponseWriter, origin *originConn) {
 	var download sync.WaitGroup
 	tracker := newResponseTracker()
 	download.Go(func() { finish(x.client, tracker.download(x.client, origin)) })
-	finish(origin.Conn, x.upload(origin, buffered.Reader, tracker))
+	finish(origin.Conn, x.upload(origin, buffered, tracker))
 	download.Wait()
 }
+
+// establish agrees to a CONNECT, and gives what the client sends next.
+func (x *exchange) establish(w http.ResponseWriter) (*bufio.Reader, error) {
+	_, buffered, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return nil, err
+	}
+	_, err = io.WriteString(x.client, "HTTP/1.1 200 Connection established\r\n\r\n")
+	return buffered.Reader, err
+}
+
+func startsTLS(first byte) bool { return first >= firstTLSRecordType && first <= lastTLSRecordType }
 
 // upload passes nothing on before it has seen which host the client names inside the tunnel.
 // On a shared front end, that name and not the address decides who gets the traffic.
@@ -55,7 +64,7 @@ func (x *exchange) upload(origin io.Writer, client *bufio.Reader, tracker *respo
 		return ignoreEOF(err)
 	}
 	switch {
-	case start[0] >= firstTLSRecordType && start[0] <= lastTLSRecordType:
+	case startsTLS(start[0]):
 		return x.uploadTLS(origin, client)
 	case x.to.port == httpPort || x.to.port == httpsPort || startsRequest(client):
 		return x.uploadHTTP(origin, client, tracker)
@@ -67,8 +76,7 @@ func (x *exchange) upload(origin io.Writer, client *bufio.Reader, tracker *respo
 func (x *exchange) uploadTLS(origin io.Writer, client io.Reader) error {
 	var hello bytes.Buffer
 	name, ok := readServerName(io.TeeReader(io.LimitReader(client, maxHeaderBytes), &hello))
-	// TLS has no server name for an address.
-	if ok && (x.isTargetHost(name) || name == "" && isAddress(x.to.host)) {
+	if ok && x.isServerName(name) {
 		return relay(origin, io.MultiReader(&hello, client))
 	}
 	x.setVerdict(&verdict{reason: ReasonNameMismatch})
@@ -76,9 +84,14 @@ func (x *exchange) uploadTLS(origin io.Writer, client io.Reader) error {
 	return errRefused
 }
 
-func (x *exchange) isTargetHost(name string) bool {
+// isServerName reports whether a TLS server name is the target's. There is none for an address.
+func (x *exchange) isServerName(name string) bool {
 	host, err := normalizeHost(name)
-	return err == nil && host == x.to.host
+	return err == nil && host == x.to.host || name == "" && isAddress(x.to.host)
+}
+
+func (x *exchange) wrongHost() *verdict {
+	return denied(ReasonNameMismatch, "the Host header does not name %s, where the tunnel leads", x.to.host)
 }
 
 // readServerName lets crypto/tls read a whole ClientHello, however it is split, and stops the handshake there.
@@ -158,7 +171,7 @@ func (x *exchange) uploadHTTP(origin io.Writer, client io.Reader, tracker *respo
 			return errRefused
 		}
 		if named, err := parseTarget(request.Host, 0); err != nil || named.host != x.to.host {
-			refusal := denied(ReasonNameMismatch, "the Host header does not name %s, where the tunnel leads", x.to.host)
+			refusal := x.wrongHost()
 			x.setVerdict(refusal)
 			_, _ = io.WriteString(x.client, refusal.response())
 			return errRefused

@@ -74,7 +74,7 @@ type Worker interface {
 	// Elsewhere reports whether another replica may take a sandbox that this one does not offer.
 	Elsewhere(ctx context.Context, sandbox jobs.Sandbox) bool
 	// Open looks up what a settled request refers to, and starts it. It calls hold with the layers that it lies on, before it uses them.
-	Open(ctx context.Context, sandbox jobs.Sandbox, saved *store.SavedSandbox, hold func([]store.Layer) error) (*runner.Live, error)
+	Open(ctx context.Context, sandbox jobs.Sandbox, saved *store.SavedSandbox, resumes bool, hold func([]store.Layer) error) (*runner.Live, error)
 	// RunJob takes a stored job to its result, or reports that it is to be tried again. The cause of ctx's end is a *Stopped.
 	RunJob(ctx context.Context, sandbox *Sandbox, message broker.Message) (again bool)
 }

@@ -171,11 +171,11 @@ func (s *Sandbox) start(claimed store.ClaimedSandbox) (err error) {
 	if claimed.State == jobs.SandboxQueued && claimed.Starts == 1 {
 		message = claimed.Message
 	}
-	box, err := s.holder.worker.Open(ctx, request, saved, hold)
+	box, err := s.holder.worker.Open(ctx, request, saved, claimed.State != jobs.SandboxQueued, hold)
 	// Files that can be had are worth more than memory that never starts.
 	if saved != nil && saved.Memory != nil && ctx.Err() == nil && (errors.Is(err, runtimes.ErrStaleMemory) || err != nil && claimed.Starts >= maxStarts && !errors.Is(err, runner.ErrOutage)) {
 		saved, message = &store.SavedSandbox{Files: saved.Files}, fmt.Sprintf("Its files were brought back, but not its processes: %.300s.", err)
-		box, err = s.holder.worker.Open(ctx, request, saved, hold)
+		box, err = s.holder.worker.Open(ctx, request, saved, claimed.State != jobs.SandboxQueued, hold)
 	} else if saved != nil && saved.Memory == nil && claimed.State == jobs.SandboxPaused {
 		message = strings.TrimSpace("Its files were brought back, but not its processes. " + saved.Lacks)
 	}

@@ -18,6 +18,8 @@ const TenantsFormat = 3
 // FieldUnknownTo names a field of a valid job that a worker of that format does not know, or is empty.
 func FieldUnknownTo(format int, job jobs.Job) string {
 	switch {
+	case format < TenantsFormat && len(job.Secrets) > 0:
+		return "secrets"
 	case format >= LayersFormat:
 		return ""
 	case job.Sandbox != "":

@@ -94,6 +94,9 @@ func (p planner) plan() (plan Plan, err error) {
 	if err := p.checkNetwork("network", job.Network); err != nil {
 		return Plan{}, err
 	}
+	if len(job.Secrets) > 0 && !p.offer.Secrets {
+		return Plan{}, notOffered("secrets", "are not offered, as the worker has no SANDPIT_SECRETS_KEY")
+	}
 	if plan.Steps, err = p.steps(); err != nil {
 		return Plan{}, err
 	}
@@ -292,6 +295,7 @@ func (p planner) resolveStep(d draft, budget *searchBudget) (Step, error) {
 	if network := cmp.Or(d.Network, p.job.Network); network != nil && len(network.Allow) > 0 {
 		step.Allow = network.Allow
 	}
+	step.ReachesSecrets = len(p.job.Secrets) > 0 && d.Network == nil
 	limits, err := p.limits(step, d)
 	if err != nil {
 		return Step{}, err
@@ -304,7 +308,11 @@ func (p planner) resolveStep(d draft, budget *searchBudget) (Step, error) {
 
 // withLimits gives a step its limits, and all that depends on them.
 func (p planner) withLimits(step Step, limits jobs.Limits, env map[string]string) Step {
-	step.Limits, step.Env = limits, p.environment(limits, step.Allow == nil, p.job.Env, env)
+	placeholders := map[string]string{}
+	for _, name := range p.job.Secrets {
+		placeholders[name] = egress.Placeholder(name)
+	}
+	step.Limits, step.Env = limits, p.environment(limits, !step.Online(), p.job.Env, placeholders, env)
 
 	// Every run step asks for the same interpreter, even one that it will not use, so that all
 	// jobs of a language and size share their warm sandboxes.

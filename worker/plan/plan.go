@@ -54,13 +54,18 @@ type Step struct {
 	Stdin  []byte
 	Limits jobs.Limits
 	// Allow lists the hosts that the step may reach.
-	Allow             []string
+	Allow []string
+	// ReachesSecrets adds the hosts of the job's secrets. A step with a network of its own reaches only what that lists.
+	ReachesSecrets    bool
 	ContinueOnFailure bool
 	// Ahead is the interpreter to start early, which serves the step if that is its command. It holds nothing of the job.
 	Ahead *runtimes.Ahead
 	// Imports are the profile's preloadable modules that may be loaded before the step begins, in name order.
 	Imports []string
 }
+
+// Online reports whether the step has the proxy.
+func (s Step) Online() bool { return len(s.Allow) > 0 || s.ReachesSecrets }
 
 // Spec describes the sandbox for a step, with room for carryBytes of files and earlier work.
 func (p Plan) Spec(step Step, carryBytes int64) runtimes.Spec {
@@ -131,6 +136,8 @@ type Offer struct {
 	ImageAllow         []string `json:"image_allow,omitempty"`
 	ForbidUser         bool     `json:"forbid_user,omitempty"`
 	ForbidWritableRoot bool     `json:"forbid_writable_root,omitempty"`
+	// Secrets is set if the worker has a key for them.
+	Secrets bool `json:"secrets,omitempty"`
 	// JobFormat says which of a job's fields the worker knows. Those of the first release give none, and so 0.
 	JobFormat int `json:"job_format"`
 	Policy

@@ -63,7 +63,7 @@ func SandboxJob(sandbox jobs.Sandbox) jobs.Job {
 	return jobs.Job{
 		Queue: sandbox.Queue, Language: sandbox.Language, Template: sandbox.Template, Image: sandbox.Image, From: sandbox.From,
 		Runtime: sandbox.Runtime, User: sandbox.User, WritableRoot: *sandbox.WritableRoot,
-		Env: sandbox.Env, Files: sandbox.Files, Network: sandbox.Network, Limits: sandbox.Limits,
+		Env: sandbox.Env, Files: sandbox.Files, Network: sandbox.Network, Secrets: sandbox.Secrets, Limits: sandbox.Limits,
 		Command: jobs.Command{Argv: []string{"true"}}, Kind: jobs.KindRun,
 	}
 }
@@ -122,7 +122,7 @@ func MakeCommand(job jobs.Job, sandbox jobs.Sandbox, offer Offer, env Environmen
 	}
 	job.Sandbox, job.Context, job.Env = "", "", OverlayEnv(sandbox.Env, job.Env)
 	job.Language, job.User = cmp.Or(job.Language, sandbox.Language), cmp.Or(job.User, sandbox.User)
-	job.Runtime, job.Network, job.WritableRoot = sandbox.Runtime, sandbox.Network, *sandbox.WritableRoot
+	job.Runtime, job.Network, job.Secrets, job.WritableRoot = sandbox.Runtime, sandbox.Network, sandbox.Secrets, *sandbox.WritableRoot
 	if command.Plan, err = makeIn(job, offer, env, &sandbox.Limits); err != nil {
 		return command, err
 	}

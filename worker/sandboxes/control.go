@@ -164,6 +164,9 @@ func (c *Control) inherit(ctx context.Context, request *store.NewSandbox) error 
 	own.Template, own.Image = source.Template, source.Image
 	own.WritableRoot, own.Network = cmp.Or(own.WritableRoot, source.WritableRoot), cmp.Or(own.Network, source.Network)
 	own.Limits, own.Env = plan.Overlay(source.Limits, own.Limits), plan.OverlayEnv(source.Env, own.Env)
+	if own.Secrets == nil {
+		own.Secrets = source.Secrets
+	}
 	request.Saved = &snapshot.Saved
 	alike := own.Runtime == source.Runtime && own.User == source.User && *own.WritableRoot == *source.WritableRoot &&
 		own.Limits.DiskMB == source.Limits.DiskMB && own.Language == source.Language

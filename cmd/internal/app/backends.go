@@ -237,8 +237,12 @@ func (s EgressSettings) proxy(observe func(jobs.Egress)) (*egress.Proxy, error) 
 	if err != nil {
 		return nil, fmt.Errorf("SANDPIT_EGRESS_PRIVATE: %w", err)
 	}
+	roots, err := s.roots()
+	if err != nil {
+		return nil, fmt.Errorf("SANDPIT_EGRESS_CA: %w", err)
+	}
 	proxy, err := egress.New(egress.Config{
-		Private: private, Upstream: s.Upstream, UpstreamResolves: s.UpstreamResolves, Observe: observe,
+		Private: private, Upstream: s.Upstream, UpstreamResolves: s.UpstreamResolves, Observe: observe, Roots: roots,
 		Limits: egress.Limits{Connections: s.Connections, Open: s.Open, Bytes: s.MB << 20, Idle: s.Idle},
 	})
 	if err != nil {

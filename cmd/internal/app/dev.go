@@ -96,6 +96,9 @@ func (d *dev) start(ctx context.Context, ready func()) error {
 	if err := d.Queues.create(ctx, d.servers); err != nil {
 		return err
 	}
+	if err := d.dir.makeKey(); err != nil {
+		return err
+	}
 	if !d.NoWorker {
 		err = d.startWorker(ctx)
 	} else if !d.ForCallers {
@@ -115,7 +118,7 @@ func (d *dev) start(ctx context.Context, ready func()) error {
 	if err != nil {
 		return err
 	}
-	err = d.dir.writeEnv("SANDPIT_NATS_URL="+d.stack.NATS.URL, "SANDPIT_DATABASE_URL="+d.stack.Postgres.URL,
+	err = d.dir.writeEnv("SANDPIT_NATS_URL="+d.stack.NATS.URL, "SANDPIT_DATABASE_URL="+d.stack.Postgres.URL, "SANDPIT_SECRETS_KEY_FILE="+d.dir.path(keyFile),
 		"SANDPIT_URL="+url, "SANDPIT_TOKEN="+token, "SANDPIT_DEPLOYMENT="+deployment,
 		"E2B_API_URL="+url, "E2B_SANDBOX_URL="+url, "E2B_API_KEY="+access.E2BKey(token))
 	if err != nil {

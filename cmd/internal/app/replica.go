@@ -79,6 +79,9 @@ func (s ReplicaSettings) newReplica(ctx context.Context, p *Process, servers *Se
 	if err != nil {
 		return r, err
 	}
+	if config.Vault, err = s.Secrets.workerVault(ctx, servers, dir); err != nil {
+		return r, err
+	}
 	if r.runJanitor, err = s.Janitor.scheduled(p, b, servers, config.ID); err != nil {
 		return r, err
 	}

@@ -95,6 +95,7 @@ type ReplicaSettings struct {
 	Offered  OfferSettings       `embed:"" group:"Sandboxes"`
 	Backends DeploymentSettings  `embed:"" group:"Sandboxes"`
 	Egress   EgressSettings      `embed:"" group:"Network"`
+	Secrets  KeySettings         `embed:"" group:"Secrets"`
 	Janitor  sweepSettings       `embed:"" group:"Janitor"`
 	Tracing  tracingSettings     `embed:"" group:"Traces"`
 }
@@ -188,6 +189,7 @@ type EgressSettings struct {
 	Private          List          `name:"egress-private" env:"SANDPIT_EGRESS_PRIVATE" placeholder:"CIDRS" help:"The non-public ranges that the proxy may dial; by default none."`
 	Upstream         string        `name:"egress-upstream" env:"SANDPIT_EGRESS_UPSTREAM" placeholder:"URL" help:"An HTTP or HTTPS proxy to go through. The usual proxy variables are never used."`
 	UpstreamResolves bool          `name:"egress-upstream-resolves" env:"SANDPIT_EGRESS_UPSTREAM_RESOLVES" help:"Leave resolving names, and so checking their addresses, to the upstream proxy."`
+	CA               string        `name:"egress-ca" env:"SANDPIT_EGRESS_CA" placeholder:"FILE" help:"Authorities in PEM that may vouch for the hosts of secrets, beside the system's."`
 	Connections      int           `name:"egress-connections" env:"SANDPIT_EGRESS_CONNECTIONS" min:"1" default:"10000" help:"How many connections a job may make."`
 	Open             int           `name:"egress-open" env:"SANDPIT_EGRESS_OPEN" min:"1" default:"128" help:"How many of them may be open at once."`
 	MB               int64         `name:"egress-mb" env:"SANDPIT_EGRESS_MB" min:"1" max:"1073741824" default:"2048" help:"How much a job may send and receive."`

@@ -114,6 +114,7 @@ func (a *agent) begin(c *command, r *request) (err error) {
 	if c.Env = a.sandboxProxy.addTo(c.user.addTo(c.Env)); c.User != "" && !slices.ContainsFunc(c.Env, isVariable("LOGNAME")) {
 		c.Env = append(c.Env, "LOGNAME="+c.user.Name)
 	}
+	c.Env = files{a, c.user}.trustProxy(c.Env)
 	var noDir error
 	if c.Dir != "" {
 		dir = files{a, c.user}.locate(c.Dir)

@@ -47,7 +47,7 @@ func (r *Run) start(ctx context.Context) (done int, err error) {
 // Nor is an overlaid sandbox's build shared: it may have changed the root, or hold far more than it shows as carried.
 func (r *Run) mayShareBuild() bool {
 	request := &r.request
-	return request.Compiles && len(request.Steps[0].Allow) == 0 && len(request.Mounts) == 0 && request.Runtime != runtimes.Native &&
+	return request.Compiles && !request.Steps[0].Online() && len(request.Mounts) == 0 && request.Runtime != runtimes.Native &&
 		request.InputBytes <= builds.MaxBytes && !request.overlaid()
 }
 

@@ -89,11 +89,11 @@ func (r *Runner) OpenLive(ctx context.Context, request Request, saved *store.Sav
 	}
 	// They would otherwise stay in memory for the sandbox's life.
 	run.request.Files = nil
-	if len(step.Allow) == 0 {
+	if !step.Online() {
 		return l, nil
 	}
 	l.egress = r.Proxy.Session(request.OperatorAllow)
-	serve, env, end := l.egress.Step(step.Allow)
+	serve, env, end := l.egress.StepWithSecrets(step.Allow, request.Secrets, step.ReachesSecrets)
 	l.proxyEnv, l.endProxy = env, end
 	if err := l.SetProxy(ctx, serve); err != nil {
 		return nil, err

@@ -87,6 +87,8 @@ type Request struct {
 	CacheEnv func(allow, own []string) []string
 	// OperatorAllow bounds the hosts that a step may ask for.
 	OperatorAllow []string
+	// Secrets is nil unless the job names some.
+	Secrets egress.Secrets
 	// ReuseKey, unless empty, allows a scrubbed sandbox that has served only this key.
 	ReuseKey      string
 	Artifacts     []string
@@ -325,11 +327,11 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	if r.request.CacheEnv != nil {
 		exec.Env = r.request.CacheEnv(step.Allow, exec.Env)
 	}
-	if len(step.Allow) > 0 {
+	if step.Online() {
 		if r.egress == nil {
 			r.egress = r.runner.Proxy.Session(r.request.OperatorAllow)
 		}
-		serve, env, end := r.egress.Step(step.Allow)
+		serve, env, end := r.egress.StepWithSecrets(step.Allow, r.request.Secrets, step.ReachesSecrets)
 		defer end()
 		exec.Proxy, exec.Env = serve, slices.Concat(env, exec.Env)
 	}

@@ -117,7 +117,7 @@ func (r *Run) runTests(ctx context.Context) error {
 		r.releaseSandbox(r.request.ReuseKey != "" && !r.hitLimit)
 		r.request.OnStage("load")
 	}
-	if r.egress == nil && len(r.request.Steps[len(r.request.Steps)-1].Allow) > 0 {
+	if r.egress == nil && r.request.Steps[len(r.request.Steps)-1].Online() {
 		// The limits on traffic are for the whole job.
 		r.egress = r.runner.Proxy.Session(r.request.OperatorAllow)
 	}

@@ -107,7 +107,7 @@ func (o *Offers) Check(ctx context.Context, job jobs.Job) error {
 
 // CheckSandbox is Check for a live sandbox, whose commands any worker of the queue must understand.
 func (o *Offers) CheckSandbox(ctx context.Context, sandbox jobs.Sandbox) error {
-	return o.check(ctx, sandbox.Queue, jobs.Job{Sandbox: "any"}, func(offer plan.Offer) error { return plan.CheckSandbox(sandbox, offer) })
+	return o.check(ctx, sandbox.Queue, jobs.Job{Sandbox: "any", Secrets: sandbox.Secrets}, func(offer plan.Offer) error { return plan.CheckSandbox(sandbox, offer) })
 }
 
 func (o *Offers) check(ctx context.Context, queue string, job jobs.Job, offered func(plan.Offer) error) error {

@@ -31,10 +31,10 @@ type noSandboxError struct{ reason string }
 func (e *noSandboxError) Error() string { return e.reason }
 
 // create returns once a sandbox with the workspace's files runs.
-func (c toolCall) create(ctx context.Context, before workspaceState, wanted sandbox, network *jobs.Network) (state jobs.SandboxState, err error) {
+func (c toolCall) create(ctx context.Context, before workspaceState, wanted sandbox, job jobs.Job) (state jobs.SandboxState, err error) {
 	// All that lasts must be in /workspace, so the root is read-only.
 	request := jobs.Sandbox{
-		Queue: c.Queue, Language: wanted.Language, From: before.base.ID, Runtime: c.Runtime, WritableRoot: new(false), Network: network,
+		Queue: c.Queue, Language: wanted.Language, From: before.base.ID, Runtime: c.Runtime, WritableRoot: new(false), Network: job.Network, Secrets: job.Secrets,
 		Limits: jobs.Limits{MemoryMB: wanted.MemoryMB, DiskMB: wanted.DiskMB}, TTLS: startWithinS, OnTTL: jobs.OnTTLPause,
 		Labels: map[string]string{workspaceLabel: c.workspace, ownLabel: "true"},
 	}

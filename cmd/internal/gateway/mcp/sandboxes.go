@@ -33,7 +33,7 @@ var (
 type sandbox struct {
 	ID       string `json:"id"`
 	Language string `json:"language"`
-	// Hosts is a hash, or empty.
+	// Hosts is a hash of its hosts and secrets, or empty.
 	Hosts    string `json:"hosts,omitempty"`
 	MemoryMB int    `json:"memory_mb"`
 	DiskMB   int    `json:"disk_mb"`
@@ -79,6 +79,9 @@ func (p program) needs() sandbox {
 	if p.Network != nil {
 		wanted.Hosts = digest(slices.Compact(slices.Sorted(slices.Values(p.Network.Allow))))
 	}
+	if len(p.Secrets) > 0 {
+		wanted.Hosts = digest([]any{wanted.Hosts, slices.Compact(slices.Sorted(slices.Values(p.Secrets)))})
+	}
 	return wanted
 }
 
@@ -99,7 +102,7 @@ func (s sandbox) serves(p program) bool {
 // in gives the program's job in a live sandbox, and the workspace's sandboxes with that one first.
 func (p program) in(s sandbox, others []sandbox) (jobs.Job, []sandbox) {
 	job := p.Job
-	job.Sandbox, job.Language, job.Network = s.ID, s.Language, nil
+	job.Sandbox, job.Language, job.Network, job.Secrets = s.ID, s.Language, nil, nil
 	job.Limits, job.BuildLimits.DiskMB = jobs.Limits{TimeoutS: p.Limits.TimeoutS}, 0
 	// An operator's language may have no bash.
 	if _, hasBash := builtIn()[s.Language]; hasBash && job.Code == "" {
@@ -223,10 +226,10 @@ func (c toolCall) place(ctx context.Context, before workspaceState, p program) (
 			return next, nil
 		}
 	} else if slices.ContainsFunc(others, func(s sandbox) bool { return s.Language == wanted.Language }) {
-		next.notes = []string{"Calls with other hosts have another sandbox. This one has the same files, but not their variables or processes."}
+		next.notes = []string{"Calls with other hosts or secrets have another sandbox. This one has the same files, but not their variables or processes."}
 	}
 
-	state, err := c.create(ctx, before, wanted, p.Network)
+	state, err := c.create(ctx, before, wanted, p.Job)
 	if err != nil {
 		return step{}, err
 	}

@@ -87,12 +87,13 @@ type RunInput struct {
 	MemoryMB int      `json:"memory_mb,omitempty" jsonschema:"Memory limit, if the default is too small. Raising it drops variables."`
 	DiskMB   int      `json:"disk_mb,omitempty" jsonschema:"Disk limit, if the default is too small. Raising it drops variables."`
 	Hosts    []string `json:"hosts,omitempty" jsonschema:"Hosts to reach over HTTP or HTTPS. The operator must allow them. Only calls with the same hosts share variables, so download to a file."`
+	Secrets  []string `json:"secrets,omitempty" jsonschema:"Names of the operator's secrets. Use the variable of each name as the key for its hosts."`
 	Reset    bool     `json:"reset,omitempty" jsonschema:"Set to drop this language's variables and processes first. Files are kept."`
 }
 
 func (r RunInput) job(language string) jobs.Job {
 	job := jobs.Job{
-		Language: cmp.Or(language, defaultLanguage), Stdin: r.Stdin, Artifacts: imageGlobs,
+		Language: cmp.Or(language, defaultLanguage), Stdin: r.Stdin, Artifacts: imageGlobs, Secrets: r.Secrets,
 		Limits: jobs.Limits{TimeoutS: r.TimeoutS, MemoryMB: r.MemoryMB, DiskMB: r.DiskMB},
 	}
 	if len(r.Hosts) > 0 {

@@ -85,6 +85,7 @@ class Job(_Origin, total=False):
     limits: Limits
     build_limits: Limits
     network: Network
+    secrets: list[str]
     runtime: str
     reuse: str
     keep_workspace: bool
