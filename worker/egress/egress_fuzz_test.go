@@ -54,7 +54,7 @@ func FuzzTunnel(f *testing.F) {
 		var passed bytes.Buffer
 		err := x.upload(&passed, bufio.NewReader(fuzzing.Pieces(data, size)), tracker)
 		if passed.Len() > 0 && data[0] >= firstTLSRecordType && data[0] <= lastTLSRecordType {
-			if names := serverNames(passed.Bytes()); err != nil || !bytes.Equal(passed.Bytes(), data) || len(names) != 1 || !x.isTargetHost(names[0]) {
+			if names := serverNames(passed.Bytes()); err != nil || !bytes.Equal(passed.Bytes(), data) || len(names) != 1 || !x.isServerName(names[0]) {
 				t.Fatalf("a hello for %q was passed on: %v", names, err)
 			}
 			return

@@ -66,8 +66,10 @@ func TestSecretsAreAddedAtTheProxy(t *testing.T) {
 	host, certificate := secretHost(t, values)
 	unbound, unboundCertificate := secretHost(t, values)
 	untrusted, _ := secretHost(t, values)
+	roots := filepath.Join(t.TempDir(), "roots.pem")
+	must.Succeed(t, os.WriteFile(roots, []byte(certificate), 0o600))
 	dev := StartDev(t, "SANDPIT_QUEUES=default,other", "SANDPIT_RUNTIME=docker", "SANDPIT_LOG_LEVEL=debug", "SANDPIT_EGRESS_PRIVATE=127.0.0.1",
-		"SANDPIT_EGRESS_ALLOW="+strings.Join([]string{host, unbound, untrusted}, ","), "SANDPIT_EGRESS_CA="+NewShell(t).Write("ca.pem", certificate))
+		"SANDPIT_EGRESS_ALLOW="+strings.Join([]string{host, unbound, untrusted}, ","), "SANDPIT_EGRESS_CA="+roots)
 	shell := dev.Shell(t)
 	shell.Pipe("\ufeff"+token+"\r\n", "secret", "set", "TOKEN", "--host", host, "--header", "Authorization").Want(0).Prints("set TOKEN\n")
 	shell.Pipe(apiKey, "secret", "set", "KEY", "--host", host, "--host", untrusted, "--header", "x-api-key").Want(0)
@@ -99,8 +101,9 @@ func TestSecretsAreAddedAtTheProxy(t *testing.T) {
 		}
 	})
 	t.Run("other hosts keep their own certificates and get no value", func(t *testing.T) {
+		own := filepath.Join(shell.Dir, shell.Write("own.pem", unboundCertificate))
 		want(t, run(t, "bash", `curl -sS https://$HOST; curl -sS https://`+unbound+` -H "x-api-key: $KEY"; grep -c BEGIN $SSL_CERT_FILE | grep -c '...'`,
-			"--secret=KEY", "--allow", unbound, "-f", "own.pem="+shell.Write("own.pem", unboundCertificate), "-e", "CURL_CA_BUNDLE=/workspace/own.pem"),
+			"--secret=KEY", "--allow", unbound, "-f", "own.pem="+own, "-e", "CURL_CA_BUNDLE=/workspace/own.pem"),
 			"bearer= basic= key=api\nbearer= basic= key=\n1\n")
 	})
 	t.Run("Python", func(t *testing.T) {
