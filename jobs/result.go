@@ -44,6 +44,8 @@ const (
 	ReasonSandboxEnded = "sandbox_ended"
 	// ReasonSandboxPaused is of a job that was stopped as its sandbox's time was up.
 	ReasonSandboxPaused = "sandbox_paused"
+	// ReasonQuotaExceeded is of a job, or a live sandbox, whose queue has spent a budget.
+	ReasonQuotaExceeded = "quota_exceeded"
 )
 
 // Result is the outcome of a job, or its state while it is queued or running.

@@ -45,6 +45,8 @@ type ClaimRequest struct {
 	Attempt bool
 	// SpareHolders leaves lapsed leases alone, while their holders may be recovering from an outage.
 	SpareHolders bool
+	// MaxRunning, unless 0, gives ErrNoPlace while the queue runs that many other jobs, commands in live sandboxes aside.
+	MaxRunning int
 }
 
 // Claim is the right to decide a job, for as long as no later epoch exists.
@@ -72,8 +74,9 @@ const claimSQL = `
 WITH claimed AS (
     INSERT INTO sandpit_jobs AS j (queue, id, fingerprint, message_seq, submitted_at, language, runtime, labels,
                                    worker, claim_token, lease_until, epoch, attempts, status, started_at, sandbox, token)
-    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, now() + $11::interval, 1, $12::boolean::integer,
-            CASE WHEN $12 THEN 'running' ELSE 'queued' END, CASE WHEN $12 THEN now() END, nullif($15, ''), sandpit_signer($16, $17, $18))
+    SELECT $1::text, $2::text, $3, $4, $5, $6, $7, $8, $9, $10, now() + $11::interval, 1, $12::boolean::integer,
+           CASE WHEN $12 THEN 'running' ELSE 'queued' END, CASE WHEN $12 THEN now() END, nullif($15, ''), sandpit_signer($16, $17, $18)
+    WHERE CASE WHEN $19::integer = 0 THEN true ELSE sandpit_take_job_place($1, $2, $19, $11, $13) END
     ON CONFLICT (queue, id) DO UPDATE SET
         epoch = j.epoch + 1, attempts = j.attempts + excluded.attempts, status = excluded.status,
         worker = excluded.worker, claim_token = excluded.claim_token, lease_until = excluded.lease_until,
@@ -107,20 +110,22 @@ func (s *Store) Claim(ctx context.Context, request ClaimRequest) (Claim, error) 
 		claim.Queue, claim.ID, request.Fingerprint, int64(request.Seq), request.Submitted,
 		cleanText(request.Language), cleanText(request.Runtime), labels,
 		request.Worker, request.Token, request.Lease, request.Attempt, request.SpareHolders, body, cleanText(request.Sandbox),
-		cleanText(request.Sender.TokenID), request.Sender.Scope, request.Sender.Sum,
+		cleanText(request.Sender.TokenID), request.Sender.Scope, request.Sender.Sum, request.MaxRunning,
 	).Scan(&claim.Epoch, &claim.Attempts, &claim.Tried, &claim.LastFault)
 	if !errors.Is(err, pgx.ErrNoRows) {
 		return claim, refused(err)
 	}
 
-	var finished, same, ours bool
+	var finished, same, ours, held bool
 	err = s.pool.QueryRow(ctx, `
 		SELECT finished_at IS NOT NULL, fingerprint = $3 OR (message_seq = $4 AND submitted_at = $5),
-		       claim_token = $6 AND lease_until IS NOT NULL, `+claimColumns+`
+		       claim_token = $6 AND lease_until IS NOT NULL, coalesce(lease_until >= now(), false), `+claimColumns+`
 		FROM sandpit_jobs WHERE queue = $1 AND id = $2`,
 		claim.Queue, claim.ID, request.Fingerprint, int64(request.Seq), request.Submitted, request.Token,
-	).Scan(&finished, &same, &ours, &claim.Epoch, &claim.Attempts, &claim.Tried, &claim.LastFault)
+	).Scan(&finished, &same, &ours, &held, &claim.Epoch, &claim.Attempts, &claim.Tried, &claim.LastFault)
 	switch {
+	case request.MaxRunning > 0 && errors.Is(err, pgx.ErrNoRows):
+		return Claim{}, ErrNoPlace
 	case err != nil:
 		return Claim{}, err
 	case finished && same:
@@ -129,6 +134,8 @@ func (s *Store) Claim(ctx context.Context, request ClaimRequest) (Claim, error) 
 		return Claim{}, ErrConflict
 	case ours:
 		return claim, nil
+	case request.MaxRunning > 0 && same && !held:
+		return Claim{}, ErrNoPlace
 	}
 	return Claim{}, ErrHeld
 }

@@ -16,11 +16,12 @@ type SandboxClaim struct {
 }
 
 // WantedSandboxes lists those of the queues that wait for any worker, or lie frozen at this one.
-// Those that have run before come first, and then the queues take turns. It leaves out those that skip names, as queue/id.
+// Those that have run before come first, and then the queues take turns. It leaves out those that skip names, as queue/id,
+// and the queues that have no place left.
 func (s *Store) WantedSandboxes(ctx context.Context, queues []string, worker string, skip []string, limit int) ([]Sandbox, error) {
 	return s.sandboxes(ctx, `SELECT `+sandboxColumns+` FROM sandpit_sandboxes
 		WHERE ended_at IS NULL AND wanted AND queue = ANY ($1) AND (lease_until IS NULL OR worker = $2 AND state = 'paused')
-		  AND queue || '/' || id NOT IN (SELECT unnest($4::text[]))
+		  AND queue || '/' || id NOT IN (SELECT unnest($4::text[])) AND queue NOT IN (`+fullQueuesSQL+`)
 		ORDER BY lease_until IS NULL, state = 'queued', row_number() OVER (PARTITION BY queue ORDER BY created_at), created_at LIMIT $3`, queues, worker, limit, skip)
 }
 
@@ -34,12 +35,12 @@ type ClaimedSandbox struct {
 	Starts int
 }
 
-// ClaimSandbox takes a wanted sandbox at the epoch that was listed, or returns ErrHeld.
+// ClaimSandbox takes a wanted sandbox at the epoch that was listed, or returns ErrHeld, as it does if max_sandboxes leaves no place.
 func (s *Store) ClaimSandbox(ctx context.Context, listed Sandbox, worker string, lease time.Duration) (claimed ClaimedSandbox, err error) {
 	var request []byte
 	claimed.Sandbox, err = scanSandbox(s.pool.QueryRow(ctx, `
 		UPDATE sandpit_sandboxes SET epoch = epoch + 1, starts = starts + 1, worker = $4, lease_until = now() + $5::interval
-		WHERE queue = $1 AND id = $2 AND epoch = $3 AND wanted AND lease_until IS NULL
+		WHERE queue = $1 AND id = $2 AND epoch = $3 AND wanted AND lease_until IS NULL AND (SELECT sandpit_take_sandbox_place($1))
 		RETURNING `+sandboxColumns+`, request, saved, starts`, listed.Queue, listed.ID, listed.Epoch, worker, lease), &request, &claimed.Saved, &claimed.Starts)
 	if errors.Is(err, ErrNotFound) {
 		return claimed, ErrHeld
@@ -89,8 +90,8 @@ func (s *Store) SandboxRuns(ctx context.Context, claim SandboxClaim, started Sta
 
 // PausedSandbox is a pause that is to be recorded. Its layers must be held already.
 type PausedSandbox struct {
-	Saved  SavedSandbox
-	Reason string
+	Saved           SavedSandbox
+	Reason, Message string
 	// StopClock is set unless the pause is for our own reasons. InPlace keeps the claim.
 	StopClock, InPlace bool
 	// WaitingSeq, unless 0, is of the first job that waits for it, and so makes it wanted.
@@ -111,7 +112,7 @@ func (s *Store) PauseSandbox(ctx context.Context, claim SandboxClaim, paused Pau
 	if !paused.InPlace {
 		set += `, lease_until = NULL, memory_mb = 0`
 	}
-	return s.updateClaimed(ctx, claim, set, saved, paused.Saved.Kept(), paused.Reason, cleanText(paused.Saved.Lacks), int64(paused.WaitingSeq))
+	return s.updateClaimed(ctx, claim, set, saved, paused.Saved.Kept(), paused.Reason, cleanText(paused.Message), int64(paused.WaitingSeq))
 }
 
 // ReleaseSandbox gives up the claim on a sandbox that does not run. With refund, the claim does not count as a start.

@@ -74,7 +74,7 @@ var (
 		SELECT FROM sandpit_sandboxes s WHERE s.queue = sandpit_layer_holders.queue AND s.id = split_part(name, '/', 2) AND s.ended_at IS NULL)`}
 )
 
-const sandboxColumns = `description, description, queue, id, labels, state, reason, message, kept,
+const sandboxColumns = `description, description, queue, id, labels, state, reason, ` + sandboxMessageSQL + `, kept,
 	CASE WHEN lease_until IS NOT NULL OR ended_at IS NOT NULL THEN worker ELSE '' END,
 	extract(epoch FROM ttl)::double precision, on_ttl, created_at, expires_at, ended_at, cpu_ms, memory_mb, peak_memory_mb, disk_mb,
 	fingerprint, epoch, lease_until IS NOT NULL, wanted, expires_at - now()`
@@ -123,8 +123,8 @@ type NewSandbox struct {
 	Message string
 	// FirstSeq is where in the queue's stream its first job could be.
 	FirstSeq uint64
-	// Invalid records a request that cannot run as one that has ended.
-	Invalid bool
+	// Refused, if set, records a request that cannot run as one that has ended for this reason.
+	Refused string
 	// Sender gives the sandbox its token's name, if it holds.
 	Sender sender.Proof
 }
@@ -148,12 +148,12 @@ func (s *Store) CreateSandbox(ctx context.Context, sandbox NewSandbox) (row Sand
 			INSERT INTO sandpit_sandboxes (queue, id, fingerprint, request, description, labels, secret, ttl, on_ttl, expires_at,
 			                               saved, message, waiting_seq, state, reason, wanted, ended_at, token)
 			SELECT $1::text, $2, $3, $4, $5, $6, $7, $8::interval, $9, now() + $8::interval, $10, $11, $12,
-			       CASE WHEN $13 THEN 'ended' ELSE 'queued' END, CASE WHEN $13 THEN 'invalid_sandbox' ELSE '' END, NOT $13, CASE WHEN $13 THEN now() END,
+			       CASE WHEN $13::text <> '' THEN 'ended' ELSE 'queued' END, $13, $13 = '', CASE WHEN $13 <> '' THEN now() END,
 			       sandpit_signer($15, $16, $17)
-			WHERE $13 OR (SELECT count(*) FROM sandpit_sandboxes WHERE queue = $1 AND ended_at IS NULL) < $14
+			WHERE $13 <> '' OR (SELECT count(*) FROM sandpit_sandboxes WHERE queue = $1 AND ended_at IS NULL) < $14
 			ON CONFLICT DO NOTHING RETURNING `+sandboxColumns,
 			request.Queue, request.ID, sandbox.Fingerprint, text, description, labels, secret, seconds(request.TTLS), request.OnTTL,
-			saved, cleanText(sandbox.Message), int64(sandbox.FirstSeq), sandbox.Invalid, MaxOpenSandboxes,
+			saved, cleanText(sandbox.Message), int64(sandbox.FirstSeq), sandbox.Refused, MaxOpenSandboxes,
 			cleanText(sandbox.Sender.TokenID), sandbox.Sender.Scope, sandbox.Sender.Sum))
 		return err
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
 	"github.com/sandpit-run/sandpit/worker/secrets"
 	"github.com/sandpit-run/sandpit/worker/templates"
@@ -47,6 +48,7 @@ type admitter struct {
 
 	control *sandboxes.Control
 	holder  *live.Holder
+	budgets *quotas.Budgets
 }
 
 // admitted is a job that is ready to be claimed.
@@ -88,6 +90,9 @@ func (a *admitter) admit(ctx context.Context, delivery *broker.Delivery, job *ad
 	err := cmp.Or(readErr, earlierErr, cancelErr, planErr)
 	if err == nil || errors.Is(err, errElsewhere) || errors.Is(err, errForHolder) {
 		err = cmp.Or(a.checkDeadline(ctx, job.Submission), err)
+	}
+	if err == nil {
+		err = a.budgets.CheckJob(ctx, job.Job)
 	}
 	return err
 }

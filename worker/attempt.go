@@ -19,6 +19,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/internal/health"
 	"github.com/sandpit-run/sandpit/worker/internal/runner"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 	"github.com/sandpit-run/sandpit/worker/templates"
 )
 
@@ -35,6 +36,7 @@ type claimStore interface {
 	Claim(ctx context.Context, request store.ClaimRequest) (store.Claim, error)
 	Renew(ctx context.Context, claim store.Claim, lease time.Duration) error
 	Release(ctx context.Context, claim store.Claim, fault store.Fault, refund bool) error
+	ChargeCPU(ctx context.Context, queue string, cpuMS float64) error
 	Check(ctx context.Context) error
 }
 
@@ -69,7 +71,10 @@ type attempt struct {
 	*services
 	delivery *broker.Delivery
 	// slot is nil for a job that a live sandbox has taken.
-	slot    *capacity.Slot
+	slot *capacity.Slot
+	// ticket is nil unless the job needs one of its queue's places.
+	ticket  *quotas.Ticket
+	cpu     cpuAccount
 	log     *slog.Logger
 	retrier retrier
 	stages  timeline
@@ -124,6 +129,12 @@ func (a *attempt) handle(phases shutdown) {
 	// The sandbox is given back only now, so that removing it and refilling the pool never delay the result.
 	a.run.Close()
 	a.releaseMemory()
+	a.ticket.Done()
+	if !a.outcome.Committed.IsZero() {
+		a.chargeCPU(phases.writing, a.outcome.Result.CPUMS)
+	} else if fate.action != handBack { // A commit that was given up may have gone through.
+		a.chargeCPU(phases.writing, 0)
+	}
 
 	switch fate.action {
 	case finish, answerDuplicate:
@@ -220,6 +231,7 @@ func (a *attempt) reserveMemory(phases shutdown) error {
 func (a *attempt) takeClaim(ctx context.Context) (claim store.Claim, err error) {
 	request := a.ledger.ClaimRequest(a.job.Submission)
 	request.Attempt, request.Language, request.Runtime = true, a.job.request.Language, a.job.request.Runtime
+	request.MaxRunning = a.ticket.MaxRunning()
 	err = a.retrier.do(ctx, "claim the job", sqlPatience, func() (err error) {
 		ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 		defer cancel()
@@ -227,7 +239,8 @@ func (a *attempt) takeClaim(ctx context.Context) (claim store.Claim, err error) 
 		request.SpareHolders = a.health.Recovering(a.lease) || a.active.claimed(request.Queue, request.ID)
 		claim, err = a.store.Claim(ctx, request)
 		return err
-	}, store.ErrFinished, store.ErrConflict, store.ErrHeld)
+	}, store.ErrFinished, store.ErrConflict, store.ErrHeld, store.ErrNoPlace)
+	a.ticket.Asked(errors.Is(err, store.ErrNoPlace))
 	return claim, err
 }
 
@@ -253,6 +266,7 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 		a.run, err = a.job.sandbox.Run(ctx, a.job.command, request, &a.outcome.Result)
 	} else {
 		request.OnExec = a.slot.Begin
+		a.meter(&request)
 		a.run, err = a.runner.Run(ctx, request, &a.outcome.Result)
 	}
 	if err != nil {
@@ -262,7 +276,11 @@ func (a *attempt) execute(ctx context.Context, claim store.Claim) (err error) {
 	if len(request.Artifacts) > 0 || request.KeepWorkspace {
 		defer a.stages.lap("collect")
 	}
-	if err := objects.storeArtifacts(ctx, a.run.Artifacts, &a.outcome.Result); err != nil {
+	artifacts, err := a.affordableArtifacts(ctx, &a.outcome.Result)
+	if err != nil {
+		return err
+	}
+	if err := objects.storeArtifacts(ctx, artifacts, &a.outcome.Result); err != nil {
 		return err
 	}
 	a.outcome.WorkspaceObject, err = objects.storeWorkspace(ctx, a.run, a.outcome.Result.Workspace, a.workspaceLifetime)
@@ -303,6 +321,8 @@ func (a *attempt) record(ctx context.Context, fate fate) error {
 func (a *attempt) finish(ctx context.Context, fate fate) error {
 	outcome := &a.outcome
 	a.completeResult(fate)
+	// Whoever sees the result must find all of the try in the queue's usage.
+	a.chargeCPU(ctx, outcome.Result.CPUMS)
 	if a.job.Job.Reuse != "" {
 		// The scrub can overlap the commit, so the next job finds the sandbox ready.
 		a.run.Close()

@@ -24,6 +24,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
 	"github.com/sandpit-run/sandpit/worker/queues"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
 	"github.com/sandpit-run/sandpit/worker/secrets"
 )
@@ -91,6 +92,7 @@ type Config struct {
 
 // Broker is the sum of what the worker's parts need of NATS. Each part declares, and is given, only its own share.
 type Broker interface {
+	quotas.Buckets
 	jobSource
 	queueReader
 	jobChannels
@@ -105,6 +107,9 @@ type Broker interface {
 
 // Store is the same for Postgres.
 type Store interface {
+	quotas.Records
+	quotas.Counter
+	quotas.TallyStore
 	claimStore
 	recordReader
 	workerLister
@@ -136,6 +141,8 @@ type Hooks struct {
 	SandboxStarted func(runtime string, took time.Duration, err error)
 	// SandboxChanged is given each change in a live sandbox's state that this worker makes.
 	SandboxChanged func(jobs.SandboxState)
+	// Refused is told of all work that this worker refuses for a queue's budget.
+	Refused func(queue, quota string)
 }
 
 // Report is a recorded result with its timing. Of a job that did not run, only Result is set.

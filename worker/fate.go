@@ -15,6 +15,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 // These end an attempt early. This file says what follows from each.
@@ -81,6 +82,7 @@ type fate struct {
 func decide(e events) fate {
 	_, invalid := errors.AsType[*jobs.InvalidError](e.err)
 	_, notOffered := errors.AsType[*plan.NotOfferedError](e.err)
+	exceeded, overQuota := errors.AsType[*quotas.Exceeded](e.err)
 	refused, isRefused := errors.AsType[*live.Stopped](e.err)
 	stopped, sandboxStopped := errors.AsType[*live.Stopped](e.stopped)
 	claimed := e.claim != nil
@@ -95,6 +97,8 @@ func decide(e events) fate {
 		return fate{action: answerDuplicate, cause: e.err}
 	case invalid, notOffered:
 		return fate{action: finish, verdict: ledger.Rejected(e.err), counted: claimed}
+	case overQuota:
+		return fate{action: finish, verdict: exceeded.Verdict()}
 	case errors.Is(e.err, errExpired):
 		return fate{action: finish, verdict: e.submission.Expired()}
 	case errors.Is(e.err, errAttemptsUsedUp):
@@ -143,6 +147,8 @@ func postpone(cause error, deliveries uint64) fate {
 	switch {
 	case errors.Is(cause, health.ErrDraining), errors.Is(cause, capacity.ErrBusy):
 		// Another replica may have room at once.
+	case errors.Is(cause, store.ErrNoPlace):
+		// With no delay it stays first in line. Nobody pulls it until a place is free.
 	case errors.Is(cause, errForHolder):
 		// The holder takes it out of the queue. Coming back only guards against one that has missed it, or is lost.
 		later.delay = backOff(deliveries, 5, time.Second)

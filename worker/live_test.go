@@ -25,7 +25,7 @@ type liveRig struct {
 func newLiveRig(t *testing.T) liveRig {
 	t.Parallel()
 	r := rig.New(t)
-	return liveRig{r, &sandboxes.Control{Broker: r.Broker, Store: r.Store, Ledger: r.Ledger, Log: r.Log}}
+	return liveRig{r, &sandboxes.Control{Broker: r.Broker, Store: r.Store, Ledger: r.Ledger, Budgets: r.Budgets, Log: r.Log}}
 }
 
 func (r liveRig) ask(t *testing.T, sandbox jobs.Sandbox) string {

@@ -44,6 +44,7 @@ func (a *attempt) buildTemplate(ctx context.Context, claim store.Claim) error {
 			return a.retrier.do(ctx, what, objectPatience, call, final...)
 		},
 	}
+	a.meter(&build.Hooks)
 	err := build.Run(ctx, &a.outcome.Result)
 	a.run = &runner.Run{Started: build.Started}
 	return err

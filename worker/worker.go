@@ -25,6 +25,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/queues"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
@@ -43,6 +44,7 @@ type Worker struct {
 	active     *registry
 	control    *sandboxes.Control
 	holder     *live.Holder
+	places     *quotas.Places
 }
 
 // New checks that every runtime can enforce its limits on this host. It starts nothing.
@@ -73,12 +75,14 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 	}
 	w.budget = capacity.NewBudget(config.Offer.CapacityMB, capacity.Hooks{Borrow: w.borrow, Repaid: w.health.RequestCheck, Changed: w.dispatcher.wake})
 	w.control = &sandboxes.Control{Broker: config.Broker, Store: config.Store, Ledger: w.ledger, Log: config.Log, OnChange: config.Hooks.SandboxChanged}
+	w.control.Budgets = &quotas.Budgets{Catalog: w.catalog, Store: config.Store, Broker: config.Broker, OnRefused: config.Hooks.Refused}
+	w.places = quotas.NewPlaces(w.catalog, config.Store, w.dispatcher.wake)
 	w.holder = live.New(live.Config{
 		ID: config.ID, Queues: config.queueNames(), Offer: config.Offer, Broker: config.Broker, Store: config.Store, Control: w.control,
 		Budget: w.budget, Log: config.Log, Lease: config.Topology.Lease, PausedLife: config.WorkspaceLifetime, MaxFileBytes: int64(config.WorkspaceMB) << 20,
 		MemoryMB: config.SandboxMemoryMB, Overcommit: config.SandboxOvercommit, MaxSandboxes: config.MaxSandboxes,
 	})
-	w.dispatcher.paused = func(queue string) bool { return !w.health.Accepts(queue) || !w.hasMemory() }
+	w.dispatcher.paused = func(queue string) bool { return !w.health.Accepts(queue) || !w.hasMemory() || w.places.Paused(queue) }
 	w.dispatcher.rested = func(queue, id string) {
 		if err := config.Broker.PublishResting(queue, id); err != nil {
 			config.Log.Debug("cannot tell of a resting job", "error", err)
@@ -138,6 +142,11 @@ func (w *Worker) Run(ctx context.Context) error {
 	group.Go(func() { w.checker.Run(background) })
 	group.Go(func() { w.catalog.Run(background, w.config.Log) })
 	group.Go(func() { w.slots.Run(ctx) })
+	group.Go(func() { w.places.Run(ctx) })
+	group.Go(func() {
+		tally := quotas.Tally{Store: w.config.Store, Broker: w.config.Broker}
+		w.ledger.Repeat(ctx, "add up the queues' usage", quotas.TallyInterval, func() error { return tally.InTurn(ctx) })
+	})
 	group.Go(func() {
 		defer ledgerReady()
 		ledgerErr = w.ledger.Run(ctx, w.config.queueNames(), ledgerReady)
@@ -226,9 +235,11 @@ func (w *Worker) work(ctx context.Context) (err error) {
 	var attempts sync.WaitGroup
 	attempts.Go(func() { err = w.holder.Run(ctx, liveWorker{shared, w.config.Log, phases}) })
 	w.dispatcher.run(ctx, func(delivery *broker.Delivery, slot *capacity.Slot, done func()) {
+		attempt := newAttempt(shared, w.config.Log, delivery, slot)
+		attempt.ticket = w.places.Pulled(delivery.Queue)
 		attempts.Go(func() {
 			defer done()
-			newAttempt(shared, w.config.Log, delivery, slot).handle(phases)
+			attempt.handle(phases)
 		})
 	})
 	drain()
@@ -248,7 +259,7 @@ func (w *Worker) newServices() *services {
 		store: config.Store, broker: config.Broker, ledger: w.ledger, budget: w.budget, health: w.health, active: w.active,
 		admitter: &admitter{
 			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches, images: config.Images, layers: stored,
-			control: w.control, holder: w.holder, vault: config.Vault,
+			control: w.control, holder: w.holder, vault: config.Vault, budgets: w.control.Budgets,
 			fleet: &fleet{store: config.Store, self: config.ID, began: time.Now(), recovering: func() bool { return w.health.Recovering(lease) }},
 		},
 		builds: &builds.Shared{Store: config.Store, Log: config.Log},

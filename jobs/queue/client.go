@@ -19,6 +19,8 @@ var (
 	ErrNotFound     = broker.ErrNotFound
 	ErrQueueFull    = broker.ErrQueueFull
 	ErrUnknownQueue = broker.ErrUnknownQueue
+	// ErrOverQuota is given for live sandboxes. A job gets a result instead, with jobs.ReasonQuotaExceeded.
+	ErrOverQuota = broker.ErrOverQuota
 )
 
 // jobBroker is the publisher's side of the broker.

@@ -18,6 +18,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
@@ -40,8 +41,8 @@ type Broker interface {
 
 // Store is what a janitor needs of Postgres.
 type Store interface {
+	quotas.TallyStore
 	Check(ctx context.Context) error
-	TakeTurn(ctx context.Context, part string, interval time.Duration) (bool, error)
 	SaveSweep(ctx context.Context, sweep store.JanitorSweep, actions []Action) error
 	Queues(ctx context.Context) ([]store.QueueStatus, error)
 	UnknownQueues(ctx context.Context, names []string) ([]string, error)

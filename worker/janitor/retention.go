@@ -9,6 +9,7 @@ import (
 
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 const (
@@ -30,6 +31,9 @@ func (s *sweep) retention(ctx context.Context) {
 		// The objects have a deadline of their own, so that the rows are deleted even if NATS hangs.
 		objectsCtx, cancel := context.WithTimeout(ctx, 5*time.Minute)
 		s.addError(s.objects(objectsCtx))
+		if !s.config.DryRun {
+			s.addError(quotas.Tally{Store: s.config.Store, Broker: s.config.Broker}.Update(objectsCtx, true))
+		}
 		cancel()
 	}
 	for _, rule := range []struct {

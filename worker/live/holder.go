@@ -57,6 +57,7 @@ type Store interface {
 	Sandbox(ctx context.Context, queue, id string) (store.Sandbox, error)
 	WantedSandboxes(ctx context.Context, queues []string, worker string, skip []string, limit int) ([]store.Sandbox, error)
 	ClaimSandbox(ctx context.Context, listed store.Sandbox, worker string, lease time.Duration) (store.ClaimedSandbox, error)
+	TakeSandboxPlace(ctx context.Context, claim store.SandboxClaim) (bool, error)
 	SandboxRuns(ctx context.Context, claim store.SandboxClaim, started store.StartedSandbox) (row store.Sandbox, waitingSeq uint64, err error)
 	PauseSandbox(ctx context.Context, claim store.SandboxClaim, paused store.PausedSandbox) (store.Sandbox, error)
 	ReleaseSandbox(ctx context.Context, claim store.SandboxClaim, refund bool) (store.Sandbox, error)
@@ -144,6 +145,9 @@ func (h *Holder) Run(ctx context.Context, worker Worker) error {
 	beats.Go(func() {
 		h.config.Control.Ledger.Repeat(beating, "follow the jobs of sandboxes", h.config.Lease/3, func() error { return h.checkWatches(beating) })
 	})
+	beats.Go(func() {
+		h.config.Control.Ledger.Repeat(ctx, "check the budgets of sandboxes", lookInterval, func() error { return h.checkBudgets(ctx) })
+	})
 	for ctx.Err() == nil {
 		if err := h.takeWanted(ctx); err != nil && ctx.Err() == nil {
 			h.config.Log.Debug("cannot look for wanted sandboxes", "error", err)
@@ -211,6 +215,10 @@ func (h *Holder) takeWanted(draining context.Context) error {
 			continue
 		}
 		if full {
+			continue
+		}
+		if !h.affords(ctx, row) {
+			moved = true
 			continue
 		}
 		settled, _ := plan.SettleSandbox(row.Asked, config.Offer) // The check has done this too.

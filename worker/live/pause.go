@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/sandpit-run/sandpit/jobs"
@@ -18,7 +19,7 @@ const pausePatience = 10 * time.Second
 
 // pause says how a sandbox is to be paused.
 type pause struct {
-	reason string
+	reason, message string
 	// leave is set if it may not stay frozen on this host.
 	stopClock, filesOnly, leave bool
 	// patience is how long running jobs are waited for.
@@ -74,6 +75,9 @@ func (s *Sandbox) pause(how pause) error {
 	}
 	// No request may be told of a success that the stored files lack.
 	s.locked(func() { s.open = false })
+	// The next holder counts on from what is recorded.
+	s.sample()
+	s.reportNow(s.life)
 	config, holder := s.holder.config, store.SandboxHolder(s.claim.Queue, s.claim.ID)
 	saved, err := s.save(holder, !how.filesOnly, func() {})
 	if saved.Lacks != "" {
@@ -94,6 +98,7 @@ func (s *Sandbox) pause(how pause) error {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), queryTimeout)
 		defer cancel()
 		paused := store.PausedSandbox{Saved: saved, Reason: how.reason, StopClock: how.stopClock, InPlace: inPlace}
+		paused.Message = strings.TrimSpace(how.message + " " + saved.Lacks)
 		s.locked(func() { paused.WaitingSeq = s.lines.first() })
 		row, err = config.Store.PauseSandbox(ctx, s.claim, paused)
 		return err

@@ -24,6 +24,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/live/access"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 const (
@@ -57,9 +58,12 @@ type Sandbox struct {
 	life, draining context.Context
 	stop           context.CancelCauseFunc
 	orders         chan order
-	// signalled says that the expiry, wanted or evicting may have changed.
-	signalled chan struct{}
-	evicting  atomic.Bool
+	// signalled says that the expiry, wanted, evicting or overBudget may have changed.
+	signalled  chan struct{}
+	evicting   atomic.Bool
+	overBudget atomic.Pointer[quotas.Exceeded]
+	// earlierCPUMS is what it used under earlier claims.
+	earlierCPUMS float64
 
 	// These are set before any job or request is served.
 	request jobs.Sandbox
@@ -68,6 +72,8 @@ type Sandbox struct {
 	base store.Holder
 	// stopServing is run's alone. With access.ErrEnded, the processes that still run are recorded as killed.
 	stopServing func(cause error)
+	// failedPauses is run's alone too.
+	failedPauses int
 
 	mutex sync.Mutex
 	// trusted is when the lease lapses unless it is renewed, by this host's clock.
@@ -90,7 +96,7 @@ func (h *Holder) newSandbox(draining context.Context, claimed store.ClaimedSandb
 	s := &Sandbox{
 		holder: h, claim: claim, log: h.config.Log.With("queue", claim.Queue, "sandbox", claim.ID), reservedMB: reservedMB, draining: draining,
 		orders: make(chan order, 16), signalled: make(chan struct{}, 1), base: store.SandboxHolder(claim.Queue, claim.ID), stopServing: func(error) {},
-		trusted: asked.Add(h.config.Lease), use: store.SandboxUse{SandboxClaim: claim, CPUMS: claimed.CPUMS},
+		trusted: asked.Add(h.config.Lease), use: store.SandboxUse{SandboxClaim: claim, CPUMS: claimed.CPUMS}, earlierCPUMS: claimed.CPUMS,
 	}
 	s.life, s.stop = context.WithCancelCause(context.WithoutCancel(draining))
 	return s
@@ -122,7 +128,7 @@ func (s *Sandbox) run(claimed store.ClaimedSandbox) {
 	if err != nil {
 		s.giveUp(claimed, err)
 	} else {
-		s.keep(claimed.CPUMS)
+		s.keep()
 	}
 
 	s.stop(errLost)
@@ -140,7 +146,7 @@ func (s *Sandbox) run(claimed store.ClaimedSandbox) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), queryTimeout)
 	defer cancel()
-	_, _ = h.config.Store.RenewSandboxes(ctx, []store.SandboxUse{s.report()}, h.config.Lease) // Only the last figures would be lost.
+	s.reportNow(ctx)
 	h.change(func() { delete(h.held, s.address()); h.left[s.address()] = s })
 	h.wake()
 	s.passOnJobs(ctx)
@@ -265,7 +271,7 @@ func (s *Sandbox) giveUp(claimed store.ClaimedSandbox, cause error) {
 }
 
 // keep carries out orders and watches the clock, until the sandbox has ended or left.
-func (s *Sandbox) keep(earlierCPUMS float64) {
+func (s *Sandbox) keep() {
 	look, expiry := time.NewTimer(time.Second), time.NewTimer(0)
 	defer look.Stop()
 	defer expiry.Stop()
@@ -282,18 +288,21 @@ func (s *Sandbox) keep(earlierCPUMS float64) {
 		case order := <-s.orders:
 			s.carryOut(order)
 		case <-look.C:
-			look.Reset(s.sample(earlierCPUMS))
+			look.Reset(s.sample())
 		case <-s.signalled:
 			var thaw bool
-			if s.locked(func() { thaw = s.frozen && s.wanted }); thaw {
+			exceeded := s.overBudget.Swap(nil)
+			if s.locked(func() { thaw = s.frozen && s.wanted }); thaw && exceeded == nil && s.mayThaw() {
 				s.thaw()
+			} else if exceeded != nil && !s.isFrozen() {
+				s.pauseOverBudget(exceeded)
 			} else if s.evicting.Load() {
 				s.evict()
 			}
 		}
 	}
 	if errors.Is(context.Cause(s.life), errEnded) {
-		s.sample(earlierCPUMS)
+		s.sample()
 	}
 }
 

@@ -24,6 +24,7 @@ const (
 	// A sandbox's use is read this often while it is busy, and while it is not.
 	busyLook, idleLook = 5 * time.Second, 20 * time.Second
 	maxSamples         = 120
+	sampleTimeout      = 2 * time.Second
 )
 
 func (s *Sandbox) touch() { s.locked(func() { s.active = time.Now() }) }
@@ -34,17 +35,18 @@ func (s *Sandbox) idleSince() (since time.Time, idle bool) {
 	return since, idle
 }
 
-// sample reads what the sandbox uses, and says when to look again. earlierCPUMS is what it used on other hosts.
-func (s *Sandbox) sample(earlierCPUMS float64) (next time.Duration) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), 2*time.Second)
+// sample reads what the sandbox uses, and says when to look again.
+func (s *Sandbox) sample() (next time.Duration) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), sampleTimeout)
 	defer cancel()
 	usage, err := s.box.Usage(ctx)
 	if err != nil {
+		s.sampleFromOutside()
 		return busyLook
 	}
 	megabytes := func(bytes int64) float64 { return math.Round(float64(bytes)/(1<<20)*10) / 10 }
 	now := sandboxio.Sample{
-		At: time.Now().UTC(), CPUMS: earlierCPUMS + float64(usage.CPU.Microseconds())/1000, MemoryMB: megabytes(usage.MemoryBytes), DiskMB: megabytes(usage.DiskBytes),
+		At: time.Now().UTC(), CPUMS: s.earlierCPUMS + float64(usage.CPU.Microseconds())/1000, MemoryMB: megabytes(usage.MemoryBytes), DiskMB: megabytes(usage.DiskBytes),
 	}
 	s.mutex.Lock()
 	defer s.mutex.Unlock()
@@ -55,6 +57,26 @@ func (s *Sandbox) sample(earlierCPUMS float64) (next time.Duration) {
 	s.use.CPUMS, s.use.MemoryMB, s.use.DiskMB, s.use.PeakMemoryMB = now.CPUMS, now.MemoryMB, now.DiskMB, max(s.use.PeakMemoryMB, now.MemoryMB)
 	s.samples = append(s.samples[max(len(s.samples)+1-maxSamples, 0):], now)
 	return next
+}
+
+// sampleFromOutside keeps a sandbox from hiding its CPU time by starving or killing its guest.
+func (s *Sandbox) sampleFromOutside() {
+	metered, ok := s.box.Live.(runtimes.Metered)
+	if !ok || metered.Meter() == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(s.life), sampleTimeout)
+	defer cancel()
+	if used, err := metered.Meter()(ctx); err == nil {
+		s.locked(func() { s.use.CPUMS = max(s.use.CPUMS, s.earlierCPUMS+float64(used.Microseconds())/1000) })
+	}
+}
+
+// reportNow does not wait for the next heartbeat, which the claim may not last until. If it fails, only the last figures are lost.
+func (s *Sandbox) reportNow(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	_, _ = s.holder.config.Store.RenewSandboxes(ctx, []store.SandboxUse{s.report()}, s.holder.config.Lease)
 }
 
 func (s *Sandbox) recentUse() (samples []sandboxio.Sample) {

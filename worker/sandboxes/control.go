@@ -22,6 +22,7 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 // DefaultTTLS is the life of a sandbox that asks for none.
@@ -71,6 +72,8 @@ type Control struct {
 	Store  Store
 	Ledger *ledger.Ledger
 	Log    *slog.Logger
+	// Budgets refuses what a queue cannot afford. Only a Control that just sweeps can do without.
+	Budgets *quotas.Budgets
 	// OnChange, if set, is given each change of state that this process makes.
 	OnChange func(jobs.SandboxState)
 
@@ -83,7 +86,8 @@ func (c *Control) Changed(ctx context.Context, row store.Sandbox) {
 	if c.OnChange != nil {
 		c.OnChange(row.SandboxState)
 	}
-	if row.Wanted && !row.Held {
+	// One that has stopped running may have left its place to another.
+	if row.Wanted && !row.Held || row.State != jobs.SandboxRunning && c.Budgets.Of(row.Queue).MaxSandboxes > 0 {
 		c.Broker.PublishWanted(row.Queue, row.ID)
 	}
 	if err := c.Broker.PublishState(context.WithoutCancel(ctx), row.SandboxState); err != nil {
@@ -118,10 +122,10 @@ func (c *Control) create(ctx context.Context, sandbox jobs.Sandbox, jobsAhead ui
 	request.Sender = sender.Read(sender.Sign(ctx, scope), scope)
 	var row store.Sandbox
 	var created bool
-	if err = cmp.Or(c.fleet.check(ctx, c.Store, sandbox.Queue), c.inherit(ctx, &request)); err == nil {
+	if err = cmp.Or(c.fleet.check(ctx, c.Store, sandbox.Queue), c.inherit(ctx, &request), c.Budgets.CheckSandbox(ctx, sandbox)); err == nil {
 		row, created, err = c.Store.CreateSandbox(ctx, request)
 	} else if earlier, lookErr := c.Store.Sandbox(ctx, sandbox.Queue, sandbox.ID); lookErr == nil {
-		// A repeat is answered even if its snapshot has gone since.
+		// A repeat is answered even if its snapshot has gone since, or its queue's budget.
 		row, err = earlier, nil
 	}
 	switch {
@@ -334,6 +338,12 @@ func (c *Control) withHolder(ctx context.Context, queue, id string, order broker
 			return err
 		}
 		if answered == nil {
+			// Either order stores a sandbox that runs.
+			if row.State == jobs.SandboxRunning {
+				if err := c.Budgets.CheckStorage(ctx, queue); err != nil {
+					return err
+				}
+			}
 			answered = make(chan error, 1)
 			go func(answered chan<- error) { answered <- c.Broker.Ask(ctx, queue, id, order) }(answered)
 		}
@@ -367,6 +377,9 @@ func sleep(ctx context.Context, length time.Duration) {
 func (c *Control) Resume(ctx context.Context, queue, id string) (state jobs.SandboxState, err error) {
 	err = c.Broker.AwaitSandbox(ctx, queue, id, func() (bool, error) {
 		row, err := c.open(ctx, queue, id)
+		if err == nil && row.State == jobs.SandboxPaused {
+			err = c.Budgets.CheckCPU(ctx, queue)
+		}
 		if err == nil && row.State == jobs.SandboxPaused && !row.Wanted {
 			row, err = notEnded(c.Want(ctx, queue, id, 0))
 		}

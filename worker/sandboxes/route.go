@@ -9,6 +9,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 // Route deals with a job for a live sandbox that has come to a process other than its holder. It gives a verdict if the job
@@ -22,10 +23,14 @@ func (c *Control) Route(ctx context.Context, job ledger.Submission, remind bool)
 		if record, err := c.Store.Summary(ctx, job.Queue, job.ID); err == nil && record.Result.Status.Finished() {
 			return ledger.Verdict{Status: record.Result.Status}, nil
 		}
-		row, err = c.Want(ctx, job.Queue, id, job.Seq)
+		if err = c.Budgets.CheckJob(ctx, job.Job); err == nil {
+			row, err = c.Want(ctx, job.Queue, id, job.Seq)
+		}
 		remind = true
 	}
-	switch {
+	switch exceeded, overQuota := errors.AsType[*quotas.Exceeded](err); {
+	case overQuota:
+		return exceeded.Verdict(), nil
 	case errors.Is(err, broker.ErrNotFound):
 		return ledger.Rejected(&jobs.InvalidError{Field: "sandbox", Problem: fmt.Sprintf("%q is unknown in queue %q", id, job.Queue)}), nil
 	case err != nil:

@@ -79,11 +79,17 @@ func (c *Control) applyRequest(ctx context.Context, message broker.Message) erro
 	if err == nil {
 		row, err = c.create(ctx, sandbox, jobsAhead)
 	}
+	var reason string
 	if _, invalid := errors.AsType[*jobs.InvalidError](err); invalid || errors.Is(err, broker.ErrQueueFull) || errors.Is(err, broker.ErrSandboxID) {
+		reason = jobs.ReasonInvalidSandbox
+	} else if errors.Is(err, broker.ErrOverQuota) {
+		reason = jobs.ReasonQuotaExceeded
+	}
+	if reason != "" {
 		fingerprint := sha256.Sum256(message.Body)
 		refused := jobs.Sandbox{Queue: message.Queue, ID: message.ID, Labels: ledger.Glance(message.Body).Labels, OnTTL: jobs.OnTTLEnd}
 		var created bool
-		row, created, err = c.Store.CreateSandbox(ctx, store.NewSandbox{Request: refused, Fingerprint: fingerprint[:], Message: err.Error(), Invalid: true})
+		row, created, err = c.Store.CreateSandbox(ctx, store.NewSandbox{Request: refused, Fingerprint: fingerprint[:], Message: err.Error(), Refused: reason})
 		if created {
 			c.Changed(ctx, row)
 		}

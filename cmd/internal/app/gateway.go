@@ -19,15 +19,19 @@ import (
 	"github.com/sandpit-run/sandpit/worker"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/queues"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 	"github.com/sandpit-run/sandpit/worker/sandboxes"
 )
 
 // newGateway creates the HTTP gateway. workerReady is nil unless a worker runs in the same process.
 func (s gatewaySettings) newGateway(p *Process, servers *Servers, ledger *ledger.Ledger, workerReady func() error) (*gateway.Gateway, error) {
 	p.Metrics.WatchDeployment(servers.Store)
+	budgets := &quotas.Budgets{Catalog: queues.NewCatalog(servers.Store), Store: servers.Store, Broker: servers.Broker, OnRefused: p.Metrics.Refused}
 	return gateway.New(gateway.Config{
-		Ledger: ledger, Broker: servers.Broker, Store: servers.Store, Log: p.Log, Version: p.Version, BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
-		Sandboxes: &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: ledger, Log: p.Log, OnChange: p.Metrics.SandboxChanged},
+		Budgets: budgets,
+		Ledger:  ledger, Broker: servers.Broker, Store: servers.Store, Log: p.Log, Version: p.Version, BodiesMB: s.BodiesMB, Patience: s.Patience, Grace: s.Grace,
+		Sandboxes: &sandboxes.Control{Broker: servers.Broker, Store: servers.Store, Ledger: ledger, Budgets: budgets, Log: p.Log, OnChange: p.Metrics.SandboxChanged},
 		Metrics:   p.Metrics.Handler(), Observe: p.Metrics.Request, E2B: e2b.Settings{Domain: s.E2BDomain, PublicPorts: s.E2BPublicPorts},
 		Dashboard: dashboard.New(ledger, servers.Broker, servers.Store, p.Log), WorkerReady: workerReady, Queues: servers.Admin(),
 	})

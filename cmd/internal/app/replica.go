@@ -210,6 +210,7 @@ func verifyWithRetries(ctx context.Context, config verify.Config) error {
 func (s tracingSettings) hooks(ctx context.Context, p *Process) (hooks worker.Hooks, err error) {
 	hooks = worker.Hooks{
 		Finished: p.Metrics.JobFinished, Retried: p.Metrics.JobRetried, SandboxStarted: p.Metrics.SandboxStarted, SandboxChanged: p.Metrics.SandboxChanged,
+		Refused: p.Metrics.Refused,
 	}
 	endpoint := cmp.Or(s.OTLPEndpoint, os.Getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"), os.Getenv("OTEL_EXPORTER_OTLP_ENDPOINT"))
 	if endpoint == "" {

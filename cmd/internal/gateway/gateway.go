@@ -34,6 +34,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/queues/admin"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 // Ledger is what the gateway's packages need of the ledger. The gateway also runs it, for every queue.
@@ -83,7 +84,9 @@ type Config struct {
 	Sandboxes Sandboxes
 	// Queues serves /v1/queues. Without it there are no such routes.
 	Queues *admin.Admin
-	E2B    e2b.Settings
+	// Budgets has jobs refused at once, which workers would reject. The gateway keeps its catalog fresh.
+	Budgets *quotas.Budgets
+	E2B     e2b.Settings
 	// BodiesMB is the size of each of four memory budgets: for decoding bodies, for MCP calls, for results and for templates' contexts. It defaults to 128.
 	BodiesMB int
 	// Patience is how long a client may stall while it sends or reads, and how long it waits for memory. It defaults to 10 s.
@@ -124,11 +127,11 @@ func New(config Config) (*Gateway, error) {
 
 	g := &Gateway{config: config}
 	offers := &intake.Offers{Store: config.Store}
-	submitter := intake.Submitter{Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Offers: offers}
+	submitter := intake.Submitter{Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Offers: offers, Budgets: config.Budgets}
 	routes := slices.Concat(
 		api.API{Submitter: submitter, Ledger: config.Ledger, Broker: config.Broker, Store: config.Store, Uploads: newBudget()}.Routes(),
 		fusion.API{Submitter: submitter, Broker: config.Broker, Shares: &g.shares, Log: config.Log}.Routes(),
-		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Version: config.Version, Log: config.Log}.Routes(newBudget()),
+		mcp.Server{Broker: config.Broker, Languages: offers.Languages, Budgets: config.Budgets, Version: config.Version, Log: config.Log}.Routes(newBudget()),
 		g.healthRoutes(),
 	)
 	if config.Queues != nil {
@@ -171,6 +174,10 @@ func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) 
 	defer stop()
 	var group sync.WaitGroup
 	var serveErr, ledgerErr, sandboxesErr error
+	if budgets := g.config.Budgets; budgets != nil {
+		_ = budgets.Catalog.Refresh(ctx) // Run tries again, and workers check too.
+		group.Go(func() { budgets.Catalog.Run(requests, g.config.Log) })
+	}
 	if g.config.Sandboxes != nil {
 		group.Go(func() {
 			defer stop()

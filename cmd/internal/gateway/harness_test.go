@@ -45,7 +45,8 @@ func startGateway(t *testing.T, config gateway.Config) apiClient {
 func (client apiClient) anotherGateway(t *testing.T, config gateway.Config) apiClient {
 	t.Helper()
 	config.Ledger, config.Broker, config.Store, config.Log = client.Ledger, client.Broker, client.Store, cmp.Or(config.Log, client.Log)
-	config.Sandboxes = &sandboxes.Control{Broker: client.Broker, Store: client.Store, Ledger: client.Ledger, Log: config.Log}
+	config.Sandboxes = &sandboxes.Control{Broker: client.Broker, Store: client.Store, Ledger: client.Ledger, Budgets: client.Budgets, Log: config.Log}
+	config.Budgets = client.Budgets
 	config.Queues = &admin.Admin{Broker: client.Broker, Store: client.Store, Ledger: client.Ledger, Sandboxes: config.Sandboxes}
 	if config.Patience == 0 {
 		config.Patience = testenv.Patience

@@ -26,7 +26,7 @@ type Metrics struct {
 	registry *prometheus.Registry
 
 	jobs, retries, sandboxes, steps, limitHits *prometheus.CounterVec
-	cpu, throttled                             *prometheus.CounterVec
+	cpu, throttled, refusals                   *prometheus.CounterVec
 	startFailures, janitor, changes            *prometheus.CounterVec
 	egress, egressBytes, requests              *prometheus.CounterVec
 	latency, stages, starts, requestTimes      *prometheus.HistogramVec
@@ -61,6 +61,7 @@ func New(version string) *Metrics {
 		limitHits:     counter("limit_hits_total", "Steps that ran into a limit.", "queue", "language", "kind", "limit"),
 		cpu:           counter("job_cpu_seconds_total", "CPU time of jobs.", "queue"),
 		throttled:     counter("job_throttled_seconds_total", "Time for which the CPU limit held jobs back.", "queue"),
+		refusals:      counter("quota_refusals_total", "Work that was refused, as its queue had spent a budget.", "queue", "quota"),
 		startFailures: counter("sandbox_start_failures_total", "Sandboxes that did not start.", "runtime"),
 		changes:       counter("sandbox_changes_total", "Live sandboxes that this process has brought to a state.", "queue", "state", "reason"),
 		janitor:       counter("janitor_actions_total", "What the janitor removed or settled.", "kind", "reason"),
@@ -136,6 +137,9 @@ func (m *Metrics) JobSettled(result jobs.Result) {
 
 // JobRetried counts a try that a fault of ours ended.
 func (m *Metrics) JobRetried(queue, reason string) { m.retries.WithLabelValues(queue, reason).Inc() }
+
+// Refused counts work that a queue's budget had no room for.
+func (m *Metrics) Refused(queue, quota string) { m.refusals.WithLabelValues(queue, quota).Inc() }
 
 // SandboxStarted counts an attempt to start a sandbox.
 func (m *Metrics) SandboxStarted(runtime string, took time.Duration, err error) {

@@ -18,6 +18,7 @@ import (
 var (
 	ErrNotFound     = errors.New("not found")
 	ErrQueueFull    = errors.New("the queue is full")
+	ErrOverQuota    = errors.New("the queue is over its quota")
 	ErrUnknownQueue = errors.New("no such queue")
 	ErrDisconnected = errors.New("NATS is not connected")
 )

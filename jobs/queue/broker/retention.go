@@ -22,6 +22,19 @@ func (b *Broker) ResultRetention(ctx context.Context, queue string) (time.Durati
 	return stream.CachedInfo().Config.MaxAge, nil
 }
 
+// Bytes is the room that the bucket takes on one server, or 0 if it does not exist.
+func (k Bucket) Bytes(ctx context.Context) (int64, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	stream, err := k.broker.js.Stream(ctx, k.stream())
+	if errors.Is(err, jetstream.ErrStreamNotFound) {
+		return 0, nil
+	} else if err != nil {
+		return 0, err
+	}
+	return int64(stream.CachedInfo().State.Bytes), nil
+}
+
 // Object describes a stored object.
 type Object struct {
 	Name string

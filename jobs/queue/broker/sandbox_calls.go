@@ -42,7 +42,7 @@ type controlCall struct {
 
 // refusals are the errors that keep their identity on the way.
 var refusals = map[string]error{
-	problemNotFound: ErrNotFound, "unknown_queue": ErrUnknownQueue, "queue_full": ErrQueueFull,
+	problemNotFound: ErrNotFound, "unknown_queue": ErrUnknownQueue, "queue_full": ErrQueueFull, "quota_exceeded": ErrOverQuota,
 	"sandbox_ended": ErrSandboxEnded, "wrong_state": ErrSandboxState, "id_conflict": ErrSandboxID, "no_holder": ErrNoHolder,
 }
 

@@ -8,7 +8,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-// These are the refusals of a SandboxControl, beside ErrNotFound, ErrQueueFull, ErrUnknownQueue and *jobs.InvalidError.
+// These are the refusals of a SandboxControl, beside ErrNotFound, ErrQueueFull, ErrOverQuota, ErrUnknownQueue and *jobs.InvalidError.
 var (
 	ErrSandboxEnded = errors.New("the sandbox has ended")
 	// ErrSandboxState reports a sandbox that cannot do that just now, such as one that is still queued.

@@ -109,6 +109,10 @@ type Request struct {
 	OnOutput func(step int, stderr bool, data []byte)
 	// OnExec, if set, is called as each step or test starts, with its sandbox's meter or nil. Tests call it concurrently.
 	OnExec func(runtimes.Meter)
+	// OnCPU, if set, is given the CPU time of each step or test, also of one that the result leaves out. Tests call it concurrently.
+	OnCPU func(time.Duration)
+	// Budgeted is set if the program must not be able to lower that figure.
+	Budgeted bool
 
 	// mounts is set if Base.Layers are mounted.
 	mounts bool
@@ -341,15 +345,17 @@ func (r *Run) runStep(ctx context.Context, index int, step plan.Step) error {
 	exec.MostStarved = runtimes.MostStarved(exec.Timeout)
 	r.sandbox.SetDeadline(time.Now().Add(exec.Timeout + exec.MostStarved + janitorSlack))
 	r.Started = true
+	var meter runtimes.Meter
+	if metered, ok := r.sandbox.Sandbox.(runtimes.Metered); ok {
+		meter = metered.Meter()
+	}
 	if r.request.OnExec != nil {
-		var meter runtimes.Meter
-		if metered, ok := r.sandbox.Sandbox.(runtimes.Metered); ok {
-			meter = metered.Meter()
-		}
 		r.request.OnExec(meter)
 	}
+	countCPU := r.meterStep(ctx, step, meter)
 	began := time.Now()
 	outcome, err := r.sandbox.Exec(ctx, exec)
+	countCPU(outcome, err)
 	r.request.OnStage("exec")
 	if r.onOutcome != nil {
 		r.onOutcome(&outcome)

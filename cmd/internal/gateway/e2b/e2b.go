@@ -203,6 +203,7 @@ func (a *API) answer(c *web.Call, err error) error {
 	if err == nil || hasBegun(c) {
 		return err
 	}
+	c.AdviseRetry(err)
 	refusal := a.explain(c.Context(), err)
 	return c.Reply(refusal.Code, refusal)
 }

@@ -36,8 +36,8 @@ func startGateway(t *testing.T, r *rig.Rig, settings e2b.Settings) client {
 	t.Helper()
 	settings.Patience = 2 * testenv.Patience
 	served, err := gateway.New(gateway.Config{
-		Ledger: r.Ledger, Broker: r.Broker, Store: r.Store, Log: r.Log, Patience: testenv.Patience, E2B: settings,
-		Sandboxes: &sandboxes.Control{Broker: r.Broker, Store: r.Store, Ledger: r.Ledger, Log: r.Log},
+		Ledger: r.Ledger, Broker: r.Broker, Store: r.Store, Log: r.Log, Patience: testenv.Patience, E2B: settings, Budgets: r.Budgets,
+		Sandboxes: &sandboxes.Control{Broker: r.Broker, Store: r.Store, Ledger: r.Ledger, Budgets: r.Budgets, Log: r.Log},
 	})
 	must.Succeed(t, err)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")

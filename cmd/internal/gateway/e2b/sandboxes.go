@@ -273,10 +273,13 @@ func (a *API) await(ctx context.Context, queue, id string) (jobs.SandboxState, e
 	switch {
 	case errors.Is(err, broker.ErrSandboxEnded) && state.Reason == jobs.ReasonInvalidSandbox:
 		err = invalid("%s", state.Message)
+	case errors.Is(err, broker.ErrSandboxEnded) && state.Reason == jobs.ReasonQuotaExceeded:
+		err = refuse(http.StatusTooManyRequests, "%s", state.Message)
 	case errors.Is(err, broker.ErrSandboxEnded):
 		err = refuse(http.StatusInternalServerError, "the sandbox ended as it started (%s): %s", state.Reason, state.Message)
 	case err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded):
-		err = refuse(http.StatusTooManyRequests, "the sandbox did not start within %v: the workers have no room, or are still fetching its image", a.patience())
+		err = refuse(http.StatusTooManyRequests, "the sandbox did not start within %v: %s", a.patience(),
+			"its queue runs all the sandboxes that it may, or the workers have no room, or are still fetching its image")
 	}
 	return state, err
 }

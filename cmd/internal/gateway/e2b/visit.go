@@ -131,6 +131,7 @@ func (a *API) visit(c *web.Call, routes dataPlane) error {
 	if err == nil || hasBegun(c) {
 		return err
 	}
+	c.AdviseRetry(err)
 	refusal := v.explain(err)
 	if path := c.Request.URL.Path; port == daemonPort && (strings.HasPrefix(path, "/process.") || strings.HasPrefix(path, "/filesystem.")) {
 		return c.Reply(refusal.Code, asRPCError(refusal))
@@ -230,6 +231,9 @@ func (v *visit) hasStopped() bool {
 func (v *visit) explain(err error) *apiError {
 	if refusal, ok := errors.AsType[*apiError](err); ok {
 		return refusal
+	}
+	if errors.Is(err, broker.ErrOverQuota) {
+		return v.api.explain(v.Context(), err)
 	}
 	refusal, refused := errors.AsType[*sandboxio.Error](err)
 	if errors.Is(err, broker.ErrSandboxEnded) || (!refused || refusal.Kind == sandboxio.KindUnavailable) && v.queue != "" && v.hasStopped() {

@@ -1,5 +1,5 @@
 // Package intake submits jobs for HTTP callers, who need an answer at once. It refuses a job that no worker
-// would take, and tells a repeated job from a different one with the same id.
+// would take or its queue cannot afford, and tells a repeated job from a different one with the same id.
 package intake
 
 import (
@@ -18,6 +18,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 // submitTimeout leaves time to store the largest job.
@@ -44,10 +45,11 @@ type Store interface {
 
 // Submitter is safe for concurrent use.
 type Submitter struct {
-	Ledger Ledger
-	Broker Broker
-	Store  Store
-	Offers *Offers
+	Ledger  Ledger
+	Broker  Broker
+	Store   Store
+	Offers  *Offers
+	Budgets *quotas.Budgets
 }
 
 // Submitted is an accepted job. It holds none of the job's content, so a waiting caller costs little. Close it when done.
@@ -120,6 +122,9 @@ func (s Submitter) publish(ctx context.Context, job jobs.Job, traceParent string
 		}
 	}
 	if err := s.Offers.Check(ctx, job); err != nil {
+		return nil, err
+	}
+	if err := s.Budgets.CheckJob(ctx, job); err != nil {
 		return nil, err
 	}
 	if subscribe {

@@ -25,6 +25,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/jsonstream"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 // MaxMessageBytes bounds one message from a client.
@@ -50,8 +51,10 @@ type Broker interface {
 type Server struct {
 	Broker    Broker
 	Languages func(ctx context.Context, queue string) ([]intake.Language, error)
-	Version   string
-	Log       *slog.Logger
+	// Budgets is nil where there is no database. The workers then reject what a queue cannot afford.
+	Budgets *quotas.Budgets
+	Version string
+	Log     *slog.Logger
 }
 
 // Client says on whose behalf tools are called.

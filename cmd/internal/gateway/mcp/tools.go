@@ -63,7 +63,7 @@ func addTool[Input any](server *sdk.Server, handle func(toolCall, context.Contex
 		result, err := handle(c, ctx, input)
 		_, invalid := errors.AsType[*jobs.InvalidError](err)
 		switch {
-		case err == nil, invalid, errors.Is(err, broker.ErrQueueFull), errors.Is(err, broker.ErrUnknownQueue):
+		case err == nil, invalid, errors.Is(err, broker.ErrQueueFull), errors.Is(err, broker.ErrOverQuota), errors.Is(err, broker.ErrUnknownQueue):
 			return result, nil, err
 		case ctx.Err() != nil:
 			return nil, nil, errors.New("the call was interrupted, and may or may not have taken effect")

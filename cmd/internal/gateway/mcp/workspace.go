@@ -189,6 +189,9 @@ func (c toolCall) run(ctx context.Context, job jobs.Job) (jobs.Result, error) {
 	if err := c.Broker.Check(); err != nil {
 		return jobs.Result{}, err
 	}
+	if err := c.Budgets.CheckJob(ctx, job); err != nil {
+		return jobs.Result{}, err
+	}
 	message.TraceParent = c.TraceParent
 	result, err := c.Broker.Run(ctx, message)
 	if err != nil && ctx.Err() != nil && c.connected.Err() == nil {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"net/http"
 	"net/url"
 	"os"
@@ -26,6 +27,7 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
 	"github.com/sandpit-run/sandpit/worker/queues/admin"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 // Route is one operation. The mux, the check of query parameters and the OpenAPI description are all made from these.
@@ -227,14 +229,24 @@ func (r *Router) fail(c *Call, route Route, err error) {
 		c.Header().Set("WWW-Authenticate", access.Challenge)
 	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
 		c.Header().Set("Retry-After", "1")
-		status = cmp.Or(route.RetryStatus, status)
+		// A client that tries again at once would only lose the reason.
+		if c.AdviseRetry(err); problem.Quota == "" {
+			status = cmp.Or(route.RetryStatus, status)
+		}
 	}
 	if !c.bodyRead.Load() {
 		c.Header().Set("Connection", "close")
 	}
-	reply := Problem{Title: http.StatusText(status), Status: status, Detail: problem.Detail, Field: problem.Field, Holds: problem.Holds}
+	reply := Problem{Title: http.StatusText(status), Status: status, Detail: problem.Detail, Field: problem.Field, Holds: problem.Holds, Quota: problem.Quota}
 	if c.writeJSON(status, ProblemType, reply) == nil && !c.bodyRead.Load() {
 		c.drainBody()
+	}
+}
+
+// AdviseRetry tells a caller that a budget has refused when to try again. For any other error it does nothing.
+func (c *Call) AdviseRetry(err error) {
+	if exceeded, ok := errors.AsType[*quotas.Exceeded](err); ok {
+		c.Header().Set("Retry-After", fmt.Sprint(int(math.Ceil(exceeded.RetryAfter.Seconds()))))
 	}
 }
 
@@ -248,6 +260,7 @@ type Problem struct {
 	Detail string          `json:"detail"`
 	Field  string          `json:"field,omitempty" doc:"The field or parameter at fault, such as steps[2].limits.cpus."`
 	Holds  *admin.Holdings `json:"holds,omitempty" doc:"What the queue holds, where its removal was not confirmed."`
+	Quota  string          `json:"quota,omitempty" doc:"The budget that the queue has spent: cpu_s_per_day or storage_mb."`
 }
 
 func (p *Problem) Error() string { return p.Detail }
@@ -299,6 +312,9 @@ func Explain(err error) *Problem {
 	}
 	if notOffered, ok := errors.AsType[*plan.NotOfferedError](err); ok {
 		return Refuse(http.StatusUnprocessableEntity, notOffered.Field, "%s", notOffered.Problem)
+	}
+	if exceeded, ok := errors.AsType[*quotas.Exceeded](err); ok {
+		return &Problem{Status: http.StatusTooManyRequests, Detail: exceeded.Error(), Quota: exceeded.Quota}
 	}
 	if refusal, ok := errors.AsType[*sandboxio.Error](err); ok {
 		return Refuse(refusal.Status(), "", "%.1000s", refusal.Message)

@@ -17,6 +17,8 @@ import (
 	"github.com/sandpit-run/sandpit/worker"
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/queues"
+	"github.com/sandpit-run/sandpit/worker/quotas"
 )
 
 // Rig is a migrated database, and a NATS server with its queues. Nothing runs on them yet.
@@ -26,17 +28,19 @@ type Rig struct {
 	Broker               *broker.Broker
 	Store                *store.Store
 	Ledger               *ledger.Ledger
-	Log                  *slog.Logger
+	// Budgets knows only the quotas that SetQuotas has set, unless a gateway runs with it.
+	Budgets *quotas.Budgets
+	Log     *slog.Logger
 }
 
 // New makes a rig with the queue "default" and any others named.
-func New(t testing.TB, queues ...string) *Rig {
+func New(t testing.TB, others ...string) *Rig {
 	t.Helper()
-	return Open(t, testenv.NATS(t), testenv.Postgres(t), queues...)
+	return Open(t, testenv.NATS(t), testenv.Postgres(t), others...)
 }
 
 // Open is New on servers that may hold data already.
-func Open(t testing.TB, natsURL, databaseURL string, queues ...string) *Rig {
+func Open(t testing.TB, natsURL, databaseURL string, others ...string) *Rig {
 	t.Helper()
 	r := &Rig{NATSURL: natsURL, DatabaseURL: databaseURL}
 	r.Log = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
@@ -51,11 +55,20 @@ func Open(t testing.TB, natsURL, databaseURL string, queues ...string) *Rig {
 	t.Cleanup(r.Store.Close)
 	_, err = r.Store.Migrate(t.Context())
 	must.Succeed(t, err)
-	for _, queue := range append([]string{jobs.DefaultQueue}, queues...) {
+	for _, queue := range append([]string{jobs.DefaultQueue}, others...) {
 		must.Succeed(t, r.Broker.Ensure(t.Context(), queue, broker.Topology{}))
 	}
 	r.Ledger = &ledger.Ledger{Broker: r.Broker, Store: r.Store, Name: "rig", Log: r.Log}
+	r.Budgets = &quotas.Budgets{Catalog: queues.NewCatalog(r.Store), Store: r.Store, Broker: r.Broker}
 	return r
+}
+
+// SetQuotas replaces a queue's settings. A worker that is running learns of them within a second.
+func (r *Rig) SetQuotas(t testing.TB, settings store.QueueSettings) {
+	t.Helper()
+	_, err := r.Store.SaveQueueSettings(t.Context(), settings)
+	must.Succeed(t, err)
+	must.Succeed(t, r.Budgets.Catalog.Refresh(t.Context()))
 }
 
 // Worker starts a worker, of which config need name only the runtimes. Stop drains it, as the test's end does.

@@ -3,7 +3,9 @@
 from ._async_client import AsyncClient
 from ._blocking import Files, Process, Sandbox
 from ._client import Client
-from ._errors import ConflictError, InvalidJobError, NotFoundError, SandboxEndedError, SandpitError, UnavailableError
+from ._errors import (
+    ConflictError, InvalidJobError, NotFoundError, QuotaError, SandboxEndedError, SandpitError, UnavailableError,
+)
 from ._files import AsyncFiles, FileEvent, FileInfo
 from ._job import Check, File, Job, Limits, Network, Step, Test
 from ._processes import AsyncProcess, ProcessExit, ProcessOutput, ProcessState
@@ -16,5 +18,6 @@ __all__ = [
     "Frame", "Result", "TestResult",
     "AsyncFiles", "AsyncProcess", "AsyncSandbox", "Files", "Process", "Sandbox",
     "FileEvent", "FileInfo", "ProcessExit", "ProcessOutput", "ProcessState", "SandboxState", "Snapshot",
-    "ConflictError", "InvalidJobError", "NotFoundError", "SandboxEndedError", "SandpitError", "UnavailableError",
+    "ConflictError", "InvalidJobError", "NotFoundError", "QuotaError", "SandboxEndedError", "SandpitError",
+    "UnavailableError",
 ]

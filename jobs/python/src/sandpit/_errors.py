@@ -31,6 +31,10 @@ class SandboxEndedError(NotFoundError):
     """The live sandbox has ended."""
 
 
+class QuotaError(SandpitError):
+    """The queue has spent a budget. The message says which, and when it resets or what frees it."""
+
+
 class UnavailableError(SandpitError):
     """The gateway was away, or the queue full, for all of `retry_for`. The job may still run."""
 
@@ -46,9 +50,12 @@ def check(response: httpx.Response) -> httpx.Response:
     """Raise the problem that a response holds, if any. Its body must have been read."""
     if response.is_success:
         return response
+    kind = _BY_STATUS.get(response.status_code, SandpitError)
     try:
         problem = response.json()
         message, field = problem["detail"], problem.get("field")
+        if problem.get("quota"):
+            kind = QuotaError
     except (ValueError, KeyError, TypeError):
         message, field = f"HTTP {response.status_code} {response.reason_phrase}", None
-    raise _BY_STATUS.get(response.status_code, SandpitError)(message, response.status_code, field)
+    raise kind(message, response.status_code, field)
