@@ -40,7 +40,8 @@ type admitter struct {
 	store  recordReader
 	ledger *ledger.Ledger
 	fleet  *fleet
-	offer  plan.Offer
+	// offer changes with the queues' allowlists.
+	offer  func() plan.Offer
 	caches Caches
 	images Images
 	layers *layers.Store
@@ -158,14 +159,14 @@ func (a *admitter) prepareFrom(ctx context.Context, admitted *admitted, parent s
 	}
 	request := &admitted.request
 	*request = runner.Request{
-		Plan: steps, Remove: job.Remove, Artifacts: job.Artifacts, KeepWorkspace: job.KeepWorkspace, OperatorAllow: a.offer.Egress[job.Queue],
-		Base: base, CanMount: a.offer.Storage[steps.Runtime].Layers, InputBytes: archiveBytes, Live: admitted.live,
+		Plan: steps, Remove: job.Remove, Artifacts: job.Artifacts, KeepWorkspace: job.KeepWorkspace, OperatorAllow: a.offer().Egress[job.Queue],
+		Base: base, CanMount: a.offer().Storage[steps.Runtime].Layers, InputBytes: archiveBytes, Live: admitted.live,
 	}
 	// A job's own commands may be tests, or anything else whose outcome is meant to be new each time.
 	ownSteps := !job.Command.IsZero() || len(job.Steps) > 0
-	request.Compiles = !ownSteps && steps.Steps[0].Kind == jobs.KindBuild && !a.offer.Profiles[steps.Language].Build.IsZero()
+	request.Compiles = !ownSteps && steps.Steps[0].Kind == jobs.KindBuild && !a.offer().Profiles[steps.Language].Build.IsZero()
 	if len(job.Steps) == 2 && steps.Steps[0].Kind == jobs.KindBuild {
-		request.Compiles = reflect.DeepEqual(job.Steps[0].Command, a.offer.Profiles[steps.Language].RunCodeBuild)
+		request.Compiles = reflect.DeepEqual(job.Steps[0].Command, a.offer().Profiles[steps.Language].RunCodeBuild)
 	}
 	// A shared build holds only the workspace.
 	request.Compiles = request.Compiles && !job.WritableRoot
@@ -183,7 +184,7 @@ func (a *admitter) prepareFrom(ctx context.Context, admitted *admitted, parent s
 		}
 	}
 	if request.Arrange(); job.From != "" {
-		request.LeaveRoomToRewrite(a.offer.Storage[steps.Runtime].Disk, a.offer.CapacityMB)
+		request.LeaveRoomToRewrite(a.offer().Storage[steps.Runtime].Disk, a.offer().CapacityMB)
 	}
 	if err := a.grantSecrets(ctx, admitted); err != nil || len(steps.Caches) == 0 {
 		return err
@@ -197,7 +198,7 @@ func (a *admitter) prepareFrom(ctx context.Context, admitted *admitted, parent s
 
 // plan gives errElsewhere if only another replica's offer would do.
 func (a *admitter) plan(ctx context.Context, job jobs.Job, env plan.Environment) (plan.Plan, error) {
-	steps, err := plan.MakeIn(job, a.offer, env)
+	steps, err := plan.MakeIn(job, a.offer(), env)
 	if _, notOffered := errors.AsType[*plan.NotOfferedError](err); notOffered {
 		return steps, cmp.Or(a.fleet.checkElsewhere(ctx, job.Queue, func(offer plan.Offer) bool {
 			_, err := plan.MakeIn(job, offer, env)

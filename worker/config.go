@@ -60,8 +60,10 @@ type Config struct {
 	ID      string
 	Version string
 	// Queues defaults to the one named "default".
-	Queues   []Queue
-	Topology broker.Topology
+	Queues QueueList
+	// EgressAllow is the allowlist of the queues that Offer.Egress does not have. A queue's own replaces either.
+	EgressAllow []string
+	Topology    broker.Topology
 	// Slots, if set, is how many jobs run at once. By default there are two for each of the host's CPUs, as a job's
 	// default is half of one, and a job that leaves the CPUs idle gives its slot back.
 	Slots int
@@ -95,6 +97,7 @@ type Broker interface {
 	quotas.Buckets
 	jobSource
 	queueReader
+	queueKeeper
 	jobChannels
 	health.Broker
 	ledger.Broker
@@ -143,6 +146,8 @@ type Hooks struct {
 	SandboxChanged func(jobs.SandboxState)
 	// Refused is told of all work that this worker refuses for a queue's budget.
 	Refused func(queue, quota string)
+	// QueuesChanged is told of the queues that the worker has begun and ceased to serve.
+	QueuesChanged func(added, removed []string)
 }
 
 // Report is a recorded result with its timing. Of a job that did not run, only Result is set.
@@ -190,7 +195,10 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	if len(c.Queues) == 0 {
 		c.Queues = []Queue{{Name: jobs.DefaultQueue, Weight: 1}}
 	}
-	c.Offer.QueueList = c.queueNames()
+	c.Offer.QueueList = nil
+	for _, queue := range c.Queues {
+		c.Offer.QueueList = append(c.Offer.QueueList, queue.Name)
+	}
 	c.Topology.Lease = cmp.Or(c.Topology.Lease, broker.DefaultLease)
 	c.Grace = cmp.Or(c.Grace, DefaultGrace)
 	c.WorkspaceLifetime = cmp.Or(c.WorkspaceLifetime, DefaultWorkspaceLifetime)
@@ -208,6 +216,9 @@ func (c Config) complete(ctx context.Context) (_ Config, host runtimes.Host, err
 	}
 	if c.Hooks.Retried == nil {
 		c.Hooks.Retried = func(string, string) {}
+	}
+	if c.Hooks.QueuesChanged == nil {
+		c.Hooks.QueuesChanged = func(_, _ []string) {}
 	}
 	if c.Proxy == nil {
 		c.Proxy, err = egress.New(egress.Config{})
@@ -234,12 +245,4 @@ func (c Config) archiveMB() int {
 		return 1024
 	}
 	return c.WorkspaceMB
-}
-
-func (c Config) queueNames() []string {
-	names := make([]string, len(c.Queues))
-	for i, queue := range c.Queues {
-		names[i] = queue.Name
-	}
-	return names
 }

@@ -2,14 +2,9 @@ package worker
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"slices"
-	"strconv"
-	"strings"
+	"maps"
 	"time"
 
-	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/worker/internal/capacity"
 )
@@ -32,8 +27,13 @@ type dispatcher struct {
 	// rested is told of each job that gives its slot back while it runs.
 	rested func(queue, id string)
 
-	queues []*queueState
-	slots  *capacity.Slots
+	// active gives the queues to pull from, and a channel that is closed when they or their weights change.
+	active   func() ([]Queue, <-chan struct{})
+	outdated <-chan struct{}
+	queues   []*queueState
+	// known also has the queues that are no longer active, while they have jobs running or a poll open.
+	known map[string]*queueState
+	slots *capacity.Slots
 	// clock is the pass of the latest turn. A queue that was idle starts from it, with no credit saved up.
 	clock    float64
 	woken    chan struct{}
@@ -44,6 +44,7 @@ type dispatcher struct {
 // queueState is a queue with its place in the turns.
 type queueState struct {
 	Queue
+	active  bool
 	running int
 	// pass rises by 1/Weight with each job. The queue with the lowest goes next.
 	pass float64
@@ -62,16 +63,43 @@ type pollResult struct {
 // startFunc starts work on a job. It must call done once, when the job has ended.
 type startFunc func(delivery *broker.Delivery, slot *capacity.Slot, done func())
 
-func newDispatcher(source jobSource, queues []Queue, slots *capacity.Slots) *dispatcher {
-	d := &dispatcher{
-		source: source, slots: slots,
-		woken: make(chan struct{}, 1), finished: make(chan *queueState, slots.Most()), polled: make(chan pollResult, len(queues)),
+func newDispatcher(source jobSource, active func() ([]Queue, <-chan struct{}), slots *capacity.Slots) *dispatcher {
+	// Beyond this many, the polls that have ended wait to be heard.
+	const endedPolls = 1024
+	return &dispatcher{
+		source: source, active: active, known: map[string]*queueState{}, slots: slots,
+		woken: make(chan struct{}, 1), finished: make(chan *queueState, slots.Most()), polled: make(chan pollResult, endedPolls),
 	}
-	for _, queue := range queues {
+}
+
+// follow takes over the queues that are active now.
+func (d *dispatcher) follow() {
+	var active []Queue
+	active, d.outdated = d.active()
+	for _, state := range d.queues {
+		state.active = false
+	}
+	d.queues = nil
+	for _, queue := range active {
+		state := d.known[queue.Name]
+		if state == nil {
+			state = &queueState{}
+			d.known[queue.Name] = state
+		}
 		queue.Weight = max(queue.Weight, 1)
-		d.queues = append(d.queues, &queueState{Queue: queue})
+		state.Queue, state.active = queue, true
+		d.queues = append(d.queues, state)
 	}
-	return d
+	maps.DeleteFunc(d.known, func(_ string, state *queueState) bool { return !state.active && !state.polling && state.running == 0 })
+}
+
+func (d *dispatcher) isOutdated() bool {
+	select {
+	case <-d.outdated:
+		return true
+	default:
+		return false
+	}
 }
 
 func (d *dispatcher) hasSlot() bool {
@@ -88,8 +116,8 @@ func (d *dispatcher) wake() {
 
 // run returns when ctx has ended and no pull is open. Started jobs may still be running.
 func (d *dispatcher) run(ctx context.Context, start startFunc) {
-	for ctx.Err() == nil {
-		if d.hasSlot() && len(d.polled) == 0 && len(d.finished) == 0 {
+	for d.follow(); ctx.Err() == nil; {
+		if d.hasSlot() && !d.isOutdated() && len(d.polled) == 0 && len(d.finished) == 0 {
 			if queue := d.next(); queue != nil {
 				d.pull(queue, start)
 				continue
@@ -98,13 +126,15 @@ func (d *dispatcher) run(ctx context.Context, start startFunc) {
 		select {
 		case <-ctx.Done():
 		case <-d.woken:
+		case <-d.outdated:
+			d.follow()
 		case queue := <-d.finished:
 			queue.running--
 		case result := <-d.polled:
 			d.endPoll(result, start)
 		}
 	}
-	for _, queue := range d.queues {
+	for _, queue := range d.known {
 		if !queue.polling {
 			continue
 		}
@@ -158,7 +188,7 @@ func (d *dispatcher) endPoll(result pollResult, start startFunc) {
 	result.queue.polling = false
 	switch {
 	case result.delivery == nil:
-	case !d.hasSlot() || d.paused(result.queue.Name):
+	case !d.hasSlot() || !result.queue.active || d.paused(result.queue.Name):
 		// Another replica may have room; if not, this queue is now in line for the next slot.
 		result.delivery.HandBack(0)
 	default:
@@ -178,44 +208,4 @@ func (d *dispatcher) assign(queue *queueState, delivery *broker.Delivery, start 
 	if !delivery.More && d.hasSlot() && queue.hasRoom() {
 		d.startPoll(queue)
 	}
-}
-
-// Queue is a queue that a worker serves.
-type Queue struct {
-	Name string
-	// Weight is the queue's share of turns while others have jobs waiting too.
-	Weight int
-	// Cap is the most of its jobs that may run at once on this worker, resting ones too; 0 sets none.
-	Cap int
-}
-
-// ParseQueues reads a list of the form name[:weight[:cap]],...
-func ParseQueues(list string) ([]Queue, error) {
-	const largest = 1_000_000
-	var queues []Queue
-	for entry := range strings.SplitSeq(list, ",") {
-		if entry = strings.TrimSpace(entry); entry == "" {
-			continue
-		}
-		parts := strings.SplitN(entry, ":", 3)
-		queue := Queue{Name: strings.TrimSpace(parts[0]), Weight: 1}
-		if err := jobs.CheckQueue(queue.Name); err != nil {
-			return nil, err
-		}
-		for i, part := range parts[1:] {
-			number, err := strconv.Atoi(strings.TrimSpace(part))
-			if err != nil || number < 1 || number > largest {
-				return nil, fmt.Errorf("queue %q: the form is name[:weight[:cap]], with whole numbers from 1 to %d", entry, largest)
-			}
-			*[]*int{&queue.Weight, &queue.Cap}[i] = number
-		}
-		if slices.ContainsFunc(queues, func(other Queue) bool { return other.Name == queue.Name }) {
-			return nil, fmt.Errorf("queue %q is listed twice", queue.Name)
-		}
-		queues = append(queues, queue)
-	}
-	if len(queues) == 0 {
-		return nil, errors.New("no queue is listed")
-	}
-	return queues, nil
 }

@@ -30,7 +30,7 @@ func turns(t *testing.T, slots int, queues []Queue, scenario func(waiting backlo
 		for _, queue := range queues {
 			waiting[queue.Name] = &atomic.Int64{}
 		}
-		d := newDispatcher(waiting, queues, capacity.NewSlots(capacity.SlotsConfig{Count: slots}))
+		d := newDispatcher(waiting, func() ([]Queue, <-chan struct{}) { return queues, nil }, capacity.NewSlots(capacity.SlotsConfig{Count: slots}))
 		d.paused = func(string) bool { return false }
 		ctx, stop := context.WithCancel(t.Context())
 		go func() {

@@ -35,7 +35,7 @@ func (a *admitter) findEnvironment(ctx context.Context, job jobs.Job, parent sto
 			return env, base, badOrigin(job.From, "kept an environment that this worker cannot read: "+err.Error())
 		}
 	}
-	inherits, err := a.offer.Inherits(job, env)
+	inherits, err := a.offer().Inherits(job, env)
 	switch base = parent; {
 	case err != nil:
 		return env, base, err
@@ -95,7 +95,7 @@ func (a *admitter) planInImage(ctx context.Context, admitted *admitted) error {
 	if err != nil {
 		return err
 	}
-	steps, err := plan.MakeIn(admitted.Job, a.offer, env)
+	steps, err := plan.MakeIn(admitted.Job, a.offer(), env)
 	if err != nil {
 		return err
 	}

@@ -14,16 +14,23 @@ import (
 	"github.com/sandpit-run/sandpit/worker/ledger"
 	"github.com/sandpit-run/sandpit/worker/live"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/queues"
 )
 
 // liveWorker gives the holder of live sandboxes the parts that it shares with jobs.
 type liveWorker struct {
 	*services
-	log    *slog.Logger
-	phases shutdown
+	catalog *queues.Catalog
+	log     *slog.Logger
+	phases  shutdown
 }
 
 func (w liveWorker) Accepts(queue string) bool { return w.health.Accepts(queue) }
+
+func (w liveWorker) SharesAllowlist(queue string) bool {
+	settings, _ := w.catalog.Get(queue)
+	return settings.EgressAllow != nil
+}
 
 func (w liveWorker) Elsewhere(ctx context.Context, sandbox jobs.Sandbox) bool {
 	return w.admitter.fleet.checkElsewhere(ctx, sandbox.Queue, func(offer plan.Offer) bool { return plan.CheckSandbox(sandbox, offer) == nil }) != nil
@@ -34,9 +41,13 @@ func (w liveWorker) Open(ctx context.Context, sandbox jobs.Sandbox, saved *store
 	job := admitted{live: true, resumes: resumes, Submission: ledger.Submission{
 		Message: broker.Message{Queue: sandbox.Queue, ID: sandbox.ID, Submitted: time.Now()}, Job: plan.SandboxJob(sandbox),
 	}}
+	admitter := *w.admitter
+	if resumes {
+		admitter.offer = func() plan.Offer { return w.admitter.offer().Granting(sandbox) }
+	}
 	var err error
 	if saved == nil {
-		err = w.admitter.prepare(ctx, &job)
+		err = admitter.prepare(ctx, &job)
 	} else {
 		parent := saved.Files
 		if saved.Memory != nil {
@@ -44,13 +55,13 @@ func (w liveWorker) Open(ctx context.Context, sandbox jobs.Sandbox, saved *store
 		}
 		// It goes on in the environment that was stored, whatever has become of the template or the tag.
 		job.Job.From, job.Job.Template, job.Job.Image = cmp.Or(sandbox.From, sandbox.ID), "", ""
-		err = w.admitter.prepareFrom(ctx, &job, parent, 0)
+		err = admitter.prepareFrom(ctx, &job, parent, 0)
 	}
 	if errors.Is(err, errElsewhere) {
 		err = &plan.NotOfferedError{Field: plan.EnvironmentField(job.Job), Problem: "is offered only by another replica"}
 	}
 	if err == nil && job.request.Environment.Named != "" {
-		err = w.admitter.planInImage(ctx, &job)
+		err = admitter.planInImage(ctx, &job)
 	}
 	if base := job.request.Base.All(); err == nil && len(base) > 0 {
 		if err = hold(base); errors.Is(err, store.ErrLayerGone) {
@@ -69,7 +80,7 @@ func (w liveWorker) Open(ctx context.Context, sandbox jobs.Sandbox, saved *store
 		defer origin.Close()
 		job.request.Origin = origin.Section(0)
 	}
-	return w.runner.OpenLive(ctx, job.request, saved)
+	return w.runner.OpenLive(ctx, job.request, saved, func() []string { return w.admitter.offer().Egress[sandbox.Queue] })
 }
 
 // RunJob makes an attempt that has no slot, and whose delivery was not pulled.

@@ -35,6 +35,16 @@ func (r *registry) cancel(queue, id string) {
 	r.each(queue, id, func(a *attempt) { a.stop(errCancelled) })
 }
 
+func (r *registry) cancelQueue(queue string) {
+	r.mutex.Lock()
+	defer r.mutex.Unlock()
+	for a := range r.attempts {
+		if a.delivery.Queue == queue {
+			a.stop(errCancelled)
+		}
+	}
+}
+
 func (r *registry) claimed(queue, id string) (claimed bool) {
 	r.each(queue, id, func(a *attempt) { claimed = claimed || a.claim.Load() != nil })
 	return claimed

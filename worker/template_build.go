@@ -13,7 +13,7 @@ import (
 
 // prepareTemplateBuild is prepare for a job that builds a template. Its request only says what a step needs.
 func (a *admitter) prepareTemplateBuild(ctx context.Context, admitted *admitted) (err error) {
-	admitted.template, err = templates.Plan(ctx, a.store, admitted.Job, a.offer, func(job jobs.Job, env plan.Environment) (plan.Plan, error) {
+	admitted.template, err = templates.Plan(ctx, a.store, admitted.Job, a.offer(), func(job jobs.Job, env plan.Environment) (plan.Plan, error) {
 		return a.plan(ctx, job, env)
 	})
 	if err == nil {

@@ -34,6 +34,7 @@ type Worker struct {
 	config     Config
 	host       runtimes.Host
 	catalog    *queues.Catalog
+	served     *served
 	ledger     *ledger.Ledger
 	pool       *pool.Pool
 	slots      *capacity.Slots
@@ -56,7 +57,8 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 	}
 	w := &Worker{config: config, host: host, catalog: queues.NewCatalog(config.Store), active: newRegistry()}
 	w.slots = w.newSlots(fixedSlots)
-	w.dispatcher = newDispatcher(config.Broker, config.Queues, w.slots)
+	w.served = newServed(config, w.catalog, w.queuesChanged)
+	w.dispatcher = newDispatcher(config.Broker, w.served.activeQueues, w.slots)
 	w.ledger = &ledger.Ledger{
 		Broker: config.Broker, Store: config.Store, Name: config.ID, Lease: config.Topology.Lease, Log: config.Log,
 		OnSettled: func(result jobs.Result) { config.Hooks.Finished(Report{Result: result}) },
@@ -67,8 +69,7 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 	})
 	w.health = health.NewState(config.Log, w.dispatcher.wake)
 	w.checker = &health.Checker{
-		State: w.health, Broker: config.Broker, Runtimes: config.Runtimes, Queues: config.queueNames(), Topology: config.Topology,
-		CheckIn: w.checkIn, Log: config.Log,
+		State: w.health, Broker: config.Broker, Runtimes: config.Runtimes, Queues: w.served, CheckIn: w.checkIn, Log: config.Log,
 	}
 	if spec, err := config.Offer.WarmSpec("bash"); err == nil {
 		w.checker.Canary.Fallback = &spec
@@ -78,7 +79,7 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 	w.control.Budgets = &quotas.Budgets{Catalog: w.catalog, Store: config.Store, Broker: config.Broker, OnRefused: config.Hooks.Refused}
 	w.places = quotas.NewPlaces(w.catalog, config.Store, w.dispatcher.wake)
 	w.holder = live.New(live.Config{
-		ID: config.ID, Queues: config.queueNames(), Offer: config.Offer, Broker: config.Broker, Store: config.Store, Control: w.control,
+		ID: config.ID, Queues: w.served.Names, Offer: w.served.offer, Broker: config.Broker, Store: config.Store, Control: w.control,
 		Budget: w.budget, Log: config.Log, Lease: config.Topology.Lease, PausedLife: config.WorkspaceLifetime, MaxFileBytes: int64(config.WorkspaceMB) << 20,
 		MemoryMB: config.SandboxMemoryMB, Overcommit: config.SandboxOvercommit, MaxSandboxes: config.MaxSandboxes,
 	})
@@ -93,6 +94,27 @@ func New(ctx context.Context, config Config) (*Worker, error) {
 		w.health.RequestCheck()
 	}
 	return w, nil
+}
+
+// queuesChanged has the worker's row follow at once, as gateways read the allowlists there, and a removal waits for it.
+func (w *Worker) queuesChanged(added, removed []string) {
+	for _, queue := range removed {
+		w.config.Log.Info("a queue has been removed, and is no longer served", "queue", queue)
+		w.active.cancelQueue(queue)
+	}
+	w.config.Hooks.QueuesChanged(added, removed)
+	w.health.RequestCheck()
+}
+
+// followCancels stops a queue's running jobs as their cancels are published. Their heartbeats find those that it misses.
+func (w *Worker) followCancels(ctx context.Context, queue string) {
+	stop, err := w.config.Broker.OnCancel(queue, func(id string) { w.active.cancel(queue, id) })
+	if err != nil {
+		w.config.Log.Warn("cannot listen for cancels", "queue", queue, "error", err)
+		return
+	}
+	defer stop()
+	<-ctx.Done()
 }
 
 func (w *Worker) newSlots(fixed bool) *capacity.Slots {
@@ -126,13 +148,6 @@ func (w *Worker) Run(ctx context.Context) error {
 	// These outlive ctx, as a draining job still needs its sandbox, its cancel and its heartbeat.
 	background, stopBackground := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopBackground()
-	for _, queue := range w.config.queueNames() {
-		stop, err := w.config.Broker.OnCancel(queue, func(id string) { w.active.cancel(queue, id) })
-		if err != nil {
-			return err
-		}
-		defer stop()
-	}
 	var group sync.WaitGroup
 	var poolErr, ledgerErr, controlErr error
 	var listening sync.WaitGroup
@@ -140,7 +155,8 @@ func (w *Worker) Run(ctx context.Context) error {
 	ledgerReady, controlReady := sync.OnceFunc(listening.Done), sync.OnceFunc(listening.Done)
 	group.Go(func() { poolErr = w.pool.Run(background) })
 	group.Go(func() { w.checker.Run(background) })
-	group.Go(func() { w.catalog.Run(background, w.config.Log) })
+	group.Go(func() { w.served.run(background) })
+	group.Go(func() { w.served.activity.Each(background, w.followCancels) })
 	group.Go(func() { w.slots.Run(ctx) })
 	group.Go(func() { w.places.Run(ctx) })
 	group.Go(func() {
@@ -149,15 +165,15 @@ func (w *Worker) Run(ctx context.Context) error {
 	})
 	group.Go(func() {
 		defer ledgerReady()
-		ledgerErr = w.ledger.Run(ctx, w.config.queueNames(), ledgerReady)
+		ledgerErr = w.ledger.Run(ctx, w.served.activity, ledgerReady)
 	})
 	group.Go(func() {
 		defer controlReady()
-		controlErr = w.control.RunReady(ctx, w.config.queueNames(), controlReady)
+		controlErr = w.control.Run(ctx, w.served.activity, controlReady)
 	})
 	listening.Wait()
 
-	w.config.Log.Info("worker started", "worker", w.config.ID, "queues", w.config.queueNames(), "slots", w.config.Slots,
+	w.config.Log.Info("worker started", "worker", w.config.ID, "queues", w.config.Offer.QueueList, "slots", w.config.Slots,
 		"runtime", w.config.Offer.DefaultRuntime, "memory_mb", w.budget.Usage().LimitMB)
 	w.config.Hooks.Started()
 	workErr := w.work(ctx)
@@ -172,15 +188,7 @@ func (w *Worker) prepare(ctx context.Context) error {
 	if _, err := w.config.Store.Migrate(ctx); err != nil {
 		return err
 	}
-	for _, queue := range w.config.queueNames() {
-		if err := w.config.Broker.Ensure(ctx, queue, w.config.Topology); err != nil {
-			return err
-		}
-	}
-	if err := w.config.Store.RegisterQueues(ctx, w.config.queueNames()); err != nil {
-		return err
-	}
-	if err := w.catalog.Refresh(ctx); err != nil {
+	if err := w.served.start(ctx); err != nil {
 		return err
 	}
 	if err := w.checkIn(ctx, nil); err != nil {
@@ -194,7 +202,9 @@ func (w *Worker) prepare(ctx context.Context) error {
 const maxWarmQueues = 8
 
 func (w *Worker) keepWarm(ctx context.Context) error {
-	offer, names := w.config.Offer, w.config.queueNames()
+	offer, names := w.config.Offer, w.served.Names()
+	// The queues that are only matched may be many, and most idle, so they are warmed by their jobs.
+	names = names[:min(len(names), max(len(w.served.named), 1), maxWarmQueues)]
 	for _, language := range w.config.Warm {
 		spec, err := offer.WarmSpec(language)
 		if err != nil {
@@ -209,7 +219,7 @@ func (w *Worker) keepWarm(ctx context.Context) error {
 			}
 		}
 		// Only a runtime with a fork server for each queue tells these apart.
-		for _, spec.Queue = range names[:min(len(names), maxWarmQueues)] {
+		for _, spec.Queue = range names {
 			w.pool.Keep(offer.DefaultRuntime, spec)
 		}
 	}
@@ -233,7 +243,7 @@ func (w *Worker) work(ctx context.Context) (err error) {
 	defer shared.runner.Close()
 	phases := shutdown{admitting: ctx, running: running, writing: writing}
 	var attempts sync.WaitGroup
-	attempts.Go(func() { err = w.holder.Run(ctx, liveWorker{shared, w.config.Log, phases}) })
+	attempts.Go(func() { err = w.holder.Run(ctx, liveWorker{shared, w.catalog, w.config.Log, phases}) })
 	w.dispatcher.run(ctx, func(delivery *broker.Delivery, slot *capacity.Slot, done func()) {
 		attempt := newAttempt(shared, w.config.Log, delivery, slot)
 		attempt.ticket = w.places.Pulled(delivery.Queue)
@@ -258,7 +268,7 @@ func (w *Worker) newServices() *services {
 		workerID: config.ID, lease: lease, workspaceLifetime: config.WorkspaceLifetime, hooks: config.Hooks,
 		store: config.Store, broker: config.Broker, ledger: w.ledger, budget: w.budget, health: w.health, active: w.active,
 		admitter: &admitter{
-			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: config.Offer, caches: config.Caches, images: config.Images, layers: stored,
+			broker: config.Broker, store: config.Store, ledger: w.ledger, offer: w.served.offer, caches: config.Caches, images: config.Images, layers: stored,
 			control: w.control, holder: w.holder, vault: config.Vault, budgets: w.control.Budgets,
 			fleet: &fleet{store: config.Store, self: config.ID, began: time.Now(), recovering: func() bool { return w.health.Recovering(lease) }},
 		},
@@ -317,13 +327,14 @@ func (w *Worker) saveRow(ctx context.Context, state string, problem error) error
 	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
 	load := w.State()
-	offer, offerErr := json.Marshal(w.config.Offer)
+	serving := w.served.current.Load()
+	offer, offerErr := serving.offerJSON()
 	pools, poolsErr := json.Marshal(append([]pool.Stat{}, load.Pools...))
 	if err := errors.Join(offerErr, poolsErr); err != nil {
 		return err
 	}
 	row := store.Worker{
-		ID: w.config.ID, Host: w.host.ID, Version: w.config.Version, Queues: w.config.queueNames(), State: state,
+		ID: w.config.ID, Host: w.host.ID, Version: w.config.Version, Queues: serving.names, State: state,
 		Slots: load.Slots, Busy: load.Busy, MemoryMB: load.BudgetMB, BorrowedMB: w.budget.Usage().BorrowedMB, Offer: offer, Pools: pools,
 	}
 	if problem != nil {

@@ -99,8 +99,11 @@ func New(config Config) (*Proxy, error) {
 
 // Session starts to count the traffic of one attempt at a job. It holds nothing that needs closing.
 func (p *Proxy) Session(operatorAllow []string) *Session {
-	return &Session{proxy: p, operatorAllow: operatorAllow}
+	return &Session{proxy: p, operatorAllow: func() []string { return operatorAllow }}
 }
+
+// Follow has the session ask for the operator's list at each new connection. Call it before Step.
+func (s *Session) Follow(operatorAllow func() []string) { s.operatorAllow = operatorAllow }
 
 // maxRecords applies to allowed and to denied records, each, so a flood of one kind cannot hide the other.
 const maxRecords = 100
@@ -108,7 +111,7 @@ const maxRecords = 100
 // Session holds one job to its caps, and records what it tried.
 type Session struct {
 	proxy         *Proxy
-	operatorAllow []string
+	operatorAllow func() []string
 
 	mu          sync.Mutex
 	connections int
@@ -196,8 +199,8 @@ var discardLog = log.New(io.Discard, "", 0)
 
 // step serves the connections of one command.
 type step struct {
-	session       *Session
-	job, operator allowList
+	session *Session
+	job     allowList
 	// secrets is nil if the job names none. With reachesSecrets their hosts count as the job's.
 	secrets        Secrets
 	reachesSecrets bool
@@ -220,7 +223,7 @@ func (s *Session) StepWithSecrets(allow []string, secrets Secrets, reach bool) (
 		return nil, nil, func() {}
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	current := &step{session: s, job: parseList(allow), operator: parseList(s.operatorAllow), secrets: secrets, reachesSecrets: reach}
+	current := &step{session: s, job: parseList(allow), secrets: secrets, reachesSecrets: reach}
 	serve = func(conn net.Conn) { current.serve(ctx, conn) }
 	end = func() {
 		current.mu.Lock()
@@ -380,7 +383,7 @@ func (s *step) check(ctx context.Context, to target) (bound []Secret, _ *verdict
 
 func (s *step) checkAllowLists(to target, bySecret bool) *verdict {
 	const jobList, operatorList = "the job's network.allow", "the operator's SANDPIT_EGRESS_ALLOW"
-	inJob, inOperator := bySecret || s.job.allows(to), s.operator.allows(to)
+	inJob, inOperator := bySecret || s.job.allows(to), parseList(s.session.operatorAllow()).allows(to)
 	switch {
 	case !inJob && !inOperator:
 		return denied(ReasonNotInJobList, "%s is not in %s, nor in %s", to, jobList, operatorList)

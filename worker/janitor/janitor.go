@@ -98,6 +98,8 @@ type part struct {
 	sweep func(*sweep, context.Context)
 	// turn, if set, is the least time between two scheduled sweeps of the part, by all janitors together.
 	turn time.Duration
+	// round is set for a part that visits the queues.
+	round *round
 }
 
 // New starts nothing.
@@ -120,12 +122,12 @@ func (j *Janitor) parts() (parts []part) {
 		return parts
 	}
 	if j.config.Broker != nil {
-		parts = append(parts, part{name: "queues", sweep: (*sweep).queues, turn: 5 * time.Second})
+		parts = append(parts, part{name: "queues", sweep: (*sweep).queues, turn: 5 * time.Second, round: &round{length: 10 * time.Minute}})
 	}
 	if j.config.Sandboxes != nil {
 		parts = append(parts, part{name: "live sandboxes", sweep: func(s *sweep, ctx context.Context) { s.liveSandboxes(ctx, &j.outage) }})
 	}
-	return append(parts, part{name: "retention", sweep: (*sweep).retention, turn: min(time.Minute, j.config.OutputRetention)})
+	return append(parts, part{name: "retention", sweep: (*sweep).retention, turn: min(time.Minute, j.config.OutputRetention), round: &round{length: 30 * time.Minute}})
 }
 
 // Sweep makes one pass. A part that fails stops no other, so there may be actions beside an error.

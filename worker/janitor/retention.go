@@ -116,6 +116,7 @@ func (s *sweep) objects(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	queues = s.due(queues)
 	workspaces, err := s.config.Store.ExpiredWorkspaces(ctx, maxWorkspaces)
 	if err != nil {
 		return err

@@ -23,6 +23,7 @@ const (
 type sweep struct {
 	config    Config
 	scheduled bool
+	round     *round
 
 	mu      sync.Mutex
 	actions []Action
@@ -32,7 +33,7 @@ type sweep struct {
 func (j *Janitor) sweep(ctx context.Context, p part, scheduled bool) ([]Action, error) {
 	ctx, cancel := context.WithTimeout(ctx, partTimeout)
 	defer cancel()
-	s := &sweep{config: j.config, scheduled: scheduled}
+	s := &sweep{config: j.config, scheduled: scheduled, round: p.round}
 	if p.turn > 0 {
 		if ours, err := s.takeTurn(ctx, p); !ours {
 			return nil, err
@@ -148,21 +149,26 @@ func (s *sweep) queues(ctx context.Context) {
 		s.addError(err)
 		return
 	}
-	for _, queue := range existing {
-		s.settleWaiting(ctx, queue)
-	}
 	// A queue that NATS has lost may still have rows.
 	seen, err := s.config.Store.Queues(ctx)
 	s.addError(err)
+	all := slices.Clone(existing)
+	var busy []string
 	for _, status := range seen {
-		existing = append(existing, status.Queue)
+		if all = append(all, status.Queue); status.Backlog > 0 || status.Running > 0 {
+			busy = append(busy, status.Queue)
+		}
 	}
-	slices.Sort(existing)
-	for _, queue := range slices.Compact(existing) {
+	for _, queue := range distinct(slices.Concat(busy, s.due(distinct(all)))) {
+		if _, exists := slices.BinarySearch(existing, queue); exists {
+			s.settleWaiting(ctx, queue)
+		}
 		lost, err := s.config.Ledger.SettleLost(ctx, queue, s.config.DryRun)
 		s.reportSettled(ctx, queue, lost, err, "lost", "no worker holds it, and its message is gone")
 	}
 }
+
+func distinct(names []string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }
 
 func (s *sweep) existingQueues(ctx context.Context) ([]string, error) {
 	if err := s.config.Broker.Check(); err != nil {

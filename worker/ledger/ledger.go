@@ -14,11 +14,13 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/queues"
 )
 
 // Broker is what a ledger needs of NATS.
 type Broker interface {
 	publisher
+	queues.Broker
 	Queued(ctx context.Context, queue, id string) (broker.Message, error)
 	Scan(ctx context.Context, queue string, from uint64, each func(broker.Message) bool) error
 	ReadJob(ctx context.Context, queue string, body []byte, read func(text io.Reader, size int64) error) error

@@ -11,6 +11,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/queues"
 )
 
 const (
@@ -19,10 +20,10 @@ const (
 	searchTime = watchInterval / 50
 )
 
-// Run answers get and release requests until ctx ends. For the given queues, or all if there are
-// none, it also settles cancels and expiry, and keeps the view queue_status fresh.
+// Run answers get and release requests until ctx ends. For the active ones of the served queues, or of all if that is nil,
+// it also settles cancels and expiry, and keeps the view queue_status fresh.
 // It calls ready, if that is set, once requests can reach it. It rides out outages.
-func (l *Ledger) Run(ctx context.Context, queues []string, ready func()) error {
+func (l *Ledger) Run(ctx context.Context, served *queues.Activity, ready func()) error {
 	var group sync.WaitGroup
 	defer group.Wait()
 	ctx, stop := context.WithCancel(ctx)
@@ -31,43 +32,41 @@ func (l *Ledger) Run(ctx context.Context, queues []string, ready func()) error {
 		if ready != nil {
 			ready()
 		}
-		for _, queue := range queues {
-			l.watch(ctx, &group, queue)
+		if served == nil {
+			served = queues.NewActivity(l.Broker)
+			group.Go(func() { served.Run(ctx) })
+			group.Go(func() { l.listQueues(ctx, served) })
 		}
-		if len(queues) == 0 {
-			group.Go(func() { l.watchAll(ctx, &group) })
-		}
+		group.Go(func() { served.Each(ctx, l.watchCancels) })
+		group.Go(func() { served.Each(ctx, l.watchBacklog) })
 	})
 }
 
-func (l *Ledger) watchAll(ctx context.Context, group *sync.WaitGroup) {
-	watched := map[string]bool{}
+func (l *Ledger) listQueues(ctx context.Context, activity *queues.Activity) {
+	var known []string
 	l.Repeat(ctx, "list the queues", watchInterval, func() error {
-		queues, err := l.Broker.Queues(ctx)
-		for _, queue := range queues {
-			if !watched[queue] {
-				watched[queue] = true
-				l.watch(ctx, group, queue)
-			}
+		listed, err := l.Broker.Queues(ctx)
+		if err == nil && !slices.Equal(listed, known) {
+			known = listed
+			activity.Set(listed)
 		}
 		return err
 	})
 }
 
-func (l *Ledger) watch(ctx context.Context, group *sync.WaitGroup, queue string) {
-	group.Go(func() {
-		l.Repeat(ctx, "settle cancels of "+queue, time.Second, func() error { return l.followCancels(ctx, queue) })
-	})
-	group.Go(func() {
-		l.Repeat(ctx, "watch the backlog of "+queue, watchInterval, func() error {
-			ctx, cancel := context.WithTimeout(ctx, time.Minute)
-			defer cancel()
-			waiting, err := l.Observe(ctx, queue)
-			if err == nil && waiting > 0 {
-				_, err = l.ExpireOverdue(ctx, queue, searchTime, false)
-			}
-			return err
-		})
+func (l *Ledger) watchCancels(ctx context.Context, queue string) {
+	l.Repeat(ctx, "settle cancels of "+queue, time.Second, func() error { return l.followCancels(ctx, queue) })
+}
+
+func (l *Ledger) watchBacklog(ctx context.Context, queue string) {
+	l.Repeat(ctx, "watch the backlog of "+queue, watchInterval, func() error {
+		ctx, cancel := context.WithTimeout(ctx, time.Minute)
+		defer cancel()
+		waiting, err := l.Observe(ctx, queue)
+		if err == nil && waiting > 0 {
+			_, err = l.ExpireOverdue(ctx, queue, searchTime, false)
+		}
+		return err
 	})
 }
 

@@ -40,7 +40,7 @@ const (
 
 // Broker is what a holder needs of NATS.
 type Broker interface {
-	OnWanted(queue string, wanted func()) (stop func(), err error)
+	OnWanted(wanted func(queue string)) (stop func(), err error)
 	OnOrder(queue, id string, carryOut func(order broker.Order, reply func(error))) (stop func(), err error)
 	ListenSandbox(queue, id string, serving func() bool) (net.Listener, error)
 	OnSandboxJob(queue, group string, seen func(broker.Message)) (stop func(), err error)
@@ -72,6 +72,8 @@ type Store interface {
 type Worker interface {
 	// Accepts reports whether the queue's work may be taken just now.
 	Accepts(queue string) bool
+	// SharesAllowlist reports whether the queue has an allowlist of its own, so that no replica offers it other hosts.
+	SharesAllowlist(queue string) bool
 	// Elsewhere reports whether another replica may take a sandbox that this one does not offer.
 	Elsewhere(ctx context.Context, sandbox jobs.Sandbox) bool
 	// Open looks up what a settled request refers to, and starts it. It calls hold with the layers that it lies on, before it uses them.
@@ -82,9 +84,10 @@ type Worker interface {
 
 // Config sets up a Holder. All of it is required.
 type Config struct {
-	ID      string
-	Queues  []string
-	Offer   plan.Offer
+	ID string
+	// Queues and Offer give what the worker serves just now.
+	Queues  func() []string
+	Offer   func() plan.Offer
 	Broker  Broker
 	Store   Store
 	Control *sandboxes.Control
@@ -130,13 +133,15 @@ func New(config Config) *Holder {
 // Run takes sandboxes until ctx ends. Then it pauses each, once its jobs have ended, for another replica to resume.
 func (h *Holder) Run(ctx context.Context, worker Worker) error {
 	h.worker = worker
-	for _, queue := range h.config.Queues {
-		stop, err := h.config.Broker.OnWanted(queue, h.wake)
-		if err != nil {
-			return err
+	stop, err := h.config.Broker.OnWanted(func(queue string) {
+		if slices.Contains(h.config.Queues(), queue) {
+			h.wake()
 		}
-		defer stop()
+	})
+	if err != nil {
+		return err
 	}
+	defer stop()
 	beating, stopBeating := context.WithCancel(context.WithoutCancel(ctx))
 	var beats sync.WaitGroup
 	beats.Go(func() {
@@ -195,7 +200,7 @@ func (h *Holder) takeWanted(draining context.Context) error {
 	ctx, cancel := context.WithTimeout(draining, queryTimeout)
 	defer cancel()
 	config := h.config
-	queues := slices.DeleteFunc(slices.Clone(config.Queues), func(queue string) bool { return !h.worker.Accepts(queue) })
+	queues := slices.DeleteFunc(slices.Clone(config.Queues()), func(queue string) bool { return !h.worker.Accepts(queue) })
 	rows, err := config.Store.WantedSandboxes(ctx, queues, config.ID, h.skipped(), listed)
 	if err != nil {
 		return err
@@ -209,7 +214,11 @@ func (h *Holder) takeWanted(draining context.Context) error {
 		if row.Held {
 			continue
 		}
-		if err := plan.CheckSandbox(row.Asked, config.Offer); err != nil {
+		offer := config.Offer()
+		if row.State != jobs.SandboxQueued && h.worker.SharesAllowlist(row.Queue) {
+			offer = offer.Granting(row.Asked)
+		}
+		if err := plan.CheckSandbox(row.Asked, offer); err != nil {
 			h.refuse(ctx, row, err)
 			moved = true
 			continue
@@ -221,8 +230,8 @@ func (h *Holder) takeWanted(draining context.Context) error {
 			moved = true
 			continue
 		}
-		settled, _ := plan.SettleSandbox(row.Asked, config.Offer) // The check has done this too.
-		needMB := int(math.Ceil(float64(config.Offer.SandboxMemoryMB(settled)) / config.Overcommit))
+		settled, _ := plan.SettleSandbox(row.Asked, offer) // The check has done this too.
+		needMB := int(math.Ceil(float64(offer.SandboxMemoryMB(settled)) / config.Overcommit))
 		load := h.Load()
 		if count := len(h.sandboxes()); count >= config.MaxSandboxes || count > 0 && load.ReservedMB+needMB > load.AllowanceMB {
 			h.evictOne((*Sandbox).isFrozen)

@@ -56,7 +56,7 @@ func (l *lines) first() (seq uint64) {
 
 // Plan plans a job in the sandbox.
 func (s *Sandbox) Plan(job jobs.Job) (plan.Command, error) {
-	command, err := plan.MakeCommand(job, s.request, s.holder.config.Offer, s.box.Environment())
+	command, err := plan.MakeCommand(job, s.request, s.holder.config.Offer(), s.box.Environment())
 	if err == nil && job.Context != "" && !kernels.Supports(command.Language) {
 		err = &jobs.InvalidError{Field: "context", Problem: command.Language + " has none; bash, python, node, typescript, r and java do"}
 	}
@@ -85,7 +85,7 @@ func (s *Sandbox) offer(ctx context.Context, message broker.Message, job jobs.Jo
 		if l.known == nil {
 			l.known, l.lanes = map[uint64]bool{}, map[string]*lane{}
 		}
-		name := s.holder.config.Offer.Lane(job, s.request)
+		name := s.holder.config.Offer().Lane(job, s.request)
 		if l.lanes[name] == nil {
 			l.lanes[name] = &lane{}
 		}

@@ -166,7 +166,7 @@ func (s *Sandbox) start(claimed store.ClaimedSandbox) (err error) {
 	defer cancel(nil)
 	defer context.AfterFunc(s.draining, func() { cancel(runner.ErrOutage) })()
 	config := s.holder.config
-	request, err := plan.SettleSandbox(claimed.Request, config.Offer)
+	request, err := plan.SettleSandbox(claimed.Request, config.Offer())
 	if err != nil {
 		return err
 	}
@@ -211,7 +211,7 @@ func (s *Sandbox) begin(message string, hadSaved bool) error {
 	var served sync.WaitGroup
 	served.Go(func() {
 		access.Serve(ctx, listener, access.Target{
-			Sandbox: s.box.Live, Env: func() []string { return slices.Clone(env) }, Dir: dir, Shell: config.Offer.Profiles[s.request.Language].Shell, MaxFileBytes: config.MaxFileBytes,
+			Sandbox: s.box.Live, Env: func() []string { return slices.Clone(env) }, Dir: dir, Shell: config.Offer().Profiles[s.request.Language].Shell, MaxFileBytes: config.MaxFileBytes,
 			Touch: s.touch, Samples: s.recentUse, Record: s.recordProcess, Log: s.log,
 		})
 	})

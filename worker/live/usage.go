@@ -92,7 +92,7 @@ func (s *Sandbox) report() (use store.SandboxUse) {
 // usedMB is what it takes of the host's memory.
 func (s *Sandbox) usedMB() (used float64) {
 	s.locked(func() {
-		if used = s.use.MemoryMB; s.holder.config.Offer.SandboxMemoryMB(s.request) > s.request.Limits.MemoryMB {
+		if used = s.use.MemoryMB; s.holder.config.Offer().SandboxMemoryMB(s.request) > s.request.Limits.MemoryMB {
 			used += s.use.DiskMB
 		}
 	})

@@ -80,6 +80,14 @@ func CheckSandbox(sandbox jobs.Sandbox, offer Offer) error {
 	return err
 }
 
+// Granting gives the offer for a sandbox that has run. A host that has been withdrawn since is refused by the proxy, and the sandbox goes on.
+func (o Offer) Granting(sandbox jobs.Sandbox) Offer {
+	if sandbox.Network != nil {
+		o.Egress = map[string][]string{cmp.Or(sandbox.Queue, jobs.DefaultQueue): sandbox.Network.Allow}
+	}
+	return o
+}
+
 // OverlayEnv gives the variables of both, with those of top where they differ.
 func OverlayEnv(base, top map[string]string) map[string]string {
 	if len(base) == 0 {
@@ -123,7 +131,7 @@ func MakeCommand(job jobs.Job, sandbox jobs.Sandbox, offer Offer, env Environmen
 	job.Sandbox, job.Context, job.Env = "", "", OverlayEnv(sandbox.Env, job.Env)
 	job.Language, job.User = cmp.Or(job.Language, sandbox.Language), cmp.Or(job.User, sandbox.User)
 	job.Runtime, job.Network, job.Secrets, job.WritableRoot = sandbox.Runtime, sandbox.Network, sandbox.Secrets, *sandbox.WritableRoot
-	if command.Plan, err = makeIn(job, offer, env, &sandbox.Limits); err != nil {
+	if command.Plan, err = makeIn(job, offer.Granting(sandbox), env, &sandbox.Limits); err != nil {
 		return command, err
 	}
 	switch {

@@ -13,6 +13,7 @@ import (
 	"github.com/sandpit-run/sandpit/jobs/queue/broker"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/ledger"
+	"github.com/sandpit-run/sandpit/worker/queues"
 )
 
 const (
@@ -23,20 +24,17 @@ const (
 )
 
 // Run answers control requests, routes jobs and sweeps, for all queues, until ctx ends. It also follows the stored requests
-// of the given queues. It rides out outages.
-func (c *Control) Run(ctx context.Context, queues []string) error {
-	return c.RunReady(ctx, queues, func() {})
-}
-
-// RunReady is Run, and calls ready once requests can reach it.
-func (c *Control) RunReady(ctx context.Context, queues []string, ready func()) error {
+// of the served queues, unless that is nil. It calls ready once requests can reach it. It rides out outages.
+func (c *Control) Run(ctx context.Context, served *queues.Activity, ready func()) error {
 	var group sync.WaitGroup
 	defer group.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	for _, queue := range queues {
+	if served != nil {
 		group.Go(func() {
-			c.Ledger.Repeat(ctx, "follow the requests for sandboxes of "+queue, time.Second, func() error { return c.followRequests(ctx, queue) })
+			served.Each(ctx, func(ctx context.Context, queue string) {
+				c.Ledger.Repeat(ctx, "follow the requests for sandboxes of "+queue, time.Second, func() error { return c.followRequests(ctx, queue) })
+			})
 		})
 	}
 	group.Go(func() { c.watch(ctx) })

@@ -94,6 +94,7 @@ func (s DirSettings) useEmbedded(ctx context.Context, p *Process, needs Needs) (
 	workerEnv := append([]string{
 		"SANDPIT_NATS_URL=" + servers.NATSURL, "SANDPIT_DATABASE_URL=" + servers.DatabaseURL, "SANDPIT_DEPLOYMENT=" + env["SANDPIT_DEPLOYMENT"],
 		"SANDPIT_NATS_CREDS=", "SANDPIT_NATS_CA=", "SANDPIT_NATS_CERT=", "SANDPIT_NATS_KEY=", "SANDPIT_LISTEN=", "SANDPIT_WARM=none",
+		"SANDPIT_QUEUES=" + cmp.Or(os.Getenv("SANDPIT_QUEUES"), "*"),
 	}, needs.WorkerEnv...)
 	if ctx, err = p.useService(ctx, "the embedded worker", dir.worker(), workerEnv, "worker", "--drain=0s", "--for-callers="+string(dir)); err != nil {
 		return nil, servers, err

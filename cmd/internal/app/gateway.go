@@ -79,7 +79,7 @@ func RunMCP(ctx context.Context, p *Process, s ClientSettings, queue string) err
 		return errors.New("SANDPIT_URL is set, but this command needs SANDPIT_NATS_URL; to use the gateway, give the MCP client its URL with /mcp at the end")
 	}
 	database := s.Embedded() || s.DatabaseURL != ""
-	serving, servers, err := s.Connect(ctx, p, Needs{NATS: true, Database: database, Worker: true, WorkerEnv: []string{"SANDPIT_QUEUES=" + queue}})
+	serving, servers, err := s.Connect(ctx, p, Needs{NATS: true, Database: database, Worker: true, WorkerEnv: []string{"SANDPIT_QUEUES=" + queue + ",*"}})
 	if err != nil {
 		return ignoreShutdown(ctx, err)
 	}

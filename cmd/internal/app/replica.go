@@ -96,7 +96,7 @@ func (s ReplicaSettings) newReplica(ctx context.Context, p *Process, servers *Se
 	if err := checkIsolation(ctx, b, config); err != nil {
 		return r, err
 	}
-	p.Metrics.WatchWorker(r.worker, s.Queues.Queues.Names())
+	p.Metrics.WatchWorker(r.worker)
 	if dir != "" {
 		err = os.WriteFile(dir.path(runtimeFile), []byte(config.Runtimes[0].Name()), 0o600)
 	}
@@ -119,7 +119,7 @@ func (s ReplicaSettings) workerConfig(ctx context.Context, p *Process, b *backen
 	config = worker.Config{
 		Broker: servers.Broker, Store: servers.Store, Offer: b.config.Offer(), Log: b.log,
 		ID: cmp.Or(s.Work.WorkerID, worker.NewID()), Version: p.Version, Queues: s.Queues.Queues, Topology: s.Queues.topology(),
-		Caches: servers.Caches(), Images: b.engine,
+		Caches: servers.Caches(), Images: b.engine, EgressAllow: s.Egress.Allow,
 		Slots: s.Work.Slots, MemoryMB: s.Work.MemoryMB, PoolMemoryMB: s.Work.PoolMemoryMB,
 		// To the worker, zero means its default.
 		Grace:             max(s.Work.Drain, time.Nanosecond),
@@ -130,7 +130,7 @@ func (s ReplicaSettings) workerConfig(ctx context.Context, p *Process, b *backen
 	if config.Proxy, err = s.Egress.proxy(p.Metrics.Egress); err != nil {
 		return config, err
 	}
-	if config.Offer.Egress, err = b.config.Egress(s.Queues.Queues.Names(), s.Egress.Allow); err != nil {
+	if config.Offer.Egress, err = b.config.Egress(s.Queues.Queues.Has, s.Egress.Allow); err != nil {
 		return config, err
 	}
 	if config.Warm, err = warmLanguages(s.Work.Warm, config.Offer.Profiles); err != nil {
@@ -210,7 +210,8 @@ func verifyWithRetries(ctx context.Context, config verify.Config) error {
 func (s tracingSettings) hooks(ctx context.Context, p *Process) (hooks worker.Hooks, err error) {
 	hooks = worker.Hooks{
 		Finished: p.Metrics.JobFinished, Retried: p.Metrics.JobRetried, SandboxStarted: p.Metrics.SandboxStarted, SandboxChanged: p.Metrics.SandboxChanged,
-		Refused: p.Metrics.Refused,
+		Refused:       p.Metrics.Refused,
+		QueuesChanged: p.Metrics.QueuesChanged,
 	}
 	endpoint := cmp.Or(s.OTLPEndpoint, os.Getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"), os.Getenv("OTEL_EXPORTER_OTLP_ENDPOINT"))
 	if endpoint == "" {

@@ -16,11 +16,11 @@ import (
 // DevSettings are the settings of `sandpit dev`.
 type DevSettings struct {
 	DirSettings
-	Listen        string `env:"SANDPIT_LISTEN" default:"127.0.0.1:8080" help:"The HTTP gateway's address. Port 0 picks a free one."`
-	NoWorker      bool   `env:"SANDPIT_NO_WORKER" help:"Run no worker: jobs wait for one that is started apart."`
-	PostgresImage string `env:"SANDPIT_POSTGRES_IMAGE" placeholder:"IMAGE" help:"Run Postgres in a container of this image; by default the system's binaries are used where there are any."`
-	ReplicaSettings
-	Gateway gatewaySettings `embed:"" group:"HTTP"`
+	Listen          string `env:"SANDPIT_LISTEN" default:"127.0.0.1:8080" help:"The HTTP gateway's address. Port 0 picks a free one."`
+	NoWorker        bool   `env:"SANDPIT_NO_WORKER" help:"Run no worker: jobs wait for one that is started apart."`
+	PostgresImage   string `env:"SANDPIT_POSTGRES_IMAGE" placeholder:"IMAGE" help:"Run Postgres in a container of this image; by default the system's binaries are used where there are any."`
+	ReplicaSettings `set:"queues=*"`
+	Gateway         gatewaySettings `embed:"" group:"HTTP"`
 	// ForCallers is set when another command starts this one for the length of a call.
 	ForCallers bool `hidden:""`
 }
@@ -102,13 +102,13 @@ type ReplicaSettings struct {
 
 // QueueSettings name and size the queues. A size that is not set leaves an existing queue as it is.
 type QueueSettings struct {
-	Queues          queueList     `env:"SANDPIT_QUEUES" default:"default" help:"The queues to create and serve, as name[:weight[:cap]],... The cap is the most of a queue's jobs that run at once."`
-	QueueMaxJobs    int64         `env:"SANDPIT_QUEUE_MAX_JOBS" min:"1" placeholder:"N" help:"The most unfinished jobs in a queue; 1000000 for a new one."`
-	QueueMaxMB      int64         `name:"queue-max-mb" env:"SANDPIT_QUEUE_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's unfinished jobs may take; 512 for a new one."`
-	ObjectsMaxMB    int64         `name:"objects-max-mb" env:"SANDPIT_OBJECTS_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's large jobs and artifacts may take, and as much again for its workspaces and templates; a new queue has only the server's limit."`
-	ResultRetention time.Duration `env:"SANDPIT_RESULT_RETENTION" min:"1s" placeholder:"TIME" help:"How long results stay in their NATS stream; 24h for a new queue."`
-	Lease           time.Duration `env:"SANDPIT_LEASE" min:"1s" placeholder:"TIME" help:"How long a job stays with a silent worker; 15s. Give every replica the same."`
-	NATSReplicas    int           `name:"nats-replicas" env:"SANDPIT_NATS_REPLICAS" min:"1" max:"5" placeholder:"N" help:"How many nodes of a NATS cluster hold each stream; 1 for a new queue."`
+	Queues          worker.QueueList `env:"SANDPIT_QUEUES" default:"${queues=default}" help:"The queues to serve, as name[:weight[:cap]],... A name is created at start; a glob such as * or team-* serves the queues that match it, now or later. The cap is the most of a queue's jobs that run at once."`
+	QueueMaxJobs    int64            `env:"SANDPIT_QUEUE_MAX_JOBS" min:"1" placeholder:"N" help:"The most unfinished jobs in a queue; 1000000 for a new one."`
+	QueueMaxMB      int64            `name:"queue-max-mb" env:"SANDPIT_QUEUE_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's unfinished jobs may take; 512 for a new one."`
+	ObjectsMaxMB    int64            `name:"objects-max-mb" env:"SANDPIT_OBJECTS_MAX_MB" min:"1" max:"1073741824" placeholder:"MB" help:"The most that a queue's large jobs and artifacts may take, and as much again for its workspaces and templates; a new queue has only the server's limit."`
+	ResultRetention time.Duration    `env:"SANDPIT_RESULT_RETENTION" min:"1s" placeholder:"TIME" help:"How long results stay in their NATS stream; 24h for a new queue."`
+	Lease           time.Duration    `env:"SANDPIT_LEASE" min:"1s" placeholder:"TIME" help:"How long a job stays with a silent worker; 15s. Give every replica the same."`
+	NATSReplicas    int              `name:"nats-replicas" env:"SANDPIT_NATS_REPLICAS" min:"1" max:"5" placeholder:"N" help:"How many nodes of a NATS cluster hold each stream; 1 for a new queue."`
 }
 
 type workSettings struct {
@@ -224,23 +224,6 @@ type List []string
 func (l *List) UnmarshalText(text []byte) error {
 	*l = append(*l, strings.Fields(strings.ReplaceAll(string(text), ",", " "))...)
 	return nil
-}
-
-type queueList []worker.Queue
-
-// UnmarshalText reads name[:weight[:cap]],...
-func (l *queueList) UnmarshalText(text []byte) (err error) {
-	*l, err = worker.ParseQueues(string(text))
-	return err
-}
-
-// Names lists the queues without their weights and caps.
-func (l queueList) Names() []string {
-	names := make([]string, len(l))
-	for i, queue := range l {
-		names[i] = queue.Name
-	}
-	return names
 }
 
 // runtimeNames lists the runtimes in the order of preference for the default.

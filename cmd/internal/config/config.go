@@ -120,13 +120,12 @@ func onlyDocument(text []byte) (*yaml.Node, error) {
 // Offer returns what a worker with this file offers. The caller fills in the runtimes, the capacity and the egress lists.
 func (f File) Offer() plan.Offer { return plan.Offer{Policy: f.policy} }
 
-// Egress gives Offer.Egress for a worker's queues: the operator's list, or what the file narrows it to.
-func (f File) Egress(queues, allow []string) (map[string][]string, error) {
+// Egress gives Offer.Egress for those of a worker's queues for which the file narrows the operator's list.
+func (f File) Egress(serves func(queue string) bool, allow []string) (map[string][]string, error) {
 	lists := map[string][]string{}
-	for _, name := range queues {
-		lists[name] = allow
+	for _, name := range slices.Sorted(maps.Keys(f.queues)) {
 		narrowed := f.queues[name].EgressAllow
-		if narrowed == nil {
+		if narrowed == nil || !serves(name) {
 			continue
 		}
 		for _, entry := range narrowed {

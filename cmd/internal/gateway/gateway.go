@@ -33,6 +33,7 @@ import (
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/upload"
 	"github.com/sandpit-run/sandpit/cmd/internal/gateway/web"
 	"github.com/sandpit-run/sandpit/store"
+	"github.com/sandpit-run/sandpit/worker/queues"
 	"github.com/sandpit-run/sandpit/worker/queues/admin"
 	"github.com/sandpit-run/sandpit/worker/quotas"
 )
@@ -42,7 +43,7 @@ type Ledger interface {
 	api.Ledger
 	intake.Ledger
 	results.Ledger
-	Run(ctx context.Context, queues []string, ready func()) error
+	Run(ctx context.Context, served *queues.Activity, ready func()) error
 }
 
 // Broker is what the gateway's packages need of NATS.
@@ -70,7 +71,7 @@ type Store interface {
 // Sandboxes is what the gateway's packages need of live sandboxes. The gateway also runs it.
 type Sandboxes interface {
 	api.Sandboxes
-	Run(ctx context.Context, queues []string) error
+	Run(ctx context.Context, served *queues.Activity, ready func()) error
 }
 
 // Config sets up a gateway. Ledger, Broker, Store and Log are required, and the database must have been migrated.
@@ -181,7 +182,7 @@ func (g *Gateway) Run(ctx context.Context, listener net.Listener, ready func()) 
 	if g.config.Sandboxes != nil {
 		group.Go(func() {
 			defer stop()
-			sandboxesErr = g.config.Sandboxes.Run(requests, nil)
+			sandboxesErr = g.config.Sandboxes.Run(requests, nil, func() {})
 		})
 	}
 	group.Go(func() {

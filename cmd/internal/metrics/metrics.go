@@ -214,11 +214,22 @@ type Store interface {
 	JanitorSweeps(ctx context.Context) ([]store.JanitorSweep, error)
 }
 
-// WatchWorker adds the gauges of a worker's load.
-func (m *Metrics) WatchWorker(w Worker, queues []string) {
-	for _, queue := range queues {
+// QueuesChanged starts the counter behind an alert at 0 for each new queue, and drops the series of those that are gone.
+func (m *Metrics) QueuesChanged(added, removed []string) {
+	for _, queue := range added {
 		m.jobs.WithLabelValues(queue, string(jobs.StatusError))
 	}
+	for _, queue := range removed {
+		labels := prometheus.Labels{"queue": queue}
+		m.latency.DeletePartialMatch(labels)
+		for _, counter := range []*prometheus.CounterVec{m.jobs, m.retries, m.steps, m.limitHits, m.cpu, m.throttled, m.changes} {
+			counter.DeletePartialMatch(labels)
+		}
+	}
+}
+
+// WatchWorker adds the gauges of a worker's load.
+func (m *Metrics) WatchWorker(w Worker) {
 	m.registry.MustRegister(gauges(func(s scrape) {
 		state, ready := w.State(), 0.0
 		if w.Ready() == nil {

@@ -116,9 +116,12 @@ func (b *Broker) AwaitSandbox(ctx context.Context, queue, id string, look func()
 // PublishWanted tells workers that a sandbox waits to run. They also look by themselves, so losing it only delays that.
 func (b *Broker) PublishWanted(queue, id string) { _ = b.conn.Publish(wantedPrefix+queue+"."+id, nil) }
 
-// OnWanted reports what PublishWanted says of a queue.
-func (b *Broker) OnWanted(queue string, wanted func()) (stop func(), err error) {
-	return b.subscribe(wantedPrefix+queue+".*", "", func(*nats.Msg) { wanted() })
+// OnWanted reports what PublishWanted says of every queue.
+func (b *Broker) OnWanted(wanted func(queue string)) (stop func(), err error) {
+	return b.subscribe(wantedPrefix+"*.*", "", func(msg *nats.Msg) {
+		queue, _, _ := strings.Cut(strings.TrimPrefix(msg.Subject, wantedPrefix), ".")
+		wanted(queue)
+	})
 }
 
 // Order is what a sandbox's holder is told to do.

@@ -26,7 +26,17 @@ type Broker interface {
 	Check() error
 	CheckQueue(ctx context.Context, queue string) error
 	CheckLayers(ctx context.Context, queue string) error
-	Ensure(ctx context.Context, queue string, topology broker.Topology) error
+}
+
+// Queues are those that the worker serves. Only a check calls Size and Ensure, so neither is under way once a check-in has left the queue out.
+type Queues interface {
+	Names() []string
+	// Active are those that have work, or have lost a part.
+	Active() []string
+	// Size gives a queue the worker's topology, unless it has done so before.
+	Size(ctx context.Context, queue string) error
+	// Ensure makes what a queue lacks, unless it has been removed.
+	Ensure(ctx context.Context, queue string) error
 }
 
 // Checker checks NATS, the runtimes and Postgres, and keeps a State up to date.
@@ -34,8 +44,7 @@ type Checker struct {
 	State    *State
 	Broker   Broker
 	Runtimes []runtimes.Runtime
-	Queues   []string
-	Topology broker.Topology
+	Queues   Queues
 	Canary   Canary
 	// CheckIn writes what a check has found to Postgres, and so is the check of Postgres.
 	CheckIn func(ctx context.Context, outage error) error
@@ -112,31 +121,43 @@ func (c *Checker) checkRuntime(ctx context.Context, runtime runtimes.Runtime, st
 	return nil
 }
 
-// checkQueues makes again what NATS has lost. One broken queue does not stop the others, so it is an outage only if all are.
+// checkQueues checks the queues that are active or broken. One broken queue does not stop the others, so it is an outage only if all are.
 func (c *Checker) checkQueues(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
-	problems := make([]error, len(c.Queues))
+	served := c.Queues.Names()
+	queues := slices.Concat(c.Queues.Active(), c.State.keepQueues(served))
+	queues = slices.Compact(slices.Sorted(slices.Values(queues)))
+	problems := make([]error, len(queues))
 	var group sync.WaitGroup
-	for i, queue := range c.Queues {
-		group.Go(func() {
-			err := c.Broker.CheckQueue(ctx, queue)
-			if err == nil {
-				err = c.Broker.CheckLayers(ctx, queue)
-			}
-			if errors.Is(err, broker.ErrUnknownQueue) {
-				c.Log.Warn("a part of the queue is gone from NATS; creating it again", "queue", queue, "error", err)
-				err = c.Broker.Ensure(ctx, queue, c.Topology)
-			}
-			problems[i] = err
-		})
+	for i, queue := range queues {
+		group.Go(func() { problems[i] = c.checkQueue(ctx, queue) })
 	}
 	group.Wait()
-	if !slices.Contains(problems, nil) {
-		return fmt.Errorf("queue %s: %w", c.Queues[0], problems[0])
+	if len(queues) > 0 && len(queues) >= len(served) && !slices.Contains(problems, nil) {
+		return fmt.Errorf("queue %s: %w", queues[0], problems[0])
 	}
-	for i, queue := range c.Queues {
+	for i, queue := range queues {
 		c.State.setBroken(queue, problems[i])
+	}
+	return nil
+}
+
+// checkQueue makes again what NATS has lost.
+func (c *Checker) checkQueue(ctx context.Context, queue string) error {
+	err := c.Broker.CheckQueue(ctx, queue)
+	if err == nil {
+		err = c.Broker.CheckLayers(ctx, queue)
+	}
+	if errors.Is(err, broker.ErrUnknownQueue) {
+		c.Log.Warn("a part of the queue is gone from NATS; creating it again", "queue", queue, "error", err)
+		return c.Queues.Ensure(ctx, queue)
+	}
+	if err != nil {
+		return err
+	}
+	if err := c.Queues.Size(ctx, queue); err != nil {
+		c.Log.Warn("a queue keeps its sizes, replicas and lease, as it cannot be given the worker's", "queue", queue, "error", err)
 	}
 	return nil
 }

@@ -153,6 +153,28 @@ func (s *State) setOutage(cause error) {
 	}
 }
 
+// keepQueues forgets what was wrong with all other queues, and gives those that are broken.
+func (s *State) keepQueues(served []string) (broken []string) {
+	s.mutex.Lock()
+	defer s.mutex.Unlock()
+	kept := map[string]queueState{}
+	for _, queue := range served {
+		if state, known := s.queues[queue]; known {
+			if kept[queue] = state; state.broken != nil {
+				broken = append(broken, queue)
+			}
+		}
+	}
+	for queue, state := range s.queues {
+		// Those jobs have yet to lower the count.
+		if _, isKept := kept[queue]; !isKept && state.retrying > 0 {
+			kept[queue] = queueState{retrying: state.retrying}
+		}
+	}
+	s.queues = kept
+	return broken
+}
+
 // setBroken records a check of the queue's streams.
 func (s *State) setBroken(queue string, cause error) {
 	s.updateQueue(queue, func(state *queueState) {

@@ -53,7 +53,8 @@ type layout struct {
 
 // OpenLive starts the sandbox of a request's only step, which does not run. With saved memory, the request's base must be what
 // that lies on, and the error may be runtimes.ErrStaleMemory. A *jobs.InvalidError blames the request.
-func (r *Runner) OpenLive(ctx context.Context, request Request, saved *store.SavedSandbox) (_ *Live, err error) {
+// Each of its connections is held to operatorAllow, in place of the request's.
+func (r *Runner) OpenLive(ctx context.Context, request Request, saved *store.SavedSandbox, operatorAllow func() []string) (_ *Live, err error) {
 	request.OnStage = func(string) {}
 	run := &Run{runner: r, request: request, result: &jobs.Result{}, workspaceBytes: request.InputBytes}
 	l := &Live{opened: run, endProxy: func() {}}
@@ -93,6 +94,7 @@ func (r *Runner) OpenLive(ctx context.Context, request Request, saved *store.Sav
 		return l, nil
 	}
 	l.egress = r.Proxy.Session(request.OperatorAllow)
+	l.egress.Follow(operatorAllow)
 	serve, env, end := l.egress.StepWithSecrets(step.Allow, request.Secrets, step.ReachesSecrets)
 	l.proxyEnv, l.endProxy = env, end
 	if err := l.SetProxy(ctx, serve); err != nil {
