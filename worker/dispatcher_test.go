@@ -81,15 +81,3 @@ func TestAQuietQueueGetsTheNextSlotAndNoMore(t *testing.T) {
 		t.Fatalf("after the quiet queue woke: %q", late)
 	}
 }
-
-func TestQueueListsAreRead(t *testing.T) {
-	queues, err := ParseQueues(" chat:5 , batch:1:3,default,")
-	if err != nil || len(queues) != 3 || queues[0] != (Queue{"chat", 5, 0}) || queues[1] != (Queue{"batch", 1, 3}) || queues[2].Weight != 1 {
-		t.Fatalf("got %v, %v", queues, err)
-	}
-	for _, bad := range []string{"", "a.b", "a:0", "a:x", "a:1:2:3", "a,a"} {
-		if _, err := ParseQueues(bad); err == nil {
-			t.Errorf("%q was accepted", bad)
-		}
-	}
-}

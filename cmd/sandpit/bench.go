@@ -15,7 +15,7 @@ import (
 )
 
 type benchCommand struct {
-	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, timeouts, idle, verdicts, workloads, growth, printing, runtimes, builds, compiles, tests, workspaces, caches, network, templates, live, idle-live, http, e2b, sleepers, fleet, history, memory, all of those, or soak; by default the first four."`
+	Suites []string `arg:"" optional:"" name:"suite" help:"latency, rate, timeouts, idle, verdicts, workloads, growth, printing, runtimes, builds, compiles, tests, workspaces, caches, network, templates, live, idle-live, http, e2b, sleepers, fleet, queues, history, memory, all of those, or soak; by default the first four."`
 
 	JSON     bool                `help:"Print the figures as JSON."`
 	Quick    bool                `help:"Measure a tenth as much, and judge no target."`

@@ -88,6 +88,7 @@ var suites = []suite{
 	{"e2b", throughE2B},
 	{"sleepers", besideSleepers},
 	{"fleet", fleet},
+	{"queues", manyQueues},
 	{"history", history},
 	{"memory", memory},
 }

@@ -246,11 +246,11 @@ func TestMistakesAreNamed(t *testing.T) {
 func TestAQueueOnlyNarrowsEgress(t *testing.T) {
 	file := mustLoad(t, "queues: {docs: {egress_allow: [a.example.com]}, closed: {egress_allow: []}}")
 	allow := []string{"*.example.com"}
-	got, err := file.Egress([]string{"default", "docs", "closed"}, allow)
-	if want := (map[string][]string{"default": allow, "docs": {"a.example.com"}, "closed": {}}); err != nil || !reflect.DeepEqual(got, want) {
+	got, err := file.Egress(func(string) bool { return true }, allow)
+	if want := (map[string][]string{"docs": {"a.example.com"}, "closed": {}}); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %v, %v", got, err)
 	}
-	if got, err := file.Egress([]string{"docs"}, []string{"example.org"}); err == nil {
+	if got, err := file.Egress(func(queue string) bool { return queue == "docs" }, []string{"example.org"}); err == nil {
 		t.Errorf("the queue widened the list to %v", got)
 	}
 }
