@@ -8,8 +8,9 @@ import (
 	"github.com/nats-io/nats.go"
 )
 
-// OnWork reports each job, cancel and request for a sandbox as it is published to the queue, which may be before it is stored.
-// It misses those sent while the connection is down. The server sends whole messages, so stop it once it has told of one.
+// OnWork reports each job, cancel and request for a sandbox as it is published to the queue, which may be before it is stored,
+// and the deletion of the queue. It misses those sent while the connection is down.
+// The server sends whole messages, so stop it once it has told of one.
 func (b *Broker) OnWork(queue string, published func()) (stop func(), err error) {
 	var stops []func()
 	stop = func() {
@@ -17,8 +18,12 @@ func (b *Broker) OnWork(queue string, published func()) (stop func(), err error)
 			stop()
 		}
 	}
-	for _, c := range []channel{jobsChannel, cancelChannel, sandboxesChannel, endChannel} {
-		unsubscribe, err := b.subscribe(c.subject(queue, ">"), "", func(*nats.Msg) { published() })
+	for _, subject := range []string{
+		jobsChannel.subject(queue, ">"), cancelChannel.subject(queue, ">"), sandboxesChannel.subject(queue, ">"), endChannel.subject(queue, ">"),
+		// While anyone subscribes to a subject with no stream, its publishers wait for a timeout, and are not told that the queue is unknown.
+		"$JS.EVENT.ADVISORY.STREAM.DELETED." + jobsChannel.stream(queue),
+	} {
+		unsubscribe, err := b.subscribe(subject, "", func(*nats.Msg) { published() })
 		if err != nil {
 			stop()
 			return nil, err

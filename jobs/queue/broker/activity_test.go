@@ -26,20 +26,25 @@ func TestEachKindOfWorkIsToldOfAndSeenUntilItIsAcked(t *testing.T) {
 		must.Succeed(t, err)
 		return found
 	}
-	for kind, pull := range map[string]func(string, time.Duration) (*broker.Delivery, error){
-		"jobs": b.PullJob, "cancel": b.PullCancel, "sandboxes": request, "end": request,
-	} {
+	awaitNews := func(what string, do func() error) {
 		told := make(chan struct{})
 		stop, err := b.OnWork("q", sync.OnceFunc(func() { close(told) }))
 		must.Succeed(t, err)
-		_, err = b.JetStream().Publish(t.Context(), "sandpit."+kind+".q.a", []byte("{}"))
-		must.Succeed(t, err)
+		defer stop()
+		must.Succeed(t, do())
 		select {
 		case <-told:
 		case <-time.After(testenv.Patience):
-			t.Fatalf("%s: nobody was told", kind)
+			t.Fatalf("%s: nobody was told", what)
 		}
-		stop()
+	}
+	for kind, pull := range map[string]func(string, time.Duration) (*broker.Delivery, error){
+		"jobs": b.PullJob, "cancel": b.PullCancel, "sandboxes": request, "end": request,
+	} {
+		awaitNews(kind, func() error {
+			_, err := b.JetStream().Publish(t.Context(), "sandpit."+kind+".q.a", []byte("{}"))
+			return err
+		})
 		waiting := hasWork()
 		delivery, err := pull("q", testenv.Patience)
 		must.Succeed(t, err)
@@ -49,6 +54,7 @@ func TestEachKindOfWorkIsToldOfAndSeenUntilItIsAcked(t *testing.T) {
 		delivery.Ack()
 		testenv.Eventually(t, "the queue has no work", func() bool { return !hasWork() })
 	}
+	awaitNews("a deletion", func() error { return b.JetStream().DeleteStream(t.Context(), "SANDPIT_JOBS_q") })
 }
 
 func TestASmallQueueReservesLittleAndCanGrow(t *testing.T) {
