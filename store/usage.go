@@ -37,9 +37,11 @@ func (s *Store) UsageToday(ctx context.Context, queue string) (Usage, error) {
 		FROM queue_usage WHERE queue = $1 AND day = `+today, cleanText(queue))
 }
 
-// ChargeCPU adds CPU time that no result shows, such as that of a try which gave none. A repeat counts again.
-func (s *Store) ChargeCPU(ctx context.Context, queue string, cpuMS float64) error {
-	_, err := s.pool.Exec(ctx, `INSERT INTO sandpit_usage_entries (queue, day, cpu_ms) VALUES ($1, `+today+`, $2)`, queue, cpuMS)
+// ChargeCPU adds a job's CPU time that no result shows, such as that of a try which gave none. A repeat counts again.
+func (s *Store) ChargeCPU(ctx context.Context, queue, id string, cpuMS float64) error {
+	_, err := s.pool.Exec(ctx, `
+		INSERT INTO sandpit_usage_entries (queue, token, day, cpu_ms)
+		VALUES ($1, coalesce((SELECT token FROM sandpit_jobs WHERE queue = $1 AND id = $2), ''), `+today+`, $3)`, queue, cleanText(id), cpuMS)
 	return err
 }
 
@@ -50,9 +52,9 @@ func (s *Store) RollUpUsage(ctx context.Context) (queues []string, err error) {
 		    DELETE FROM sandpit_usage_entries
 		    WHERE ctid = ANY (ARRAY(SELECT ctid FROM sandpit_usage_entries LIMIT 200000 FOR UPDATE SKIP LOCKED)) RETURNING *
 		), added AS (
-		    INSERT INTO sandpit_usage AS u (queue, day, jobs, cpu_ms, sandbox_s)
-		    SELECT queue, day, sum(jobs), sum(cpu_ms), sum(sandbox_s) FROM taken GROUP BY queue, day ORDER BY queue, day
-		    ON CONFLICT (queue, day) DO UPDATE
+		    INSERT INTO sandpit_usage AS u (queue, day, token, jobs, cpu_ms, sandbox_s)
+		    SELECT queue, day, token, sum(jobs), sum(cpu_ms), sum(sandbox_s) FROM taken GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
+		    ON CONFLICT (queue, day, token) DO UPDATE
 		    SET jobs = u.jobs + excluded.jobs, cpu_ms = u.cpu_ms + excluded.cpu_ms, sandbox_s = u.sandbox_s + excluded.sandbox_s
 		    RETURNING queue
 		)
@@ -101,7 +103,7 @@ func (s *Store) SaveStoredBytes(ctx context.Context, stored map[string]int64) er
 	_, err := s.pool.Exec(ctx, `
 		INSERT INTO sandpit_usage (queue, day, stored_bytes)
 		SELECT key, `+today+`, value::bigint FROM jsonb_each_text($1)
-		WHERE value::bigint <> coalesce((SELECT stored_bytes FROM sandpit_usage WHERE queue = key AND day = `+today+`), 0) ORDER BY key
-		ON CONFLICT (queue, day) DO UPDATE SET stored_bytes = excluded.stored_bytes`, stored)
+		WHERE value::bigint <> coalesce((SELECT stored_bytes FROM sandpit_usage WHERE queue = key AND token = '' AND day = `+today+`), 0) ORDER BY key
+		ON CONFLICT (queue, day, token) DO UPDATE SET stored_bytes = excluded.stored_bytes`, stored)
 	return err
 }

@@ -80,7 +80,7 @@ func TestUsageCountsEverythingOnce(t *testing.T) {
 			must.Succeed(t, err)
 			last := first
 			for range random.IntN(3) {
-				must.Succeed(t, s.ChargeCPU(ctx, queue, 7))
+				must.Succeed(t, s.ChargeCPU(ctx, queue, asked.ID, 7))
 				must.Succeed(t, s.Release(ctx, last, store.Fault{Reason: jobs.ReasonSandboxLost}, false))
 				asked.Token, want[queue].CPUMS = asked.Token+1, want[queue].CPUMS+7
 				last, err = s.Claim(ctx, asked)

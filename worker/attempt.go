@@ -36,7 +36,7 @@ type claimStore interface {
 	Claim(ctx context.Context, request store.ClaimRequest) (store.Claim, error)
 	Renew(ctx context.Context, claim store.Claim, lease time.Duration) error
 	Release(ctx context.Context, claim store.Claim, fault store.Fault, refund bool) error
-	ChargeCPU(ctx context.Context, queue string, cpuMS float64) error
+	ChargeCPU(ctx context.Context, queue, id string, cpuMS float64) error
 	Check(ctx context.Context) error
 }
 

@@ -33,7 +33,7 @@ func (a *attempt) chargeCPU(ctx context.Context, resultMS float64) {
 	a.cpu.add(-owed)
 	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
-	if err := a.store.ChargeCPU(ctx, a.delivery.Queue, float64(owed)/float64(time.Millisecond)); err != nil {
+	if err := a.store.ChargeCPU(ctx, a.delivery.Queue, a.delivery.ID, float64(owed)/float64(time.Millisecond)); err != nil {
 		a.log.Warn("cannot add a try's CPU time to its queue's usage", "cpu", owed.String(), "error", err)
 	}
 }

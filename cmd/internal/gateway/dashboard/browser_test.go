@@ -165,8 +165,7 @@ func TestAnOperatorInChromium(t *testing.T) {
 	s.get(t, "/jobs/default/markup").want(http.StatusOK, "API_KEY").without("hunter2")
 	b.click("#replay")
 	b.await("#original", "markup")
-	b.await("#output .stderr", markup)
-	b.inspect("job-replayed")
+	b.await("#output pre.stderr", markup)
 	b.await("#token", strings.Split(s.secret, "_")[1])
 
 	for _, page := range [][3]string{{"history", "/jobs", markup}, {"limits", "/limits", "limits.memory_mb"}, {"overview", "/", "of 2 slots"}} {
@@ -174,6 +173,22 @@ func TestAnOperatorInChromium(t *testing.T) {
 		b.await("main", page[2])
 		b.inspect(page[0])
 	}
+
+	s.addUsage(t, 500)
+	b.click("header a[href='/usage']")
+	b.await("#token", markup)
+	b.inspect("usage")
+	b.click("#queue tbody a")
+	b.await("h1", "Usage of team-0")
+	b.inspect("usage-queue")
+	b.do(chromedp.Navigate(s.url + "/usage?days=1&by=jobs"))
+	b.inspect("usage-today")
+	b.do(chromedp.EmulateViewport(375, 700), chromedp.Navigate(s.url+"/usage?days=7"))
+	b.inspect("usage-narrow")
+	if width := read(b, chromedp.Evaluate[int](`document.documentElement.scrollWidth`)); width > 375 {
+		t.Errorf("on a phone, the page of usage is %d pixels wide", width)
+	}
+	b.do(chromedp.EmulateViewport(1280, 800))
 
 	s.addSandboxes(t, 3)
 	b.click("header a[href='/sandboxes']")

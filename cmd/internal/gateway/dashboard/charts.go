@@ -9,10 +9,12 @@ import (
 	"github.com/sandpit-run/sandpit/store"
 )
 
-// These constants place the plot within the view box of the template "chart".
+// These constants place the plot within the view box of the template "plot".
 const (
 	plotLeft, plotWidth = 52.0, 340.0
 	plotTop, plotHeight = 8.0, 140.0
+	// barWidth is a fraction of an interval.
+	barWidth = 0.82
 )
 
 // chart is drawn as SVG. Colours come from classes, as the content policy allows no inline style.
@@ -39,27 +41,33 @@ type tick struct {
 
 type legendEntry struct{ Class, Label, Link string }
 
+// axis is the time that a chart spans.
+type axis struct {
+	from      time.Time
+	interval  time.Duration
+	intervals int
+}
+
 // timeline has a trend for every interval, empty or not.
 type timeline struct {
-	from     time.Time
-	interval time.Duration
-	trends   []store.Trend
+	axis
+	trends []store.Trend
 }
 
 func tenths(value float64) float64 { return math.Round(value*10) / 10 }
 
-func (t timeline) x(interval float64) float64 {
-	return tenths(plotLeft + plotWidth*interval/float64(len(t.trends)))
+func (t axis) x(interval float64) float64 {
+	return tenths(plotLeft + plotWidth*interval/float64(t.intervals))
 }
 
 // y returns the coordinate of a fraction of the plot's height.
 func y(share float64) float64 { return tenths(plotTop + plotHeight*(1-share)) }
 
-func (t timeline) start(interval int) time.Time {
+func (t axis) start(interval int) time.Time {
 	return t.from.Add(time.Duration(interval) * t.interval).UTC()
 }
 
-func (t timeline) newChart(title string, levels ...string) chart {
+func (t axis) newChart(title string, levels ...string) chart {
 	c := chart{Title: title}
 	for i, label := range levels {
 		c.Levels = append(c.Levels, tick{y(float64(i) / float64(len(levels)-1)), label})
@@ -68,17 +76,26 @@ func (t timeline) newChart(title string, levels ...string) chart {
 	if t.interval > time.Hour {
 		layout = "Jan 2"
 	}
-	for i := 0; i < len(t.trends); i += len(t.trends) / 4 {
-		c.Time = append(c.Time, tick{t.x(float64(i)), t.start(i).Format(layout)})
+	// A time stands where its interval begins, and a whole day under its bar.
+	var offset float64
+	if t.interval == day {
+		offset = barWidth / 2
+	}
+	for i := 0; i < t.intervals; i += (t.intervals + 3) / 4 {
+		c.Time = append(c.Time, tick{t.x(float64(i) + offset), t.start(i).Format(layout)})
 	}
 	return c
 }
 
 // bar makes a bar between two fractions of the height. It is never too thin to see.
-func (t timeline) bar(interval int, bottom, top float64, class, tip string) bar {
+func (t axis) bar(interval int, bottom, top float64, class, tip string) bar {
+	layout := "Jan 2 15:04:05 · "
+	if t.interval == day {
+		layout = "Mon Jan 2 · "
+	}
 	return bar{
-		X: t.x(float64(interval)), Y: min(y(top), y(bottom)-1), Width: tenths(0.82 * plotWidth / float64(len(t.trends))),
-		Height: max(tenths(y(bottom)-y(top)), 1), Class: class, Tip: t.start(interval).Format("Jan 2 15:04:05 · ") + tip,
+		X: t.x(float64(interval)), Y: min(y(top), y(bottom)-1), Width: tenths(barWidth * plotWidth / float64(t.intervals)),
+		Height: max(tenths(y(bottom)-y(top)), 1), Class: class, Tip: t.start(interval).Format(layout) + tip,
 	}
 }
 

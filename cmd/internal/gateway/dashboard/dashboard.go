@@ -67,6 +67,7 @@ type Broker interface {
 // Store is what the pages need of Postgres.
 type Store interface {
 	TokenStore
+	UsageStore
 	search.Store
 	Summary(ctx context.Context, queue, id string) (store.Record, error)
 	Attempts(ctx context.Context, queue, id string) ([]store.Attempt, error)
@@ -102,6 +103,7 @@ func New(ledger Ledger, broker Broker, store Store, log *slog.Logger) http.Handl
 	mux.Handle("POST /logout", d.private(d.logOut))
 	mux.Handle("GET /{$}", d.private(d.overview))
 	mux.Handle("GET /limits", d.private(d.limits))
+	mux.Handle("GET /usage", d.private(d.usage))
 	mux.Handle("GET /queues/{queue}", d.private(d.queue))
 	mux.Handle("GET /jobs", d.private(d.history))
 	mux.Handle("GET /jobs/{queue}/{id}", d.private(d.job))
@@ -191,9 +193,10 @@ var imageTag = regexp.MustCompile(`[:@][^/]*$`)
 
 var formats = template.FuncMap{
 	"count": count, "ms": milliseconds, "bytes": byteSize, "number": number, "percent": percent, "clip": clip,
-	"jobPath": jobPath, "sandboxPath": sandboxPath,
-	"seconds": func(s float64) string { return milliseconds(s * 1000) },
-	"when":    func(at time.Time) string { return at.UTC().Format(time.DateTime) },
+	"jobPath": jobPath, "sandboxPath": sandboxPath, "spender": spenderName, "hours": hours,
+	"hoursOfSeconds": func(s float64) string { return hours(s * 1000) },
+	"seconds":        func(s float64) string { return milliseconds(s * 1000) },
+	"when":           func(at time.Time) string { return at.UTC().Format(time.DateTime) },
 	"ago": func(at time.Time) string {
 		return milliseconds(max(time.Since(at).Round(time.Second).Seconds(), 0) * 1000)
 	},
@@ -207,7 +210,7 @@ var formats = template.FuncMap{
 // templates are parsed on first use, so that commands which serve no page do not pay for them.
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	pages := map[string]*template.Template{}
-	for _, name := range []string{"login", "problem", "overview", "history", "queue", "job", "limits", "sandboxes", "sandbox"} {
+	for _, name := range []string{"login", "problem", "overview", "history", "queue", "job", "limits", "usage", "sandboxes", "sandbox"} {
 		pages[name] = template.Must(template.New("layout.html").Funcs(formats).ParseFS(files, "pages/layout.html", "pages/parts.html", "pages/"+name+".html"))
 	}
 	return pages
@@ -253,21 +256,26 @@ type unit struct {
 	name string
 }
 
-// inUnits uses the first of the units that the value fills, or else the last.
-func inUnits(value float64, units ...unit) string {
+// unitFor gives the first of the units that the value fills, or else the last.
+func unitFor(value float64, units []unit) unit {
 	for len(units) > 1 && value < units[0].size {
 		units = units[1:]
 	}
-	return number(value/units[0].size) + " " + units[0].name
+	return units[0]
+}
+
+func inUnits(value float64, units ...unit) string {
+	chosen := unitFor(value, units)
+	return number(value/chosen.size) + " " + chosen.name
 }
 
 func milliseconds(ms float64) string {
 	return inUnits(ms, unit{86400e3, "d"}, unit{3600e3, "h"}, unit{60e3, "min"}, unit{1e3, "s"}, unit{1, "ms"})
 }
 
-func byteSize(size int64) string {
-	return inUnits(float64(size), unit{1 << 30, "GB"}, unit{1 << 20, "MB"}, unit{1 << 10, "KB"}, unit{1, "B"})
-}
+var sizeUnits = []unit{{1 << 30, "GB"}, {1 << 20, "MB"}, {1 << 10, "KB"}, {1, "B"}}
+
+func byteSize(size int64) string { return inUnits(float64(size), sizeUnits...) }
 
 // percent never rounds a part up to the whole.
 func percent(part, whole int64) string {

@@ -147,7 +147,7 @@ func (r *pageRequest) setSession(session string, life time.Duration) {
 
 type loginForm struct{ Problem, Next string }
 
-var ownPage = regexp.MustCompile(`^/(jobs(/[\w-]+/[\w-]+)?|limits|queues/[\w-]+)?(\?[\w%&=+.,:*~-]*)?$`)
+var ownPage = regexp.MustCompile(`^/(jobs(/[\w-]+/[\w-]+)?|limits|usage|queues/[\w-]+)?(\?[\w%&=+.,:*~-]*)?$`)
 
 // destination is where a login leads: the page that was asked for, if it is one of ours.
 func destination(request *http.Request) string {

@@ -72,8 +72,8 @@ func (d *dashboard) overview(r *pageRequest) (err error) {
 
 	// Intervals begin at round times, so that bars keep their height from one refresh to the next.
 	interval := page.Span.interval
-	line := timeline{from: time.Now().Truncate(interval).Add(interval - page.Span.length), interval: interval}
-	line.trends = make([]store.Trend, page.Span.length/interval)
+	line := timeline{axis: axis{time.Now().Truncate(interval).Add(interval - page.Span.length), interval, int(page.Span.length / interval)}}
+	line.trends = make([]store.Trend, line.intervals)
 	trends, err := d.store.Trends(r.ctx, line.from, interval)
 	if err != nil {
 		return err

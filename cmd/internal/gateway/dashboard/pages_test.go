@@ -18,9 +18,10 @@ func TestPagesWithNothingToShow(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	for path, text := range map[string]string{
-		"/": "No worker has been seen", "/?span=7d": "No jobs in this span", "/jobs": "No job has run yet",
-		"/jobs?id=x&status=&label=": "No job matches", "/limits": "No job hit a limit", "/queues/batch": "Nothing waits",
-		"/sandboxes": "no live sandbox yet", "/sandboxes?state=paused&id=%00": "No sandbox matches",
+		"/": "No worker has been seen", "/?span=7d": "Nothing in this span", "/jobs": "No job has run yet",
+		"/jobs?id=x&status=&label=": "No job matches", "/limits": "No job hit a limit", "/usage": "Nothing was used", "/usage?queue=%00&token=%ff": "no such queue",
+		"/queues/batch": "Nothing waits",
+		"/sandboxes":    "no live sandbox yet", "/sandboxes?state=paused&id=%00": "No sandbox matches",
 	} {
 		s.get(t, path).want(http.StatusOK, text).without("NaN", "Inf")
 	}
@@ -36,6 +37,7 @@ func TestABadFilterIsNamed(t *testing.T) {
 		"/jobs?status=done": "status", "/jobs?since=yesterday": "since", "/jobs?until=2030-13-01": "until", "/jobs?label=team": "label",
 		"/jobs?queue=a.b": "queue", "/jobs?limit=0": "limit", "/jobs?cursor=x": "cursor", "/jobs?stauts=failed": "stauts",
 		"/jobs?since=1h&until=2h": "until", "/jobs?id=a&id=b": "id", "/?span=1y": "span", "/limits?span=1y": "span",
+		"/usage?days=0": "days", "/usage?days=367": "days", "/usage?by=cost": "by",
 		"/sandboxes?state=done": "state", "/sandboxes?status=running": "status", "/sandboxes/default/x?cursor=x": "cursor",
 	} {
 		s.get(t, path).want(http.StatusBadRequest, `role="alert">`+name+": ")

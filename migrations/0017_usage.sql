@@ -1,21 +1,24 @@
 -- +goose Up
 
--- What each queue has used on each day, in UTC. No retention applies to it.
+-- What each token has used of each queue on each day, in UTC. No retention applies to it.
 CREATE TABLE sandpit_usage (
     queue        text NOT NULL,
     day          date NOT NULL,
+    -- Empty for what came straight through NATS, and for stored bytes, which are the queue's.
+    token        text NOT NULL DEFAULT '',
     jobs         bigint NOT NULL DEFAULT 0,
     cpu_ms       double precision NOT NULL DEFAULT 0,
     sandbox_s    double precision NOT NULL DEFAULT 0,
     -- The last figure that was measured on that day.
     stored_bytes bigint NOT NULL DEFAULT 0,
-    PRIMARY KEY (queue, day)
+    PRIMARY KEY (queue, day, token)
 );
 
 -- Use that has yet to be added to the table above. Commits only append here, so none waits for another.
 CREATE TABLE sandpit_usage_entries (
     queue     text NOT NULL,
     day       date NOT NULL,
+    token     text NOT NULL DEFAULT '',
     jobs      integer NOT NULL DEFAULT 0,
     cpu_ms    double precision NOT NULL DEFAULT 0,
     sandbox_s double precision NOT NULL DEFAULT 0
@@ -32,22 +35,23 @@ GROUP BY queue, day;
 -- A trigger also counts what workers of earlier releases commit. The CPU time of a command is part of its sandbox's.
 CREATE FUNCTION sandpit_count_job() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO sandpit_usage_entries (queue, day, jobs, cpu_ms)
-    VALUES (NEW.queue, NEW.finished_at AT TIME ZONE 'UTC', 1, CASE WHEN NEW.sandbox IS NULL THEN greatest(NEW.cpu_ms, 0) ELSE 0 END);
+    INSERT INTO sandpit_usage_entries (queue, token, day, jobs, cpu_ms)
+    VALUES (NEW.queue, coalesce(NEW.token, ''), NEW.finished_at AT TIME ZONE 'UTC', 1,
+            CASE WHEN NEW.sandbox IS NULL THEN greatest(NEW.cpu_ms, 0) ELSE 0 END);
     RETURN NULL;
 END $$;
 -- +goose StatementEnd
 
 -- +goose StatementBegin
 -- Shares a sandbox's CPU time, and the span if it ran, among the days of that span.
-CREATE FUNCTION sandpit_count_span(of_queue text, since timestamptz, until timestamptz, used_ms double precision, ran boolean)
+CREATE FUNCTION sandpit_count_span(of_queue text, of_token text, since timestamptz, until timestamptz, used_ms double precision, ran boolean)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     first timestamp := since AT TIME ZONE 'UTC';
     last  timestamp := greatest(until, since + interval '1 microsecond') AT TIME ZONE 'UTC';
 BEGIN
-    INSERT INTO sandpit_usage_entries (queue, day, cpu_ms, sandbox_s)
-    SELECT of_queue, midnight, used_ms * seconds / extract(epoch FROM last - first), CASE WHEN ran THEN seconds ELSE 0 END
+    INSERT INTO sandpit_usage_entries (queue, token, day, cpu_ms, sandbox_s)
+    SELECT of_queue, coalesce(of_token, ''), midnight, used_ms * seconds / extract(epoch FROM last - first), CASE WHEN ran THEN seconds ELSE 0 END
     FROM generate_series(date_trunc('day', first), last, '1 day') AS midnight,
          extract(epoch FROM least(last, midnight + '1 day') - greatest(first, midnight)) AS seconds;
 END $$;
@@ -64,7 +68,7 @@ BEGIN
     END IF;
     NEW.counted_at := greatest(clock_timestamp(), OLD.counted_at);
     IF ran OR NEW.cpu_ms > OLD.cpu_ms THEN
-        PERFORM sandpit_count_span(OLD.queue, OLD.counted_at, NEW.counted_at, greatest(NEW.cpu_ms - OLD.cpu_ms, 0), ran);
+        PERFORM sandpit_count_span(OLD.queue, OLD.token, OLD.counted_at, NEW.counted_at, greatest(NEW.cpu_ms - OLD.cpu_ms, 0), ran);
     END IF;
     RETURN NEW;
 END $$;
@@ -167,7 +171,7 @@ CREATE TRIGGER count_usage AFTER UPDATE OF finished_at ON sandpit_jobs
 FOR EACH ROW WHEN (OLD.finished_at IS NULL AND NEW.finished_at IS NOT NULL) EXECUTE FUNCTION sandpit_count_job();
 
 -- Earlier pauses left no record, so a sandbox counts as having run for all of its life so far.
-SELECT sandpit_count_span(queue, started_at, coalesce(ended_at, now()), cpu_ms, true) FROM sandpit_sandboxes WHERE started_at IS NOT NULL;
+SELECT sandpit_count_span(queue, token, started_at, coalesce(ended_at, now()), cpu_ms, true) FROM sandpit_sandboxes WHERE started_at IS NOT NULL;
 
 -- Its use up to this time has been counted.
 ALTER TABLE sandpit_sandboxes ADD COLUMN counted_at timestamptz NOT NULL DEFAULT now();
