@@ -76,7 +76,7 @@ func TestSecretsAreAddedAtTheProxy(t *testing.T) {
 	shell.Pipe(apiKey, "secret", "set", "FAR", "--host", "far.test", "--header", "x-api-key").Want(0)
 	run := func(t *testing.T, language, code string, flags ...string) jobs.Result {
 		t.Helper()
-		return resultOf(dev.Shell(t).Run(append([]string{"run", "--json", "--timeout=300", "-l", language, "-e", "HOST=" + host, "-c", code}, flags...)...))
+		return resultOf(dev.Shell(t).Run(append([]string{"run", "--json", "--timeout=120", "-l", language, "-e", "HOST=" + host, "-c", code}, flags...)...))
 	}
 	want := func(t *testing.T, result jobs.Result, stdout string) {
 		t.Helper()
@@ -142,7 +142,8 @@ print(requests.get(url, auth=("me", os.environ["TOKEN"])).text, end="")`, "--sec
 	t.Run("a live sandbox follows changes", func(t *testing.T) {
 		shell := dev.Shell(t)
 		shell.Run("sandbox", "create", "--id=box", "-l", "bash", "--secret=KEY", "--memory-mb=128", "--disk-mb=64").Want(0)
-		const ask = `curl -sS https://$HOST -H "x-api-key: $KEY" 2>&1`
+		// Once no secret names localhost, that is the sandbox's own again, unless curl is told otherwise.
+		const ask = `curl -sS --noproxy '' https://$HOST -H "x-api-key: $KEY" 2>&1`
 		await := func(text string) string { return fmt.Sprintf("until %s | grep -o %s; do sleep 0.2; done", ask, text) }
 		want(t, run(t, "bash", ask, "--sandbox=box", "--context=shell"), "bearer= basic= key=api\n")
 		fork := strings.TrimSpace(shell.Run("sandbox", "fork", "box").Want(0).Stdout)
