@@ -25,7 +25,7 @@ func (s *Store) QueueRecords(ctx context.Context, queue string) (QueueRecords, e
 		       (SELECT count(*) FROM sandpit_jobs WHERE queue = $1 AND finished_at IS NOT NULL),
 		       (SELECT count(*) FROM sandpit_snapshots WHERE queue = $1),
 		       (SELECT count(DISTINCT name) FROM sandpit_templates WHERE queue = $1),
-		       0::bigint,
+		       (SELECT count(*) FROM sandpit_secrets WHERE queue = $1),
 		       (SELECT count(*) FROM sandpit_tokens WHERE $1 = ANY (queues) AND revoked_at IS NULL AND coalesce(expires_at > now(), true))`, queue)
 }
 
@@ -58,7 +58,7 @@ func (s *Store) QueueWork(ctx context.Context, queue string) ([]QueueWork, error
 
 // queueTables have a queue's rows, which others follow by their keys. What holds layers comes before the layers.
 var queueTables = []string{
-	"sandpit_sandboxes", "sandpit_snapshots", "sandpit_templates", "sandpit_template_steps", "sandpit_template_names",
+	"sandpit_secrets", "sandpit_sandboxes", "sandpit_snapshots", "sandpit_templates", "sandpit_template_steps", "sandpit_template_names",
 	"sandpit_jobs", "sandpit_builds", "sandpit_layer_holders", "sandpit_layers", "sandpit_deadlines", "sandpit_queues",
 }
 

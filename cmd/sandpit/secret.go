@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strings"
 	"time"
 
@@ -72,15 +71,11 @@ func (c *secretSetCommand) Run(ctx context.Context, p *app.Process, parent *secr
 	if err != nil {
 		return err
 	}
-	queues, err := servers.Store.QueueSettings(ctx)
-	if err != nil {
+	if err := warnOfUnknownQueues(ctx, p, servers.Store, []string{secret.Queue}); err != nil {
 		return err
 	}
 	if err := vault.Set(ctx, secret, value); err != nil {
 		return err
-	}
-	if !slices.ContainsFunc(queues, func(queue store.QueueSettings) bool { return queue.Queue == secret.Queue }) && secret.Queue != jobs.DefaultQueue {
-		p.Note("there is no queue %s yet", secret.Queue)
 	}
 	return p.Println("set " + secret.Name)
 }

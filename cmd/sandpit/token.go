@@ -117,7 +117,7 @@ func warnOfUnknownQueues(ctx context.Context, p *app.Process, database *store.St
 	for _, queue := range unknown {
 		// A bad name is refused with the token.
 		if jobs.CheckQueue(queue) == nil {
-			p.Note("there is no queue %s, so the token's jobs for it are refused until `sandpit queue create %[1]s` makes it", queue)
+			p.Note("there is no queue %s, so its jobs are refused until `sandpit queue create %[1]s` makes it", queue)
 		}
 	}
 	return err

@@ -119,12 +119,9 @@ func (a *Admin) Create(ctx context.Context, queue string, change Change) (Queue,
 	return a.Get(ctx, queue)
 }
 
-// Ensure makes or resizes the queues that a SANDPIT_QUEUES names; its patterns make none. Then it registers every queue that NATS has.
-func (a *Admin) Ensure(ctx context.Context, list []string, topology broker.Topology) error {
-	for _, queue := range list {
-		if jobs.CheckQueue(queue) != nil {
-			continue
-		}
+// Ensure makes or resizes the named queues, and then registers every queue that NATS has.
+func (a *Admin) Ensure(ctx context.Context, names []string, topology broker.Topology) error {
+	for _, queue := range names {
 		settings, err := a.Store.QueueSettingsOf(ctx, queue)
 		if err != nil && !errors.Is(err, store.ErrNotFound) {
 			return err

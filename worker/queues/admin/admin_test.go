@@ -145,7 +145,7 @@ func TestTheWorkersOfAQueue(t *testing.T) {
 
 func TestEnsureRegistersWhatNATSHas(t *testing.T) {
 	d := newDeployment(t)
-	must.Succeed(t, d.queues.Ensure(t.Context(), []string{"named", "team-*"}, broker.Topology{Small: true}))
+	must.Succeed(t, d.queues.Ensure(t.Context(), []string{"named"}, broker.Topology{Small: true}))
 	if got := d.column(t, `SELECT queue FROM sandpit_queue_settings ORDER BY 1`); !slices.Equal(got, []string{"default", "named"}) {
 		t.Errorf("registered: %s", got)
 	}

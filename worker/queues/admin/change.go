@@ -34,7 +34,7 @@ func (s Setting[T]) apply(to *T) {
 // Change is what an operator asks of a queue. As JSON, an absent field stays as it is, and null clears one.
 type Change struct {
 	Weight       Setting[int]      `json:"weight,omitempty" doc:"Its share of a worker's turns while other queues have jobs waiting too."`
-	EgressAllow  Setting[[]string] `json:"egress_allow,omitempty" doc:"The hosts that its jobs may ask for, among those that the workers allow. An empty list allows none."`
+	EgressAllow  Setting[[]string] `json:"egress_allow,omitempty" doc:"The hosts that its jobs may ask for, in place of each worker's own list. An empty list allows none."`
 	MaxRunning   Setting[int]      `json:"max_running,omitempty" doc:"The most jobs that run at once, on all workers together."`
 	MaxSandboxes Setting[int]      `json:"max_sandboxes,omitempty" doc:"The same for live sandboxes."`
 	CPUSPerDay   Setting[int64]    `json:"cpu_s_per_day,omitempty" doc:"The CPU seconds that it may use in a day of UTC."`

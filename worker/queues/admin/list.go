@@ -5,13 +5,13 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"path"
 	"slices"
 	"strings"
 
 	"github.com/sandpit-run/sandpit/jobs"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker/plan"
+	"github.com/sandpit-run/sandpit/worker/queues"
 )
 
 // Queue is a queue as its operator and its tenant see it. A setting that is nil is not set.
@@ -145,8 +145,5 @@ func (w worker) names(queue string) bool {
 }
 
 func (w worker) matches(queue string) bool {
-	return slices.ContainsFunc(w.list(), func(pattern string) bool {
-		matched, _ := path.Match(pattern, queue) // The worker has checked it.
-		return matched
-	})
+	return slices.ContainsFunc(w.list(), func(pattern string) bool { return queues.Matches(pattern, queue) })
 }

@@ -30,15 +30,15 @@ INSERT INTO sandpit_template_names VALUES ('%[1]s', 'shop', 1);
 INSERT INTO sandpit_templates VALUES ('%[1]s', 'shop', 1, '', '', '{}', '', '', '[]', '[]', 1, '');
 INSERT INTO sandpit_template_steps VALUES ('%[1]s', 'k', '[]', '[]', 1);
 INSERT INTO sandpit_snapshots VALUES ('%[1]s', 'snap', 'box', 'files', '', '{}', now(), now() + interval '1 day');
-INSERT INTO sandpit_usage (queue, day, jobs) VALUES ('%[1]s', '2030-01-31', 7);
-INSERT INTO sandpit_usage_entries (queue, day, jobs) VALUES ('%[1]s', '2030-01-31', 1)`
+INSERT INTO sandpit_secrets VALUES ('%[1]s', 'KEY', '{}', 'X-Key', false, '');
+INSERT INTO sandpit_usage (queue, day, jobs) VALUES ('%[1]s', '2030-01-31', 7)`
 
-// tablesWith finds the tables by their columns, so a new one cannot be forgotten.
+// tablesWith finds the tables by their columns, so a new one cannot be forgotten. Those of usage are left out.
 func (d deployment) tablesWith(t *testing.T, queue string) (with, without []string) {
 	t.Helper()
 	for _, table := range d.column(t, `
 		SELECT table_name::text FROM information_schema.columns JOIN information_schema.tables USING (table_schema, table_name)
-		WHERE table_schema = current_schema() AND table_type = 'BASE TABLE' AND column_name = 'queue' ORDER BY 1`) {
+		WHERE table_schema = current_schema() AND table_type = 'BASE TABLE' AND column_name = 'queue' AND table_name NOT LIKE 'sandpit_usage%' ORDER BY 1`) {
 		if len(d.column(t, `SELECT queue FROM `+table+` WHERE queue = $1 LIMIT 1`, queue)) > 0 {
 			with = append(with, table)
 		} else {
@@ -73,7 +73,7 @@ func TestARemovalThatIsCutShortIsFinishedAndLeavesOnlyUsage(t *testing.T) {
 
 	no := errors.New("no")
 	held, err := d.queues.Remove(ctx, "acme", func(admin.Holdings) error { return no })
-	want := store.QueueRecords{LiveSandboxes: 1, FinishedJobs: 2500, Snapshots: 1, Templates: 1, Tokens: 2}
+	want := store.QueueRecords{LiveSandboxes: 1, FinishedJobs: 2500, Snapshots: 1, Templates: 1, Secrets: 1, Tokens: 2}
 	if _, empty := d.tablesWith(t, "acme"); !errors.Is(err, no) || held.QueueRecords != want || held.WaitingJobs != 1 || held.StoredBytes == 0 || len(empty) > 0 {
 		t.Fatalf("it holds %s, and has no rows in %s: %v", held, empty, err)
 	}
@@ -94,11 +94,14 @@ func TestARemovalThatIsCutShortIsFinishedAndLeavesOnlyUsage(t *testing.T) {
 
 	_, err = d.queues.Remove(ctx, "acme", yes)
 	must.Succeed(t, err)
-	if left, _ := d.tablesWith(t, "acme"); !slices.Equal(left, []string{"sandpit_usage", "sandpit_usage_entries"}) || len(d.streams(t, "acme")) > 0 {
+	if left, _ := d.tablesWith(t, "acme"); len(left) > 0 || len(d.streams(t, "acme")) > 0 {
 		t.Errorf("it has left rows in %s, and the streams %s", left, d.streams(t, "acme"))
 	}
 	if _, emptied := d.tablesWith(t, "neighbour"); len(emptied) > 0 || len(d.streams(t, "neighbour")) != 8 {
 		t.Errorf("its neighbour has lost its rows in %s, and has the streams %s", emptied, d.streams(t, "neighbour"))
+	}
+	if billed := d.column(t, `SELECT jobs::text FROM queue_usage WHERE queue = 'acme' AND day = '2030-01-31'`); !slices.Equal(billed, []string{"7"}) {
+		t.Errorf("its usage is %s", billed)
 	}
 	if live := d.column(t, `SELECT id || queues::text FROM sandpit_tokens WHERE revoked_at IS NULL ORDER BY 1`); !slices.Equal(live, []string{"other{neighbour}", "shared{neighbour}"}) {
 		t.Errorf("the live tokens are %s", live)
