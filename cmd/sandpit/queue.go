@@ -48,7 +48,7 @@ func (c *queueCommand) connect(ctx context.Context, p *app.Process) (context.Con
 type queueSettingFlags struct {
 	Name         string    `arg:"" help:"The queue's name: 1 to 64 of A-Z a-z 0-9 _ -."`
 	Weight       int       `min:"1" placeholder:"N" help:"Its share of a worker's turns while other queues have jobs waiting too; by default the worker's own for it."`
-	EgressAllow  allowFlag `placeholder:"HOSTS" help:"The hosts that its jobs may ask for, or none. It can only narrow what a worker allows, which is the default."`
+	EgressAllow  allowFlag `placeholder:"HOSTS" help:"The hosts that its jobs may ask for, or none. It takes the place of each worker's own list, which is the default."`
 	MaxRunning   int       `min:"1" placeholder:"N" help:"The most jobs that run at once, on all workers together. More wait."`
 	MaxSandboxes int       `min:"1" placeholder:"N" help:"The same for live sandboxes."`
 	CPUSPerDay   int64     `name:"cpu-s-per-day" min:"1" placeholder:"SECONDS" help:"The CPU time that it may use in a day of UTC. Beyond it, work is refused."`
