@@ -17,6 +17,7 @@ import (
 	"github.com/sandpit-run/sandpit/runtimes"
 	"github.com/sandpit-run/sandpit/store"
 	"github.com/sandpit-run/sandpit/worker"
+	"github.com/sandpit-run/sandpit/worker/queues/admin"
 )
 
 const listing = `find . ! -type d -printf '%p %m %T@ %l %s\n' | sort`
@@ -24,11 +25,22 @@ const listing = `find . ! -type d -printf '%p %m %T@ %l %s\n' | sort`
 // The files in testdata/14233cb are what the program built at that commit wrote. If a test fails, mend the code and leave them.
 func TestTheJobsOf14233cbAreFoundWholeAndRunOnce(t *testing.T) {
 	const release, schema = "14233cb", 5
-	r, ctx := rig.Open(t, restoreStreams(t, release), restoreDatabase(t, release, schema)), t.Context()
+	r, ctx := rig.Open(t, restoreStreams(t, release, "tenant"), restoreDatabase(t, release, schema)), t.Context()
 	testenv.Image(t, "bash")
 	published, err := r.Broker.JetStream().Stream(ctx, "SANDPIT_RESULTS_default")
 	must.Succeed(t, err)
-	r.Worker(t, worker.Config{Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 1})
+	// Only NATS knows of the queue "tenant".
+	listed, err := (&admin.Admin{Broker: r.Broker, Store: r.Store}).List(ctx, func(string) bool { return true })
+	if err != nil || len(listed) != 2 || listed[0].Queue != "default" || listed[1].Queue != "tenant" {
+		t.Errorf("the queues are %+v: %v", listed, err)
+	}
+	waiting := r.Start(t, jobs.Job{Queue: "tenant", Language: "bash", Code: "echo served"})
+	r.Worker(t, worker.Config{
+		Runtimes: []runtimes.Runtime{testenv.Engine(t).Runtime(runtimes.Docker)}, Slots: 1, Queues: []worker.Queue{{Name: "*", Weight: 1}},
+	})
+	if result := waiting(); result.Stdout != "served\n" {
+		t.Errorf("the job of a queue that only a pattern matches gave %+v", result)
+	}
 
 	for line := range strings.Lines(string(frozen(t, release+"/jobs.txt"))) {
 		id, body, _ := strings.Cut(strings.TrimSuffix(line, "\n"), " ")
@@ -101,6 +113,10 @@ func TestMigratingChangesNoViewAndAdmitsTheReplicasOf14233cb(t *testing.T) {
 		if got := column(query); len(want) == 0 || !slices.Equal(got, want) {
 			t.Errorf("%s:\n got %q\nwant %q", query, got, want)
 		}
+	}
+	used, recorded := column(`SELECT ROW(sum(jobs), round(sum(cpu_ms)))::text FROM queue_usage`), column(`SELECT ROW(count(finished_at), round(sum(cpu_ms)))::text FROM job_history`)
+	if !slices.Equal(used, recorded) {
+		t.Errorf("the jobs and CPU time in queue_usage are %s, and in the history %s", used, recorded)
 	}
 	var oldest int
 	if err := conn.QueryRow(ctx, `SELECT oldest_version FROM sandpit_compatibility`).Scan(&oldest); err != nil || oldest > schema || len(before) != 5 {

@@ -1,6 +1,7 @@
 package upgrade_test
 
 import (
+	"bytes"
 	"database/sql"
 	"encoding/json"
 	"os"
@@ -57,10 +58,19 @@ type frozenMessage struct {
 }
 
 // restoreStreams uses a plain client, and gives each message the sequence that it had.
-func restoreStreams(t *testing.T, release string) (url string) {
+// Each further queue gets the same streams, empty.
+func restoreStreams(t *testing.T, release string, further ...string) (url string) {
 	t.Helper()
 	var streams []frozenStream
-	must.Succeed(t, json.Unmarshal(frozen(t, release+"/streams.json"), &streams))
+	text := frozen(t, release+"/streams.json")
+	must.Succeed(t, json.Unmarshal(text, &streams))
+	for _, queue := range further {
+		var copies []frozenStream
+		must.Succeed(t, json.Unmarshal(bytes.ReplaceAll(text, []byte("default"), []byte(queue)), &copies))
+		for _, stream := range copies {
+			streams = append(streams, frozenStream{Config: stream.Config, Consumers: stream.Consumers})
+		}
+	}
 	url = testenv.NATS(t)
 	conn, err := nats.Connect(url, nats.Timeout(testenv.Patience))
 	must.Succeed(t, err)
