@@ -99,22 +99,11 @@ func readSecret(ctx context.Context, console terminal.Console) (string, error) {
 		defer func() { _ = term.Restore(int(file.Fd()), state) }()
 		read = func() (string, error) { return readUnseen(file, console.Stderr) }
 	}
-	var value string
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		value, err = read()
-		done <- err
-	}()
-	select {
-	case err := <-done:
-		if err != nil {
-			return "", fmt.Errorf("read the value from stdin: %w", err)
-		}
-		return value, secrets.CheckValue(value)
-	case <-ctx.Done():
-		return "", context.Cause(ctx)
+	value, err := terminal.Interruptible(ctx, read)
+	if err != nil {
+		return "", fmt.Errorf("read the value from stdin: %w", err)
 	}
+	return value, secrets.CheckValue(value)
 }
 
 // readUnseen reads a line from a terminal in raw mode.
