@@ -31,8 +31,14 @@ func manyQueues(ctx context.Context, s *stack) error {
 	if err := s.addQueues(ctx, worker, queues-1); err != nil {
 		return err
 	}
-	// A new queue is active for its first ten seconds or so.
-	pause(ctx, 15*time.Second)
+	// A queue is active for ten seconds or so after it is made, and after each job.
+	const untilIdle = 13 * time.Second
+	pause(ctx, untilIdle)
+	firstBash, err := paced(ctx, few, slowly, s.sandpit(bashEcho.inQueues(0), nil))
+	if err != nil {
+		return err
+	}
+	pause(ctx, untilIdle)
 	label := fmt.Sprint(queues, " queues")
 	s.idleCPU(ctx, worker, label, s.window(30*time.Second), atMost(2))
 	s.record(label+": worker's memory", worker.residentMB(), "MB")
@@ -49,6 +55,7 @@ func manyQueues(ctx context.Context, s *stack) error {
 		return err
 	}
 	s.record("bash, 1 queue: p50", oneBash.median(), "ms")
+	s.record("bash, a queue's first job ever: p50", firstBash.median(), "ms")
 	s.record("bash, a long idle queue: p50", idleBash.median(), "ms")
 	s.record("bash, a long idle queue / 1 queue", idleBash.median()/oneBash.median(), "x", atMost(1.2))
 	idlePython, err := paced(ctx, s.count(10), 2*slowly, s.sandpit(pythonPrint.inQueues(few), nil))

@@ -222,7 +222,7 @@ func (m *Metrics) QueuesChanged(added, removed []string) {
 	for _, queue := range removed {
 		labels := prometheus.Labels{"queue": queue}
 		m.latency.DeletePartialMatch(labels)
-		for _, counter := range []*prometheus.CounterVec{m.jobs, m.retries, m.steps, m.limitHits, m.cpu, m.throttled, m.changes} {
+		for _, counter := range []*prometheus.CounterVec{m.jobs, m.retries, m.steps, m.limitHits, m.cpu, m.throttled, m.refusals, m.changes} {
 			counter.DeletePartialMatch(labels)
 		}
 	}
