@@ -257,6 +257,11 @@ func TestALiveSandboxKeepsItsHomeInItsRoot(t *testing.T) {
 	first.want(t, `echo a >~/a; (while :; do echo >~/busy; sleep 0.01; done) >/dev/null 2>&1 & until test -e ~/busy; do sleep 0.01; done`, "")
 	first.wantChanges(t, runtimes.TreeRoot, "tmp/ tmp/home/ tmp/home/a tmp/home/busy")
 	first.want(t, `echo b >~/b`, "")
+	must.Succeed(t, first.FilesAs("").SetAttributes(t.Context(), runtimes.HomeDir+"/b", "user.", map[string]string{"mark": "kept"}))
 	spec.Storage.Root = layersOf(first.wantChanges(t, runtimes.TreeRoot, "tmp/ tmp/home/ tmp/home/a tmp/home/b tmp/home/busy"))
-	startSavable(t, runtime, spec).want(t, `echo c >>~/b; cat ~/a ~/b`, "a\nb\nc\n")
+	second := startSavable(t, runtime, spec)
+	second.want(t, `echo c >>~/b; cat ~/a ~/b`, "a\nb\nc\n")
+	if got, err := second.FilesAs("").Attributes(t.Context(), runtimes.HomeDir+"/b", "user."); err != nil || got["mark"] != "kept" {
+		t.Errorf("the copy's file has the attributes %v (%v)", got, err)
+	}
 }

@@ -201,6 +201,16 @@ func (d *differ) file(header *tar.Header, info unix.Stat_t, inLower bool) error 
 
 // add writes an entry, with the size of what it hides, from which a workspace's size follows without a look at all of it.
 func (d *differ) add(header *tar.Header, content io.Reader, hides bool) error {
+	if d.out.options.hasAttributes(header) {
+		file, err := open(d.merged, header.Name)
+		if err != nil {
+			return err
+		}
+		header.PAXRecords, err = readAttributes(file, d.out.buffer)
+		if err = errors.Join(err, file.Close()); err != nil {
+			return err
+		}
+	}
 	if hides && d.out.options.Tree == runtimes.TreeWorkspace {
 		hidden, err := d.lowerBytes(header.Name)
 		if err != nil {

@@ -92,6 +92,10 @@ func TestUnpackDropsWhatALayerMayNotHold(t *testing.T) {
 	needRoot(t)
 	opaque := folder("./a/")
 	opaque.PAXRecords = map[string]string{"SCHILY.xattr.trusted.overlay.opaque": "y", "SCHILY.xattr.user.overlay.redirect": "/etc"}
+	for _, name := range []string{"overlay.opaque", "%6Fverlay.opaque", "", "%00", "%zz", strings.Repeat("a", 251)} {
+		opaque.PAXRecords["SANDPIT.user."+name] = "y"
+	}
+	opaque.PAXRecords["SANDPIT.user.overlarge"] = strings.Repeat("a", 70000)
 	packed := pack(t, folder("./"), opaque,
 		tar.Header{Name: "a/disk", Typeflag: tar.TypeBlock, Devmajor: 8}, tar.Header{Name: "a/memory", Typeflag: tar.TypeChar, Devmajor: 1, Devminor: 1},
 		tar.Header{Name: "a/pipe", Typeflag: tar.TypeFifo}, tar.Header{Name: "sudo", Mode: 0o4755, Gid: 1 << 20})
@@ -100,13 +104,27 @@ func TestUnpackDropsWhatALayerMayNotHold(t *testing.T) {
 		check(t, layer.Unpack(bytes.NewReader(packed), dir, options))
 		attributes := make([]byte, 1024)
 		_, err := unix.Listxattr(dir+"/a", attributes)
-		if found := describe(t, dir, true); err != nil || len(found) != 2 || bytes.Contains(attributes, []byte("overlay")) {
+		if found := describe(t, dir, true); err != nil || len(found) != 2 || bytes.Contains(attributes, []byte("overlay")) || bytes.Contains(attributes, []byte("user.")) {
 			t.Errorf("%s: left %v with the attributes %q (%v)", options.Tree, found, bytes.Trim(attributes, "\x00"), err)
 		}
 		var info unix.Stat_t
 		if check(t, unix.Stat(dir+"/sudo", &info)); [3]uint32{info.Mode & 0o7777, info.Uid, info.Gid} != want {
 			t.Errorf("%s: mode %o of %d:%d, want %v", options.Tree, info.Mode, info.Uid, info.Gid, want)
 		}
+	}
+}
+
+func TestAttributesAreKeptAsFarAsOneBlockHoldsThem(t *testing.T) {
+	needRoot(t)
+	marked, dir := file("marked"), t.TempDir()
+	marked.PAXRecords = map[string]string{}
+	// On ext4, the first and the last fill a block exactly.
+	for name, length := range map[string]int{"a": 4000, "b": 21, "c": 20} {
+		marked.PAXRecords["SANDPIT.user."+name] = strings.Repeat(name, length)
+	}
+	check(t, layer.Unpack(bytes.NewReader(pack(t, marked)), dir, ofRoot))
+	if got := attributesOf(t, dir+"/marked"); len(got) != 2 || len(got["user.a"]) != 4000 || len(got["user.c"]) != 20 {
+		t.Errorf("kept %.30q", got)
 	}
 }
 

@@ -42,7 +42,7 @@ var errManyLinks = &runtimes.ExportError{Problem: fmt.Sprintf("the names of its 
 
 // Options say what a layer is of, and bound it. Past a bound, the error matches runtimes.ErrTooLarge.
 type Options struct {
-	// Tree decides what is kept. The root has owners and setuid bits, while all of a workspace is runtimes.UID's.
+	// Tree decides what is kept. The root has owners, setuid bits and users' extended attributes, while all of a workspace is runtimes.UID's.
 	Tree runtimes.Tree
 	// MaxBytes bounds each stream. A sparse file counts at its full length.
 	MaxBytes int64
@@ -100,6 +100,9 @@ func (o Options) keep(from *tar.Header) *tar.Header {
 	if o.Tree == runtimes.TreeRoot {
 		header.Mode, header.Uid, header.Gid = from.Mode&0o7777, knownID(from.Uid), knownID(from.Gid)
 	}
+	if o.hasAttributes(from) {
+		header.PAXRecords = keepAttributes(from.PAXRecords)
+	}
 	switch from.Typeflag {
 	case tar.TypeReg:
 		header.Size = from.Size
@@ -122,6 +125,9 @@ func (o Options) count(size *Size, header *tar.Header) error {
 		return &runtimes.ExportError{Problem: fmt.Sprintf("it has more than %d files and folders", most)}
 	}
 	size.Entries++
+	if o.hasAttributes(header) && len(header.PAXRecords) > 0 {
+		size.Bytes += runtimes.Footprint(attributeRoom)
+	}
 	if size.Bytes += runtimes.Footprint(header.Size); header.Typeflag == tar.TypeSymlink {
 		size.Bytes += linkFootprint(int64(len(header.Linkname)))
 	}
@@ -305,9 +311,11 @@ func (w *writer) leaveFor(name string) {
 func (w *writer) add(header *tar.Header, content io.Reader) error {
 	w.leaveFor(header.Name)
 	for _, entry := range append(w.waiting, header) {
-		records := entry.PAXRecords
-		entry = w.options.keep(entry)
-		entry.PAXRecords = records
+		// Only a workspace's entries have this record, and they have no other.
+		hidden, hides := entry.PAXRecords[hidesRecord]
+		if entry = w.options.keep(entry); hides {
+			entry.PAXRecords = map[string]string{hidesRecord: hidden}
+		}
 		// A huge sparse file is refused before a gigabyte of its zeros has been sent.
 		if entry.Size > w.left-blockBytes {
 			return runtimes.ErrTooLarge

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"io"
+	"maps"
 	"os"
 )
 
@@ -201,7 +202,7 @@ func (m *merger) write(layer int, shown entry) error {
 		if err != nil {
 			return err
 		}
-		first.Name, first.PAXRecords = shown.Name, nil
+		first.Name = shown.Name
 		header, shown.content = *first, waiting
 	}
 	if file != nil {
@@ -298,7 +299,7 @@ func equal(a, b entry, bufferA, bufferB []byte) (bool, error) {
 	if a.Typeflag == tar.TypeLink {
 		return true, nil
 	}
-	if a.Size != b.Size || !a.ModTime.Equal(b.ModTime) || a.Mode != b.Mode || a.Uid != b.Uid || a.Gid != b.Gid {
+	if a.Size != b.Size || !a.ModTime.Equal(b.ModTime) || a.Mode != b.Mode || a.Uid != b.Uid || a.Gid != b.Gid || !maps.Equal(a.PAXRecords, b.PAXRecords) {
 		return false, nil
 	}
 	for left := a.Size; left > 0; left -= int64(len(bufferA)) {

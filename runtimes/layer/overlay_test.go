@@ -111,7 +111,7 @@ func describe(t *testing.T, dir string, owners bool) map[string]string {
 		name, stat := full[len(dir)+1:], info.Sys().(*syscall.Stat_t)
 		line := fmt.Sprint(info.Mode().Type(), info.Mode().Perm(), info.ModTime().UnixNano())
 		if owners {
-			line += fmt.Sprint(" ", info.Mode(), stat.Uid, stat.Gid)
+			line += fmt.Sprint(" ", info.Mode(), stat.Uid, stat.Gid, attributesOf(t, full))
 		}
 		if target, err := os.Readlink(full); err == nil {
 			line += " -> " + target
@@ -127,6 +127,20 @@ func describe(t *testing.T, dir string, owners bool) map[string]string {
 		found[name] = line
 		return nil
 	}))
+	return found
+}
+
+func attributesOf(t *testing.T, file string) map[string]string {
+	found, buffer := map[string]string{}, make([]byte, 64<<10)
+	length, err := unix.Llistxattr(file, buffer)
+	check(t, err)
+	for name := range strings.SplitSeq(string(buffer[:length]), "\x00") {
+		if strings.HasPrefix(name, "user.") {
+			length, err := unix.Lgetxattr(file, name, buffer)
+			check(t, err)
+			found[name] = string(buffer[:length])
+		}
+	}
 	return found
 }
 
@@ -164,7 +178,11 @@ func scramble(random *rand.Rand, dir string, count int) {
 		at, other := somewhere(), somewhere()
 		info, err := os.Lstat(at)
 		plain := err != nil || info.IsDir() || info.Mode().IsRegular()
-		switch choice := random.IntN(20); {
+		switch choice := random.IntN(24); {
+		case choice >= 21:
+			_ = unix.Lsetxattr(at, []string{"user.a", "user.a=%\xff"}[random.IntN(2)], []byte("\x00\n")[:random.IntN(3)], 0)
+		case choice == 20:
+			_ = unix.Lremovexattr(at, "user.a")
 		case choice < 6 && plain:
 			_ = os.MkdirAll(filepath.Dir(at), 0o755)
 			_ = os.WriteFile(at, fmt.Appendf(nil, "%04d", random.IntN(10000)), 0o644)

@@ -118,8 +118,11 @@ func (u *unpacker) link(header *tar.Header) error {
 	return err
 }
 
-// finish sets the owner first, as that clears the setuid bit.
+// finish sets the owner before the mode, as it clears the setuid bit.
 func (u *unpacker) finish(header *tar.Header) error {
+	if err := writeAttributes(u.top, header); err != nil {
+		return err
+	}
 	modified, err := unix.TimeToTimespec(header.ModTime)
 	if err == nil {
 		err = unix.Fchownat(u.top, header.Name, header.Uid, header.Gid, unix.AT_SYMLINK_NOFOLLOW)

@@ -152,7 +152,7 @@ func testFiles(t *testing.T, box sandbox) {
 
 	box.want(t, 404, filesystem+"Stat", `{"path": "absent"}`, `"code":"not_found"`)
 	box.want(t, 400, filesystem+"Remove", `{}`, "path is required")
-	box.raw().with("X-Metadata-Long", strings.Repeat("a", 5000)).refuses(t, 400, "POST /files?path=absent", "", "4 KiB")
+	box.raw().with("X-Metadata-Long", strings.Repeat("a", 5000)).refuses(t, 400, "POST /files?path=absent", "", "4000 bytes")
 	box.refuses(t, 404, "GET /files?path=absent", "", "absent")
 	box.refuses(t, 400, "GET /files?path=tree", "", "")
 	box.refuses(t, 401, "GET /files?path=/etc/passwd&username=nobody-here", "", "nobody-here")

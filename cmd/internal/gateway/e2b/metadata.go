@@ -21,7 +21,8 @@ const (
 	notesFolder    = "/var/lib/e2b/metadata"
 	maxNoteBytes   = 64 << 10
 
-	maxMetadataBytes, maxReplyMetadataBytes = 4 << 10, 16 << 20
+	// A layer keeps a little more than this of a file's attributes, so a pause loses none.
+	maxMetadataBytes, maxReplyMetadataBytes = 4000, 16 << 20
 )
 
 // note holds only for the file as it was, since programs can replace that with another and leave the note.
@@ -44,7 +45,7 @@ func (v *visit) findNotes() bool {
 // sizeOf counts something for each entry too, as that takes room however short it is.
 func sizeOf(metadata map[string]string) (size int) {
 	for key, value := range metadata {
-		size += len(key) + len(value) + 16
+		size += len(key) + len(value) + 26
 	}
 	return size
 }

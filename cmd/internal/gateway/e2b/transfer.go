@@ -68,7 +68,7 @@ func upload(v *visit) (err error) {
 		}
 	}
 	if sizeOf(metadata) > maxMetadataBytes {
-		return invalid("a file's metadata may have up to %d KiB", maxMetadataBytes>>10)
+		return invalid("a file's metadata may have up to %d bytes", maxMetadataBytes)
 	}
 	files, name := []written{}, v.Query.Get("path")
 	kind, parameters, _ := mime.ParseMediaType(v.Request.Header.Get("Content-Type"))
