@@ -115,7 +115,7 @@ func (d deployment) build(t *testing.T, order, request string) (path, status str
 func (d deployment) testTemplates(t *testing.T) {
 	const hash = "0123456789abcdef"
 	var files []string
-	for _, name := range []string{"e2b-code-interpreter/formats.py", "e2b-code-interpreter/e2b_charts.py", "e2b-base/sudo.py"} {
+	for _, name := range []string{"e2b-code-interpreter/formats.py", "e2b-code-interpreter/e2b_charts.py", "e2b-base/sudo.py", "e2b-base/sudo.sh"} {
 		text, err := os.ReadFile(filepath.Join(testenv.Root(t), "runtimes/images/recipes", name))
 		must.Succeed(t, err)
 		files = append(files, "src/"+filepath.Base(name), string(text))

@@ -81,11 +81,11 @@ func (d deployment) testCommands(t *testing.T, box sandbox) {
 
 // testSudo has the stand-in of the default templates, whose images would take minutes to build.
 func testSudo(t *testing.T, box sandbox) {
-	box.as("root").start(t, "~user/my*/sudo.py --serve; touch /tmp/needless", "", "").pid(t)
-	box.run(t, "until [ -S /dev/sudo.socket -o -e /tmp/needless ]; do sleep 0.1; done")
+	box.as("root").start(t, "~user/my*/sudo.sh", "", "").pid(t)
+	box.run(t, "until [ -p /dev/sudo.wanted ]; do sleep 0.1; done; [ ! -e /dev/sudo.socket ]")
 	got := box.start(t, `cd /tmp; echo in | ~/my*/sudo.py sh -c 'cat; id -un; pwd; exit 5'`, "", "").rest(t)
 	contains(t, got.stdout+got.end, "in\nroot\n/tmp\n", `"exitCode":5`)
-	box.run(t, `[ -e /tmp/needless ] || [ "$(stat -c %U:%a /dev/sudo.socket)" = user:600 ]`)
+	box.run(t, `[ ! -e /dev/sudo.socket ] || [ "$(stat -c %U:%a /dev/sudo.socket)" = user:600 ]`)
 	box.as("root").run(t, "echo >/etc/sudoers.d/user")
 	equal(t, "sudo without its rule", box.run(t, "~/my*/sudo.py -n id -un || echo refused"), "refused\n")
 }

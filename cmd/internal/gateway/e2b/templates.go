@@ -166,7 +166,7 @@ func (a *API) chooseOrigin(ctx context.Context, sandbox *jobs.Sandbox, reference
 // sudoTag is that of the server which stands in for the setuid bit.
 const sudoTag = "e2b/sudo"
 
-// startSudo starts that server unless it runs. It ends by itself under a gVisor that has no need of it.
+// startSudo starts that server unless it runs. It only waits until a sudo needs it.
 func (a *API) startSudo(ctx context.Context, state jobs.SandboxState) error {
 	if state.Labels[labelSudo] != yes || state.Runtime != runtimes.GVisor {
 		return nil

@@ -1,8 +1,8 @@
 #!/usr/bin/python3 -IS
 """Stands in for sudo where the kernel ignores the setuid bit, as older releases of gVisor do.
 
-There the gateway starts this as root, with --serve. It then runs the real sudo for `user`, who may run anything anyway,
-with the caller's arguments, variables, folder and streams.
+There the gateway starts sudo.sh as root, which starts this with --serve. It then runs the real sudo for `user`, who may
+run anything anyway, with the caller's arguments, variables, folder and streams.
 """
 
 import marshal
@@ -15,6 +15,7 @@ import time
 SUDO = "/usr/bin/sudo"
 # Only root can write to this folder, and no snapshot of files keeps it.
 SOCKET = "/dev/sudo.socket"
+WANTED = "/dev/sudo.wanted"
 RULE = "/etc/sudoers.d/user"
 USER_ID = 1001
 PASSED_ON = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
@@ -79,12 +80,21 @@ def run_for(caller: socket.socket) -> None:
     caller.sendall(bytes([code if code >= 0 else 128 - code]))
 
 
+def wake_server() -> None:
+    try:
+        with open(os.open(WANTED, os.O_WRONLY | os.O_NONBLOCK), "wb") as wanted:
+            wanted.write(b"\n")
+    except OSError:
+        pass  # Nothing waits there yet, or the server is already starting.
+
+
 def ask() -> None:
     if os.getuid() != USER_ID or setuid_works():
         return
-    # A sandbox's first command can come before the server is up. A template's build has none.
+    # A template's build has no server.
     deadline = time.monotonic() + 10
     while not os.path.exists(SOCKET) and time.monotonic() < deadline:
+        wake_server()
         time.sleep(0.02)
     server = socket.socket(socket.AF_UNIX)
     if server.connect_ex(SOCKET) != 0:
