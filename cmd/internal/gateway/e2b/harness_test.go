@@ -65,17 +65,21 @@ func (c client) withKey(t *testing.T, r *rig.Rig, queue string) client {
 	return c.with("X-API-Key", access.E2BKey(secret))
 }
 
+func (c client) header() http.Header {
+	header := http.Header{"Content-Type": {"application/json"}}
+	for pair := range slices.Chunk(c.headers, 2) {
+		header.Set(pair[0], pair[1])
+	}
+	return header
+}
+
 // open sends "METHOD /path". The reply's body is closed at the test's end.
 func (c client) open(t *testing.T, line, body string) *http.Response {
 	t.Helper()
 	method, path, _ := strings.Cut(line, " ")
 	request, err := http.NewRequestWithContext(t.Context(), method, c.url+path, strings.NewReader(body))
 	must.Succeed(t, err)
-	request.Close = true
-	request.Header.Set("Content-Type", "application/json")
-	for pair := range slices.Chunk(c.headers, 2) {
-		request.Header.Set(pair[0], pair[1])
-	}
+	request.Close, request.Header = true, c.header()
 	request.Host = request.Header.Get("Host")
 	response, err := (&http.Client{Timeout: 2 * testenv.Patience}).Do(request)
 	must.Succeed(t, err)

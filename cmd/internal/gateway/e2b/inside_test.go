@@ -1,6 +1,7 @@
 package e2b_test
 
 import (
+	"cmp"
 	"compress/gzip"
 	"crypto/sha256"
 	"encoding/base64"
@@ -8,9 +9,13 @@ import (
 	"fmt"
 	"io"
 	"mime/multipart"
+	"net"
+	"os"
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/net/websocket"
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
@@ -251,13 +256,42 @@ pandas.DataFrame({"a": [1, None]})`
 		`{"label":"d","min":1.0,"first_quartile":2.0,"median":3.0,"third_quartile":4.0,"max":4.0,"outliers":[50.0]}`, `"data":{"a":[1.0,null]}`)
 }
 
-// echoServer answers with the request's path and headers.
+// echoServer answers with the request's path and headers. On a WebSocket, it sends each short message back.
 const echoServer = `exec python3 -uc '
+import base64, hashlib
 from http.server import *
 class Echo(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send_response(200); self.end_headers(); self.wfile.write(f"{self.path}\n{self.headers}".encode())
-server = HTTPServer(("127.0.0.1", 8000), Echo); print(); server.serve_forever()'`
+        if self.headers["Upgrade"] != "websocket":
+            self.send_response(200); self.end_headers(); self.wfile.write(f"{self.path}\n{self.headers}".encode())
+            return
+        proof = hashlib.sha1(self.headers["Sec-WebSocket-Key"].encode() + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest()
+        self.wfile.write(b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Accept: %s\r\n\r\n" % base64.b64encode(proof))
+        while head := self.rfile.read(6):
+            message = bytes(byte ^ head[2 + i % 4] for i, byte in enumerate(self.rfile.read(head[1] & 127)))
+            self.wfile.write(bytes([head[0], len(message)]) + message)
+server = ThreadingHTTPServer(("127.0.0.1", 8000), Echo); print(); server.serve_forever()'`
+
+// webSocket gives one that has had two messages echoed.
+func (c client) webSocket(t *testing.T) *websocket.Conn {
+	t.Helper()
+	address := strings.TrimPrefix(c.url, "http://")
+	conn, err := net.Dial("tcp", address)
+	must.Succeed(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	must.Succeed(t, conn.SetDeadline(time.Now().Add(testenv.Patience)))
+	config, err := websocket.NewConfig("ws://"+cmp.Or(c.header().Get("Host"), address), c.url)
+	must.Succeed(t, err)
+	config.Header = c.header()
+	socket, err := websocket.NewClient(config, conn)
+	must.Succeed(t, err)
+	for _, message := range []string{"one", "two"} {
+		var echo string
+		must.Succeed(t, websocket.Message.Send(socket, message), websocket.Message.Receive(socket, &echo))
+		equal(t, "the echo", echo, message)
+	}
+	return socket
+}
 
 func (d deployment) testPorts(t *testing.T, private sandbox) {
 	open := d.public.create(t, "base", `, "network": {"maskRequestHost": "masked:${PORT}"}`)
@@ -284,5 +318,12 @@ func (d deployment) testPorts(t *testing.T, private sandbox) {
 	byHost("49983", open).refuses(t, 401, "GET /files?path=/etc/passwd", "", "access token")
 	// A gateway that allows no public ports has none, whichever made the sandbox.
 	d.api.reach(open.connection).port("8000").with("E2B-Traffic-Access-Token", "").refuses(t, 403, "GET /", "", "traffic access token")
+
+	private.port("8000").webSocket(t)
+	byHost("8000", private).with("Connection", "Upgrade", "Upgrade", "websocket").refuses(t, 403, "GET /", "", "traffic access token")
+	socket := byHost("8000", open).webSocket(t)
 	d.api.want(t, 204, "DELETE "+open.route, "")
+	if _, err := socket.Read(make([]byte, 1)); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
+		t.Errorf("a WebSocket outlived its sandbox: %v", err)
+	}
 }
