@@ -64,7 +64,8 @@ func TestTheWire(t *testing.T) {
 			t.Fatalf("history is empty: %v", err)
 		}
 		for _, entry := range entries {
-			if entry.Token == nil {
+			// The test published that one's build itself.
+			if entry.Token == nil && !strings.Contains(asJSON(entry), `"template":"served.11:1"`) {
 				t.Errorf("%s has no token", asJSON(entry))
 			}
 		}
