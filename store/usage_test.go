@@ -170,3 +170,40 @@ func TestUsageBeginsWithTheHistoryThatIsThere(t *testing.T) {
 		t.Errorf("an idle queue has %+v, %v", got, err)
 	}
 }
+
+func TestReleasedLayersCountNoMore(t *testing.T) {
+	t.Parallel()
+	s, ctx := migrated(t), t.Context()
+	wantHeld := func(when string, want int64) {
+		t.Helper()
+		if held, err := s.HeldBytes(ctx, []string{"q"}); err != nil || held["q"] != want {
+			t.Errorf("%s: %v, %v; want %d", when, held, err, want)
+		}
+	}
+	add := func(holder store.Holder, bytes int64) store.Workspace {
+		layer := store.Layer{ID: fmt.Sprint(bytes), StoredBytes: bytes}
+		must.Succeed(t, s.AddLayer(ctx, holder, layer))
+		return store.Workspace{Layers: []store.Layer{layer}}
+	}
+	build, err := s.Claim(ctx, request("build", time.Hour))
+	must.Succeed(t, err)
+	built := add(build.Holder(), 1)
+	wantHeld("while a job runs", 1)
+	must.Succeed(t, s.SaveTemplateStep(ctx, "q", "step", store.Workspace{}, built))
+	_, err = s.AddTemplate(ctx, build, store.Template{Name: "t", Workspace: built.Layers})
+	must.Succeed(t, err)
+	must.Succeed(t, s.Commit(ctx, build, finished("build", ""), ""))
+
+	queuedSandbox(t, s, "q", "box")
+	add(store.SandboxHolder("q", "box"), 10)
+	_, err = s.AddSnapshot(ctx, "shot", jobs.Sandbox{Queue: "q", ID: "box"}, store.SavedSandbox{Files: add(store.SandboxHolder("q", "box"), 100)}, time.Hour)
+	must.Succeed(t, err)
+	wantHeld("with a layer that two hold", 111)
+	_, _, err = s.EndSandbox(ctx, "q", "box", -1, jobs.ReasonEnded, "")
+	must.Succeed(t, err)
+	wantHeld("after the sandbox's end", 101)
+	must.Succeed(t, s.RemoveSnapshot(ctx, "q", "shot"))
+	wantHeld("without the snapshot", 1)
+	ask(t, s, `DELETE FROM sandpit_templates`)
+	wantHeld("with only a cached step", 0)
+}

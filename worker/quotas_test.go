@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
@@ -106,8 +107,11 @@ func TestAProgramCannotHideItsCPUTime(t *testing.T) {
 			t.Parallel()
 			r := rig.New(t)
 			r.SetQuotas(t, store.QueueSettings{Queue: queue, CPUSPerDay: 1000})
-			r.Worker(t, onOwnHost(t, name))
-			job := bash("cancelled", `for i in {1..200000}; do :; done; echo on; sleep 1000`)
+			config := onOwnHost(t, name)
+			config.Grace = time.Millisecond
+			_, drain := r.Worker(t, config)
+			const spinThenSleep = `for i in {1..200000}; do :; done; echo on; sleep 1000`
+			job := bash("cancelled", spinThenSleep)
 			job.Limits = jobs.Limits{TimeoutS: 1000, CPUs: 1}
 			wait := r.Start(t, job)
 			awaitOutput(t, r, job.ID)
@@ -118,11 +122,21 @@ func TestAProgramCannotHideItsCPUTime(t *testing.T) {
 				t.Errorf("a cancelled job was charged %.0f ms", first)
 			}
 
-			job.ID, job.Code = "orphan", `mkfifo done; ( (for i in {1..200000}; do :; done; echo >done; sleep 1000) & ); read <done`
+			// A child whose parent ignores its end adds nothing to that parent's times.
+			job.ID, job.Code = "unwaited", `perl -e '$SIG{CHLD} = "IGNORE"; unless (fork) { $n++ for 1 .. 3e7; exit } wait'`
 			result := r.Run(t, job)
 			want(t, result, jobs.StatusSucceeded, "", "")
-			if charged := cpuCharged(t, r) - first; charged < 50 || charged < result.CPUMS-0.01 {
+			t.Log("FIG", first, cpuCharged(t, r)-first, result.CPUMS)
+			if charged := cpuCharged(t, r) - first; charged < 200 || charged < result.CPUMS-0.01 {
 				t.Errorf("a child that was not waited for was charged %.0f ms, and the result has %.0f", charged, result.CPUMS)
+			}
+
+			before := cpuCharged(t, r)
+			job.ID, job.Code = "drained", spinThenSleep
+			r.Start(t, job)
+			awaitOutput(t, r, job.ID)
+			if drain(); cpuCharged(t, r)-before < 50 {
+				t.Errorf("a try that gave no result was charged %.0f ms", cpuCharged(t, r)-before)
 			}
 		})
 	}
