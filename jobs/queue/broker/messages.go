@@ -232,6 +232,12 @@ func (b *Broker) Created(ctx context.Context, queue string) (time.Time, error) {
 	return stream.CachedInfo().Created, nil
 }
 
+// replaced reports that a message's sequence now belongs to another job, as the stream has been deleted and made again.
+func (b *Broker) replaced(ctx context.Context, message Message) bool {
+	now, err := b.QueuedAt(ctx, message.Queue, message.Seq)
+	return err == nil && now.ID != message.ID
+}
+
 // Remove takes an answered message out of its queue without pulling it.
 func (b *Broker) Remove(ctx context.Context, message Message) error {
 	stream, err := b.stream(ctx, jobsChannel, message.Queue)
@@ -240,6 +246,9 @@ func (b *Broker) Remove(ctx context.Context, message Message) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
+	if b.replaced(ctx, message) {
+		return nil
+	}
 	err = stream.DeleteMsg(ctx, message.Seq)
 	if err == nil {
 		return nil

@@ -18,10 +18,14 @@ type Delivery struct {
 	// More says that other messages were waiting behind this one.
 	More bool
 	msg  jetstream.Msg
+	// stale, if set, reports that an ack would reach another job's message.
+	stale func() bool
 	// direct stands in for msg if the message was not pulled.
 	direct     *Broker
 	handedBack bool
 }
+
+const shortJob = 250 * time.Millisecond
 
 // PullJob takes one job, or returns nil if none comes within wait, which may be zero.
 // It cannot be cancelled, as a message already on its way would then be stranded for a lease.
@@ -59,7 +63,7 @@ func (b *Broker) pull(c channel, queue string, wait time.Duration) (*Delivery, e
 		return nil, err
 	}
 	queue, id := parseSubject(msg.Subject())
-	return &Delivery{
+	delivery := &Delivery{
 		Message: Message{
 			Queue: queue, ID: id, Body: msg.Data(), TraceParent: traceParent(msg.Headers()), Signature: msg.Headers().Get(sender.Header),
 			Seq: meta.Sequence.Stream, Submitted: meta.Timestamp,
@@ -67,14 +71,21 @@ func (b *Broker) pull(c channel, queue string, wait time.Duration) (*Delivery, e
 		Count: meta.NumDelivered,
 		More:  meta.NumPending > 0,
 		msg:   msg,
-	}, nil
+	}
+	if pulled := time.Now(); c == jobsChannel {
+		// NATS takes an ack by its sequence alone. A short job ends before a new stream has come so far, and is spared the look.
+		delivery.stale = func() bool {
+			return time.Since(pulled) > shortJob && b.replaced(context.Background(), delivery.Message)
+		}
+	}
+	return delivery, nil
 }
 
 // Ack deletes the message for good.
 func (d *Delivery) Ack() {
 	if d.direct != nil {
 		_ = d.direct.Remove(context.Background(), d.Message)
-	} else {
+	} else if d.stale == nil || !d.stale() {
 		_ = d.msg.Ack()
 	}
 }

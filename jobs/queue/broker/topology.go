@@ -87,7 +87,14 @@ func (b *Broker) Ensure(ctx context.Context, queue string, topology Topology) er
 func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) error {
 	ctx, cancel := context.WithTimeout(ctx, 3*callTimeout)
 	defer cancel()
-	objects, err := b.Objects(queue).ensure(ctx, topology, jetstream.StreamConfig{})
+	// A part that was deleted gets the replicas that the rest has, also from a worker that was told no number.
+	var like jetstream.StreamConfig
+	if stream, err := b.js.Stream(ctx, jobsChannel.stream(queue)); err == nil {
+		like.Replicas = stream.CachedInfo().Config.Replicas
+	} else if !errors.Is(err, jetstream.ErrStreamNotFound) {
+		return err
+	}
+	objects, err := b.Objects(queue).ensure(ctx, topology, like)
 	if err != nil {
 		return err
 	}
@@ -97,6 +104,7 @@ func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) er
 	// The jobs stream is last: once it accepts a job, all that its submitter needs exists.
 	for _, c := range []channel{resultsChannel, outputChannel, cancelChannel, jobsChannel} {
 		config := topology.newStream(c, queue)
+		config.Replicas = objects.Replicas
 		err := b.ensureStream(ctx, c, config, topology)
 		if lacksStorage(err) {
 			return fmt.Errorf("%w: NATS reserves each stream's cap in full, and has no %d MiB left for %s; raise its max_file_store, or give queues smaller caps",
