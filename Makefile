@@ -11,6 +11,9 @@ PACKAGES ?= ./deploy/test/faults ./deploy/test/chaos ./...
 TEST_FLAGS ?=
 JOBS ?= 5000
 SEED ?= 1
+FAULTS ?= 2
+REUSE ?= 20
+FUZZTIME ?= 10m
 
 setup := deploy/setup.sh
 # The guest runs inside any image, so it may not link libc. Compiling would spend much of its time on garbage and debug information.
@@ -18,6 +21,8 @@ static_flags := -trimpath -gcflags=all=-dwarf=false
 go_build := GOGC=400 CGO_ENABLED=0 go build $(static_flags) -ldflags='-s -X main.version=$(VERSION)'
 programs := ./cmd/sandpit ./cmd/sandpit-guest
 test_programs := $(CURDIR)/bin/test
+# The chaos test upgrades from this one, which is built from Git's history.
+release := $(CURDIR)/bin/14233cb
 with_programs := $(setup) test -- env TESTENV_PROGRAMS='$(test_programs)'
 # The linters include go vet.
 go_test := $(with_programs) GORACE=atexit_sleep_ms=0 go test -race -vet=off -count=1 -timeout 45m
@@ -26,7 +31,7 @@ slow := /(deploy(/.*)?|jobs/python|runtimes/(conformance|docker|languages|microv
 longest := /(conformance|secondhost)$$
 archive = sandpit-$(VERSION)-linux-$(ARCH)
 
-.PHONY: help build run check test test-programs test-images lint chaos bench dist clean
+.PHONY: help build run check test test-programs test-images lint chaos fuzz bench dist clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-6s %s\n", $$1, $$2 }' Makefile
@@ -74,8 +79,25 @@ lint: ## Run the Go, shell and Python linters
 	git ls-files -z '*.py' | xargs -0 flake8
 	git ls-files -z '*.py' ':!:*/testdata/*' ':!:*/tests/*' | xargs -0 mypy --strict
 
-chaos: ## Send jobs through 3 workers and a NATS cluster under faults, then check every promise (JOBS, SEED)
-	@$(setup) run -- go test -count=1 -timeout 2h -v -run '^TestChaos$$' ./deploy/test/chaos -jobs=$(JOBS) -seed=$(SEED)
+chaos: $(release)/sandpit ## Send jobs through 3 workers and a NATS cluster under faults, then check every promise (JOBS, FAULTS, REUSE, SEED)
+	@$(MAKE) --no-print-directory test-programs
+	@$(setup) run -- '$(release)/sandpit' images bash
+	@$(setup) run -- env TESTENV_PROGRAMS='$(test_programs)' CGO_ENABLED=0 go test $(static_flags) -count=1 -timeout 0 -v -run '^TestChaos$$' ./deploy/test/chaos \
+		-jobs=$(JOBS) -faults=$(FAULTS) -reuse=$(REUSE) -seed=$(SEED) -release='$(release)/sandpit'
+
+$(release)/sandpit:
+	@$(setup) build
+	source=$$(mktemp -d); trap 'rm -rf "$$source"' EXIT; git archive $(notdir $(release)) | tar -x -C "$$source"; \
+	cd "$$source"; CGO_ENABLED=0 go build $(static_flags) -ldflags='-s -X main.version=$(notdir $(release))' -o '$(release)/' $(programs)
+
+# Go fuzzes one target at a time. It saves an input that fails in the package's testdata, where it is a test from then on.
+fuzz: ## Run each fuzz target in turn (FUZZTIME, PACKAGES)
+	@$(setup) build
+	@status=0; for folder in $$(go list -f '{{.Dir}}' $(PACKAGES)); do \
+		for target in $$(grep -shoP '^func \KFuzz\w+' "$$folder"/*_test.go); do \
+			echo "$$target in $$folder"; go test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) "$$folder" || status=1; \
+		done; \
+	done; exit $$status
 
 bench: ## Measure latency, throughput and memory on this machine (BENCH_FLAGS)
 	@$(setup) run gvisor

@@ -3,9 +3,9 @@ package chaos
 import (
 	"flag"
 	"fmt"
-	"maps"
 	"math/rand/v2"
-	"slices"
+	"regexp"
+	"runtime"
 	"testing"
 	"time"
 
@@ -15,35 +15,41 @@ import (
 )
 
 var (
-	jobCount = flag.Int("jobs", 204, "how many jobs TestChaos sends, with a fault for every 75 and at least one of each kind")
+	jobCount = flag.Int("jobs", 204, "how many jobs TestChaos sends")
+	passes   = flag.Int("faults", 0, "how often each fault strikes; with 0, one of each kind does")
+	reuse    = flag.Int("reuse", 20, "the percentage of jobs that may reuse a sandbox")
+	only     = flag.String("only", "", "an expression for the names of the faults to deal")
 	seed     = flag.Uint64("seed", 1, "decides the jobs and the faults")
+	release  = flag.String("release", "", "the sandpit of an earlier release, on which the fleet starts, and from which it is upgraded")
 )
+
+// The tunnelled worker has one slot, as its jobs cost most, and each of the others has three.
+const workerCount, workerSlots, slots = 3, 3, 2*workerSlots + 1
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
 func TestChaos(t *testing.T) {
 	t.Parallel()
-	const slots, jobsPerFault = 2, 75
-	random := rand.New(rand.NewPCG(*seed, 0))
-	kinds, total := slices.Sorted(maps.Keys(faults)), *jobCount
-	planned := plan(random, kinds, max(len(kinds), total/jobsPerFault))
-	s := newChaosRun(t, fleet.Config{NATSNodes: 3, OwnPostgres: true, Env: []string{fmt.Sprint("SANDPIT_SLOTS=", slots)}}, 3)
+	random, total := rand.New(rand.NewPCG(*seed, 0)), *jobCount
+	planned := plan(random, *passes, regexp.MustCompile(*only))
+	s := newChaosRun(t, fleet.Config{NATSNodes: 3, Disks: true, Release: *release, Env: []string{fmt.Sprint("SANDPIT_SLOTS=", workerSlots)}}, workerCount)
+	if *release != "" {
+		s.upgrade(random, total)
+	}
+	memory := watchMemory(t, s.workers[0])
 	// Live sandboxes draw from a stream of their own, as what is done with them depends on which have survived.
 	liveRandom := rand.New(rand.NewPCG(*seed, 1))
-	began := time.Now()
 	for round, f := range planned {
 		// The first jobs of a round fill every slot, and the rest arrive during the fault.
-		var tasks []task
-		for n := round * total / len(planned); n < (round+1)*total/len(planned); n++ {
-			tasks = append(tasks, randomTask(random, fmt.Sprint("job-", n), len(tasks) < slots*len(s.workers)))
-		}
-		early := max(len(tasks)/2, min(len(tasks), slots*len(s.workers)))
+		tasks := s.draw(random, (total-s.drawn)/(len(planned)-round), slots)
+		early := max(len(tasks)/2, min(len(tasks), slots))
 		s.fillSandboxes(liveRandom)
 		s.submit(tasks[:early]...)
+		s.settle(early + slots)
 		s.commandSandboxes(liveRandom, "sleep 1")
 		changed := s.changeSandbox(round, liveRandom)
 		time.Sleep(300 * time.Millisecond)
-		t.Logf("%4.0f s, %4d sent: %s, for %s", time.Since(began).Seconds(), len(s.tasks), f.name, f.lasts)
+		s.report("fault %d of %d: %s", round+1, len(planned), f.name)
 		repair, until := faults[f.name](s, f), time.After(f.lasts)
 		s.submit(tasks[early:]...)
 		s.commandSandboxes(liveRandom, "")
@@ -53,15 +59,31 @@ func TestChaos(t *testing.T) {
 		}
 		s.awaitReady()
 		changed()
-		s.settle(slots * len(s.workers))
+		// What is left keeps the workers busy until the next round's jobs have come.
+		s.settle(max(slots, len(tasks)/10))
 	}
 
 	s.finishSandboxes()
+	samples, took := memory(), time.Since(s.began).Seconds()
 	v := s.check()
-	v.found[leftBehind] = append(s.Sweep(), s.SandboxRemains()...)
-	t.Logf("seed %d: %d jobs and %d faults in %.0f s; %v; %d were run again, and %d results were published again",
-		*seed, len(s.tasks), len(planned), time.Since(began).Seconds(), v.statuses, v.retried, v.republished)
+	remains := s.Sweep()
+	// A janitor on a schedule would get to the layers only within a minute.
+	s.Start(nil, "janitor").Wait()
+	v.found[leftBehind] = append(remains, s.SandboxRemains()...)
+	t.Logf("method: seed %d; %d workers with %d slots in all on runtime docker, %d NATS nodes and Postgres, all on one host of %d CPUs, with the servers' data on tmpfs; a lease of %s",
+		*seed, workerCount, slots, len(s.NATS), runtime.NumCPU(), fleet.Lease)
+	t.Logf("%d jobs in %.0f s, %.1f a second, each a short bash program with a known output: %s", len(s.tasks), took, float64(len(s.tasks))/took, describeMix(s.tasks))
+	t.Logf("%d faults, evenly spread over the jobs: %s", len(planned), describePlan(planned))
+	if *release != "" {
+		t.Logf("before those, a rolling upgrade, in which workers of the earlier release gave %d results", s.byRelease)
+	}
+	t.Logf("the jobs ended as %v; %d were run again, and %d results were published again", v.statuses, v.retried, v.republished)
+	t.Logf("what a deleted stream held is gone, so the publisher sent again, by id, %d jobs that had no result and %d whose result was gone; a janitor had closed %d as lost",
+		s.resent[fleet.JobsStream], s.resent[fleet.ResultsStream], v.closed)
 	t.Logf("%d live sandboxes, of which %d were forks, ended as %v; their %d commands as %v", len(s.live), s.forks, v.endings, len(s.commands), v.commands)
+	summary, growth := judgeMemory(samples)
+	t.Log(summary)
+	v.found[grown] = growth
 	for _, breach := range breaches {
 		found := v.found[breach]
 		t.Logf("%d %s", len(found), breach)
@@ -75,6 +97,13 @@ func TestChaos(t *testing.T) {
 	if v.commands[jobs.StatusSucceeded] == 0 || v.endings[jobs.ReasonEnded] == len(s.live) {
 		t.Error("no command succeeded, or no fault struck a sandbox, so the run shows nothing of live sandboxes")
 	}
+}
+
+// report prints the progress.
+func (s *chaosRun) report(format string, args ...any) {
+	s.t.Helper()
+	s.collect()
+	s.t.Logf("%4.0f s, %6d sent, %6d answered: %s", time.Since(s.began).Seconds(), len(s.tasks)+len(s.commands), len(s.results), fmt.Sprintf(format, args...))
 }
 
 // breakOnPurpose has a worker with that defect start a job, and then injects a fault.

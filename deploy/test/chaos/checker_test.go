@@ -17,18 +17,26 @@ const (
 	ranTwice   = "commands run twice"
 	forgotten  = "commands whose files were lost"
 	leftBehind = "spawners, containers, volumes, cgroups, folders, live sandboxes or holders of layers left"
+	grown      = "measures of memory that have grown"
 )
 
-var breaches = []string{lost, twoResults, wrong, blamed, ranTwice, forgotten, leftBehind}
+var breaches = []string{lost, twoResults, wrong, blamed, ranTwice, forgotten, leftBehind, grown}
 
 // verdict lists what was found of each breach, and counts how the jobs fared.
 type verdict struct {
 	found                map[string][]string
 	statuses             map[jobs.Status]int
 	retried, republished int
+	// closed counts the jobs that a janitor ended, as their messages were deleted with the stream.
+	closed int
 	// These count the commands of live sandboxes, and the reasons for which those ended.
 	commands map[jobs.Status]int
 	endings  map[string]int
+}
+
+// collect keeps the results that have come since it was last called, so that they outlast their stream.
+func (s *chaosRun) collect() {
+	s.collected = s.ResultsAfter(s.collected, func(result jobs.Result) { s.results[result.ID] = append(s.results[result.ID], result) })
 }
 
 // check stops the fleet in good order, and judges every accepted job by what a user can see.
@@ -38,10 +46,13 @@ func (s *chaosRun) check() verdict {
 		w.Drain()
 	}
 	v := verdict{found: map[string][]string{}, statuses: map[jobs.Status]int{}}
+	s.collect()
 	history := s.History("true")
 	for _, t := range s.tasks {
-		results, row := s.Published(t.job.ID), history[t.job.ID]
-		if breach, detail := judge(t, results, row); breach != "" {
+		results, row := s.results[t.job.ID], history[t.job.ID]
+		if s.closedWithStream(results, row) {
+			v.closed++
+		} else if breach, detail := judge(t, results, row); breach != "" {
 			v.found[breach] = append(v.found[breach], t.job.ID+": "+detail)
 		}
 		v.statuses[row.Status]++

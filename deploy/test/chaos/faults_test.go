@@ -2,14 +2,18 @@ package chaos
 
 import (
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"os/exec"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/sandpit-run/sandpit/deploy/test/testenv"
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/fleet"
+	"github.com/sandpit-run/sandpit/jobs"
 )
 
 // chaosRun is a fleet under faults, and the tasks that it has accepted.
@@ -17,23 +21,42 @@ type chaosRun struct {
 	*fleet.Fleet
 	t       *testing.T
 	workers []*fleet.Worker
-	tasks   []task
+	began   time.Time
+	// tasks has the drawn ones that have been sent, and any that a fault needed.
+	tasks []task
+	drawn int
+	// results has all that were published up to the sequence collected, by id.
+	results   map[string][]jobs.Result
+	collected uint64
+	// byRelease counts the results from workers of the earlier release.
+	byRelease int
 	liveWork
+	deletions
 }
 
 func newChaosRun(t *testing.T, config fleet.Config, workers int) *chaosRun {
-	s := &chaosRun{Fleet: fleet.New(t, config), t: t}
+	s := &chaosRun{Fleet: fleet.New(t, config), t: t, results: map[string][]jobs.Result{}, deletions: deletions{map[string]bool{}, map[string]int{}}}
+	if config.Release != "" {
+		keepImages(t)
+	}
 	for place := range workers {
-		s.workers = append(s.workers, s.startAt(place))
+		if config.Release != "" {
+			s.workers = append(s.workers, s.StartWorkerOf(config.Release))
+		} else {
+			s.workers = append(s.workers, s.startAt(place))
+		}
 	}
 	s.awaitReady()
+	s.began = time.Now()
 	return s
 }
 
 // startAt starts a worker. The one in the second place reaches its cells through Docker, and the others directly.
 func (s *chaosRun) startAt(place int, env ...string) *fleet.Worker {
+	// Only the migration is told the number, and a deleted stream must still come back with it.
+	env = append(env, "SANDPIT_NATS_REPLICAS=")
 	if place == 1 {
-		env = append(env, fleet.Tunnelled)
+		env = append(env, fleet.Tunnelled, "SANDPIT_SLOTS=1")
 	}
 	return s.StartWorker(env...)
 }
@@ -64,15 +87,18 @@ type plannedFault struct {
 	lasts        time.Duration
 }
 
+// mortal is the place of the worker to end. The first lasts the whole run, so that it can show a leak.
+func (f plannedFault) mortal() int { return 1 + (f.worker+f.node)%(workerCount-1) }
+
 // faults each break something, and return what repairs it, or nil if it needs no repair and so does not last.
 var faults = map[string]func(*chaosRun, plannedFault) (repair func()){
 	"kill a worker": func(s *chaosRun, f plannedFault) func() {
-		s.workers[f.worker].Kill()
-		return func() { s.workers[f.worker] = s.startAt(f.worker) }
+		s.workers[f.mortal()].Kill()
+		return func() { s.workers[f.mortal()] = s.startAt(f.mortal()) }
 	},
 	"drain a worker": func(s *chaosRun, f plannedFault) func() {
-		s.workers[f.worker].Drain()
-		s.workers[f.worker] = s.startAt(f.worker)
+		s.workers[f.mortal()].Drain()
+		s.workers[f.mortal()] = s.startAt(f.mortal())
 		return nil
 	},
 	"kill a spawner": func(s *chaosRun, f plannedFault) func() {
@@ -111,6 +137,11 @@ var faults = map[string]func(*chaosRun, plannedFault) (repair func()){
 		node.Freeze()
 		return func() { node.Thaw(); node.AwaitHealthy() }
 	},
+	"fill the disk of Postgres":    (*chaosRun).fillPostgres,
+	"fill the disk of a NATS node": (*chaosRun).fillNATS,
+	"delete the stream of jobs":    deleting(fleet.JobsStream),
+	"delete the stream of results": deleting(fleet.ResultsStream),
+	"delete the stream of output":  deleting(fleet.OutputStream),
 }
 
 // signalSpawner sends a signal to the spawner of one of the cells, and gives its id.
@@ -134,31 +165,52 @@ func onLink(link func(*fleet.Worker) fleet.Breakable, fail func(fleet.Breakable)
 // dieWhen replaces a worker with one that kills itself in that window of its first job.
 func dieWhen(window string) func(*chaosRun, plannedFault) func() {
 	return func(s *chaosRun, f plannedFault) func() {
-		s.workers[f.worker].Kill()
-		doomed := s.startAt(f.worker, "SANDPIT_FAULT=die:"+window)
+		s.workers[f.mortal()].Kill()
+		doomed := s.startAt(f.mortal(), "SANDPIT_FAULT=die:"+window)
 		return func() {
-			// The others may have taken every job so far.
-			testenv.Eventually(s.t, "the worker dies when "+window, func() bool {
-				if !doomed.Exited() && s.Unacked() == 0 {
-					s.submit(newTask(fmt.Sprint("extra-", len(s.tasks)), 6, 7, ""))
-				}
-				return doomed.Exited()
-			})
-			s.workers[f.worker] = s.startAt(f.worker)
+			s.workUntil("the worker dies when "+window, doomed.Exited)
+			s.workers[f.mortal()] = s.startAt(f.mortal())
 		}
 	}
 }
 
-// plan deals the named faults in a random order, and again, until there are that many.
-func plan(random *rand.Rand, names []string, count int) (planned []plannedFault) {
-	for len(planned) < count {
+// workUntil sends more jobs if the queue runs dry before a fault has shown.
+func (s *chaosRun) workUntil(what string, shown func() bool) {
+	testenv.Eventually(s.t, what, func() bool {
+		if !shown() && s.Unacked() == 0 {
+			// The comment is larger than the room in any page, even once compressed.
+			s.submit(newTask(fmt.Sprint("extra-", len(s.tasks)), 6, 7, fmt.Sprint("# ", rand.Perm(3000))))
+		}
+		return shown()
+	})
+}
+
+// spared are left out of a run that has only one fault of each kind.
+var spared = []string{"die after a pull", "die after a claim", "die before an ack", "delete the stream of results", "delete the stream of output"}
+
+// plan deals the faults in a random order, once for each pass.
+func plan(random *rand.Rand, passes int, only *regexp.Regexp) (planned []plannedFault) {
+	names := slices.DeleteFunc(slices.Sorted(maps.Keys(faults)), func(name string) bool {
+		return !only.MatchString(name) || passes == 0 && slices.Contains(spared, name)
+	})
+	for range max(passes, 1) {
 		for _, i := range random.Perm(len(names)) {
 			// Some end within a lease, and most outlast it.
 			lasts := time.Duration((0.25 + 2*random.Float64()) * float64(fleet.Lease))
-			planned = append(planned, plannedFault{names[i], random.IntN(3), random.IntN(3), lasts.Round(time.Millisecond)})
+			planned = append(planned, plannedFault{names[i], random.IntN(workerCount), random.IntN(3), lasts.Round(time.Millisecond)})
 		}
 	}
-	return planned[:count]
+	return planned
+}
+
+func describePlan(planned []plannedFault) string {
+	var names []string
+	for _, f := range planned {
+		names = append(names, f.name)
+	}
+	slices.Sort(names)
+	names = slices.Compact(names)
+	return fmt.Sprintf("%d each of: %s", len(planned)/len(names), strings.Join(names, ", "))
 }
 
 // settle waits until the queue is that short, for as long as it keeps shrinking.

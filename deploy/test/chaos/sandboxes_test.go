@@ -128,7 +128,7 @@ func (s *chaosRun) checkCommands(v *verdict, history map[string]fleet.Row) {
 		}
 	}
 	for _, id := range s.open {
-		if audit := s.Published(auditOf(id)); len(audit) == 0 {
+		if audit := s.results[auditOf(id)]; len(audit) == 0 {
 			v.found[lost] = append(v.found[lost], auditOf(id))
 		} else if audit[0].Status == jobs.StatusSucceeded {
 			runs[id] = append([]string{}, strings.Fields(audit[0].Stdout)...)
@@ -136,7 +136,7 @@ func (s *chaosRun) checkCommands(v *verdict, history map[string]fleet.Row) {
 	}
 	for _, t := range s.commands {
 		row := history[t.job.ID]
-		if breach, detail := judgeCommand(t, s.Published(t.job.ID), row, runs[t.job.Sandbox]); breach != "" {
+		if breach, detail := judgeCommand(t, s.results[t.job.ID], row, runs[t.job.Sandbox]); breach != "" {
 			v.found[breach] = append(v.found[breach], fmt.Sprintf("%s in %+v: %s", t.job.ID, sandboxes[t.job.Sandbox], detail))
 		}
 		v.commands[row.Status]++

@@ -31,6 +31,10 @@ type Config struct {
 	NATSNodes int
 	// OwnPostgres gives the fleet a cluster that the test may crash.
 	OwnPostgres bool
+	// Disks puts each NATS node, and a Postgres of its own, on a Disk.
+	Disks bool
+	// Release, if set, is the sandpit of an earlier release. It makes the schema and the queue.
+	Release string
 	// Env holds settings for every sandpit process, which override the fleet's.
 	Env []string
 }
@@ -38,7 +42,7 @@ type Config struct {
 // Fleet starts with its servers up, the default queue made, and no worker.
 type Fleet struct {
 	NATS []*NATSNode
-	// Postgres is nil unless Config.OwnPostgres is set.
+	// Postgres is nil unless Config.OwnPostgres or Config.Disks is set.
 	Postgres   *Postgres
 	Deployment string
 	// Sandboxes lists the deployment's cells, and its containers that are in use.
@@ -64,11 +68,17 @@ func New(t testing.TB, config Config) *Fleet {
 	password := rand.Text()
 	f := &Fleet{t: t, Deployment: testenv.Deployment(t), natsLogin: "nats://sandpit:" + password + "@"}
 	f.Sandboxes = testenv.Sandboxes(t, f.Deployment)
-	f.NATS = StartNATS(t, cmp.Or(config.NATSNodes, 1), func(net.IP) string {
+	f.NATS = startNATS(t, cmp.Or(config.NATSNodes, 1), config.Disks, func(net.IP) string {
 		return fmt.Sprintf("authorization {user: sandpit, password: %q, timeout: 30}", password)
 	})
-	if config.OwnPostgres {
+	if config.Disks {
+		disk := newDisk(t)
+		f.Postgres = StartPostgres(t, disk.dir)
+		f.Postgres.Disk = disk
+	} else if config.OwnPostgres {
 		f.Postgres = StartPostgres(t, t.TempDir())
+	}
+	if f.Postgres != nil {
 		_, f.databaseURL = f.linkToDatabase(f.Postgres.URL)
 	} else {
 		f.databaseURL = testenv.Postgres(t)
@@ -84,7 +94,7 @@ func New(t testing.TB, config Config) *Fleet {
 		fmt.Sprint("SANDPIT_NATS_REPLICAS=", len(f.NATS)), "SANDPIT_LEASE=" + Lease.String(),
 		"SANDPIT_RUNTIME=docker", "SANDPIT_RUNTIMES=docker", "SANDPIT_SLOTS=2", "SANDPIT_WARM=none",
 	}, config.Env...)
-	f.Run("migrate")
+	f.run(cmp.Or(config.Release, testenv.Sandpit(t)), "migrate")
 
 	conn, err := nats.Connect(natsURL, nats.MaxReconnects(-1), nats.ReconnectWait(100*time.Millisecond), nats.PingInterval(time.Second),
 		nats.MaxPingsOutstanding(3), nats.RetryOnFailedConnect(true))
@@ -116,7 +126,12 @@ func StartSandpit(t testing.TB, env []string, args ...string) *Process {
 // Run runs a sandpit command that must succeed, and gives what it printed.
 func (f *Fleet) Run(args ...string) string {
 	f.t.Helper()
-	process := f.Start(nil, args...)
+	return f.run(testenv.Sandpit(f.t), args...)
+}
+
+func (f *Fleet) run(program string, args ...string) string {
+	f.t.Helper()
+	process := startProcess(f.t, "sandpit "+args[0], f.env, program, args...)
 	if code := process.Wait(); code != 0 {
 		f.t.Fatalf("sandpit %s exited with %d", args, code)
 	}

@@ -13,11 +13,6 @@ import (
 	"github.com/sandpit-run/sandpit/jobs"
 )
 
-const (
-	jobsStream    = "SANDPIT_JOBS_default"
-	resultsStream = "SANDPIT_RESULTS_default"
-)
-
 // retry repeats try until it succeeds, as a client must while servers come and go.
 func (f *Fleet) retry(what string, try func() error) {
 	f.t.Helper()
@@ -56,7 +51,7 @@ func (f *Fleet) publish(subject string, body []byte) {
 func (f *Fleet) Unacked() (count int) {
 	f.t.Helper()
 	f.retry("the queue can be read", func() error {
-		stream, err := f.JS.Stream(f.t.Context(), jobsStream)
+		stream, err := f.JS.Stream(f.t.Context(), JobsStream)
 		if err == nil {
 			count = int(stream.CachedInfo().State.Msgs)
 		}
@@ -83,7 +78,7 @@ func (f *Fleet) Published(id string) (results []jobs.Result) {
 
 func (f *Fleet) published(id string) (results []jobs.Result, err error) {
 	ctx := f.t.Context()
-	stream, err := f.JS.Stream(ctx, resultsStream)
+	stream, err := f.JS.Stream(ctx, ResultsStream)
 	for from := uint64(1); err == nil; {
 		var message *jetstream.RawStreamMsg
 		message, err = stream.GetMsg(ctx, from, jetstream.WithGetMsgSubject("sandpit.results.default."+id))

@@ -26,6 +26,8 @@ type NATSNode struct {
 	*Process
 	// Address is its host and port.
 	Address string
+	// Disk is nil unless Config.Disks is set.
+	Disk *Disk
 
 	t                     testing.TB
 	name, config, monitor string
@@ -34,6 +36,10 @@ type NATSNode struct {
 // StartNATS starts a server, or a cluster of them. settings gives more lines for the configuration of each.
 func StartNATS(t testing.TB, count int, settings func(host net.IP) string) []*NATSNode {
 	t.Helper()
+	return startNATS(t, count, false, settings)
+}
+
+func startNATS(t testing.TB, count int, disks bool, settings func(host net.IP) string) []*NATSNode {
 	nodes, routes, secret := make([]*NATSNode, count), make([]string, count), rand.Text()
 	for i := range routes {
 		routes[i] = freeAddress(t)
@@ -41,6 +47,10 @@ func StartNATS(t testing.TB, count int, settings func(host net.IP) string) []*NA
 	for i := range nodes {
 		dir := t.TempDir()
 		n := &NATSNode{t: t, name: fmt.Sprint("nats-", i+1), Address: freeAddress(t), monitor: freeAddress(t), config: filepath.Join(dir, "conf")}
+		if disks {
+			n.Disk = newDisk(t)
+			dir = n.Disk.dir
+		}
 		config := fmt.Sprintf("server_name: %s\nlisten: %q\nhttp: %q\njetstream {store_dir: %q, max_file_store: 1T}\n%s\n",
 			n.name, n.Address, n.monitor, dir, settings(netip.MustParseAddrPort(n.Address).Addr().AsSlice()))
 		if count > 1 {
@@ -89,6 +99,9 @@ func status(url string) int {
 
 // Postgres is a cluster for one test alone, which it may crash.
 type Postgres struct {
+	// Disk is nil unless Config.Disks is set.
+	Disk *Disk
+
 	t      testing.TB
 	config devstack.Config
 	server atomic.Pointer[devstack.Postgres]
@@ -116,9 +129,19 @@ func (p *Postgres) Start() {
 // Stop shuts it down in good order.
 func (p *Postgres) Stop() { must.Succeed(p.t, p.server.Load().Close()) }
 
+// Running is false once the server has given up, as it may on a full disk.
+func (p *Postgres) Running() bool {
+	_, err := os.Stat(p.pidFile())
+	return err == nil
+}
+
+func (p *Postgres) pidFile() string {
+	return filepath.Join(p.config.Dir, "postgres/data/postmaster.pid")
+}
+
 // Crash ends all its processes at once, so that the next start has to recover from the log.
 func (p *Postgres) Crash() {
-	pidFile, err := os.ReadFile(filepath.Join(p.config.Dir, "postgres/data/postmaster.pid"))
+	pidFile, err := os.ReadFile(p.pidFile())
 	must.Succeed(p.t, err)
 	pid, err := strconv.Atoi(strings.Fields(string(pidFile))[0])
 	must.Succeed(p.t, err)

@@ -1,10 +1,13 @@
 package fleet
 
 import (
+	"bufio"
 	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -55,6 +58,12 @@ func (links Links) set(state linkState) {
 // StartWorker returns at once; AwaitReady waits. env holds settings for this worker alone.
 func (f *Fleet) StartWorker(env ...string) *Worker {
 	f.t.Helper()
+	return f.StartWorkerOf(testenv.Sandpit(f.t), env...)
+}
+
+// StartWorkerOf is StartWorker for the sandpit of any release.
+func (f *Fleet) StartWorkerOf(program string, env ...string) *Worker {
+	f.t.Helper()
 	f.workers++
 	w := &Worker{ID: fmt.Sprint("worker-", f.workers), listen: freeAddress(f.t)}
 	var natsURLs []string
@@ -71,11 +80,10 @@ func (f *Fleet) StartWorker(env ...string) *Worker {
 	f.t.Cleanup(func() { must.Succeed(f.t, os.RemoveAll(dir)) })
 	w.Docker = newLink(f.t, "unix", filepath.Join(dir, "docker"), testenv.DockerSocket)
 
-	w.Process = f.Start(append([]string{
+	w.Process = startProcess(f.t, w.ID, slices.Concat(f.env, []string{
 		"SANDPIT_WORKER_ID=" + w.ID, "SANDPIT_LISTEN=" + w.listen, "SANDPIT_NATS_URL=" + strings.Join(natsURLs, ","),
 		"SANDPIT_DATABASE_URL=" + databaseURL, "DOCKER_HOST=unix://" + w.Docker.address(),
-	}, env...), "worker")
-	w.name = w.ID
+	}, env), program, "worker")
 	return w
 }
 
@@ -101,6 +109,23 @@ func (w *Worker) await(path string, want int) {
 		}
 		return status("http://"+w.listen+path) == want
 	})
+}
+
+// Metrics gives the values of /metrics by name and labels, and none if the worker does not answer. Any goroutine may call it.
+func (w *Worker) Metrics() map[string]float64 {
+	response, err := probes.Get("http://" + w.listen + "/metrics")
+	if err != nil {
+		return nil
+	}
+	defer response.Body.Close()
+	values := map[string]float64{}
+	for lines := bufio.NewScanner(response.Body); lines.Scan(); {
+		name, text, _ := strings.Cut(lines.Text(), " ")
+		if value, err := strconv.ParseFloat(text, 64); err == nil {
+			values[name] = value
+		}
+	}
+	return values
 }
 
 // Drain sends SIGTERM, and fails the test unless the worker then exits with 0.
