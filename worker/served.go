@@ -206,7 +206,11 @@ func (s *served) Size(ctx context.Context, queue string) error {
 	if _, done := s.sized.LoadOrStore(queue, true); done || slices.Contains(s.named, queue) {
 		return nil
 	}
-	return s.Ensure(ctx, queue)
+	err := s.Ensure(ctx, queue)
+	if err != nil && !broker.LacksStorage(err) {
+		s.sized.Delete(queue)
+	}
+	return err
 }
 
 // Ensure is part of health.Queues. It asks Postgres first, as an old catalog would undo a removal.

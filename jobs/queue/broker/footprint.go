@@ -65,6 +65,3 @@ func (b *Broker) DeleteQueue(ctx context.Context, queue string) error {
 	}
 	return nil
 }
-
-// LacksStorage reports whether Ensure has failed because NATS cannot reserve what the queue's streams may take.
-func LacksStorage(err error) bool { return lacksStorage(err) }

@@ -40,3 +40,24 @@ func TestAJobOfADeletedStreamTakesNoLaterJobWithIt(t *testing.T) {
 	again.Ack()
 	testenv.Eventually(t, "its own ack removes it", func() bool { _, err := b.QueuedAt(ctx, "q", again.Seq); return err != nil })
 }
+
+func TestASmallerCapDropsNoJob(t *testing.T) {
+	t.Parallel()
+	conn, err := Dial(testenv.NATS(t))
+	must.Succeed(t, err)
+	t.Cleanup(conn.Close)
+	b, err := New(conn)
+	must.Succeed(t, err)
+	ctx := t.Context()
+	must.Succeed(t, b.Ensure(ctx, "q", Topology{}))
+	for _, id := range []string{"a", "b", "c", "d"} {
+		_, err := b.js.Publish(ctx, jobsChannel.subject("q", id), make([]byte, 900<<10))
+		must.Succeed(t, err)
+	}
+	for _, smaller := range []Topology{{MaxJobs: 2}, {MaxBytes: 2 << 20}, {ReserveBytes: 1}} {
+		must.Succeed(t, b.Ensure(ctx, "q", smaller))
+		if found, err := b.Footprint(ctx, "q"); err != nil || found.Unfinished != 4 {
+			t.Errorf("%+v left %d jobs (%v)", smaller, found.Unfinished, err)
+		}
+	}
+}

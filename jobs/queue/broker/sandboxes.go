@@ -34,7 +34,7 @@ func (b *Broker) ensureSandboxes(ctx context.Context, queue string, topology Top
 	for _, c := range []channel{statesChannel, sandboxesChannel} {
 		config := topology.newStream(c, queue)
 		err := b.ensureStream(ctx, c, config, topology)
-		if lacksStorage(err) {
+		if LacksStorage(err) {
 			config.MaxBytes = leastStreamBytes
 			err = b.ensureStream(ctx, c, config, topology)
 		}

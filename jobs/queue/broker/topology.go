@@ -106,7 +106,7 @@ func (b *Broker) ensure(ctx context.Context, queue string, topology Topology) er
 		config := topology.newStream(c, queue)
 		config.Replicas = objects.Replicas
 		err := b.ensureStream(ctx, c, config, topology)
-		if lacksStorage(err) {
+		if LacksStorage(err) {
 			return fmt.Errorf("%w: NATS reserves each stream's cap in full, and has no %d MiB left for %s; raise its max_file_store, or give queues smaller caps",
 				err, config.MaxBytes>>20, config.Name)
 		}
@@ -131,7 +131,7 @@ func (b *Broker) ensureLayers(ctx context.Context, queue string, topology Topolo
 		if err == nil {
 			return nil
 		}
-		if !lacksStorage(err) {
+		if !LacksStorage(err) {
 			return fmt.Errorf("the bucket of layers: %w", err)
 		}
 		if objects.MaxBytes /= 2; objects.MaxBytes < leastBytes {
@@ -141,7 +141,8 @@ func (b *Broker) ensureLayers(ctx context.Context, queue string, topology Topolo
 	}
 }
 
-func lacksStorage(err error) bool {
+// LacksStorage reports whether NATS cannot reserve what a queue's streams may take.
+func LacksStorage(err error) bool {
 	refusal, ok := errors.AsType[*jetstream.APIError](err)
 	// A cluster has one code for every reason not to place a stream, so only the text tells.
 	return ok && strings.Contains(refusal.Description, "insufficient storage")
@@ -162,6 +163,15 @@ func (b *Broker) ensureStream(ctx context.Context, c channel, fresh jetstream.St
 	}
 	old := stream.CachedInfo().Config
 	config := topology.resize(c, old)
+	// NATS drops the oldest messages of a stream that no longer fits, and those would be work. More may be on their way.
+	if held := stream.CachedInfo().State; old.Retention == jetstream.WorkQueuePolicy {
+		if int64(held.Bytes) > config.MaxBytes/2 {
+			config.MaxBytes = max(config.MaxBytes, old.MaxBytes)
+		}
+		if int64(held.Msgs) > config.MaxMsgs/2 {
+			config.MaxMsgs = max(config.MaxMsgs, old.MaxMsgs)
+		}
+	}
 	if config.Replicas != old.Replicas || config.MaxMsgs != old.MaxMsgs || config.MaxBytes != old.MaxBytes || config.MaxAge != old.MaxAge {
 		_, err = b.js.UpdateStream(ctx, config)
 	}
