@@ -40,7 +40,7 @@ func (a *admitter) grantSecrets(ctx context.Context, admitted *admitted) error {
 		return nil
 	}
 	refusal := &jobs.InvalidError{Field: "secrets", Problem: fmt.Sprintf(
-		"their host %q is not among those that the operator allows for the queue %s (SANDPIT_EGRESS_ALLOW)", hosts[0], job.Queue)}
+		"their host %q is not among those that the operator allows for the queue %s (SANDPIT_EGRESS_ALLOW, or sandpit queue set)", hosts[0], job.Queue)}
 	return cmp.Or(a.fleet.checkElsewhere(ctx, job.Queue, func(offer plan.Offer) bool {
 		return offer.Secrets && len(beyond(offer.Egress[job.Queue])) == 0
 	}), error(refusal))

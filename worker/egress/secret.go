@@ -58,6 +58,9 @@ func addSecrets(request *http.Request, bound []Secret, overTLS bool) *verdict {
 			}
 		case method == http.MethodTrace || method == "TRACK":
 			return denied(ReasonSecretRefused, "%s is not sent to a host that has a secret, as the answer repeats the request", method)
+		case !httpguts.ValidHostHeader(request.Host):
+			// net/http would encode it without the mapping that the check of the host used, and so name another.
+			return malformed("a request to a host that has a secret must spell its name in ASCII")
 		case secret.Problem != "":
 			return failed(ReasonSecretUnavailable, "the secret %s %s", secret.Name, secret.Problem)
 		case index >= 0:

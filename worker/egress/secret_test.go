@@ -182,6 +182,7 @@ func TestRequestsThatCouldLeadAValueAstrayAreRefused(t *testing.T) {
 		"GET / HTTP/1.0": ReasonNameMismatch,
 		"GET https://other.example.com/ HTTP/1.1\r\nHost: example.com":   ReasonNameMismatch,
 		"GET x:https://other.example.com/ HTTP/1.1\r\nHost: example.com": ReasonBadRequest,
+		"GET https://example\u3002com/ HTTP/1.1\r\nHost: example.com":    ReasonBadRequest,
 		"CONNECT example.com:443 HTTP/1.1\r\nHost: example.com":          ReasonBadRequest,
 		"TRACE / HTTP/1.1\r\nHost: example.com":                          ReasonSecretRefused,
 		"track / HTTP/1.1\r\nHost: example.com":                          ReasonSecretRefused,
@@ -197,7 +198,7 @@ func TestRequestsThatCouldLeadAValueAstrayAreRefused(t *testing.T) {
 	if err := tls.Client(r.tunnel("example.com:443"), &tls.Config{ServerName: "other.example.com", InsecureSkipVerify: true}).HandshakeContext(t.Context()); err == nil {
 		t.Error("another server name got a certificate")
 	}
-	r.expect("example.com:443 false server_name_mismatch 5", "example.com:443 false bad_request 2", "example.com:443 false secret_refused 2")
+	r.expect("example.com:443 false server_name_mismatch 5", "example.com:443 false bad_request 3", "example.com:443 false secret_refused 2")
 }
 
 func TestAHostWithoutAValidCertificateGetsNoRequest(t *testing.T) {

@@ -120,11 +120,20 @@ func CheckValue(value string) error {
 	return nil
 }
 
-// Set adds a secret or replaces it. The deployment's first also makes its authority, which every later key must open.
+// Set adds a secret or replaces it.
 func (v *Vault) Set(ctx context.Context, secret store.Secret, value string) error {
 	if err := errors.Join(CheckBinding(secret), CheckValue(value)); err != nil {
 		return err
 	}
+	if err := v.Check(ctx); err != nil {
+		return err
+	}
+	secret.Encrypted = v.encrypt([]byte(value), binding(secret))
+	return v.store.SaveSecret(ctx, secret)
+}
+
+// Check gives ErrWrongKey if the deployment has another key. The first call makes its authority, which every later key must open.
+func (v *Vault) Check(ctx context.Context) error {
 	_, err := v.authority(ctx)
 	if errors.Is(err, store.ErrNotFound) {
 		// Another caller may be first, with another key.
@@ -132,19 +141,7 @@ func (v *Vault) Set(ctx context.Context, secret store.Secret, value string) erro
 			_, err = v.authority(ctx)
 		}
 	}
-	if err != nil {
-		return err
-	}
-	secret.Encrypted = v.encrypt([]byte(value), binding(secret))
-	return v.store.SaveSecret(ctx, secret)
-}
-
-// Check gives ErrWrongKey if the deployment's secrets have another key.
-func (v *Vault) Check(ctx context.Context) error {
-	if _, err := v.authority(ctx); !errors.Is(err, store.ErrNotFound) {
-		return err
-	}
-	return nil
+	return err
 }
 
 func (v *Vault) authority(ctx context.Context) (*egress.Authority, error) {

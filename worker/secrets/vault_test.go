@@ -48,6 +48,10 @@ func TestVault(t *testing.T) {
 	}
 	secret := store.Secret{Queue: "q", Name: "KEY", Hosts: []string{"example.com"}, Header: "X-Key"}
 	want(read(with("a"), "q", "KEY"), `"KEY" is unknown in queue "q"`)
+	must.Succeed(t, with("a").Check(ctx))
+	if err := with("b").Set(ctx, secret, "x"); !errors.Is(err, ErrWrongKey) {
+		t.Errorf("a first secret with another key than the workers' gave %v", err)
+	}
 
 	database, err := pgx.Connect(ctx, url)
 	must.Succeed(t, err)

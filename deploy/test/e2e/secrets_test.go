@@ -147,6 +147,10 @@ print(requests.get(url, auth=("me", os.environ["TOKEN"])).text, end="")`, "--sec
 		await := func(text string) string { return fmt.Sprintf("until %s | grep -o %s; do sleep 0.2; done", ask, text) }
 		want(t, run(t, "bash", ask, "--sandbox=box", "--context=shell"), "bearer= basic= key=api\n")
 		fork := strings.TrimSpace(shell.Run("sandbox", "fork", "box").Want(0).Stdout)
+		snapshot := strings.TrimSpace(shell.Run("sandbox", "snapshot", "box").Want(0).Stdout)
+		shell.Pipe(`{"id": "offline", "network": {"allow": []}}`, "sandbox", "create", "-", "--from", snapshot).Want(0)
+		want(t, run(t, "bash", `echo "[$KEY]"`, "--sandbox=offline"), "[]\n")
+		shell.Run("sandbox", "end", "offline").Want(0)
 		shell.Pipe(renewed, "secret", "set", "KEY", "--host", host, "--header", "x-api-key").Want(0)
 		want(t, run(t, "bash", await("key=renewed"), "--sandbox="+fork), "key=renewed\n")
 		shell.Run("sandbox", "pause", "box").Want(0)
