@@ -93,7 +93,9 @@ func (a *admitter) admit(ctx context.Context, delivery *broker.Delivery, job *ad
 		err = cmp.Or(a.checkDeadline(ctx, job.Submission), err)
 	}
 	if err == nil {
-		err = a.budgets.CheckJob(ctx, job.Job)
+		if err = a.budgets.CheckJob(ctx, job.Job); errors.Is(err, broker.ErrOverQuota) {
+			err = a.unlessStarted(ctx, job.Submission, err)
+		}
 	}
 	return err
 }
@@ -122,14 +124,18 @@ func (a *admitter) checkEarlier(ctx context.Context, message broker.Message) err
 	return err
 }
 
-// checkDeadline spares a job that started in time, and now waits for a retry.
 func (a *admitter) checkDeadline(ctx context.Context, job ledger.Submission) error {
 	if !job.Overdue() {
 		return nil
 	}
+	return a.unlessStarted(ctx, job, errExpired)
+}
+
+// unlessStarted spares a job that waits for a retry, as a refusal would say that it never ran.
+func (a *admitter) unlessStarted(ctx context.Context, job ledger.Submission, refusal error) error {
 	record, err := a.store.Summary(ctx, job.Queue, job.ID)
 	if errors.Is(err, store.ErrNotFound) || (err == nil && !record.UnderWay) {
-		return errExpired
+		return refusal
 	}
 	return err
 }

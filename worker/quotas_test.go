@@ -126,7 +126,6 @@ func TestAProgramCannotHideItsCPUTime(t *testing.T) {
 			job.ID, job.Code = "unwaited", `perl -e '$SIG{CHLD} = "IGNORE"; unless (fork) { $n++ for 1 .. 3e7; exit } wait'`
 			result := r.Run(t, job)
 			want(t, result, jobs.StatusSucceeded, "", "")
-			t.Log("FIG", first, cpuCharged(t, r)-first, result.CPUMS)
 			if charged := cpuCharged(t, r) - first; charged < 200 || charged < result.CPUMS-0.01 {
 				t.Errorf("a child that was not waited for was charged %.0f ms, and the result has %.0f", charged, result.CPUMS)
 			}
@@ -140,6 +139,26 @@ func TestAProgramCannotHideItsCPUTime(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestABudgetSparesAJobThatHasStarted(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t)
+	r.SetQuotas(t, store.QueueSettings{Queue: queue, CPUSPerDay: 1000})
+	config := onDocker(t)
+	config.Grace = time.Millisecond
+	_, drain := r.Worker(t, config)
+	wait := r.Start(t, hundredMB("begun", "echo on; sleep 1000"))
+	awaitOutput(t, r, "begun")
+	spendCPU(t, r)
+	drain()
+	r.Worker(t, onDocker(t))
+	testenv.Eventually(t, "it is tried again", func() bool {
+		record, _ := r.Store.Summary(t.Context(), queue, "begun")
+		return record.Epoch > 1 && record.Result.Status == jobs.StatusRunning
+	})
+	must.Succeed(t, r.Broker.Cancel(t.Context(), queue, "begun"))
+	want(t, wait(), jobs.StatusCancelled, jobs.ReasonCancelled, "")
 }
 
 func TestBudgetsAndMaxSandboxes(t *testing.T) {
@@ -206,12 +225,17 @@ func TestBudgetsAndMaxSandboxes(t *testing.T) {
 		endless.ID = "endless"
 		wait := r.Start(t, endless)
 		awaitOutput(t, r.Rig, endless.ID)
+		behind := r.Start(t, in(box, ":"))
 		spendCPU(t, r.Rig)
 		resets := "cpu_s_per_day is 1000; that resets at 2"
 		want(t, r.Rig.Run(t, bash("refused", ":")), jobs.StatusRejected, jobs.ReasonQuotaExceeded, resets)
 		want(t, r.Rig.Run(t, keeping("after", ":")), jobs.StatusSucceeded, "", "")
 		want(t, wait(), jobs.StatusCancelled, jobs.ReasonQuotaExceeded, resets)
 		r.await(t, box, jobs.SandboxPaused, jobs.ReasonQuotaExceeded)
+		behind()
+		if row, err := r.Rig.Store.Sandbox(ctx, queue, box); err != nil || row.Wanted {
+			t.Errorf("a refused command would wake the sandbox when the budget resets: %+v, %v", row, err)
+		}
 		r.await(t, queued, jobs.SandboxEnded, jobs.ReasonQuotaExceeded)
 		want(t, r.Rig.Run(t, in(box, ":")), jobs.StatusRejected, jobs.ReasonQuotaExceeded, resets)
 		_, err := r.Resume(ctx, queue, box)

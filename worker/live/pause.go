@@ -99,7 +99,10 @@ func (s *Sandbox) pause(how pause) error {
 		defer cancel()
 		paused := store.PausedSandbox{Saved: saved, Reason: how.reason, StopClock: how.stopClock, InPlace: inPlace}
 		paused.Message = strings.TrimSpace(how.message + " " + saved.Lacks)
-		s.locked(func() { paused.WaitingSeq = s.lines.first() })
+		// Over a budget the waiting jobs are refused, and must not wake the sandbox when that resets.
+		if how.reason != jobs.ReasonQuotaExceeded {
+			s.locked(func() { paused.WaitingSeq = s.lines.first() })
+		}
 		row, err = config.Store.PauseSandbox(ctx, s.claim, paused)
 		return err
 	})

@@ -69,6 +69,14 @@ func (b *Budgets) Of(queue string) (settings store.QueueSettings) {
 	return settings
 }
 
+// CheckOpen refuses new work for a queue that is being removed, as nobody would run it.
+func (b *Budgets) CheckOpen(queue string) error {
+	if b.Of(queue).Removing {
+		return fmt.Errorf("%w: %q is being removed", broker.ErrUnknownQueue, queue)
+	}
+	return nil
+}
+
 // CheckJob gives an *Exceeded if the job may not start, as do the other checks for their kinds of work.
 func (b *Budgets) CheckJob(ctx context.Context, job jobs.Job) error {
 	return b.checkWork(ctx, job.Queue, job.KeepWorkspace || job.BuildTemplate != nil)

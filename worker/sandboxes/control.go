@@ -122,7 +122,7 @@ func (c *Control) create(ctx context.Context, sandbox jobs.Sandbox, jobsAhead ui
 	request.Sender = sender.Read(sender.Sign(ctx, scope), scope)
 	var row store.Sandbox
 	var created bool
-	if err = cmp.Or(c.fleet.check(ctx, c.Store, sandbox.Queue), c.inherit(ctx, &request), c.Budgets.CheckSandbox(ctx, sandbox)); err == nil {
+	if err = cmp.Or(c.Budgets.CheckOpen(sandbox.Queue), c.fleet.check(ctx, c.Store, sandbox.Queue), c.inherit(ctx, &request), c.Budgets.CheckSandbox(ctx, sandbox)); err == nil {
 		row, created, err = c.Store.CreateSandbox(ctx, request)
 	} else if earlier, lookErr := c.Store.Sandbox(ctx, sandbox.Queue, sandbox.ID); lookErr == nil {
 		// A repeat is answered even if its snapshot has gone since, or its queue's budget.
@@ -166,11 +166,12 @@ func (c *Control) inherit(ctx context.Context, request *store.NewSandbox) error 
 	source := snapshot.Request
 	own.Language, own.Runtime, own.User = cmp.Or(own.Language, source.Language), cmp.Or(own.Runtime, source.Runtime), cmp.Or(own.User, source.User)
 	own.Template, own.Image = source.Template, source.Image
-	own.WritableRoot, own.Network = cmp.Or(own.WritableRoot, source.WritableRoot), cmp.Or(own.Network, source.Network)
-	own.Limits, own.Env = plan.Overlay(source.Limits, own.Limits), plan.OverlayEnv(source.Env, own.Env)
-	if own.Secrets == nil {
+	// Secrets open their hosts, so a fork that asks for no network gets none.
+	if offline := own.Network != nil && len(own.Network.Allow) == 0; own.Secrets == nil && !offline {
 		own.Secrets = source.Secrets
 	}
+	own.WritableRoot, own.Network = cmp.Or(own.WritableRoot, source.WritableRoot), cmp.Or(own.Network, source.Network)
+	own.Limits, own.Env = plan.Overlay(source.Limits, own.Limits), plan.OverlayEnv(source.Env, own.Env)
 	request.Saved = &snapshot.Saved
 	alike := own.Runtime == source.Runtime && own.User == source.User && *own.WritableRoot == *source.WritableRoot &&
 		own.Limits.DiskMB == source.Limits.DiskMB && own.Language == source.Language

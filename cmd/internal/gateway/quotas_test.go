@@ -30,6 +30,7 @@ func TestEveryDoorRefusesWorkOverABudget(t *testing.T) {
 
 	must.Succeed(t, client.Broker.PutObject(ctx, jobs.DefaultQueue, "artifact/a/1", strings.NewReader(strings.Repeat("x", 2<<20))))
 	refuses("POST /v1/jobs", `{"language": "bash", "code": ":", "keep_workspace": true}`, "storage_mb", "stores 2.0 MB", "storage_mb is 1", "release")
+	refuses("POST /v1/jobs", `{"language": "bash", "code": ":", "stdin": "`+strings.Repeat("x", 9<<20)+`"}`, "storage_mb")
 	refuses("POST /v1/sandboxes", `{"language": "bash", "on_ttl": "pause"}`, "storage_mb")
 	refuses("POST /v1/templates/mine", folder(t, "Dockerfile", "FROM sandpit/bash"), "storage_mb")
 	client.send(t, "POST /v1/jobs", early).want(t, http.StatusAccepted)
@@ -50,5 +51,11 @@ func TestEveryDoorRefusesWorkOverABudget(t *testing.T) {
 	model := client.model(t)
 	contains(t, model.call(ctx, "run_code", arguments{"language": "bash", "code": ":"}), "<error>", "cpu_s_per_day is 2")
 	contains(t, model.call(ctx, "write_file", arguments{"path": "a", "content": "b"}), "<error>", "cpu_s_per_day is 2")
+
+	operator := client.withToken(t, store.Token{Operator: true})
+	must.Succeed(t, client.Store.BeginRemoval(ctx, jobs.DefaultQueue), client.Budgets.Catalog.Refresh(ctx))
+	for line, body := range map[string]string{"POST /v1/jobs": `{"language": "bash", "code": ":"}`, "POST /v1/sandboxes": `{"language": "bash"}`} {
+		operator.send(t, line, body).want(t, http.StatusNotFound)
+	}
 	client.awaitBacklog(t, 1)
 }

@@ -124,8 +124,13 @@ func (s Submitter) publish(ctx context.Context, job jobs.Job, traceParent string
 	if err := s.Offers.Check(ctx, job); err != nil {
 		return nil, err
 	}
-	if err := s.Budgets.CheckJob(ctx, job); err != nil {
+	if err := cmp.Or(s.Budgets.CheckOpen(message.Queue), s.Budgets.CheckJob(ctx, job)); err != nil {
 		return nil, err
+	}
+	if message.Large != nil {
+		if err := s.Budgets.CheckStorage(ctx, message.Queue); err != nil {
+			return nil, err
+		}
 	}
 	if subscribe {
 		submitted.pending, err = s.Broker.Start(ctx, message)
