@@ -203,8 +203,8 @@ func TestRunCodeKeepsItsCallerWhileAJobIsStarved(t *testing.T) {
 		must.Succeed(t, json.NewDecoder(response.Body).Decode(&reply))
 		return reply
 	}
-	starved, first := begin(client)
-	_, second := begin(stopping)
+	starved, first := begin(client) //nolint:bodyclose // rest closes it.
+	_, second := begin(stopping)    //nolint:bodyclose // So it does this.
 	starved.Result.Steps, starved.Result.Stdout = []jobs.StepResult{{Kind: jobs.KindRun, Status: jobs.StatusSucceeded}}, "late"
 	reply := rest(first, func() { must.Succeed(t, client.Ledger.Finish(t.Context(), starved)) })
 	equal(t, "the verdict", reply.Status+" "+reply.RunResult.Stdout, "Success late")

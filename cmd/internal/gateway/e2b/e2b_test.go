@@ -76,7 +76,7 @@ func TestTheWire(t *testing.T) {
 	t.Run("over a budget", func(t *testing.T) {
 		r.SetQuotas(t, store.QueueSettings{Queue: jobs.DefaultQueue, CPUSPerDay: 1})
 		must.Succeed(t, r.Store.ChargeCPU(t.Context(), jobs.DefaultQueue, "any", 1000))
-		refusal := d.api.want(t, http.StatusTooManyRequests, "POST /sandboxes", `{"templateID": "base"}`, `{"code":429,"message":"`, "cpu_s_per_day is 1")
+		refusal := d.api.want(t, 429, "POST /sandboxes", `{"templateID": "base"}`, `{"code":429,"message":"`, "cpu_s_per_day is 1")
 		if refusal.header.Get("Retry-After") == "" {
 			t.Error("the refusal has no Retry-After")
 		}
