@@ -29,8 +29,9 @@ const (
 type knownProgram struct{ kind, code, verdict string }
 
 // fixedWork counts rounds, and not CPU time, as gVisor's clock for that also runs while a program waits.
+// Its numbers are among those that Python keeps ready. Making larger ones takes 1.6 times as long in one of every 509 states of the heap.
 func fixedWork(rounds int) string {
-	return fmt.Sprintf("for _ in range(%d): sum(range(1000))\n", rounds)
+	return fmt.Sprintf("for _ in range(%d): sum(range(256))\n", rounds)
 }
 
 func knownPrograms(timeoutS float64, rounds int) []knownProgram {
@@ -71,7 +72,7 @@ func verdicts(ctx context.Context, s *stack) error {
 
 // roundsTaking finds the work that takes so long alone, by the wall clock.
 func (s *stack) roundsTaking(ctx context.Context, ms float64) (int, error) {
-	rounds := 5000
+	rounds := 40000
 	for range 4 {
 		times, err := together(ctx, 5, 1, func(ctx context.Context, _ int) (float64, error) {
 			result, err := s.succeed(ctx, jobs.Job{Language: "python", Code: fixedWork(rounds)})
