@@ -34,12 +34,12 @@ func testReplay(t *testing.T, client apiClient) {
 		t.Errorf("history has %s", asJSON(t, listed))
 	}
 
-	keeper, follower := shell("keeper", "echo kept >file"), shell("follower", "cat file")
-	keeper.KeepWorkspace, follower.From = true, "keeper"
+	keeper, follower := shell("leader", "echo kept >file"), shell("follower", "cat file")
+	keeper.KeepWorkspace, follower.From = true, "leader"
 	client.run(t, keeper)
 	client.run(t, follower)
 	equal(t, "the output from a kept workspace", client.replay(t, "follower").Stdout, "kept\n")
-	client.send(t, "DELETE /v1/jobs/keeper/workspace", "").want(t, http.StatusOK)
+	client.send(t, "DELETE /v1/jobs/leader/workspace", "").want(t, http.StatusOK)
 	late := client.replay(t, "follower")
 	contains(t, string(late.Status)+" "+late.Message, "rejected from:", "expired")
 }
