@@ -23,7 +23,7 @@ func TestDevKeepsItsDataAndServesWithoutAWorker(t *testing.T) {
 	t.Parallel()
 	dev := StartDev(t, "SANDPIT_QUEUE_MAX_JOBS=2")
 	names := slices.Sorted(maps.Keys(dev.Env))
-	if !slices.Equal(names, []string{"E2B_API_KEY", "E2B_API_URL", "E2B_SANDBOX_URL", "SANDPIT_DATABASE_URL", "SANDPIT_DEPLOYMENT", "SANDPIT_NATS_URL", "SANDPIT_TOKEN", "SANDPIT_URL"}) {
+	if !slices.Equal(names, []string{"E2B_API_KEY", "E2B_API_URL", "E2B_SANDBOX_URL", "SANDPIT_DATABASE_URL", "SANDPIT_DEPLOYMENT", "SANDPIT_NATS_URL", "SANDPIT_SECRETS_KEY_FILE", "SANDPIT_TOKEN", "SANDPIT_URL"}) {
 		t.Errorf("the file env has %v", names)
 	}
 	if info, err := os.Stat(filepath.Join(dev.Dir, "env")); err != nil || info.Mode().Perm() != 0o600 {
