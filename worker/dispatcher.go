@@ -173,8 +173,10 @@ func (d *dispatcher) pull(queue *queueState, start startFunc) {
 
 func (d *dispatcher) startPoll(queue *queueState) {
 	queue.polling = true
+	// A change of the catalog rewrites the state, which only the loop may read.
+	name := queue.Name
 	go func() {
-		delivery, err := d.source.PullJob(queue.Name, longPoll)
+		delivery, err := d.source.PullJob(name, longPoll)
 		if err != nil {
 			d.failed(err)
 			// Without a pause, a queue that fails at once would be asked in a tight loop.
