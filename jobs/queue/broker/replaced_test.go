@@ -8,14 +8,19 @@ import (
 	"github.com/sandpit-run/sandpit/deploy/test/testenv/must"
 )
 
-func TestAJobOfADeletedStreamTakesNoLaterJobWithIt(t *testing.T) {
-	t.Parallel()
+func connected(t *testing.T) *Broker {
+	t.Helper()
 	conn, err := Dial(testenv.NATS(t))
 	must.Succeed(t, err)
 	t.Cleanup(conn.Close)
 	b, err := New(conn)
 	must.Succeed(t, err)
-	ctx := t.Context()
+	return b
+}
+
+func TestAJobOfADeletedStreamTakesNoLaterJobWithIt(t *testing.T) {
+	t.Parallel()
+	b, ctx := connected(t), t.Context()
 	takeFirst := func(id string) *Delivery {
 		must.Succeed(t, b.Ensure(ctx, "q", Topology{}))
 		_, err := b.js.Publish(ctx, jobsChannel.subject("q", id), []byte("{}"))
@@ -43,12 +48,7 @@ func TestAJobOfADeletedStreamTakesNoLaterJobWithIt(t *testing.T) {
 
 func TestASmallerCapDropsNoJob(t *testing.T) {
 	t.Parallel()
-	conn, err := Dial(testenv.NATS(t))
-	must.Succeed(t, err)
-	t.Cleanup(conn.Close)
-	b, err := New(conn)
-	must.Succeed(t, err)
-	ctx := t.Context()
+	b, ctx := connected(t), t.Context()
 	must.Succeed(t, b.Ensure(ctx, "q", Topology{}))
 	for _, id := range []string{"a", "b", "c", "d"} {
 		_, err := b.js.Publish(ctx, jobsChannel.subject("q", id), make([]byte, 900<<10))
