@@ -45,14 +45,16 @@ func startNATS(t testing.TB, count int, disks bool, settings func(host net.IP) s
 		routes[i] = freeAddress(t)
 	}
 	for i := range nodes {
-		dir := t.TempDir()
+		dir, sync := t.TempDir(), ""
 		n := &NATSNode{t: t, name: fmt.Sprint("nats-", i+1), Address: freeAddress(t), monitor: freeAddress(t), config: filepath.Join(dir, "conf")}
 		if disks {
 			n.Disk = newDisk(t)
-			dir = n.Disk.dir
+			// The manual requires this setting. Without it NATS 2.15 writes a replicated stream in the background, and reads the file anew
+			// when that fails. A pull meanwhile finds no message, so the consumer skips all that wait, and every replica deletes them.
+			dir, sync = n.Disk.dir, ", sync_interval: always"
 		}
-		config := fmt.Sprintf("server_name: %s\nlisten: %q\nhttp: %q\njetstream {store_dir: %q, max_file_store: 1T}\n%s\n",
-			n.name, n.Address, n.monitor, dir, settings(netip.MustParseAddrPort(n.Address).Addr().AsSlice()))
+		config := fmt.Sprintf("server_name: %s\nlisten: %q\nhttp: %q\njetstream {store_dir: %q, max_file_store: 1T%s}\n%s\n",
+			n.name, n.Address, n.monitor, dir, sync, settings(netip.MustParseAddrPort(n.Address).Addr().AsSlice()))
 		if count > 1 {
 			// Clients that learnt the nodes' own addresses would go round their links.
 			route := `"nats://node:` + secret + "@"
