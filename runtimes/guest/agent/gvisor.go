@@ -32,16 +32,22 @@ func (m *gvisorMeter) follow(size runtimes.Size) { m.size = size }
 func (m *gvisorMeter) read(files int64) (reading, error) {
 	info := m.text("/proc/meminfo")
 	anonymous, shared := m.number(info, "AnonPages:")<<10, m.number(info, "Shmem:")<<10
-	var system unix.Sysinfo_t
-	own, err := guestThreads()
-	err = errors.Join(err, m.err, unix.Sysinfo(&system))
+	tasks, err := programTasks()
+	err = errors.Join(err, m.err)
 	// One short counts, as the process that was refused has often ended over it.
-	tasks := int(system.Procs) - own
 	if tasks > 1 && tasks >= m.size.Pids-1 {
 		m.atLimit++
 	}
 	// Here AnonPages includes Shmem, and Shmem lacks what was allocated but never written.
 	return reading{programs: max(0, anonymous-min(shared, files)-guestMemory()), refusedForks: m.atLimit, extraTasks: tasks - m.size.Pids}, err
+}
+
+// programTasks counts the threads of all programs, with those that have ended and are yet to be waited for.
+func programTasks() (int, error) {
+	var system unix.Sysinfo_t
+	own, err := guestThreads()
+	err = errors.Join(err, unix.Sysinfo(&system))
+	return int(system.Procs) - own, err
 }
 
 // programCPU is capped at what the quota allowed: gVisor also counts time spent waiting for a CPU.

@@ -21,9 +21,8 @@ type progress struct {
 	// stretch is from the latest wire.Pace, in percent.
 	stretch atomic.Int64
 
-	// stats are the open stat files of the step's processes, from when the sandbox had so many tasks.
+	// stats are the open stat files of the step's processes.
 	stats []int
-	tasks int
 	// ticks is what they last showed of CPU time.
 	ticks []byte
 }
@@ -44,7 +43,7 @@ func (a *agent) reportProgress(c *command) time.Duration {
 		c.output.tell(wire.Message(wire.KindProgress, wire.Progress{Elapsed: time.Since(c.started)}))
 	case wait <= 0 && a.setup.Kernel == wire.GVisor:
 		// From outside, our own looks at the sandbox cannot be told from the program's work.
-		if asleep := p.isStill(); asleep != p.asleep {
+		if asleep := p.isStill(listProcesses, programTasks); asleep != p.asleep {
 			p.asleep = asleep
 			c.output.tell(wire.Message(wire.KindProgress, wire.Progress{Elapsed: time.Since(c.started), Asleep: asleep}))
 		}
@@ -66,47 +65,50 @@ func (p *progress) stretched(pause time.Duration) time.Duration {
 }
 
 // isStill reports whether no process has run since the last call. It mostly takes one system call for each.
-func (p *progress) isStill() bool {
-	ticks, running, gone := p.readStats()
-	var system unix.Sysinfo_t
-	if !running && (gone || unix.Sysinfo(&system) != nil || int(system.Procs) != p.tasks) {
-		p.close()
-		_ = unix.Sysinfo(&system)
-		p.tasks = int(system.Procs)
-		for _, pid := range listProcesses() {
-			if pid == 1 {
-				continue
-			}
-			if fd, err := unix.Open("/proc/"+strconv.Itoa(pid)+"/stat", unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
-				p.stats = append(p.stats, fd)
-			}
-		}
-		p.ticks, _, _ = p.readStats()
-		return false
-	}
+func (p *progress) isStill(list func() []int, countTasks func() (int, error)) bool {
 	before := p.ticks
-	p.ticks = ticks
-	return !running && len(ticks) > 0 && bytes.Equal(ticks, before)
+	var stale bool
+	if p.ticks, stale = p.readStats(countTasks); !stale {
+		return len(p.ticks) > 0 && bytes.Equal(p.ticks, before)
+	}
+	p.close()
+	for _, pid := range list() {
+		if pid == 1 {
+			continue
+		}
+		if fd, err := unix.Open("/proc/"+strconv.Itoa(pid)+"/stat", unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
+			p.stats = append(p.stats, fd)
+		}
+	}
+	p.ticks, _ = p.readStats(countTasks)
+	return false
 }
 
-// readStats stops at the first process that is running or gone. gVisor's ticks count waiting for a CPU too.
-func (p *progress) readStats() (ticks []byte, running, gone bool) {
+// readStats gives no ticks if a process is running, or if the open files are stale. gVisor's ticks count waiting for a CPU too.
+func (p *progress) readStats(countTasks func() (int, error)) (ticks []byte, stale bool) {
 	// The fields are counted from the one after the name, which may hold anything.
-	const state, firstTicks, lastTicks = 0, 11, 14
+	const state, firstTicks, lastTicks, threads = 0, 11, 14, 17
 	var buffer [1 << 10]byte
+	listed := 0
 	for _, fd := range p.stats {
 		n, _ := unix.Pread(fd, buffer[:], 0)
 		text := buffer[:max(n, 0)]
 		fields := bytes.Fields(text[bytes.LastIndexByte(text, ')')+1:])
 		switch {
-		case len(fields) <= lastTicks || fields[state][0] == 'X':
-			return nil, false, true
+		case len(fields) <= threads || fields[state][0] == 'X':
+			return nil, true
 		case fields[state][0] == 'R':
-			return nil, true, false
+			return nil, false
 		}
+		count, _ := strconv.Atoi(string(fields[threads]))
+		listed += count
 		ticks = append(ticks, bytes.Join(fields[firstTicks:lastTicks+1], []byte(" "))...)
 	}
-	return ticks, false, false
+	// A listing that falls between two children of a shell has only the shell, which sleeps while the next one works.
+	if tasks, err := countTasks(); err != nil || tasks != listed {
+		return nil, true
+	}
+	return ticks, false
 }
 
 func (p *progress) close() {
